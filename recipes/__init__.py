@@ -1,0 +1,1 @@
+"""The recipes that `tune run` launches. Copy one to fork it."""

@@ -1,0 +1,68 @@
+"""Builds the object that a `_component_` block names, after checking the block's keys.
+
+Unlike torchtune's `config.instantiate`, this loads no torch, so judges can use it for nested blocks.
+"""
+
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchtune_judges.errors import InputError, suggest
+
+Block = dict[str, Any]
+
+
+def locate(path: Any, key: str) -> Callable[..., Any]:
+    """The class or function at a dotted path, which may start at a file in the working folder."""
+    if not isinstance(path, str):
+        raise InputError(f"{key}: expected a dotted path such as my_file.MyClass, got {path!r}.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        target = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f'{key}: cannot load "{path}": {error}. Name an installed module or a file in the working folder.'
+        ) from None
+    if not callable(target):
+        raise InputError(f'{key}: "{path}" is not a class or a function.')
+    return target
+
+
+def bind(block: Any, key: str, *args: Any, **offered: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The block's callable and its checked keywords, without calling it.
+
+    An `offered` keyword is passed only if the callable names it and the block does not set it.
+    """
+    if not isinstance(block, Mapping) or "_component_" not in block:
+        raise InputError(f"{key}: expected a block with a _component_ key, got {block!r}.")
+    target = locate(block["_component_"], f"{key}._component_")
+    signature = inspect.signature(target)
+    kwargs = {name: value for name, value in offered.items() if name in signature.parameters}
+    kwargs |= {name: value for name, value in block.items() if name != "_component_"}
+
+    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        known = list(signature.parameters)[len(args) :]
+        for name in kwargs:
+            if name not in known:
+                raise InputError(
+                    f"{key}.{name}: {block['_component_']} has no such key. {suggest(name, known)} "
+                    f"If it is left from another component, add '~{key}.{name}' to the command line."
+                )
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(f"{key}: {block['_component_']} is {error}.") from None
+    return target, kwargs
+
+
+def build(block: Any, key: str, *args: Any, **offered: Any) -> Any:
+    """Calls the block's component. A value that it refuses is reported under the block's key."""
+    target, kwargs = bind(block, key, *args, **offered)
+    try:
+        return target(*args, **kwargs)
+    except ValueError as error:
+        raise InputError(f"{key}: {error}") from error

@@ -1,0 +1,73 @@
+"""Every config key, with its default and range. docs/configuration.md says what each one does."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchtune_judges.components import Block
+from torchtune_judges.config.parsing import setting
+from torchtune_judges.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig:
+    num_samples: int = setting(2, at_least=1)
+    max_new_tokens: int = setting(256, at_least=1)
+    temperature: float = setting(1.0, at_least=0)
+    top_k: int | None = setting(None, at_least=1)
+    top_p: float = setting(1.0, above=0, at_most=1)
+    min_p: float = setting(0.0, at_least=0, at_most=1)
+    stop_tokens: list[int | str] = field(default_factory=list)
+    max_batch_size: int | None = setting(None, at_least=1)
+    cuda_graphs: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    num_prompts: int = setting(32, at_least=0)
+    every_n_steps: int | None = setting(None, at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The training recipe's keys. A fork adds its own in a subclass."""
+
+    output_dir: str
+    overwrite: bool = False
+
+    pretrained: str | None = None
+    model: Block | None = None
+    tokenizer: Block | None = None
+    checkpointer: Block | None = None
+
+    dataset: Block
+    judge: Block
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+
+    loss: Block = field(default_factory=lambda: {"_component_": "torchtune.rlhf.loss.DPOLoss"})
+    optimizer: Block
+    lr_scheduler: Block | None = None
+    clip_grad_norm: float | None = setting(None, above=0)
+
+    batch_size: int = setting(4, at_least=1)
+    gradient_accumulation_steps: int = setting(1, at_least=1)
+    epochs: int = setting(1, at_least=1)
+    max_steps: int | None = setting(None, at_least=1)
+    max_steps_per_epoch: int | None = setting(None, at_least=1)
+    shuffle: bool = True
+    seed: int = setting(0, at_least=0)
+
+    device: Literal["cpu", "cuda"] | None = None
+    dtype: Literal["fp32", "bf16"] | None = None
+    enable_activation_checkpointing: bool = False
+
+    metric_logger: Block | None = None
+    log_every_n_steps: int = setting(1, at_least=1)
+
+    def __post_init__(self) -> None:
+        if self.sampling.num_samples != 2:
+            raise InputError(f"sampling.num_samples: a pair takes 2, got {self.sampling.num_samples}.")
+        if self.sampling.temperature == 0:
+            raise InputError("sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.")
+        if self.sampling.top_k == 1:
+            raise InputError("sampling.top_k: at 1 all samples are equal, so none can win. Try 50, or null.")

@@ -1,0 +1,147 @@
+"""Splits prompts into training and held-out ones, and deals each step's prompts to the processes."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchtune.data import padded_collate
+
+from torchtune_judges.config import Config
+from torchtune_judges.data.dataset import PromptDataset
+from torchtune_judges.errors import InputError
+from torchtune_judges.records import Prompt
+
+log = logging.getLogger(__name__)
+
+# A data set up to this size is tokenized at the start. In a larger one, a prompt is measured in its turn.
+MAX_SCREENED_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class PromptBatch:
+    """One process's prompts for a step. It can be empty at an epoch's end."""
+
+    prompts: Sequence[Prompt]
+    tokens: Tensor  # [prompts, longest], right-padded
+    lengths: Tensor  # [prompts]
+    num_dropped: int = 0
+
+    @classmethod
+    def collate(cls, prompts: Sequence[Prompt], pad_id: int, num_dropped: int = 0) -> "PromptBatch":
+        if not prompts:
+            return cls([], torch.zeros(0, 0, dtype=torch.long), torch.zeros(0, dtype=torch.long), num_dropped)
+        rows = [{"tokens": list(prompt.token_ids), "length": len(prompt.token_ids)} for prompt in prompts]
+        batch = padded_collate(rows, pad_direction="right", keys_to_pad=["tokens"], padding_idx=pad_id)
+        return cls(prompts, batch["tokens"], batch["length"], num_dropped)
+
+
+@dataclass(frozen=True)
+class PromptSplit:
+    dataset: PromptDataset
+    train_rows: np.ndarray
+    held_out: list[Prompt]
+    max_prompt_tokens: int
+
+
+def split_prompts(
+    dataset: PromptDataset, num_held_out: int, seed: int, context: int, max_new_tokens: int
+) -> PromptSplit:
+    """Drops overlong prompts and holds some out. No copy of a held-out prompt stays in training."""
+    room = context - max_new_tokens
+    limit = math.inf if dataset.max_prompt_tokens is None else dataset.max_prompt_tokens
+    if room < 1:
+        raise InputError(f"sampling.max_new_tokens: must be below the model's context of {context} tokens.")
+    if dataset.num_empty:
+        log.warning(f"Skipped {dataset.num_empty} rows with an empty prompt.")
+
+    rows = np.arange(len(dataset))
+    if len(dataset) <= MAX_SCREENED_ROWS:
+        lengths = np.array([len(dataset[row].token_ids) for row in range(len(dataset))])
+        rows = rows[lengths <= limit]
+        if not len(rows):
+            raise InputError(
+                f"dataset.max_prompt_tokens: is {limit}, but the shortest prompt has {min(lengths)}."
+            )
+        if lengths[longest := rows[lengths[rows].argmax()]] > room:
+            raise InputError(
+                f"sampling.max_new_tokens: {max_new_tokens} and the {lengths[longest]} prompt tokens of "
+                f"{dataset[longest].origin} exceed the model's context of {context}. "
+                f"Lower it, or set dataset.max_prompt_tokens={room} to drop such prompts."
+            )
+        if dropped := len(dataset) - len(rows):
+            log.warning(
+                f"Dropped {dropped} of {len(dataset)} prompts over dataset.max_prompt_tokens={limit}."
+            )
+    max_prompt_tokens = int(min(limit, room))
+
+    hashes = np.frombuffer(dataset.prompt_hashes, dtype=np.int64)
+    held_out: dict[int, Prompt] = {}
+    for row in np.random.default_rng(seed).permutation(rows):
+        if len(held_out) == num_held_out:
+            break
+        if hashes[row] not in held_out and len((prompt := dataset[row]).token_ids) <= max_prompt_tokens:
+            held_out[hashes[row]] = prompt
+    train_rows = rows[~np.isin(hashes[rows], np.array(list(held_out), dtype=np.int64))]
+    if not len(train_rows):
+        raise InputError(
+            f"eval.num_prompts: holding out {num_held_out} leaves none of the {len(held_out)} distinct "
+            "prompts to train on. Lower it, or set it to 0."
+        )
+    return PromptSplit(dataset, train_rows, list(held_out.values()), max_prompt_tokens)
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come. It counts rows over all processes, so it holds for any number of them."""
+
+    step: int = 0
+    epoch: int = 0
+    rows_in_epoch: int = 0
+    steps_in_epoch: int = 0
+
+
+class PromptLoader:
+    """Yields each step's position and batch. An epoch's last step is short: no prompt is lost or repeated."""
+
+    def __init__(self, split: PromptSplit, cfg: Config, rank: int, world_size: int, start: Position) -> None:
+        self.split = split
+        self.cfg = cfg
+        self.rank = rank
+        self.world_size = world_size
+        self.start = start
+        self.step_rows = cfg.batch_size * cfg.gradient_accumulation_steps * world_size
+
+    def _steps_left_in_epoch(self, at: Position) -> int:
+        by_rows = math.ceil((len(self.split.train_rows) - at.rows_in_epoch) / self.step_rows)
+        limit = self.cfg.max_steps_per_epoch
+        return by_rows if limit is None else max(0, min(by_rows, limit - at.steps_in_epoch))
+
+    @cached_property
+    def last_step(self) -> int:
+        later_epochs = self.cfg.epochs - self.start.epoch - 1
+        left = self._steps_left_in_epoch(self.start) + later_epochs * self._steps_left_in_epoch(Position())
+        last = self.start.step + max(0, left)
+        return last if self.cfg.max_steps is None else min(last, self.cfg.max_steps)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        rows = self.split.train_rows
+        return (
+            np.random.default_rng([self.cfg.seed, epoch, 1]).permutation(rows) if self.cfg.shuffle else rows
+        )
+
+    def __iter__(self) -> Iterator[tuple[Position, PromptBatch]]:
+        """The position is that after the step, so `position.step` counts from 1."""
+        at, order = self.start, self._order(self.start.epoch)
+        while at.step < self.last_step:
+            if not self._steps_left_in_epoch(at):
+                at, order = Position(at.step, at.epoch + 1), self._order(at.epoch + 1)
+            rows = order[at.rows_in_epoch : at.rows_in_epoch + self.step_rows]
+            at = Position(at.step + 1, at.epoch, at.rows_in_epoch + len(rows), at.steps_in_epoch + 1)
+            prompts = [self.split.dataset[row] for row in rows[self.rank :: self.world_size]]
+            kept = [prompt for prompt in prompts if len(prompt.token_ids) <= self.split.max_prompt_tokens]
+            yield at, PromptBatch.collate(kept, self.split.dataset.tokenizer.pad_id, len(prompts) - len(kept))

@@ -1,0 +1,20 @@
+"""Judges choose between a prompt's completions. They know nothing of sampling or training."""
+
+from torchtune_judges.judges.adapter import as_batch_judge, build_judge, judge_rollouts
+from torchtune_judges.judges.base import BaseJudge
+from torchtune_judges.judges.length import LengthPairwiseJudge
+from torchtune_judges.judges.protocol import BatchJudge, Judgement, PairwiseJudge, Verdict
+from torchtune_judges.judges.threads import judge_all
+
+__all__ = [
+    "BaseJudge",
+    "BatchJudge",
+    "Judgement",
+    "LengthPairwiseJudge",
+    "PairwiseJudge",
+    "Verdict",
+    "as_batch_judge",
+    "build_judge",
+    "judge_all",
+    "judge_rollouts",
+]

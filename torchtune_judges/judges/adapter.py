@@ -1,0 +1,76 @@
+"""Lets training call any judge in one way, and checks what it answers."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from torchtune_judges.components import build
+from torchtune_judges.errors import InputError
+from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
+from torchtune_judges.judges.threads import checked_index, judge_all, no_grad
+from torchtune_judges.records import Rollout
+
+TEXT_METHODS = ("run", "judge_all", "judge")
+
+
+class TextJudgeAdapter:
+    """Lifts a judge that only names winners to one that gives verdicts. Equal texts tie."""
+
+    def __init__(self, judge: Any) -> None:
+        self.inner = judge
+        self.batch_method = getattr(judge, "run", None) or getattr(judge, "judge_all", None)
+
+    def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
+        differ = [len(set(rollout.texts)) > 1 for rollout in rollouts]
+        asked = [rollout for rollout, ask in zip(rollouts, differ, strict=True) if ask]
+        winners = iter(self._winners(asked) if asked else [])
+        return [Verdict("pair", next(winners)) if ask else Verdict("tie") for ask in differ]
+
+    def _winners(self, rollouts: Sequence[Rollout]) -> list[int]:
+        prompts, texts = [r.prompt.text for r in rollouts], [r.texts for r in rollouts]
+        if self.batch_method is None:
+            return judge_all(self.inner.judge, prompts, texts, pbar=False)
+        quiet = {"pbar": False} if "pbar" in inspect.signature(self.batch_method).parameters else {}
+        answers = self.batch_method(prompts, texts, **quiet)
+        _check_count(self.inner, answers, rollouts)
+        return [checked_index(a, len(t), p) for a, t, p in zip(answers, texts, prompts, strict=True)]
+
+
+def as_batch_judge(judge: Any) -> BatchJudge:
+    """The judge itself if it has `compare`, or else the judge behind an adapter."""
+    # The most derived class decides, so a subclass that overrides `judge` is never bypassed.
+    for owner in (judge, *type(judge).__mro__):
+        methods = getattr(owner, "__dict__", {})
+        if callable(methods.get("compare")):
+            return judge
+        if any(hasattr(judge, name) and name in methods for name in TEXT_METHODS):
+            return TextJudgeAdapter(judge)
+    raise InputError(f"{type(judge).__name__} is no judge: it needs a method judge(prompt, candidates).")
+
+
+def build_judge(block: Any, key: str = "judge", rank: int = 0) -> BatchJudge:
+    """The judge that a config block names. A constructor that takes `rank` gets it."""
+    return as_batch_judge(build(block, key, rank=rank))
+
+
+def judge_rollouts(judge: BatchJudge, rollouts: Sequence[Rollout]) -> list[Judgement]:
+    """Each rollout with its checked verdict."""
+    if not rollouts:
+        return []
+    with no_grad():
+        verdicts = judge.compare(rollouts)
+    _check_count(judge, verdicts, rollouts)
+    for rollout, verdict in zip(rollouts, verdicts, strict=True):
+        if not isinstance(verdict, Verdict):
+            raise InputError(f"{type(judge).__name__}.compare must return Verdicts, got {verdict!r}.")
+        if verdict.winner is not None:
+            checked_index(verdict.winner, len(rollout.completions), rollout.prompt.text)
+    return list(map(Judgement, rollouts, verdicts))
+
+
+def _check_count(judge: Any, answers: Any, rollouts: Sequence[Rollout]) -> None:
+    if not hasattr(answers, "__len__") or len(answers) != len(rollouts):
+        raise InputError(
+            f"{type(judge).__name__} must give one answer for each of {len(rollouts)} prompts, "
+            f"got {repr(answers)[:200]}."
+        )

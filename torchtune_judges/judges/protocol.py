@@ -1,0 +1,74 @@
+"""What a judge is, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from torchtune_judges.errors import InputError
+from torchtune_judges.records import Completion, Rollout
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A judge's answer on one rollout. Each sequence has one entry per completion, in sampled order."""
+
+    outcome: Literal["pair", "tie", "abstain"]
+    winner: int | None = None
+    confidence: float = 1.0  # the probability that the winner is the better one
+    scores: Sequence[float] | None = None
+    rewards: Mapping[str, Sequence[float | None]] = field(default_factory=dict)  # averaged in the metrics
+    extra: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # booleans are counted in the metrics
+
+    def __post_init__(self) -> None:
+        if self.outcome not in ("pair", "tie", "abstain"):
+            raise InputError(f'A verdict\'s outcome is "pair", "tie" or "abstain", not {self.outcome!r}.')
+        if (self.outcome == "pair") != (self.winner is not None):
+            raise InputError('A verdict has a winner if, and only if, its outcome is "pair".')
+
+    @classmethod
+    def from_scores(cls, scores: Sequence[float], margin: float = 0.0, **details: Any) -> "Verdict":
+        """The highest score wins, unless all scores lie within `margin`."""
+        # Sums such as 0.1 + 0.2 and 0.3 differ by rounding alone, which is no preference.
+        rounding = 1e-12 * max(map(abs, scores))
+        if max(scores) - min(scores) <= margin + rounding:
+            return cls("tie", scores=scores, **details)
+        return cls("pair", scores.index(max(scores)), scores=scores, **details)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """A rollout with its verdict."""
+
+    rollout: Rollout
+    verdict: Verdict
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """The indices of chosen and rejected; the sampled order where there is no winner."""
+        return (1, 0) if self.verdict.winner == 1 else (0, 1)
+
+    @property
+    def chosen(self) -> Completion:
+        return self.rollout.completions[self.order[0]]
+
+    @property
+    def rejected(self) -> Completion:
+        return self.rollout.completions[self.order[1]]
+
+
+@runtime_checkable
+class PairwiseJudge(Protocol):
+    """A class with this one method is a complete judge."""
+
+    def judge(self, prompt: str, candidates: list[str]) -> int:
+        """The index of the better candidate. For a chat, `prompt` is the last user message."""
+        ...
+
+
+@runtime_checkable
+class BatchJudge(Protocol):
+    """A judge that sees whole rollouts, and may tie or abstain. Training calls this."""
+
+    def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
+        """One verdict per rollout, in order."""
+        ...

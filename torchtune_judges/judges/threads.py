@@ -1,0 +1,74 @@
+"""Runs a one-pair judge function over a batch, in threads."""
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from tqdm import tqdm
+
+from torchtune_judges.errors import InputError
+
+MAX_THREADS = 32
+
+
+def no_grad() -> AbstractContextManager[Any]:
+    """Turns autograd off in this thread, without loading torch for a judge that has no use for it."""
+    torch = sys.modules.get("torch")
+    return torch.no_grad() if torch else nullcontext()
+
+
+def check_candidates(candidates: Sequence[str]) -> None:
+    if isinstance(candidates, str) or len(candidates) < 2:
+        raise InputError(f"Each prompt needs a list of at least two candidates, got {candidates!r}.")
+
+
+def check_batch(prompts: Sequence[str], completions: Sequence[Sequence[str]]) -> None:
+    if len(prompts) != len(completions):
+        raise InputError(
+            f"Got {len(prompts)} prompts and {len(completions)} lists of candidates. Give one list per prompt."
+        )
+    for candidates in completions:
+        check_candidates(candidates)
+
+
+def checked_index(answer: Any, count: int, prompt: str) -> int:
+    """The answer as an int, if it is the index of one of `count` candidates."""
+    # A bool is refused: `return a > b` reads as "the first is better" but would choose the second.
+    value = answer.item() if getattr(answer, "ndim", None) == 0 else answer
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= value < count:
+        raise InputError(
+            f"The judge answered {answer!r} for the prompt {prompt[:60]!r}. "
+            f"It must return a candidate's index, an int from 0 to {count - 1}."
+        )
+    return operator.index(value)
+
+
+def judge_all(
+    judge_fn: Callable[[str, list[str]], int],
+    prompts: Sequence[str],
+    completions: Sequence[Sequence[str]],
+    pbar: bool = True,
+) -> list[int]:
+    """The index of the better candidate for each prompt, in the prompts' order.
+
+    >>> judge_all(lambda prompt, texts: texts.index(prompt), ["a", "b"], [["a", "b"]] * 2, pbar=False)
+    [0, 1]
+    """
+    check_batch(prompts, completions)
+
+    def judge_one(prompt: str, candidates: Sequence[str]) -> int:
+        with no_grad():
+            return checked_index(judge_fn(prompt, list(candidates)), len(candidates), prompt)
+
+    pool = ThreadPoolExecutor(MAX_THREADS)
+    try:
+        futures = [pool.submit(judge_one, *task) for task in zip(prompts, completions, strict=True)]
+        for future in tqdm(as_completed(futures), "Judging", len(futures), disable=not (pbar and futures)):
+            future.result()
+        return [future.result() for future in futures]
+    finally:
+        # After an error, do not wait for calls that may hang.
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,18 @@
+"""From a Hugging Face folder, or torchtune's blocks, to a decoder and a tokenizer, and back."""
+
+from torchtune_judges.models.architecture import Architecture
+from torchtune_judges.models.decoder import Decoder
+from torchtune_judges.models.packing import ScoringBatch
+from torchtune_judges.models.source import ModelSource, open_pretrained
+from torchtune_judges.models.tokenizer import ChatTokenizer
+from torchtune_judges.models.torchtune_blocks import open_model
+
+__all__ = [
+    "Architecture",
+    "ChatTokenizer",
+    "Decoder",
+    "ModelSource",
+    "ScoringBatch",
+    "open_model",
+    "open_pretrained",
+]

@@ -1,0 +1,74 @@
+"""Packs a padded batch into one flat run of tokens, in which every shared prefix appears once.
+
+In a causal model a token's state depends only on the tokens up to it. So a prompt under two completions,
+or a system prompt under a whole batch, has to be computed only once. Every layer but attention runs on the
+flat tokens. Attention spreads them back into rows, where a plain causal kernel keeps the rows apart.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORE_INDEX = -100
+
+
+@dataclass(frozen=True)
+class PackedTokens:
+    tokens: Tensor  # [packed]
+    positions: Tensor  # [packed]
+    cell_to_token: Tensor  # [rows, length]: the packed token in each cell; any token in a padding cell
+    token_to_cell: Tensor  # [packed]: one cell, in the flattened batch, that holds each token
+
+    @classmethod
+    def from_rows(cls, tokens: Tensor, lengths: Tensor, device: torch.device) -> "PackedTokens":
+        """Packs right-padded `tokens` [rows, length] with `lengths` [rows], both on the CPU."""
+        columns = torch.arange(tokens.shape[1])
+        # Pad id equals EOS in many chat models, so mask by length.
+        masked = tokens.masked_fill(columns >= lengths[:, None], -1)
+        # In sorted order, a row shares its longest prefix with the row above it.
+        order = torch.tensor(sorted(range(len(tokens)), key=masked.tolist().__getitem__))
+        rows = masked[order]
+        is_new = rows >= 0
+        is_new[1:] &= (rows[1:] != rows[:-1]).cumsum(dim=1) > 0
+        numbers = is_new.flatten().cumsum(dim=0).view_as(rows) - 1
+        # Numbers grow downwards, so a running maximum hands each one to the cells that share it.
+        cell_to_token = (numbers * is_new).cummax(dim=0).values[order.argsort()]
+        row, position = is_new.nonzero(as_tuple=True)
+        fields = (rows[is_new], position, cell_to_token, order[row] * len(columns) + position)
+        return cls(*(field.to(device) for field in fields))
+
+    def spread(self, x: Tensor) -> Tensor:
+        """[packed, heads, head_dim] to [rows, heads, length, head_dim]."""
+        # Unlike x[index], index_select has a backward pass that repeats bit for bit on a CPU.
+        cells = x.index_select(0, self.cell_to_token.flatten())
+        return cells.unflatten(0, self.cell_to_token.shape).transpose(1, 2)
+
+    def attend(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        """Causal attention within each row: the `Attend` function for these tokens."""
+        k, v = self.spread(kv).chunk(2, dim=1)
+        out = F.scaled_dot_product_attention(self.spread(q), k, v, is_causal=True, enable_gqa=True)
+        return out.transpose(1, 2).flatten(0, 1).index_select(0, self.token_to_cell)
+
+
+@dataclass(frozen=True)
+class ScoringBatch:
+    """Sequences to score, and which of their tokens count."""
+
+    packed: PackedTokens
+    sources: Tensor  # [scored]: the packed token that predicts each target
+    targets: Tensor  # [scored]
+    mask: Tensor  # [rows, longest completion]: where the scored tokens stand in the result
+
+    @classmethod
+    def from_labels(cls, input_ids: Tensor, labels: Tensor, device: torch.device) -> "ScoringBatch":
+        """From right-padded [rows, length] tensors, whose labels are -100 on prompts and padding."""
+        scored = labels[:, 1:] != IGNORE_INDEX
+        # A row's last token predicts nothing, so it is left out.
+        lengths = (scored * torch.arange(1, labels.shape[1])).amax(dim=1)
+        packed = PackedTokens.from_rows(input_ids[:, :-1], lengths, device)
+        counts = scored.sum(dim=1)
+        mask = torch.arange(int(counts.max())) < counts[:, None]
+        sources = packed.cell_to_token[scored.to(device)]
+        return cls(packed, sources, labels[:, 1:][scored].to(device), mask.to(device))

@@ -1,0 +1,108 @@
+"""A pretrained model before its weights are read, and the Hugging Face folder that it is saved to."""
+
+import copy
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import save_torch_state_dict, snapshot_download
+from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig
+
+from torchtune_judges.errors import InputError
+from torchtune_judges.models.architecture import FAMILIES, Architecture
+from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenizer
+from torchtune_judges.models.weights import LazyWeights
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+WEIGHT_FILES = ["model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Opening one is quick, so a config can be checked before `weights()` downloads or reads anything."""
+
+    folder: Path
+    config: Any  # a transformers config
+    arch: Architecture
+    tokenizer: ChatTokenizer
+    weights: Callable[[], LazyWeights]
+
+    def save(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
+        """Writes a Hugging Face folder with these weights. It appears only once it is whole."""
+        draft = folder.with_name(f".{folder.name}.partial")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        save_torch_state_dict(weights, draft)
+        config = copy.deepcopy(self.config)
+        config.dtype = next(iter(weights.values())).dtype
+        config.save_pretrained(draft)
+        self.tokenizer.save(draft)
+        if (generation := self.folder / "generation_config.json").exists():
+            shutil.copyfile(generation, draft / generation.name)
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+
+
+def open_pretrained(name: str, key: str = "pretrained") -> ModelSource:
+    """The model in a folder, or at a hub id."""
+    try:
+        folder = _fetch(name, SMALL_FILES)
+        config = read_config(folder)
+        arch, tokenizer = Architecture.from_config(config), HuggingFaceTokenizer(folder)
+    except InputError as error:
+        raise InputError(f'{key}: "{name}": {error}') from None
+    return ModelSource(folder, config, arch, tokenizer, lambda: _open_weights(_fetch(name, WEIGHT_FILES)))
+
+
+def read_config(folder: Path) -> Any:
+    """The folder's transformers config, if it is of a supported family."""
+    path = folder / "config.json"
+    if not path.is_file():
+        raise InputError("The folder has no config.json.")
+    raw = json.loads(path.read_text(encoding="utf-8"))
+    family, [kind, *_] = raw.get("model_type"), raw.get("architectures") or ["ForCausalLM"]
+    if family not in FAMILIES or not kind.endswith("ForCausalLM"):
+        raise InputError(
+            f'The architecture {raw.get("architectures") or ""} of type "{family}" is not supported. '
+            f"Supported: causal language models of the types {', '.join(FAMILIES)}."
+        )
+    return AutoConfig.from_pretrained(folder)
+
+
+def _fetch(name: str, patterns: list[str]) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except (OSError, HFValidationError) as error:
+        raise InputError(f"It is no folder, and the hub did not serve it: {error}") from None
+
+
+def _open_weights(folder: Path) -> LazyWeights:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists():
+        files = {"model.safetensors"}
+    elif index.exists():
+        files = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
+    else:
+        raise InputError(f"{folder} has no model.safetensors. Save the model with save_pretrained().")
+    weights = {}
+    for file in files:
+        try:
+            with safe_open(folder / file, "pt") as reader:
+                weights |= {name: partial(_read_tensor, folder / file, name) for name in reader.keys()}  # noqa: SIM118
+        except (SafetensorError, FileNotFoundError) as error:
+            raise InputError(f"{folder / file} cannot be read: {error}. Download it again.") from None
+    return weights
+
+
+def _read_tensor(path: Path, name: str) -> torch.Tensor:
+    with safe_open(path, "pt") as reader:
+        return reader.get_tensor(name)

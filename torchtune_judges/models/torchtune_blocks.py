@@ -1,0 +1,107 @@
+"""Reads torchtune's `model:`, `tokenizer:` and `checkpointer:` blocks into a `ModelSource`.
+
+The model block decides the architecture and the checkpointer supplies the weights. The config that is
+exported is derived from the block, so `final/` computes what was trained.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchtune import modules
+from torchtune.models.convert_weights import tune_to_hf
+from torchtune.models.llama3_1 import Llama3ScaledRoPE
+from torchtune.models.qwen2 import Qwen2RotaryPositionalEmbeddings, qwen2_tune_to_hf
+from transformers import AutoConfig
+
+from torchtune_judges.components import bind, build
+from torchtune_judges.errors import InputError
+from torchtune_judges.models.architecture import Architecture
+from torchtune_judges.models.source import ModelSource, open_pretrained, read_config
+from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
+from torchtune_judges.models.torchtune_tokenizer import TorchtuneTokenizer
+from torchtune_judges.models.weights import LazyWeights
+
+STOCK_MODULES = {
+    modules.TransformerDecoder,
+    modules.TransformerSelfAttentionLayer,
+    modules.MultiHeadAttention,
+    modules.FeedForward,
+    modules.RMSNorm,
+    modules.RotaryPositionalEmbeddings,
+    Llama3ScaledRoPE,
+    Qwen2RotaryPositionalEmbeddings,
+    *(getattr(torch.nn, name) for name in ("Embedding", "Identity", "Linear", "ModuleList", "SiLU")),
+}
+
+
+def open_model(cfg: Any) -> ModelSource:
+    """The model that a config names, by `pretrained` or by torchtune's blocks."""
+    blocks = [key for key in ("model", "tokenizer", "checkpointer") if getattr(cfg, key)]
+    if cfg.pretrained is not None:
+        if blocks:
+            raise InputError(f"pretrained: set either this or the {blocks[0]} block. Try pretrained=null.")
+        return open_pretrained(cfg.pretrained)
+    if not (cfg.model and cfg.checkpointer):
+        raise InputError("pretrained: set a hub id or a folder, or else give model and checkpointer blocks.")
+
+    bind(cfg.checkpointer, "checkpointer")
+    folder = Path(cfg.checkpointer["checkpoint_dir"])
+    with torch.device("meta"):
+        model = build(cfg.model, "model")
+    config = _describe(model, cfg.model["_component_"], folder)
+    arch = Architecture.from_config(config)
+
+    def weights() -> LazyWeights:
+        state = build(cfg.checkpointer, "checkpointer").load_checkpoint()["model"]
+        if unused := state.keys() - model.state_dict().keys() - {"output.weight"}:
+            raise InputError(f"checkpointer: the model block has no place for the tensor {min(unused)}.")
+        convert = qwen2_tune_to_hf if config.model_type == "qwen2" else tune_to_hf
+        state = convert(state, arch.num_heads, arch.num_kv_heads, arch.dim, head_dim=arch.head_dim)
+        return {name: tensor.detach for name, tensor in state.items()}
+
+    if cfg.tokenizer is None:
+        return ModelSource(folder, config, arch, HuggingFaceTokenizer(folder), weights)
+    tokenizer = TorchtuneTokenizer(build(cfg.tokenizer, "tokenizer"), folder)
+    return ModelSource(folder, config, arch, tokenizer, weights)
+
+
+def _describe(model: Any, name: str, folder: Path) -> Any:
+    """The folder's transformers config, with every value that the model block decides."""
+    if foreign := {type(module) for module in model.modules()} - STOCK_MODULES:
+        raise InputError(
+            f"model: {name} is not supported, as it holds a {min(kind.__name__ for kind in foreign)}. "
+            "Supported: torchtune's Llama, Mistral and Qwen2 models, without LoRA."
+        )
+    try:
+        stored = read_config(folder).to_dict()
+    except InputError as error:
+        raise InputError(f"checkpointer.checkpoint_dir: {folder}: {error}") from None
+    attention = model.layers[0].attn
+    rope = attention.pos_embeddings
+    if isinstance(rope, Qwen2RotaryPositionalEmbeddings) != (stored["model_type"] == "qwen2"):
+        raise InputError(f'model: {name} does not fit {folder}, whose type is "{stored["model_type"]}".')
+    rope_parameters = {"rope_type": "default", "rope_theta": float(rope.base)}
+    if isinstance(rope, Llama3ScaledRoPE) and rope.scale_factor != 1:
+        rope_parameters |= {
+            "rope_type": "llama3",
+            "factor": float(rope.scale_factor),
+            "low_freq_factor": float(rope.low_freq_factor),
+            "high_freq_factor": float(rope.high_freq_factor),
+            "original_max_position_embeddings": rope.old_context_len,
+        }
+    stored.pop("layer_types", None)
+    stored |= {
+        "vocab_size": model.tok_embeddings.num_embeddings,
+        "num_hidden_layers": len(model.layers),
+        "hidden_size": attention.embed_dim,
+        "intermediate_size": model.layers[0].mlp.w1.out_features,
+        "num_attention_heads": attention.num_heads,
+        "num_key_value_heads": attention.num_kv_heads,
+        "head_dim": attention.head_dim,
+        "rms_norm_eps": model.norm.eps,
+        "tie_word_embeddings": isinstance(model.output, modules.TiedLinear),
+        "max_position_embeddings": model.max_seq_len,
+        "rope_parameters": rope_parameters,
+    }
+    return AutoConfig.for_model(**stored)

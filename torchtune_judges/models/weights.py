@@ -1,0 +1,71 @@
+"""Moves weights between Hugging Face's names and the decoder's fused, and perhaps sharded, parameters."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from torchtune_judges.errors import InputError
+from torchtune_judges.models.architecture import Architecture
+from torchtune_judges.models.decoder import Decoder
+
+# Each tensor is read when it is called for, so no process holds a whole model beside its shard.
+LazyWeights = Mapping[str, Callable[[], Tensor]]
+
+HF_MODULES = {
+    "embedding": ["model.embed_tokens"],
+    "norm": ["model.norm"],
+    "output": ["lm_head"],
+    "attention_norm": ["input_layernorm"],
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "q_norm": ["self_attn.q_norm"],
+    "k_norm": ["self_attn.k_norm"],
+    "attention_out": ["self_attn.o_proj"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "down": ["mlp.down_proj"],
+}
+
+
+def hf_names(name: str) -> list[str]:
+    """The Hugging Face tensors that a parameter stacks."""
+    *layer, module, kind = name.split(".")
+    prefix = f"model.layers.{layer[1]}." if layer else ""
+    return [f"{prefix}{part}.{kind}" for part in HF_MODULES[module]]
+
+
+@torch.no_grad()
+def load_weights(model: Decoder, weights: LazyWeights) -> None:
+    """Fills the model, or this process's shard of it. There is no collective call."""
+    for name, parameter in model.named_parameters():
+        parts = hf_names(name)
+        if missing := [part for part in parts if part not in weights]:
+            raise InputError(f"The model's files lack the tensor {missing[0]}, which its config calls for.")
+        whole = torch.cat([weights[part]() for part in parts])
+        if whole.shape != parameter.shape:
+            raise InputError(
+                f"{' + '.join(parts)} has the shape {tuple(whole.shape)} in the model's files, "
+                f"but its config calls for {tuple(parameter.shape)}."
+            )
+        if isinstance(parameter, DTensor):
+            whole = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        parameter.copy_(whole)
+
+
+def whole_weights(model: Decoder, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter, unsharded, one at a time. Every process must run through all of them."""
+    for name, parameter in model.state_dict().items():
+        # Activation checkpointing's wrapper drops its own prefix from a state dict's names.
+        weight = parameter.to(dtype)
+        yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+
+def to_hf(name: str, weight: Tensor, arch: Architecture) -> dict[str, Tensor]:
+    """Splits one whole parameter into Hugging Face's tensors, on the CPU."""
+    names = hf_names(name)
+    if ".qkv." in name:
+        parts = weight.split([n * arch.head_dim for n in (arch.num_heads, *[arch.num_kv_heads] * 2)])
+    else:
+        parts = weight.chunk(len(names))
+    return {key: part.to("cpu", copy=True) for key, part in zip(names, parts, strict=True)}

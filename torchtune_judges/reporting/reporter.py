@@ -1,0 +1,79 @@
+"""Writes each step to the run's folder, the metric logger and the progress bar. Only rank 0 writes."""
+
+import resource
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+from tqdm import tqdm
+
+from torchtune_judges.components import build
+from torchtune_judges.config import Config, public_config
+from torchtune_judges.judges import Judgement
+from torchtune_judges.reporting.pair_log import judging_metrics, pair_line
+from torchtune_judges.reporting.run_folder import Line, RunFolder, write_lines
+from torchtune_judges.world import World
+
+
+class Reporter:
+    def __init__(self, folder: RunFolder, cfg: Config, world: World, first_step: int, last_step: int) -> None:
+        self.folder = folder
+        self.cfg = cfg
+        self.world = world
+        self.logger: Any = None
+        if world.is_main:
+            config = OmegaConf.create(_escaped(public_config(cfg)))
+            folder.path.mkdir(parents=True, exist_ok=True)
+            OmegaConf.save(config, folder.config)
+            if cfg.metric_logger is not None:
+                self.logger = build(cfg.metric_logger, "metric_logger")
+                self.logger.log_config(config)
+        self.bar = tqdm(desc="Training", total=last_step, initial=first_step, disable=not world.is_main)
+
+    def log_step(
+        self, step: int, judgements: Sequence[Judgement], num_dropped: int, metrics: Mapping[str, Any]
+    ) -> None:
+        """Takes this process's judgements and the whole step's metrics. Every process must call this."""
+        parts = self.world.gather((judgements, num_dropped, _peak_memory_gib(self.world.device)))
+        if not self.world.is_main:
+            return
+        everyone = sorted((j for part in parts for j in part[0]), key=lambda j: j.rollout.prompt.row)
+        line: Line = {"step": step, "loss": None, "kl": None, **judging_metrics(everyone), **metrics}
+        line["dropped_prompts"] = sum(part[1] for part in parts)
+        line["peak_memory_gib"] = max(part[2] for part in parts)
+        write_lines(self.folder.pairs, [pair_line(step, judgement) for judgement in everyone])
+        write_lines(self.folder.metrics, [line])
+
+        numbers = {key: value for key, value in line.items() if value is not None and key != "step"}
+        evaluated = any(key.startswith("eval/") for key in line)
+        if self.logger is not None and (step % self.cfg.log_every_n_steps == 0 or evaluated):
+            self.logger.log_dict(numbers, step=step)
+        shown = [
+            key
+            for key in numbers
+            if key in ("loss", "num_pairs", "completion_tokens") or key.startswith("rewards/")
+        ]
+        self.bar.set_postfix({key: numbers[key] for key in shown}, refresh=False)
+        self.bar.update()
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.logger is not None:
+            self.logger.close()
+
+
+def _escaped(value: Any) -> Any:
+    """Keeps OmegaConf from reading `${` in a resolved value as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def _peak_memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)

@@ -1,0 +1,41 @@
+"""Where a step's time goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class Stopwatch:
+    """Times named phases. A phase inside another is not counted twice."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.restart()
+
+    def restart(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._start = self._mark = time.perf_counter()
+        self._current = "other"
+
+    def _switch(self, name: str) -> str:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        now = time.perf_counter()
+        self._seconds[self._current] += now - self._mark
+        previous, self._current, self._mark = self._current, name, now
+        return previous
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        outer = self._switch(name)
+        yield
+        self._switch(outer)
+
+    def read(self) -> dict[str, float]:
+        """The seconds since `restart`, in all and by phase."""
+        self._switch(self._current)
+        phases = {f"seconds/{name}": seconds for name, seconds in self._seconds.items()}
+        return {"step_seconds": self._mark - self._start, **phases}

@@ -1,0 +1,47 @@
+"""The sampler's copy of the model, with its two passes: prefill and decode."""
+
+import torch
+from torch import Tensor, nn
+
+from torchtune_judges.config import SamplingConfig
+from torchtune_judges.models import Architecture, Decoder
+from torchtune_judges.models.packing import PackedTokens
+from torchtune_judges.models.weights import whole_weights
+from torchtune_judges.sampling.choice import choose_tokens
+from torchtune_judges.sampling.slots import Slots
+
+
+class Engine:
+    def __init__(
+        self, arch: Architecture, cfg: SamplingConfig, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.cfg = cfg
+        self.device = device
+        self.dtype = dtype
+        self.model = Decoder(arch, device).to(dtype).to_empty(device=device).requires_grad_(False)
+
+    def load(self, policy: Decoder) -> None:
+        """Copies the policy's weights in place, so captured graphs see them."""
+        for name, weight in whole_weights(policy, self.dtype):
+            self.model.get_parameter(name).copy_(weight)
+
+    def prefill(self, slots: Slots, rows: slice, tokens: Tensor, lengths: Tensor) -> None:
+        """Runs each prompt of `tokens` [prompts, length] once, and starts all of its samples in `rows`."""
+        packed = PackedTokens.from_rows(tokens[:, : int(lengths.max())], lengths, self.device)
+        hidden = self.model.hidden_states(
+            packed.tokens, packed.positions, slots.prefill_attention(rows, packed)
+        )
+        last = packed.cell_to_token.gather(1, lengths.to(self.device)[:, None] - 1).squeeze(1)
+        samples = (rows.stop - rows.start) // len(tokens)
+        self._emit(slots, rows, self._logits(hidden[last]).repeat_interleave(samples, dim=0))
+
+    def decode(self, slots: Slots, num_rows: int, span: int) -> None:
+        """Adds one token to each of the first slots. Nothing here waits for the device."""
+        rows = slice(num_rows)
+        self._emit(slots, rows, self._logits(self.model.hidden_states(*slots.decode_inputs(rows, span))))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden, self.model.output_weight)
+
+    def _emit(self, slots: Slots, rows: slice, logits: Tensor) -> None:
+        slots.append(rows, *choose_tokens(logits, slots.next_noise(rows), self.cfg))

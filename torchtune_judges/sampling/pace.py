@@ -1,0 +1,28 @@
+"""How coarsely the sampler schedules. A CPU does exact work; a GPU trades some for few syncs and graphs."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Pace:
+    tokens_per_check: int  # decode steps between two looks at which completions have ended
+    span_multiple: int  # attention reads the cache up to a multiple of this
+    round_rows: bool  # decode a power of two of rows
+    prefill_tokens: int  # the most prompt tokens in one forward pass
+    max_rows: int  # the default for `sampling.max_batch_size`
+
+    @classmethod
+    def for_device(cls, device: torch.device) -> "Pace":
+        return GPU_PACE if device.type == "cuda" else CPU_PACE
+
+    def rows(self, live: int) -> int:
+        return 1 << (live - 1).bit_length() if self.round_rows else live
+
+    def span(self, filled: int) -> int:
+        return -(-filled // self.span_multiple) * self.span_multiple
+
+
+CPU_PACE = Pace(tokens_per_check=1, span_multiple=1, round_rows=False, prefill_tokens=2048, max_rows=64)
+GPU_PACE = Pace(tokens_per_check=16, span_multiple=256, round_rows=True, prefill_tokens=16384, max_rows=256)

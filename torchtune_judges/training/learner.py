@@ -1,0 +1,98 @@
+"""One optimizer step over examples that are spread unevenly over processes and micro-batches."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from torchtune_judges.components import build
+from torchtune_judges.config import Config
+from torchtune_judges.errors import RunError
+from torchtune_judges.world import World
+
+
+class Example(Protocol):
+    @property
+    def num_tokens(self) -> int: ...
+
+
+E = TypeVar("E", bound=Example)
+# From a micro-batch to "loss" and any other metrics. The mean of each tensor is its mean per example.
+LossStep = Callable[[Sequence[E]], Mapping[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a step did, over all processes. It has no metrics if there was nothing to train on."""
+
+    num_examples: int
+    metrics: Mapping[str, float]
+
+
+class Learner:
+    """Owns the optimizer and the learning-rate schedule."""
+
+    def __init__(self, policy: nn.Module, cfg: Config, world: World, num_steps: int) -> None:
+        self.policy = policy
+        self.cfg = cfg
+        self.world = world
+        fused = {} if "foreach" in cfg.optimizer else {"fused": True}
+        self.optimizer = build(cfg.optimizer, "optimizer", list(policy.parameters()), **fused)
+        self.scheduler = None
+        if cfg.lr_scheduler is not None:
+            self.scheduler = build(
+                cfg.lr_scheduler, "lr_scheduler", self.optimizer, num_training_steps=num_steps
+            )
+
+    def update(self, examples: Sequence[E], loss_step: LossStep[E]) -> Update:
+        """Steps on the mean loss of all processes' examples. With none anywhere, it changes nothing."""
+        micro_batches = self._split(examples)
+        smallest = min(examples, key=lambda example: example.num_tokens, default=None)
+        counts, rounds, spares = zip(
+            *self.world.gather((len(examples), len(micro_batches), smallest)), strict=True
+        )
+        if not (total := sum(counts)):
+            return Update(0, {})
+
+        # Each pass is a series of collectives. A process that runs out repeats some example with weight 0.
+        spare = next(example for example in spares if example is not None)
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.world.device))
+        for micro_batch in micro_batches + [[]] * (max(rounds) - len(micro_batches)):
+            share = len(micro_batch) / total
+            metrics = loss_step(micro_batch or [spare])
+            # FSDP averages gradients over the processes, where these shares call for their sum.
+            (metrics["loss"].mean() * share * self.world.size).backward()
+            for name, values in metrics.items():
+                sums[name] += values.detach().float().mean() * share
+
+        parts = self.world.gather({name: value.item() for name, value in sums.items()})
+        means = {name: sum(part[name] for part in parts) for name in sums}
+        return Update(total, means | self._step(means["loss"]))
+
+    def _split(self, examples: Sequence[E]) -> list[Sequence[E]]:
+        size = self.cfg.batch_size
+        return [examples[start : start + size] for start in range(0, len(examples), size)]
+
+    def _step(self, loss: float) -> dict[str, float]:
+        parameters = [parameter for parameter in self.policy.parameters() if parameter.grad is not None]
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])  # type: ignore[misc]
+        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        metrics = {"grad_norm": norm.item(), "lr": float(self.optimizer.param_groups[0]["lr"])}
+        if not (math.isfinite(loss) and math.isfinite(metrics["grad_norm"])):
+            self.optimizer.zero_grad()
+            raise RunError(
+                f"The loss ({loss}) or its gradient's norm ({metrics['grad_norm']}) is not finite, so the "
+                "weights were left as they were. Try a lower optimizer.lr."
+            )
+        if self.cfg.clip_grad_norm is not None:
+            nn.utils.clip_grads_with_norm_(parameters, self.cfg.clip_grad_norm, norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.scheduler is not None:
+            self.scheduler.step()
+        return metrics

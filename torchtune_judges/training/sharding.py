@@ -1,0 +1,54 @@
+"""Builds the policy and the reference, sharded with FSDP2, and gathers the policy for export."""
+
+from pathlib import Path
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torchtune.training import set_activation_checkpointing
+
+from torchtune_judges.config import Config
+from torchtune_judges.models import Decoder, ModelSource
+from torchtune_judges.models.decoder import Layer
+from torchtune_judges.models.weights import load_weights, to_hf, whole_weights
+from torchtune_judges.world import World
+
+
+def load_policy(source: ModelSource, cfg: Config, world: World) -> Decoder:
+    """Weights in fp32, which compute in `world.dtype`. In bf16, most of a small update would round away."""
+    model = Decoder(source.arch, world.device)
+    if cfg.enable_activation_checkpointing:
+        set_activation_checkpointing(model, {Layer})
+    return _shard_and_load(model, source, world)
+
+
+def load_reference(source: ModelSource, cfg: Config, world: World) -> Decoder:
+    """Frozen weights in `world.dtype`."""
+    return _shard_and_load(
+        Decoder(source.arch, world.device).to(world.dtype).requires_grad_(False), source, world
+    )
+
+
+def _shard_and_load(model: Decoder, source: ModelSource, world: World) -> Decoder:
+    # With nothing to shard and nothing to cast, FSDP would only add copies.
+    if world.size > 1 or model.embedding.weight.dtype != world.dtype:
+        mesh = init_device_mesh(world.device.type, (world.size,))
+        precision = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32)
+        for layer in model.layers:
+            fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=world.size > 1)
+        # The policy's backward pass starts with the root's weights; the reference has none to wait for.
+        frozen = not model.embedding.weight.requires_grad
+        fully_shard(model, mesh=mesh, mp_policy=precision, reshard_after_forward=frozen)
+    model.to_empty(device=world.device)
+    load_weights(model, source.weights())
+    return model
+
+
+def export_model(policy: Decoder, source: ModelSource, folder: Path, world: World) -> None:
+    """Writes a Hugging Face folder in fp32. Every process must call this."""
+    weights = {}
+    for name, weight in whole_weights(policy, torch.float32):
+        if world.is_main:
+            weights |= to_hf(name, weight, source.arch)
+    if world.is_main:
+        source.save(weights, folder)
