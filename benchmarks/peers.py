@@ -24,7 +24,11 @@ def now(cfg: Any) -> float:
 
 def record(cfg: Any, step_seconds: float, sample_seconds: float, completion_tokens: float) -> None:
     on_gpu = cfg.device == "cuda"
-    peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = (
+        torch.cuda.max_memory_allocated()
+        if on_gpu
+        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    )
     line = {
         "step_seconds": step_seconds,
         "seconds/sample": sample_seconds,
@@ -94,11 +98,15 @@ def run_trl(cfg: Any) -> None:
 
 
 def run_torchtune(cfg: Any) -> None:
-    """torchtune's `generate` with its KV cache, then its DPO loss. As there, weights are in the compute type."""
+    """torchtune's cached `generate`, then its DPO loss. As there, weights are in the compute type."""
     from torchtune import generation, modules, rlhf, training
     from torchtune.models import llama3_2, qwen2
+    from torchtune.rlhf.loss import DPOLoss
 
-    hf, dtype = AutoConfig.from_pretrained(cfg.pretrained), training.get_dtype(cfg.dtype, torch.device(cfg.device))
+    hf, dtype = (
+        AutoConfig.from_pretrained(cfg.pretrained),
+        training.get_dtype(cfg.dtype, torch.device(cfg.device)),
+    )
     builder = qwen2.qwen2 if hf.model_type == "qwen2" else llama3_2.llama3_2
     with training.set_default_dtype(dtype), torch.device(cfg.device):
         policy = builder(
@@ -114,7 +122,7 @@ def run_torchtune(cfg: Any) -> None:
     torch.nn.init.normal_(policy.tok_embeddings.weight, std=0.02)
     reference = copy.deepcopy(policy).requires_grad_(False)
     optimizer = torch.optim.AdamW(policy.parameters(), cfg.optimizer.lr, fused=True)
-    loss, tokenizer = rlhf.loss.DPOLoss(cfg.loss.beta), AutoTokenizer.from_pretrained(cfg.pretrained)
+    loss, tokenizer = DPOLoss(cfg.loss.beta), AutoTokenizer.from_pretrained(cfg.pretrained)
     texts, new_tokens = [row["prompt"] for row in read_prompts(cfg)], cfg.sampling.max_new_tokens
 
     for step in range(cfg.max_steps):

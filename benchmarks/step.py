@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import multiprocessing
 import subprocess
 import sys
 import tempfile
@@ -19,11 +20,20 @@ from benchmarks.workloads import BETA, LEARNING_RATE, SHAPES, WORKLOADS, Workloa
 TRAINERS = ("ours", "trl", "torchtune")
 
 
+def in_child(function: Any, *args: Any) -> Any:
+    """Keeps this process small: the peak memory that a child reports starts at its parent's."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
 def make_config(work: Workload, args: argparse.Namespace, folder: Path, trainer: str) -> dict[str, Any]:
     return {
         "output_dir": str(folder / trainer),
         "pretrained": str(folder / "model"),
-        "dataset": {"_component_": "torchtune_judges.data.prompt_dataset", "source": str(folder / "prompts.jsonl")},
+        "dataset": {
+            "_component_": "torchtune_judges.data.prompt_dataset",
+            "source": str(folder / "prompts.jsonl"),
+        },
         "judge": {"_component_": "benchmarks.judges.FirstWins"},
         "sampling": {"max_new_tokens": work.new_tokens},
         "loss": {"_component_": "torchtune.rlhf.loss.DPOLoss", "beta": BETA},
@@ -41,7 +51,16 @@ def run(trainer: str, work: Workload, args: argparse.Namespace, folder: Path) ->
     config, path = make_config(work, args, folder, trainer), folder / f"{trainer}.yaml"
     if trainer == "ours":
         recipe = "torchtune_judges/recipes/online_dpo_distributed"
-        command = [sys.executable, "-m", "torchtune._cli.tune", "run", recipe, "--config", str(path), *args.set]
+        command = [
+            sys.executable,
+            "-m",
+            "torchtune._cli.tune",
+            "run",
+            recipe,
+            "--config",
+            str(path),
+            *args.set,
+        ]
     else:
         config["trl"] = OmegaConf.from_dotlist(args.trl)
         command = [sys.executable, "-m", "benchmarks.peers", trainer, str(path)]
@@ -78,14 +97,19 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, help="prompts a step, in place of the workload's")
     parser.add_argument("--rows", type=int, default=0, help="the least number of rows in the data set")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for our recipe")
-    parser.add_argument("--trl", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for TRL's config")
+    parser.add_argument(
+        "--trl", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for TRL's config"
+    )
     args = parser.parse_args()
 
     work = WORKLOADS[args.work]
     work = dataclasses.replace(work, prompts=args.prompts or work.prompts)
-    floor = measure_floor(work, args.device, torch.bfloat16 if args.device == "cuda" else torch.float32)
-    torch.cuda.empty_cache()
-    hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    floor = in_child(
+        measure_floor, work, args.device, torch.bfloat16 if args.device == "cuda" else torch.float32
+    )
+    hardware = (
+        torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    )
     print(f"{work} on {hardware}, torch {torch.__version__}")
     rates = f"{floor.bytes_per_second / 1e9:.1f} GB/s, {floor.flops_per_second / 1e9:.0f} GFLOP/s"
     print(f"floor: {floor.seconds:.2f} s/step ({rates})", flush=True)
@@ -93,7 +117,7 @@ def main() -> None:
     failed = False
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_model(SHAPES[work.shape], folder / "model")
+        in_child(write_model, SHAPES[work.shape], folder / "model")
         write_prompts(work, max(args.rows, work.prompts * (1 + args.steps)), folder / "prompts.jsonl")
         for trainer in args.trainers:
             steps = run(trainer, work, args, folder)

@@ -55,7 +55,9 @@ def write_model(shape: Shape, folder: Path) -> None:
     """A random model draws its one stop token about once in a vocabulary, so completions run to the cap."""
     torch.manual_seed(0)
     ids = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": 0}
-    config = AutoConfig.for_model(**vars(shape), **ids, tie_word_embeddings=True, max_position_embeddings=8192)
+    config = AutoConfig.for_model(
+        **vars(shape), **ids, tie_word_embeddings=True, max_position_embeddings=8192
+    )
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     # Each token is a space and a word. A byte-level BPE is the one kind that every family loads as is.
     vocabulary, merges = {"<eos>": 0}, []

@@ -79,13 +79,13 @@ class OnlineDPORecipe:
             with self.clock.phase("sync"):
                 self.sampler.load_weights(self.policy)
 
-            metrics = {**update.metrics, **self.clock.read()}
+            metrics: dict[str, float | None] = {**update.metrics, **self.clock.read()}
             if self.evaluates_at(step):
                 metrics |= self.evaluator.evaluate(step)
             self.reporter.log_step(step, preferences.judgements, batch.num_dropped, metrics)
 
     def prompts_to_preferences(self, batch: PromptBatch, step: int) -> Preferences:
-        """Samples each prompt's completions, and has the judge choose. There is no collective call in here."""
+        """Samples each prompt's completions, and has the judge choose. It makes no collective call."""
         with self.clock.phase("sample"):
             rollouts = self.sampler.sample(batch, seed=(self.cfg.seed, step))
         with self.clock.phase("judge"):

@@ -36,7 +36,7 @@ def is_blank(value: Any) -> bool:
 
 
 def read_prompt(value: Any) -> str | list[Message]:
-    """A cell as text or as messages, without any closing answer by the assistant. Empty if it asks nothing."""
+    """A cell as text or as messages, without a closing assistant turn. Empty if it asks nothing."""
     if not isinstance(value, list):
         if isinstance(value, dict | bool | bytes):
             raise InputError(f"a prompt is text or a list of messages, got {repr(value)[:80]}.")
@@ -74,7 +74,7 @@ def _text(content: Any) -> str:
 
 
 def apply_template(template: str, row: Mapping[str, Any], prompt: str | list[Message]) -> str | list[Message]:
-    """The template with `{prompt}` and the row's columns filled in. In a chat it rewrites the last user turn."""
+    """Fills in `{prompt}` and the row's columns. In a chat, the template rewrites the last user turn."""
     if isinstance(prompt, str):
         return fill_template(template, {**row, "prompt": prompt})
     last = max(index for index, message in enumerate(prompt) if message["role"] == "user")

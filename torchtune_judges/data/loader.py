@@ -81,7 +81,7 @@ def split_prompts(
 
     hashes = np.frombuffer(dataset.prompt_hashes, dtype=np.int64)
     held_out: dict[int, Prompt] = {}
-    for row in np.random.default_rng(seed).permutation(rows):
+    for row in map(int, np.random.default_rng(seed).permutation(rows)):
         if len(held_out) == num_held_out:
             break
         if hashes[row] not in held_out and len((prompt := dataset[row]).token_ids) <= max_prompt_tokens:

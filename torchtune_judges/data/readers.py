@@ -72,7 +72,7 @@ def _read_parquet(path: Path, wanted: Collection[str]) -> Rows:
 
 
 def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str]:
-    """The header's line index and delimiter: the widest early line that names a wanted column."""
+    """The header's line index and delimiter: the first line that names a wanted column."""
     names = set(map(fold, wanted))
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     readings = [
@@ -84,7 +84,15 @@ def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str]:
     named = [reading for reading in readings if names & set(map(fold, reading[2]))]
     # With no such line, the first one is the header, so that the error can list its columns.
     candidates = named or readings[: len(delimiters)] or [(0, ",", [])]
-    return max(candidates, key=lambda reading: sum(map(bool, reading[2])))[:2]
+    # A line of one cell may be a title, such as "Prompt", with the header just below it.
+    first = [reading for reading in candidates if reading[0] == candidates[0][0]]
+    if max(map(_width, first)) == 1:
+        first += [reading for reading in candidates if reading[0] <= candidates[0][0] + 2]
+    return max(first, key=_width)[:2]
+
+
+def _width(reading: tuple[int, str, list[str]]) -> int:
+    return sum(map(bool, reading[2]))
 
 
 def _read_table(path: Path, wanted: Collection[str]) -> Rows:

@@ -28,7 +28,7 @@ def check_candidates(candidates: Sequence[str]) -> None:
 def check_batch(prompts: Sequence[str], completions: Sequence[Sequence[str]]) -> None:
     if len(prompts) != len(completions):
         raise InputError(
-            f"Got {len(prompts)} prompts and {len(completions)} lists of candidates. Give one list per prompt."
+            f"Got {len(prompts)} prompts and {len(completions)} lists of candidates. Each prompt needs one."
         )
     for candidates in completions:
         check_candidates(candidates)

@@ -93,7 +93,7 @@ def _open_weights(folder: Path) -> LazyWeights:
         files = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
     else:
         raise InputError(f"{folder} has no model.safetensors. Save the model with save_pretrained().")
-    weights = {}
+    weights: dict[str, Callable[[], torch.Tensor]] = {}
     for file in files:
         try:
             with safe_open(folder / file, "pt") as reader:

@@ -32,7 +32,7 @@ class Evaluator:
         return [r.completions[0] for r in self.sampler.sample(batch, (self.seed, step, 1), num_samples=1)]
 
     def _write(self, step: int, completions: Sequence[Completion]) -> list[Line]:
-        lines = [
+        lines: list[Line] = [
             {
                 "row": p.row,
                 "prompt": p.text,

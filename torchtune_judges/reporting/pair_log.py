@@ -52,9 +52,9 @@ def judging_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
     for judgement in judgements:
         for name, values in judgement.verdict.rewards.items():
             rewards[name] += [value for value in values if value is not None]
-        for name, values in judgement.verdict.extra.items():
-            if all(isinstance(value, bool) for value in values):
-                flags[name] += sum(values)
+        for name, cells in judgement.verdict.extra.items():
+            if all(isinstance(cell, bool) for cell in cells):
+                flags[name] += sum(cells)
     return {
         "num_prompts": len(judgements),
         "num_pairs": outcomes.count("pair"),

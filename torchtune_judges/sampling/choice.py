@@ -10,7 +10,7 @@ from torchtune_judges.config import SamplingConfig
 
 
 def choose_tokens(logits: Tensor, noise: Tensor, cfg: SamplingConfig) -> tuple[Tensor, Tensor]:
-    """A token and its log-prob, each [rows, 1], for `logits` [rows, vocabulary] and uniform `noise` [rows, 2].
+    """A token and its log-prob, [rows, 1], from `logits` [rows, vocabulary] and uniform `noise` [rows, 2].
 
     The log-prob is at the sampling temperature, before top-k, top-p and min-p. Temperature 0 is greedy.
     """

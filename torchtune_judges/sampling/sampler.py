@@ -59,7 +59,7 @@ class Sampler:
     ) -> list[Rollout]:
         """A rollout per prompt, in the batch's order.
 
-        Each draw depends on `seed`, the prompt's row, the sample's index and the position, and on nothing else.
+        A draw depends only on `seed`, the prompt's row, the sample's index and the position.
         """
         waves = self.stream(batch, seed, num_samples)
         rollouts = {id(rollout.prompt): rollout for wave in waves for rollout in wave}

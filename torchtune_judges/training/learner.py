@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from torchtune_judges.components import build
+from torchtune_judges.components import bind, build
 from torchtune_judges.config import Config
 from torchtune_judges.errors import RunError
 from torchtune_judges.world import World
@@ -41,7 +41,9 @@ class Learner:
         self.policy = policy
         self.cfg = cfg
         self.world = world
-        fused = {} if "foreach" in cfg.optimizer else {"fused": True}
+        # Of torch's fused kernels, only Adam's work on sharded parameters.
+        is_adam = bind(cfg.optimizer, "optimizer", [])[0] in (torch.optim.Adam, torch.optim.AdamW)
+        fused = {"fused": True} if is_adam and not cfg.optimizer.get("foreach") else {}
         self.optimizer = build(cfg.optimizer, "optimizer", list(policy.parameters()), **fused)
         self.scheduler = None
         if cfg.lr_scheduler is not None:

@@ -46,7 +46,7 @@ def _shard_and_load(model: Decoder, source: ModelSource, world: World) -> Decode
 
 def export_model(policy: Decoder, source: ModelSource, folder: Path, world: World) -> None:
     """Writes a Hugging Face folder in fp32. Every process must call this."""
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for name, weight in whole_weights(policy, torch.float32):
         if world.is_main:
             weights |= to_hf(name, weight, source.arch)

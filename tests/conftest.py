@@ -1,0 +1,36 @@
+import functools
+
+import pytest
+import torch
+
+from tests.runs import Run
+from tests.tiny import write_model
+from torchtune_judges.models import open_pretrained
+
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a family's tiny model. Tests must not change it."""
+    return functools.cache(lambda family: write_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def model(model_of):
+    return model_of("llama")
+
+
+@pytest.fixture(scope="session")
+def source(model):
+    return open_pretrained(str(model))
+
+
+@pytest.fixture
+def new_run(tmp_path, model):
+    return lambda name="run", model=model, **keys: Run(tmp_path / name, model, **keys)

@@ -1,0 +1,103 @@
+"""Runs the recipe on a tiny model: through `tune run`, or in this process where that is enough."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from omegaconf import OmegaConf
+from safetensors.torch import load_file
+from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
+
+from torchtune_judges.config import Config, parse_config
+from torchtune_judges.world import World
+
+ROOT = Path(__file__).parent.parent
+RECIPE = "torchtune_judges/recipes/online_dpo_distributed"
+TUNE = [sys.executable, "-m", "torchtune._cli.tune", "run"]
+ENV = os.environ | {
+    "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_jsonl(path):
+    with path.open() as file:
+        return [json.loads(line) for line in file]
+
+
+class Run:
+    """A config in a folder. Keywords replace top-level keys, and `set` takes dotted ones."""
+
+    def __init__(self, folder, model, rows=None, **keys):
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        rows = rows or [{"prompt": f"Question {i}{'?' * (i % 5)}"} for i in range(40)]
+        self.output = folder / "out"
+        defaults = {
+            "output_dir": str(self.output),
+            "pretrained": str(model),
+            "dataset": {
+                "_component_": "torchtune_judges.data.prompt_dataset",
+                "source": write_jsonl(folder / "prompts.jsonl", rows),
+            },
+            "judge": {"_component_": "torchtune_judges.judges.LengthPairwiseJudge", "unit": "tokens"},
+            # A random model needs many stop tokens for its completions to differ in length.
+            "sampling": {"max_new_tokens": 10, "stop_tokens": list(range(3, 33))},
+            "optimizer": {"_component_": "torch.optim.AdamW", "lr": 1e-3},
+            "batch_size": 4,
+            "max_steps": 3,
+            "eval": {"num_prompts": 0},
+            "device": "cpu",
+        }
+        self.config = OmegaConf.create(defaults | keys)
+
+    def set(self, *overrides):
+        self.config = OmegaConf.merge(self.config, OmegaConf.from_dotlist(list(overrides)))
+        return self
+
+    def recipe(self, kind=OnlineDPORecipe):
+        cfg = parse_config(self.config, Config)
+        return kind(cfg, World.join(cfg.device, cfg.dtype))
+
+    def train(self, kind=OnlineDPORecipe):
+        recipe = self.recipe(kind)
+        recipe.train()
+        recipe.finish()
+        return self
+
+    def command(self, *overrides, processes=None, recipe=RECIPE, launcher=()):
+        OmegaConf.save(self.config, self.folder / "config.yaml")
+        launcher = [*launcher, "--nproc_per_node", str(processes)] if processes else []
+        return [*TUNE, *launcher, recipe, "--config", "config.yaml", *overrides]
+
+    def tune(self, *overrides, check=True, **options):
+        command = self.command(*overrides, **options)
+        self.result = subprocess.run(
+            command, cwd=self.folder, env=ENV, capture_output=True, text=True, timeout=240
+        )
+        assert (self.result.returncode == 0) == check, self.result.stderr
+        return self
+
+    @property
+    def metrics(self):
+        return read_jsonl(self.output / "metrics.jsonl")
+
+    @property
+    def pairs(self):
+        return [line for path in sorted(self.output.glob("pairs/*.jsonl")) for line in read_jsonl(path)]
+
+    @property
+    def weights(self):
+        return load_file(self.output / "final/model.safetensors")
+
+
+def assert_same_weights(actual, expected, atol=0.0):
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=0)

@@ -1,0 +1,109 @@
+import copy
+import math
+import random
+
+import pytest
+import torch
+
+from tests.runs import assert_same_weights
+from tests.tiny import CPU, load_hf, plain_dpo_loss, random_ids
+from torchtune_judges.errors import RunError
+from torchtune_judges.models.weights import to_hf, whole_weights
+from torchtune_judges.records import Completion
+from torchtune_judges.training import Pair, PairBatch
+
+SGD = {"_component_": "torch.optim.SGD", "lr": 0.5}
+
+
+def random_pairs(seed, count):
+    rng = random.Random(seed)
+
+    def completion(start):
+        ids = start + random_ids(rng, 1, 9)
+        return Completion("", ids, logprobs=[rng.random() for _ in ids])
+
+    starts = [random_ids(rng, 0, 3) for _ in range(count)]
+    return [Pair([1, 2, *random_ids(rng, 0, 20)], completion(s), completion(s)) for s in starts]
+
+
+def as_ids(pairs):
+    return [(pair.prompt_ids, pair.chosen.token_ids, pair.rejected.token_ids) for pair in pairs]
+
+
+def hf_weights(recipe):
+    parts = (to_hf(*item, recipe.source.arch) for item in whole_weights(recipe.policy, torch.float32))
+    return {name: tensor for part in parts for name, tensor in part.items()}
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "override",
+    ["batch_size=8", "batch_size=2", "enable_activation_checkpointing=true", "clip_grad_norm=0.05"],
+)
+def test_loss_and_update_match_a_plain_loop_over_unpadded_pairs(model_of, new_run, family, override):
+    folder = model_of(family)
+    recipe = new_run(model=folder, optimizer=SGD).set("sampling.temperature=0.7", override).recipe()
+    policy, reference = load_hf(folder), load_hf(folder)
+    optimizer = torch.optim.SGD(policy.parameters(), lr=SGD["lr"])
+    for step in range(3):
+        pairs = random_pairs(step, 5)
+        metrics = recipe.learner.update(pairs, recipe.loss_step).metrics
+        loss = plain_dpo_loss(policy, reference, as_ids(pairs), temperature=0.7)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), recipe.cfg.clip_grad_norm or math.inf)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert metrics["loss"] == pytest.approx(math.log(2) if step == 0 else loss.item(), abs=1e-5)
+        assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    assert_same_weights(hf_weights(recipe), dict(policy.named_parameters()), atol=2e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_collation_scores_exactly_the_sampled_ids(seed):
+    pairs = random_pairs(seed, 1 + seed % 5)
+    batch = PairBatch.collate(pairs, CPU)
+    sides = [(p.prompt_ids, p.chosen) for p in pairs] + [(p.prompt_ids, p.rejected) for p in pairs]
+    assert batch.scoring.targets.tolist() == [token for _, c in sides for token in c.token_ids]
+    before = [token for prompt, c in sides for token in [prompt[-1], *c.token_ids[:-1]]]
+    assert batch.scoring.packed.tokens[batch.scoring.sources].tolist() == before
+    assert batch.lengths.tolist() == [len(c.token_ids) for _, c in sides]
+    expected = [value for _, c in sides for value in c.logprobs]
+    assert batch.sampler_logprobs[batch.scoring.mask].tolist() == pytest.approx(expected)
+
+
+def test_a_step_without_pairs_changes_no_weight_and_no_optimizer_state(new_run):
+    schedule = {"_component_": "torchtune.training.get_cosine_schedule_with_warmup", "num_warmup_steps": 0}
+    recipe = new_run(lr_scheduler=schedule).recipe()
+    recipe.learner.update(random_pairs(0, 3), recipe.loss_step)
+    weights, state = hf_weights(recipe), copy.deepcopy(recipe.learner.optimizer.state_dict())
+    assert recipe.learner.update([], recipe.loss_step).metrics == {}
+    assert_same_weights(hf_weights(recipe), weights)
+    assert_same_weights(recipe.learner.optimizer.state_dict()["state"], state["state"])
+    assert recipe.learner.optimizer.state_dict()["param_groups"] == state["param_groups"]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda loss: loss + torch.inf, lambda loss: (loss - loss.detach()).sqrt()],
+    ids=["loss", "gradient"],
+)
+def test_a_non_finite_value_never_reaches_the_weights(new_run, spoil):
+    recipe = new_run().recipe()
+    weights = hf_weights(recipe)
+    with pytest.raises(RunError, match="not finite"):
+        recipe.learner.update(
+            random_pairs(0, 3), lambda pairs: {"loss": spoil(recipe.loss_step(pairs)["loss"])}
+        )
+    assert_same_weights(hf_weights(recipe), weights)
+
+
+def test_bf16_computes_on_fp32_weights_so_tiny_updates_count(new_run):
+    recipe, seen = new_run(dtype="bf16").set("optimizer.lr=5e-7").recipe(), set()
+    recipe.policy.layers[0].qkv.register_forward_hook(lambda module, args, output: seen.add(output.dtype))
+    before, pairs = hf_weights(recipe), random_pairs(0, 4)
+    assert recipe.learner.update(pairs, recipe.loss_step).metrics["loss"] == pytest.approx(math.log(2))
+    assert seen == {torch.bfloat16}
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert (hf_weights(recipe)[name] != before[name]).float().mean() > 0.99
+    with torch.no_grad():
+        assert recipe.reference(PairBatch.collate(pairs, CPU).scoring).dtype == torch.float32
