@@ -15,7 +15,7 @@ from torch import Tensor
 from torchtune_judges.components import build
 from torchtune_judges.config import Config
 from torchtune_judges.data import Position, PromptBatch, PromptLoader, split_prompts
-from torchtune_judges.judges import build_judge, judge_rollouts
+from torchtune_judges.judges import PreferFinished, build_judge, judge_rollouts, required_columns
 from torchtune_judges.launch import launch
 from torchtune_judges.models import open_model
 from torchtune_judges.reporting.evaluation import Evaluator, describe_change
@@ -48,7 +48,11 @@ class OnlineDPORecipe:
         self.source = open_model(cfg)
         self.loss = build(cfg.loss, "loss")
         self.judge = build_judge(cfg.judge, rank=world.rank)
-        dataset = build(cfg.dataset, "dataset", self.source.tokenizer)
+        if cfg.prefer_finished:
+            self.judge = PreferFinished(self.judge)
+        dataset = build(
+            cfg.dataset, "dataset", self.source.tokenizer, required_columns=required_columns(self.judge)
+        )
         arch = self.source.arch
         split = split_prompts(
             dataset, cfg.eval.num_prompts, cfg.seed, arch.context, cfg.sampling.max_new_tokens
@@ -64,7 +68,7 @@ class OnlineDPORecipe:
         world.gather(None)
         if world.is_main:
             self.folder.clear()
-        self.evaluator = Evaluator(split.held_out, self.sampler, self.folder, world, cfg.seed)
+        self.evaluator = Evaluator(split.held_out, self.sampler, self.judge, self.folder, world, cfg.seed)
         if cfg.eval.num_prompts:
             self.evaluator.sample_start()
         self.reporter = Reporter(self.folder, cfg, world, 0, self.loader.last_step)

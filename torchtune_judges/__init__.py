@@ -2,9 +2,15 @@
 
 from pathlib import Path
 
-from torchtune_judges.judges import LengthPairwiseJudge, PairwiseJudge, Verdict, judge_all
+from torchtune_judges.judges import (
+    LengthPairwiseJudge,
+    PairwiseJudge,
+    RewardPairwiseJudge,
+    Verdict,
+    judge_all,
+)
 
-__all__ = ["LengthPairwiseJudge", "PairwiseJudge", "Verdict", "judge_all"]
+__all__ = ["LengthPairwiseJudge", "PairwiseJudge", "RewardPairwiseJudge", "Verdict", "judge_all"]
 
 # A wheel holds recipes/ and configs/ inside the package. A clone has them beside it.
 if not (Path(__file__).parent / "recipes").is_dir():

@@ -48,6 +48,8 @@ class Rollout:
 
     @classmethod
     def from_texts(cls, prompt: str, candidates: Sequence[str], columns: Mapping[str, Any]) -> "Rollout":
-        """A rollout without token ids, for judging texts that were not sampled here."""
+        """For texts that were not sampled here. Token ids, if any, come from the column "completion_ids"."""
         messages = [{"role": "user", "content": prompt}]
-        return cls(Prompt(prompt, messages, columns, rendered=prompt), tuple(map(Completion, candidates)))
+        ids = columns.get("completion_ids") or [()] * len(candidates)
+        completions = tuple(Completion(*parts) for parts in zip(candidates, ids, strict=True))
+        return cls(Prompt(prompt, messages, columns, rendered=prompt), completions)

@@ -41,6 +41,7 @@ class Config:
 
     dataset: Block
     judge: Block
+    prefer_finished: bool = False
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
 

@@ -1,9 +1,11 @@
 """Judges choose between a prompt's completions. They know nothing of sampling or training."""
 
-from torchtune_judges.judges.adapter import as_batch_judge, build_judge, judge_rollouts
+from torchtune_judges.judges.adapter import as_batch_judge, build_judge, judge_rollouts, required_columns
 from torchtune_judges.judges.base import BaseJudge
+from torchtune_judges.judges.finished import PreferFinished
 from torchtune_judges.judges.length import LengthPairwiseJudge
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, PairwiseJudge, Verdict
+from torchtune_judges.judges.reward import RewardPairwiseJudge
 from torchtune_judges.judges.threads import judge_all
 
 __all__ = [
@@ -12,9 +14,12 @@ __all__ = [
     "Judgement",
     "LengthPairwiseJudge",
     "PairwiseJudge",
+    "PreferFinished",
+    "RewardPairwiseJudge",
     "Verdict",
     "as_batch_judge",
     "build_judge",
     "judge_all",
     "judge_rollouts",
+    "required_columns",
 ]

@@ -1,7 +1,7 @@
 """Lets training call any judge in one way, and checks what it answers."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchtune_judges.components import build
@@ -18,6 +18,7 @@ class TextJudgeAdapter:
 
     def __init__(self, judge: Any) -> None:
         self.inner = judge
+        self.required_columns = required_columns(judge)
         self.batch_method = getattr(judge, "run", None) or getattr(judge, "judge_all", None)
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
@@ -46,6 +47,11 @@ def as_batch_judge(judge: Any) -> BatchJudge:
         if any(hasattr(judge, name) and name in methods for name in TEXT_METHODS):
             return TextJudgeAdapter(judge)
     raise InputError(f"{type(judge).__name__} is no judge: it needs a method judge(prompt, candidates).")
+
+
+def required_columns(judge: Any) -> Mapping[str, str]:
+    """The columns that each row must have for this judge, and who needs each."""
+    return getattr(judge, "required_columns", {})
 
 
 def build_judge(block: Any, key: str = "judge", rank: int = 0) -> BatchJudge:

@@ -34,6 +34,6 @@ class LengthPairwiseJudge(BaseJudge):
         if completion.text and not completion.token_ids:
             raise InputError(
                 'unit "tokens" counts sampled ids, which a plain text lacks. '
-                'Use unit "characters", or call compare() on completions with token_ids.'
+                'Use unit "characters", or pass completion_ids, a list per candidate.'
             )
         return len(completion.token_ids)

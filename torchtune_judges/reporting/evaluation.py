@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Sequence
 
 from torchtune_judges.data import PromptBatch
-from torchtune_judges.records import Completion, Prompt
+from torchtune_judges.judges import BatchJudge, judge_rollouts
+from torchtune_judges.records import Completion, Prompt, Rollout
 from torchtune_judges.reporting.pair_log import mean
 from torchtune_judges.reporting.run_folder import Line, RunFolder, read_lines, write_lines
 from torchtune_judges.sampling import Sampler
@@ -17,10 +18,17 @@ class Evaluator:
     """Every process must call its methods. They use the weights that the sampler holds."""
 
     def __init__(
-        self, prompts: Sequence[Prompt], sampler: Sampler, folder: RunFolder, world: World, seed: int
+        self,
+        prompts: Sequence[Prompt],
+        sampler: Sampler,
+        judge: BatchJudge,
+        folder: RunFolder,
+        world: World,
+        seed: int,
     ) -> None:
         self.prompts = prompts[world.rank :: world.size]
         self.sampler = sampler
+        self.judge = judge
         self.folder = folder
         self.world = world
         self.seed = seed
@@ -62,6 +70,17 @@ class Evaluator:
             metrics[f"{prefix}completion_tokens"] = mean([len(c.token_ids) for c in everyone])
             metrics[f"{prefix}completion_characters"] = mean([len(c.text) for c in everyone])
             metrics[f"{prefix}truncated_rate"] = mean([c.finish_reason == "length" for c in everyone])
+        rollouts = [
+            Rollout(prompt, (new, old))
+            for prompt, new, old in zip(self.prompts, now, self.start, strict=True)
+        ]
+        verdicts = self.world.gather_lists(
+            [judgement.verdict for judgement in judge_rollouts(self.judge, rollouts)]
+        )
+        for name in verdicts[0].rewards:
+            for side, prefix in enumerate(("eval/", "eval/start/")):
+                values = [verdict.rewards[name][side] for verdict in verdicts]
+                metrics[f"{prefix}rewards/{name}"] = mean([value for value in values if value is not None])
         return metrics
 
 

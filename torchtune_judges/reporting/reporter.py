@@ -2,6 +2,7 @@
 
 import resource
 import sys
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from tqdm import tqdm
 from torchtune_judges.components import build
 from torchtune_judges.config import Config, public_config
 from torchtune_judges.judges import Judgement
+from torchtune_judges.reporting import ties
 from torchtune_judges.reporting.pair_log import judging_metrics, pair_line
 from torchtune_judges.reporting.run_folder import Line, RunFolder, write_lines
 from torchtune_judges.world import World
@@ -23,6 +25,7 @@ class Reporter:
         self.cfg = cfg
         self.world = world
         self.logger: Any = None
+        self.since_warning: deque[Line] = deque(maxlen=ties.WINDOW)
         if world.is_main:
             config = OmegaConf.create(_escaped(public_config(cfg)))
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -57,6 +60,10 @@ class Reporter:
         ]
         self.bar.set_postfix({key: numbers[key] for key in shown}, refresh=False)
         self.bar.update()
+        self.since_warning.append(line)
+        if advice := ties.tie_advice(self.since_warning):
+            self.bar.write(f"Warning: {advice}", file=sys.stderr)
+            self.since_warning.clear()
 
     def close(self) -> None:
         self.bar.close()

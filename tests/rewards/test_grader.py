@@ -1,0 +1,219 @@
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import numpy as np
+import psutil
+import pytest
+
+from torchtune_judges.rewards import accuracy_reward, get_cosine_scaled_reward
+from torchtune_judges.rewards.grading import pool
+
+TOWER = r"\boxed{9^{9^{9^9}}}"
+
+# A gold, answers that equal it, and answers that do not.
+CASES = [
+    (r"2\sqrt{3}", [r"\sqrt{12}", r"2\sqrt3", "2√3", "2*sqrt(3)"], ["2", "3", "3.46"]),
+    (r"\frac43", [r"\dfrac{4}{3}", "4/3", r"1\frac13", "1 1/3", "1.333333"], ["4", "43", "1.33"]),
+    (r"\frac 59", [r"\frac{10}{18}"], ["5", "59"]),
+    (r"\frac9{19}", ["9/19"], ["9"]),
+    (r"\frac{270}7\text{ degrees}", [r"\frac{270}{7}^\circ", "270/7"], ["270"]),
+    (r"11\sqrt2", [r"\sqrt{242}"], ["11"]),
+    (r"$\frac{\pi}{2}$.", [r"\frac\pi2", "pi/2"], [r"\pi"]),
+    (r"So $x = 3$, and the area is $\boxed{\frac{9}{2}}$ after 2 steps.", ["4.5"], ["3", "2"]),
+    (r"The roots are $\boxed{1}$ and $\boxed{-2}$.", ["-2, 1"], ["-2", "1"]),
+    (
+        "He earns 3 * 400 = <<3*400=1200>>1200\n#### 1,200",
+        ["1200", "1,200", r"\$1{,}200.00"],
+        ["1", "200", "3"],
+    ),
+    ("It falls.\n#### -3", ["-3", "\N{MINUS SIGN}3"], ["3"]),
+    (
+        42,
+        ["42", "42.0", "x = 42", "40 + 2 = 42", r"\text{42}", "042", r"42 \text{ apples}", "42 apples"],
+        ["-42", "42x"],
+    ),
+    (
+        42,
+        [],
+        [
+            "41, 42",
+            r"42 \text{ or } 43",
+            r"42 \text{ or more}",
+            r"\text{not } 42",
+            "4 2",
+            r"42 \text{ million}",
+        ],
+    ),
+    (18.0, ["18"], ["180"]),
+    (np.int64(7), ["7"], ["8"]),
+    (Fraction(1, 3), [r"\frac13"], ["1"]),
+    (0.1 + 0.2, ["0.3"], ["0.31"]),
+    (1e-7, ["10^{-7}", "1e-7", r"1 \times 10^{-7}"], ["0", "2e-7", "0.0000002"]),
+    (r"\frac{1}{2^{99}}", ["2^{-99}"], [r"\frac{1}{2^{98}}", "0"]),
+    (10**20, ["10^{20}"], [str(10**20 + 1)]),
+    (["$5$"], ["5"], ["6"]),
+    (r"11,\! 111,\! 100", ["11111100"], ["11"]),
+    (r"\$18.90", ["18.9", "18.90 dollars"], ["18"]),
+    (".35625", ["0.35625", r"\frac{57}{160}"], ["35625"]),
+    ("2.5 million", ["2500000"], ["2.5"]),
+    (r"\left( 3, \frac{\pi}{2} \right)", [r"(3,\pi/2)"], [r"(\pi/2, 3)", "3"]),
+    ("(1,200)", ["(1, 200)"], ["1200"]),
+    ("-2,1", ["1, -2", r"\{1,-2\}", r"1 \text{ and } -2", "x = 1, x = -2"], ["(-2,1)", "1", "1, -2, 3"]),
+    ("(3,4]", [r"\left(3, 4\right]", r"3 < x \le 4"], ["[3,4]", "(3,4)"]),
+    (r"x \in [-2,7]", ["[-2, 7]"], ["[-2, 8]"]),
+    (r"(-\infty, 2) \cup (3, \infty)", [r"(3,\infty)\cup(-\infty,2)"], [r"(-\infty, 2)"]),
+    (r"1 \pm \sqrt{19}", [r"1+\sqrt{19}, 1-\sqrt{19}"], [r"1+\sqrt{19}"]),
+    ("y = 2x + 3", ["y = 3 + 2x", "2x - y + 3 = 0"], ["y = 2x", "3"]),
+    ("5x - 7y + 11z + 4 = 0", ["5x-7y+11z=-4"], ["0"]),
+    ("x=5", ["5"], ["y=6"]),
+    ("2t", [r"t \cdot 2"], ["2"]),
+    ("2 ab", ["2ba"], ["2"]),
+    ("p - q", ["-q+p"], ["q - p"]),
+    ("3xyz", ["3zyx"], ["3"]),
+    ("7(x-3)(x+3)", ["7x^2-63"], ["7"]),
+    ("6+9i", ["9i+6"], ["6"]),
+    (r"\cot x", [r"\frac{\cos x}{\sin x}"], [r"\tan x"]),
+    (r"\log_2 3", [r"\log_{2}(3)"], ["3"]),
+    (
+        r"\begin{pmatrix} -1/3 \\ 2/3 \end{pmatrix}",
+        [r"\begin{bmatrix}-\frac13\\\frac23\end{bmatrix}"],
+        ["2/3"],
+    ),
+    (r"25\%", ["25", "25%", "0.25", r"25 \text{ percent}"], [r"0.25\%", "2.5"]),
+    (r"145^\circ", ["145", "145°", "145 degrees", r"145^{\circ}"], ["14"]),
+    (r"30^\circ, 150^\circ", ["150, 30"], ["30"]),
+    (r"864 \mbox{ inches}^2", ["864", r"864\text{ in}^2", "864 square inches"], ["864^2"]),
+    ("5 cm", ["5", r"5\,\mathrm{cm}", "5cm", "5 centimeters"], [r"5 \text{ km}"]),
+    (r"12^{\mathrm{th}}\ \text{grade}", ["12"], ["1"]),
+    ("52_8", ["52_{8}"], ["52_9", "52"]),
+    (r"4:30 \text{ p.m.}", ["4:30 PM", "4:30"], ["2:15", "4:30 am"]),
+    (r"\text{Paris}", ["Paris", r"\textbf{paris}"], ["Pairs", r"\text{Pairs}", "Paris or Rome"]),
+    ("Paris", [r"\text{Paris}"], ["Pairs"]),
+    (r"\text{east}", ["East"], ["seat"]),
+    ("No", [r"\text{no}"], ["on"]),
+    (r"\text{no solution}", ["No solution"], ["solution"]),
+    (r"\text{(C)}", ["C", "(C)", r"\textbf{(C)}\ 12"], ["B", "B, C"]),
+    (r"\textbf{(B)}\ 12", ["12", "B"], ["(A) 12", "13"]),
+]
+
+
+@pytest.mark.parametrize(("gold", "equal", "unequal"), CASES, ids=[repr(case[0])[:30] for case in CASES])
+def test_a_gold_is_read_whole(gold, equal, unequal):
+    answers = equal + unequal
+    rewards = accuracy_reward(
+        [rf"So it is $\boxed{{{answer}}}$." for answer in answers], [gold] * len(answers)
+    )
+    assert dict(zip(answers, rewards, strict=True)) == dict.fromkeys(equal, 1.0) | dict.fromkeys(unequal, 0.0)
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        *[None, "", " ", float("nan"), [1, 2], {"a": 2}, "proof", "forty two", "See the 2 figures above."],
+        *[
+            "She has 2 cats and 3 dogs",
+            r"2 \text{ if } x > 0",
+            r"\frac{2}{",
+            "2 +",
+            "2)",
+            "2 is the only one",
+        ],
+        r"Part one gives $\boxed{1}$. Using that in part two, we get $\boxed{2}$.",
+    ],
+)
+def test_a_gold_that_cannot_be_read_whole_gives_none(gold):
+    assert accuracy_reward([r"\boxed{2}"], [gold]) == [None]
+
+
+@pytest.mark.parametrize(
+    ("completion", "reward"),
+    [
+        (r"\boxed{7}. Again: \boxed{7}", 1),
+        (r"\boxed{7} or \boxed{\frac{14}{2}}", 1),
+        (r"I get \boxed{5}. Wait, I dropped a term, so it is \boxed{7}.", 1),
+        (r"I get \boxed{7}. Wait, I dropped a term, so it is \boxed{5}.", 0),
+        (r"\boxed{7}, in \boxed{} as asked.", 1),
+        (r"$\boxed 7$", 1),
+        (r"\fbox{7}", 1),
+        ("The final answer is $7$. I hope it is correct.", 1),
+        ("**Answer:** 7", 1),
+        ("3 + 4\n#### 7", 1),
+        ("<answer>7</answer>", 1),
+        ("7", 1),
+        (r"\boxed{5} \boxed{6} \boxed{7}", 0),
+        ("\\boxed{7}\n\n\\boxed{6}\n\n\\boxed{7}", 0),
+        (r"It is $\boxed{6}$, or maybe it could be $\boxed{7}$.", 0),
+        ("The answer is 6 or 7.", 0),
+        ("The answer is 6. The answer is 7.", 0),
+        ("I have 7 ideas", 0),
+        (r"\boxed{7", 0),
+        ("", 0),
+    ],
+)
+def test_the_final_answer_counts_and_guesses_do_not(completion, reward):
+    assert accuracy_reward([completion], [7]) == [reward]
+
+
+def test_what_was_extracted_is_logged():
+    logged = {}
+    accuracy_reward([r"\boxed{\dfrac12}", "I do not know."], ["x\n#### 3"] * 2, logged.__setitem__)
+    assert logged == {
+        "solution": ["x\n#### 3"] * 2,
+        "gold_parsed": ["3", "3"],
+        "answer_parsed": [r"\frac{1}{2}", None],
+        "grader_gave_up": [False, False],
+    }
+
+
+def test_a_power_tower_scores_0_with_a_counted_warning_and_grading_goes_on(monkeypatch, caplog):
+    accuracy_reward([r"\boxed{\sqrt4}"], [2])
+    monkeypatch.setattr(pool, "TIMEOUT_SECONDS", 2.0)
+    logged = {}
+    assert accuracy_reward([TOWER, r"\boxed{2}"], [2, 2], logged.__setitem__) == [0.0, 1.0]
+    assert logged["grader_gave_up"] == [True, False] and "so far" in caplog.text
+
+
+def test_each_gold_is_parsed_once_and_each_completion_graded_once(monkeypatch):
+    calls, call = [], pool._Worker._call
+    monkeypatch.setattr(pool._Worker, "_call", lambda self, *args: calls.append(args[0]) or call(self, *args))
+    completions, golds = [r"\boxed{9001}", r"\boxed{9002}"], [9001, 9001]
+    accuracy_reward(completions, golds)
+    get_cosine_scaled_reward(10)(completions, golds, [[1], [1]])
+    assert calls == ["show_gold", "grade", "grade"]
+
+
+def test_grading_works_from_threads_that_end():
+    for start in (0, 8):
+        with ThreadPoolExecutor(8) as threads:
+            results = threads.map(
+                lambda n: accuracy_reward([rf"\boxed{{{n}}}"] * 2, [n, n + 1]), range(start, start + 8)
+            )
+        assert list(results) == [[1.0, 0.0]] * 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a busy worker ends at its time-out")
+def test_an_unguarded_script_grades_without_torch_and_no_worker_outlives_it(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys\n"
+        "from torchtune_judges.rewards import accuracy_reward\n"
+        "from torchtune_judges.rewards.grading import pool\n"
+        "pool.TIMEOUT_SECONDS = 600\n"
+        "print(accuracy_reward(['2'], [2]), 'torch' in sys.modules, flush=True)\n"
+        f"accuracy_reward([{TOWER!r}], [2])\n"
+    )
+    with subprocess.Popen(
+        [sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE, env=os.environ
+    ) as script:
+        assert script.stdout.readline() == b"[1.0] False\n"
+        [worker] = psutil.Process(script.pid).children()
+        assert worker.rlimit(psutil.RLIMIT_AS)[0] == 2 * 2**30
+        time.sleep(1)
+        script.kill()
+    deadline = time.monotonic() + 10
+    while worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -1,0 +1,28 @@
+"""Keeps a policy from learning to run into the token cap."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchtune_judges.judges.adapter import judge_rollouts, required_columns
+from torchtune_judges.judges.base import BaseJudge
+from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
+from torchtune_judges.records import Rollout
+
+
+class PreferFinished(BaseJudge):
+    """A finished completion beats one that was cut off. `inner` decides the rest, and still scores all."""
+
+    def __init__(self, inner: BatchJudge) -> None:
+        super().__init__()
+        self.inner = inner
+        self.required_columns = required_columns(inner)
+
+    def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
+        return [_overrule(judgement) for judgement in judge_rollouts(self.inner, rollouts)]
+
+
+def _overrule(judgement: Judgement) -> Verdict:
+    finished = [completion.finish_reason == "stop" for completion in judgement.rollout.completions]
+    if all(finished) or not any(finished):
+        return judgement.verdict
+    return replace(judgement.verdict, outcome="pair", winner=finished.index(True), confidence=1.0)

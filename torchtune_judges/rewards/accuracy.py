@@ -1,0 +1,104 @@
+"""Rewards for a right final answer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchtune_judges.errors import InputError
+from torchtune_judges.rewards.arguments import (
+    LogExtra,
+    check_count,
+    check_lists,
+    check_number,
+    completion_texts,
+    token_lists,
+)
+from torchtune_judges.rewards.grading.pool import grade_all
+
+
+def accuracy_reward(
+    completions: Sequence[Any], solution: Sequence[Any], log_extra: LogExtra | None = None, **kwargs: Any
+) -> list[float | None]:
+    r"""1.0 where the final answer equals the gold, else 0.0, and None where the gold has no readable answer.
+
+    >>> completions = [[{"role": "assistant", "content": r"\boxed{\frac{1}{3}}"}], r"\boxed{\frac{1}{2}}"]
+    >>> accuracy_reward(completions, solution=[r"\frac{1}{3}"] * 2)
+    [1.0, 0.0]
+    """
+    texts = completion_texts(completions)
+    check_lists(completions=texts, solution=solution)
+    grades = grade_all(solution, texts)
+    if log_extra is not None:
+        log_extra("solution", list(solution))
+        log_extra("gold_parsed", [grade.gold for grade in grades])
+        log_extra("answer_parsed", [grade.answer for grade in grades])
+        log_extra("grader_gave_up", [grade.gave_up for grade in grades])
+    return [None if grade.gold is None else float(grade.correct) for grade in grades]
+
+
+def reasoning_accuracy_reward(
+    completions: Sequence[Any],
+    solution: Sequence[Any],
+    reasoning_delimiters: Sequence[str] | None = None,
+    log_extra: LogExtra | None = None,
+    **kwargs: Any,
+) -> list[float | None]:
+    r"""`accuracy_reward` on the text after the last delimiter. Reasoning that never ends earns 0.0.
+
+    >>> reasoning_accuracy_reward([r"<think>\boxed{1}?</think> \boxed{2}", r"<think>\boxed{2}"], [2, 2])
+    [1.0, 0.0]
+    """
+    delimiters = ["</think>"] if reasoning_delimiters is None else reasoning_delimiters
+    if isinstance(delimiters, str) or not delimiters or not all(isinstance(d, str) and d for d in delimiters):
+        raise InputError(f"reasoning_delimiters must be a list of non-empty strings, got {delimiters!r}.")
+    answers = [
+        text[max((text.rfind(d) + len(d) for d in delimiters if d in text), default=len(text)) :]
+        for text in completion_texts(completions)
+    ]
+    return accuracy_reward(answers, solution, log_extra)
+
+
+@dataclass(frozen=True)
+class _CosineScaled:
+    max_len: int
+    wrong: tuple[float, float]  # the value at length 0, and at `max_len`
+    correct: tuple[float, float]
+    __name__ = "cosine_scaled_reward"
+
+    def __call__(
+        self,
+        completions: Sequence[Any],
+        solution: Sequence[Any],
+        completion_ids: Sequence[Sequence[int]],
+        **kwargs: Any,
+    ) -> list[float | None]:
+        check_lists(completions=completions, solution=solution, completion_ids=completion_ids)
+        accuracies = accuracy_reward(completions, solution, kwargs.get("log_extra"))
+        return [
+            None if accuracy is None else self._value(len(ids), *(self.correct if accuracy else self.wrong))
+            for accuracy, ids in zip(accuracies, token_lists(completion_ids), strict=True)
+        ]
+
+    def _value(self, length: int, short: float, long: float) -> float:
+        return long + (short - long) * (1 + math.cos(math.pi * min(length / self.max_len, 1))) / 2
+
+
+def get_cosine_scaled_reward(
+    max_len: int,
+    min_value_wrong: float = -1.0,
+    max_value_wrong: float = -0.5,
+    min_value_correct: float = 0.5,
+    max_value_correct: float = 1.0,
+) -> _CosineScaled:
+    r"""Favours short right answers and long wrong ones, along a cosine (arXiv 2502.03373, appendix C.1).
+
+    >>> get_cosine_scaled_reward(max_len=100)([r"\boxed{4}", r"\boxed{5}"], [4, 4], [[0] * 50] * 2)
+    [0.75, -0.75]
+    """
+    check_count("max_len", max_len, at_least=1)
+    check_number("min_value_wrong", min_value_wrong)
+    check_number("max_value_wrong", max_value_wrong)
+    check_number("min_value_correct", min_value_correct)
+    check_number("max_value_correct", max_value_correct)
+    return _CosineScaled(max_len, (min_value_wrong, max_value_wrong), (max_value_correct, min_value_correct))

@@ -1,0 +1,53 @@
+"""Reads and checks the arguments that reward functions share."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from torchtune_judges.errors import InputError
+
+LogExtra = Callable[[str, list[Any]], None]
+
+
+def completion_texts(completions: Sequence[Any]) -> list[str]:
+    """The text of each completion: a string, or messages of which the assistant's last one counts."""
+    check_lists(completions=completions)
+    return [_text(completion) for completion in completions]
+
+
+def _text(completion: Any) -> str:
+    if isinstance(completion, str):
+        return completion
+    messages = completion if isinstance(completion, list | tuple) else [completion]
+    own = [m for m in messages if isinstance(m, Mapping) and m.get("role", "assistant") == "assistant"]
+    if not own or not isinstance(own[-1].get("content", 0), str | None):
+        raise InputError(f'A completion is a string or [{{"content": text}}], got {repr(completion)[:80]}.')
+    return own[-1]["content"] or ""
+
+
+def check_lists(**lists: Any) -> None:
+    """Each must hold one entry per completion."""
+    for name, values in lists.items():
+        if isinstance(values, str | Mapping) or not hasattr(values, "__len__"):
+            raise InputError(f"{name} must be a list with one entry per completion, got {repr(values)[:80]}.")
+    if len({len(values) for values in lists.values()}) > 1:
+        lengths = ", ".join(f"{name} has {len(values)}" for name, values in lists.items())
+        raise InputError(f"The lists must have the same length, one entry per completion: {lengths}.")
+
+
+def token_lists(completion_ids: Sequence[Sequence[int]]) -> list[list[int]]:
+    check_lists(completion_ids=completion_ids)
+    if any(isinstance(ids, str) or not hasattr(ids, "__len__") for ids in completion_ids):
+        raise InputError("completion_ids must hold a list of token ids per completion.")
+    return [list(map(int, ids)) for ids in completion_ids]
+
+
+def check_count(name: str, value: Any, at_least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
+        raise InputError(f"{name} must be a whole number of at least {at_least}, got {value!r}.")
+
+
+def check_number(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, got {value!r}.")

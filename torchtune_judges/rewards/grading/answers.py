@@ -1,0 +1,130 @@
+"""Reads an answer whole, or not at all, and compares two answers."""
+
+import re
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
+from math_verify import verify
+from math_verify.grader import should_treat_as_complex
+
+from torchtune_judges.rewards.grading.notation import TEXT, is_wordlike, split_unit, tidy, unwrap_text
+
+# math-verify's own unit removal would turn 2t into 2.
+NORMALIZATION = NormalizationConfig(basic_latex=True, malformed_operators=True, boxed="none")
+CHOICE = re.compile(r"\(([A-J])\)\s*(.*)|([A-E])")
+WORDS = re.compile(r"[^\W\d_]+(?:[ ,'-]+[^\W\d_]+)*")
+# A numeral in another base, a time of day or a date: it equals only itself.
+LITERAL = re.compile(r"-?[\dA-F.]*\d[\dA-F.]*_\{?\d+\}?|\d\d?:\d\d(?::\d\d)?|\d+/\d+/\d{4}|\d{4}-\d\d-\d\d")
+NUMBER = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?")
+FRACTION = re.compile(r"(-?)\\frac\{(\d+)\}\{(0*[1-9]\d*)\}")
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str  # as it is logged
+    value: Any  # a sympy object, or a str that equals only itself
+    unit: str | None = None
+    choice: str | None = None  # the letter in "(B) 12"
+
+
+@lru_cache(maxsize=4096)
+def read_answer(raw: str, delimited: bool) -> Answer | None:
+    """`delimited` says that the text came out of a box. Elsewhere, several bare words are prose."""
+    text = tidy(raw)
+    plain = unwrap_text(text)
+    if choice := CHOICE.fullmatch(plain):
+        letter = (choice[1] or choice[3]).lower()
+        rest = read_answer(choice[2], True) if choice[2] else Answer(plain, letter)
+        return rest and replace(rest, text=plain, choice=letter)
+    if WORDS.fullmatch(plain) and (plain != " ".join(text.split()) or _has_word(plain)):
+        is_prose = " " in plain and not delimited and not re.fullmatch(rf"{TEXT}\{{[^{{}}]*\}}", text)
+        return None if is_prose else Answer(plain, plain.casefold())
+
+    value, unit = split_unit(plain if re.fullmatch(rf"{TEXT}\{{[^{{}}]*\}}", text) else text)
+    value = re.sub(rf"{TEXT}\{{([^a-zA-Z{{}}]*)\}}", r"\1", value).strip()
+    if LITERAL.fullmatch(value):
+        return Answer(plain, re.sub(r"[{}]|^0(?=\d:)", "", value), unit)
+    parsed = _parse_math(value)
+    return None if parsed is None else Answer(plain, parsed, unit)
+
+
+def _has_word(text: str) -> bool:
+    runs = re.findall(r"[^\W\d_]+", text)
+    return any(len(run) > 2 or run.lower() == "no" for run in runs) and (
+        "-" not in text or any(map(is_wordlike, runs))
+    )
+
+
+def _parse_math(text: str) -> Any:
+    # Most answers are plain numbers, which need no parser.
+    if NUMBER.fullmatch(text):
+        number = Fraction(text.replace(",", ""))
+        is_rounded = len(text.partition(".")[2].rstrip("0")) >= 6
+        return sympy.Float(text.replace(",", "")) if is_rounded else sympy.Rational(number)
+    if fraction := FRACTION.fullmatch(text):
+        return sympy.Rational(int(fraction[1] + fraction[2]), int(fraction[3]))
+
+    # The parser would read words as products of letters, and "3 4" as one number.
+    letters = re.sub(r"\\(?:begin|end)\{\w+\}(?:\{[clr]+\})?|_\{(?:[^{}]|\{[^{}]*\})*\}", " ", text)
+    if re.search(rf"{TEXT}\{{[^{{}}]*[a-zA-Z]{{2}}", letters):
+        return None
+    letters = re.sub(r"\\[a-zA-Z]+", "#", letters)
+    runs = re.findall(r"[^\W\d_]{3,}", letters)
+    if re.search(r"[a-zA-Z]{2} +[a-zA-Z]{2}|(?<![\^_])\b\d+ +\d+\b(?!/)", letters) or any(
+        map(is_wordlike, runs)
+    ):
+        return None
+    text = re.sub(r"^(-?\d+) +(\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)
+    if not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", text):
+        text = re.sub(r"\^\s*(?:\{\\circ\}|\\circ)", "", text)
+    text = normalize_latex(text, NORMALIZATION)
+    try:
+        return latex2sympy(text, is_real=not should_treat_as_complex(text), normalization_config=None)
+    except MemoryError:
+        raise
+    except Exception:  # the parser reports a syntax error as a bare Exception
+        return None
+
+
+def same_answer(gold: Answer, answer: Answer) -> bool:
+    if gold.choice and answer.choice and gold.choice != answer.choice:
+        return False
+    if gold.unit and answer.unit and gold.unit != answer.unit:
+        return False
+    if isinstance(gold.value, str) or isinstance(answer.value, str):
+        return bool(_spellings(gold) & _spellings(answer))
+    if _same_value(gold.value, answer.value):
+        return True
+    # 25% is 25 where a question asks for a percentage, and 0.25 where it asks for a share.
+    if (gold.unit == "%") != (answer.unit == "%") and all(
+        isinstance(a.value, sympy.Expr) for a in (gold, answer)
+    ):
+        return _same_value(*(a.value / 100 if a.unit == "%" else a.value for a in (gold, answer)))
+    return False
+
+
+def _spellings(answer: Answer) -> set[str]:
+    own = answer.value if isinstance(answer.value, str) else answer.text.casefold()
+    return {own.replace(" ", ""), *([answer.choice] if answer.choice else [])}
+
+
+def _same_value(gold: Any, answer: Any) -> bool:
+    if isinstance(gold, sympy.Rational) and isinstance(answer, sympy.Rational):
+        return bool(gold == answer)
+    # To math-verify, the solutions "-2, 1" equal the point (-2, 1).
+    for listed, ordered in ((gold, answer), (answer, gold)):
+        is_list = isinstance(listed, sympy.FiniteSet) and not listed.has(sympy.Eq)
+        if is_list and isinstance(ordered, sympy.Tuple | sympy.Interval):
+            return False
+    if not verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None):
+        return False
+    # It also rounds to six places, so that all tiny numbers are equal.
+    if gold != answer and all(isinstance(value, sympy.Expr) and value.is_number for value in (gold, answer)):
+        first, second = abs(gold.evalf(30, chop=False)), abs(answer.evalf(30, chop=False))
+        if (first.is_Float and second.is_Number) or (second.is_Float and first.is_Number):
+            return bool(abs(first - second) <= 1e-4 * max(first, second))
+    return True

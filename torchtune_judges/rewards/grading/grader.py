@@ -1,0 +1,49 @@
+"""Grades one completion against one gold. It can hang, so only a worker calls it."""
+
+from functools import lru_cache
+
+from torchtune_judges.rewards.grading.answers import Answer, read_answer, same_answer
+from torchtune_judges.rewards.grading.extraction import boxes, final_group, statements
+
+# What data sets write where a problem has no answer to check.
+PLACEHOLDERS = {"proof", "notfound", "n/a", "nan", "null", "unknown"}
+MAX_ANSWER_CHARACTERS = 1000
+
+
+def _read_group(texts: list[str], delimited: bool) -> Answer | None:
+    """One answer if all texts say the same, and otherwise the list of them."""
+    texts = list(dict.fromkeys(texts))
+    if sum(map(len, texts)) > MAX_ANSWER_CHARACTERS:
+        return None
+    first, *others = [read_answer(text, delimited) for text in texts]
+    if first is None or all(other and same_answer(first, other) for other in others):
+        return first
+    return read_answer(", ".join(texts), delimited)
+
+
+@lru_cache(maxsize=65536)
+def read_gold(gold: str) -> Answer | None:
+    if gold.strip().lower() in PLACEHOLDERS:
+        return None
+    if spans := boxes(gold):
+        # Differing boxes far apart answer several questions, and the last one would be a fragment.
+        final, whole = _read_group(final_group(gold, spans), True), _read_group([s[2] for s in spans], True)
+        return final if final and whole and same_answer(whole, final) else None
+    spans = statements(gold)
+    return _read_group([spans[-1][2] if spans else gold], False)
+
+
+def show_gold(gold: str) -> str | None:
+    answer = read_gold(gold)
+    return answer.text if answer else None
+
+
+def grade(gold: str, completion: str) -> tuple[bool, str | None]:
+    """Whether the completion's final answer is right, and that answer as it was read."""
+
+    spans = boxes(completion) or statements(completion)
+    texts = final_group(completion, spans) if spans else [completion]
+    expected, answer = read_gold(gold), _read_group(texts, bool(spans))
+    if expected is None or answer is None:
+        return False, ", ".join(texts)[:MAX_ANSWER_CHARACTERS] if spans else None
+    return same_answer(expected, answer), answer.text

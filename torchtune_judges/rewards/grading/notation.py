@@ -1,0 +1,135 @@
+"""Rewrites the many ways to write one answer, and sets its unit aside."""
+
+import re
+
+TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it)|operatorname)\s*"
+FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|exp"
+SYMBOLS = {
+    "\N{MINUS SIGN}": "-",
+    "\N{EN DASH}": "-",
+    "\N{MULTIPLICATION SIGN}": r"\times ",
+    "·": r"\cdot ",
+    "÷": "/",
+    "π": r"\pi ",
+    "∞": r"\infty ",
+    "√": r"\sqrt ",
+    "±": r"\pm ",
+    "≤": r"\le ",
+    "≥": r"\ge ",
+    "\N{UNION}": r"\cup ",
+    "°": r"^\circ ",
+    "²": "^2",
+    "³": "^3",
+}
+REWRITES = [
+    (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,|\\?\s)(?=\d{3}(?!\d))", ""),  # 10,\!080 and 10{,}080 and 10 080
+    (r"\\\$|[$€£¥]|(?<!\\)\\[()\[\]]|^\*\*|\*\*\.?$", ""),  # currency, math mode, bold
+    (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|boxed)(?![a-zA-Z])|\\!", ""),
+    (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s", " "),
+    (r"\\[dtc]frac", r"\\frac"),
+    (r"\*\*", "^"),
+    (rf"(?<=\d)(?:\^\{{?(?:{TEXT}\{{)?(?:st|nd|rd|th)\}}*|(?:st|nd|rd|th)\b)", ""),  # ordinals
+    (rf"(?<=[\d}})\]a-zA-Z]),?\s*(?:{TEXT}\{{\s*,?\s*(?:and|or)\s*\}}|\s(?:and|or)\s)(?=.*[\d\\])", ", "),
+    (rf"{TEXT}\{{\s*({FUNCTIONS}|[ei])\s*\}}", r" \1"),
+    (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
+    (r"(?<![\\a-zA-Z])inf(?:inity)?(?![a-zA-Z])", r"\\infty"),
+    (r"\\sqrt\s*\(([^()]*)\)", r"\\sqrt{\1}"),
+    (r"\\sqrt\s*(\d+|[a-zA-Z]|\\pi)", r"\\sqrt{\1}"),
+    (r"\\frac\s*(\w|\\[a-zA-Z]+)", r"\\frac{\1}"),
+    (r"(\\frac\s*\{(?:[^{}]|\{[^{}]*\})*\})\s*(\w|\\[a-zA-Z]+)", r"\1{\2}"),
+    (r"(?<!\d)\.(?=\d)", "0."),
+    (r"^([-+]?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}"),
+]
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+# After a value, these words change what it claims, so they are no unit.
+NOT_UNITS = {
+    "or",
+    "and",
+    "not",
+    "no",
+    "is",
+    "if",
+    "than",
+    "more",
+    "less",
+    "most",
+    "least",
+    "squared",
+    "cubed",
+}
+NOT_UNITS |= {"plus", "minus", "over", "to", "maybe", "dozen", "factorial", "halves", "thirds", *SCALES}
+UNIT_SPELLINGS = [
+    "% percent",
+    "degree deg",
+    "radian rad",
+    "mm millimeter millimetre",
+    "cm centimeter centimetre",
+    "m meter metre",
+    "km kilometer kilometre",
+    "in inch inches",
+    "ft foot feet",
+    "yd yard",
+    "mi mile",
+    "mg milligram",
+    "g gram",
+    "kg kilogram",
+    "lb pound",
+    "oz ounce",
+    "ml milliliter millilitre",
+    "l liter litre",
+    "s sec second",
+    "min minute",
+    "h hr hour",
+    *["day", "week", "month", "year", "cent", "dollar usd", "am", "pm", "mph"],
+]
+UNITS = {
+    word + plural: row.split()[0] for row in UNIT_SPELLINGS for word in row.split() for plural in ("s", "")
+}
+del UNITS["ms"]
+TRAILING_UNIT = re.compile(
+    rf"""(?P<value>.*?[^\s=,(+*/^_-])\s*(?:
+        (?P<sign>\\?%|\^\s*\{{?\\circ\}}?|\\degree)(?:\s*(?:{TEXT}\{{\s*[CF]\}}|[CF]))?
+        |(?P<wrapped>(?:{TEXT}\{{[a-zA-Z./ ]+(?:\^\d)?\}}(?:\^\{{?-?\d\}}?)?[\s/]*)+)
+        |(?<=[\d}}) ])(?P<bare>[a-zA-Z][a-zA-Z./ ]+(?:\^\{{?[23]\}}?)?)
+    )""",
+    re.VERBOSE,
+)
+
+
+def tidy(text: str) -> str:
+    """The answer in plain LaTeX."""
+    text = text.translate(str.maketrans(SYMBOLS)).strip()
+    for pattern, replacement in REWRITES:
+        text = re.sub(pattern, replacement, text)
+    for word, power in SCALES.items():
+        text = re.sub(rf"(?<=\d)\s*({TEXT}\{{)?\s*{word}\b", rf" \\times 10^{{{power}}} \1", text)
+    text = re.sub(rf"{TEXT}\{{\s*\}}", " ", text).strip()
+    return text if text.endswith("..") else text.removesuffix(".").strip()
+
+
+def unwrap_text(text: str) -> str:
+    return " ".join(re.sub(rf"{TEXT}\{{([^{{}}]*)\}}", r" \1 ", text).split())
+
+
+def split_unit(text: str) -> tuple[str, str | None]:
+    """The value, and its unit's usual name if it is a known one. An unknown unit, like "apples", is dropped."""
+    match = TRAILING_UNIT.fullmatch(text)
+    if match is None or not re.search(r"\d|\\pi", value := match["value"]):
+        return text, None
+    if match["sign"]:
+        is_argument = re.search(r"\\(?:sin|cos|tan|cot|sec|csc)|%|\\circ", value)
+        return (text, None) if is_argument else (value, "%" if "%" in match["sign"] else "degree")
+    words = re.findall(r"[a-z]+", unwrap_text(match["wrapped"] or match["bare"]).lower().replace(".", ""))
+    if not words or len(words) > 4 or NOT_UNITS & set(words):
+        return text, None
+    if bare := match["bare"]:  # these letters may be variables, as in 2 ab or 3xy
+        is_known = all(word in UNITS for word in words) and len(bare.split("^")[0]) > 1
+        is_word = text[match.start("bare") - 1] == " " and len(words[0]) > 2 and is_wordlike(words[0])
+        if not (is_known or is_word):
+            return text, None
+    return value, UNITS.get(words[0]) if len(words) == 1 else None
+
+
+def is_wordlike(letters: str) -> bool:
+    """Whether a run of letters reads as a word, not as a product such as xyz or abc."""
+    return bool(re.search("[aeiou]", letters.lower())) and list(letters) != sorted(letters)
