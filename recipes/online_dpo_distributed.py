@@ -15,7 +15,7 @@ from torch import Tensor
 from torchtune_judges.components import build
 from torchtune_judges.config import Config
 from torchtune_judges.data import Position, PromptBatch, PromptLoader, split_prompts
-from torchtune_judges.judges import PreferFinished, build_judge, judge_rollouts, required_columns
+from torchtune_judges.judges import PreferFinished, build_judge, judge_stream, required_columns
 from torchtune_judges.launch import launch
 from torchtune_judges.models import open_model
 from torchtune_judges.reporting.evaluation import Evaluator, describe_change
@@ -28,9 +28,11 @@ from torchtune_judges.training import (
     Pair,
     PairBatch,
     Preferences,
+    device_capacity,
     export_model,
     load_policy,
     load_reference,
+    plan_memory,
 )
 from torchtune_judges.world import World
 
@@ -58,11 +60,21 @@ class OnlineDPORecipe:
             dataset, cfg.eval.num_prompts, cfg.seed, arch.context, cfg.sampling.max_new_tokens
         )
         self.loader = PromptLoader(split, cfg, world.rank, world.size, Position())
-        self.sampler = Sampler(arch, self.source.tokenizer, cfg.sampling, world.device, world.dtype)
+        plan = plan_memory(arch, cfg, world, split.longest_prompt, device_capacity(world.device))
+        self.sampler = Sampler(
+            arch,
+            self.source.tokenizer,
+            cfg.sampling,
+            world.device,
+            world.dtype,
+            max_rows=plan.sampler_rows,
+            keep_cache=plan.keep_cache,
+            compile=cfg.compile,
+        )
 
         self.policy = load_policy(self.source, cfg, world)
         self.reference = load_reference(self.source, cfg, world)
-        self.learner = Learner(self.policy, cfg, world, self.loader.last_step)
+        self.learner = Learner(self.policy, cfg, world, self.loader.last_step, plan.micro_batch_tokens)
         self.sampler.load_weights(self.policy)
 
         world.gather(None)
@@ -90,10 +102,9 @@ class OnlineDPORecipe:
 
     def prompts_to_preferences(self, batch: PromptBatch, step: int) -> Preferences:
         """Samples each prompt's completions, and has the judge choose. It makes no collective call."""
-        with self.clock.phase("sample"):
-            rollouts = self.sampler.sample(batch, seed=(self.cfg.seed, step))
+        waves = self.clock.each("sample", self.sampler.stream(batch, seed=(self.cfg.seed, step)))
         with self.clock.phase("judge"):
-            return Preferences(judge_rollouts(self.judge, rollouts))
+            return Preferences(judge_stream(self.judge, waves, self.cfg.judge_while_sampling))
 
     def loss_step(self, pairs: Sequence[Pair]) -> dict[str, Tensor]:
         """The loss of a micro-batch, and other values to log. Each is averaged over the step's pairs."""

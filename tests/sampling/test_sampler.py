@@ -31,7 +31,7 @@ PROMPTS = [[EOS], [5, EOS, 9, EOS], *(random_ids(RNG, 2, 40) for _ in range(9))]
 
 def make_sampler(source, pace=None, device=CPU, dtype=torch.float32, **keys):
     cfg = SamplingConfig(**{"max_new_tokens": 24, "stop_tokens": STOPS} | keys)
-    sampler = Sampler(source.arch, source.tokenizer, cfg, device, dtype, pace)
+    sampler = Sampler(source.arch, source.tokenizer, cfg, device, dtype, pace=pace)
     sampler.load_weights(load_decoder(source, device))
     return sampler
 

@@ -42,6 +42,7 @@ class Config:
     dataset: Block
     judge: Block
     prefer_finished: bool = False
+    judge_while_sampling: bool | None = None
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
 
@@ -61,6 +62,9 @@ class Config:
     device: Literal["cpu", "cuda"] | None = None
     dtype: Literal["fp32", "bf16"] | None = None
     enable_activation_checkpointing: bool = False
+    micro_batch_tokens: int | None = setting(None, at_least=1)
+    check_memory: bool = True
+    compile: bool = False
 
     metric_logger: Block | None = None
     log_every_n_steps: int = setting(1, at_least=1)

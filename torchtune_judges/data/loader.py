@@ -46,6 +46,7 @@ class PromptSplit:
     train_rows: np.ndarray
     held_out: list[Prompt]
     max_prompt_tokens: int
+    longest_prompt: int  # in a large data set, of a sample of the prompts
 
 
 def split_prompts(
@@ -60,8 +61,10 @@ def split_prompts(
         log.warning(f"Skipped {dataset.num_empty} rows with an empty prompt.")
 
     rows = np.arange(len(dataset))
-    if len(dataset) <= MAX_SCREENED_ROWS:
-        lengths = np.array([len(dataset[row].token_ids) for row in range(len(dataset))])
+    screened = len(dataset) <= MAX_SCREENED_ROWS
+    measured = range(0, len(dataset), 1 if screened else len(dataset) // 1000 + 1)
+    lengths = np.array([len(dataset[row].token_ids) for row in measured])
+    if screened:
         rows = rows[lengths <= limit]
         if not len(rows):
             raise InputError(
@@ -92,7 +95,8 @@ def split_prompts(
             f"eval.num_prompts: holding out {num_held_out} leaves none of the {len(held_out)} distinct "
             "prompts to train on. Lower it, or set it to 0."
         )
-    return PromptSplit(dataset, train_rows, list(held_out.values()), max_prompt_tokens)
+    longest_prompt = int(lengths.max(initial=0, where=lengths <= max_prompt_tokens))
+    return PromptSplit(dataset, train_rows, list(held_out.values()), max_prompt_tokens, longest_prompt)
 
 
 @dataclass(frozen=True)

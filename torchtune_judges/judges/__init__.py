@@ -4,6 +4,7 @@ from torchtune_judges.judges.adapter import as_batch_judge, build_judge, judge_r
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.finished import PreferFinished
 from torchtune_judges.judges.length import LengthPairwiseJudge
+from torchtune_judges.judges.overlap import judge_stream
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, PairwiseJudge, Verdict
 from torchtune_judges.judges.reward import RewardPairwiseJudge
 from torchtune_judges.judges.threads import judge_all
@@ -21,5 +22,6 @@ __all__ = [
     "build_judge",
     "judge_all",
     "judge_rollouts",
+    "judge_stream",
     "required_columns",
 ]

@@ -20,6 +20,8 @@ class TextJudgeAdapter:
         self.inner = judge
         self.required_columns = required_columns(judge)
         self.batch_method = getattr(judge, "run", None) or getattr(judge, "judge_all", None)
+        # A lone `judge` method is called from threads in any case.
+        self.thread_safe = getattr(judge, "thread_safe", self.batch_method is None)
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         differ = [len(set(rollout.texts)) > 1 for rollout in rollouts]
@@ -52,6 +54,11 @@ def as_batch_judge(judge: Any) -> BatchJudge:
 def required_columns(judge: Any) -> Mapping[str, str]:
     """The columns that each row must have for this judge, and who needs each."""
     return getattr(judge, "required_columns", {})
+
+
+def is_thread_safe(judge: Any) -> bool:
+    """Whether a judge or a reward says that it may get small batches, from several threads at once."""
+    return getattr(judge, "thread_safe", False)
 
 
 def build_judge(block: Any, key: str = "judge", rank: int = 0) -> BatchJudge:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchtune_judges.judges.adapter import judge_rollouts, required_columns
+from torchtune_judges.judges.adapter import is_thread_safe, judge_rollouts, required_columns
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
 from torchtune_judges.records import Rollout
@@ -16,6 +16,7 @@ class PreferFinished(BaseJudge):
         super().__init__()
         self.inner = inner
         self.required_columns = required_columns(inner)
+        self.thread_safe = is_thread_safe(inner)
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         return [_overrule(judgement) for judgement in judge_rollouts(self.inner, rollouts)]

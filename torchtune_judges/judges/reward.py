@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchtune_judges.errors import InputError
+from torchtune_judges.judges.adapter import is_thread_safe
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.judges.reward_function import KEYWORDS, Reward
@@ -32,6 +33,7 @@ class RewardPairwiseJudge(BaseJudge):
             raise InputError(f"margin must be at least 0, got {margin}.")
         self.rewards = [Reward.from_config(name, spec) for name, spec in rewards.items() if spec is not None]
         self.margin = margin
+        self.thread_safe = all(is_thread_safe(reward.fn) for reward in self.rewards)
         self.required_columns = {
             column: f'reward "{reward.name}"'
             for reward in self.rewards

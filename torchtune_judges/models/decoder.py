@@ -4,7 +4,9 @@ It works on a flat run of tokens and leaves attention to its caller, so the same
 training batches, prefill and cached decoding.
 """
 
+import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,11 @@ from torchtune_judges.models.packing import ScoringBatch
 
 # (layer index, q [tokens, heads, head_dim], keys then values [tokens, 2 * kv_heads, head_dim]) -> like q
 Attend = Callable[[int, Tensor, Tensor], Tensor]
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As in torchtune, TORCH_COMPILE_BACKEND names the backend."""
+    return torch.compile(function, dynamic=True, backend=os.environ.get("TORCH_COMPILE_BACKEND", "inductor"))
 
 
 class Layer(nn.Module):
@@ -68,6 +75,12 @@ class Decoder(nn.Module):
         # Not a buffer: casting the model to bf16 must not round the frequencies.
         frequencies = torch.tensor(arch.rope_frequencies, device=device)
         self.frequencies = torch.cat([-frequencies, frequencies])
+
+    def compile_layers(self) -> None:
+        """Compiles all but attention. Those parts see only a token count, so new lengths do not recompile."""
+        for layer in self.layers:
+            for name in ("before_attention", "after_attention"):
+                setattr(layer, name, compiled(getattr(layer, name)))
 
     @property
     def output_weight(self) -> Tensor:

@@ -2,10 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 
 class Stopwatch:
@@ -32,6 +35,15 @@ class Stopwatch:
     def phase(self, name: str) -> Iterator[None]:
         outer = self._switch(name)
         yield
+        self._switch(outer)
+
+    def each(self, name: str, items: Iterable[T]) -> Iterator[T]:
+        """Counts the time that making the items takes, but not the time spent on them in between."""
+        outer = self._switch(name)
+        for item in items:
+            self._switch(outer)
+            yield item
+            self._switch(name)
         self._switch(outer)
 
     def read(self) -> dict[str, float]:

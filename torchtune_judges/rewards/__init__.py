@@ -9,6 +9,7 @@ from torchtune_judges.rewards.accuracy import (
     get_cosine_scaled_reward,
     reasoning_accuracy_reward,
 )
+from torchtune_judges.rewards.arguments import thread_safe
 from torchtune_judges.rewards.shaping import (
     get_repetition_penalty_reward,
     get_soft_overlong_punishment,
@@ -22,4 +23,5 @@ __all__ = [
     "get_soft_overlong_punishment",
     "reasoning_accuracy_reward",
     "think_format_reward",
+    "thread_safe",
 ]

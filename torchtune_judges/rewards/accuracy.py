@@ -12,11 +12,13 @@ from torchtune_judges.rewards.arguments import (
     check_lists,
     check_number,
     completion_texts,
+    thread_safe,
     token_lists,
 )
 from torchtune_judges.rewards.grading.pool import grade_all
 
 
+@thread_safe
 def accuracy_reward(
     completions: Sequence[Any], solution: Sequence[Any], log_extra: LogExtra | None = None, **kwargs: Any
 ) -> list[float | None]:
@@ -37,6 +39,7 @@ def accuracy_reward(
     return [None if grade.gold is None else float(grade.correct) for grade in grades]
 
 
+@thread_safe
 def reasoning_accuracy_reward(
     completions: Sequence[Any],
     solution: Sequence[Any],
@@ -59,6 +62,7 @@ def reasoning_accuracy_reward(
     return accuracy_reward(answers, solution, log_extra)
 
 
+@thread_safe
 @dataclass(frozen=True)
 class _CosineScaled:
     max_len: int

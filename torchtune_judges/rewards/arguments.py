@@ -3,11 +3,20 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 from torchtune_judges.errors import InputError
 
 LogExtra = Callable[[str, list[Any]], None]
+
+
+F = TypeVar("F")
+
+
+def thread_safe(reward: F) -> F:
+    """Marks a reward that may be called on small batches from threads, while sampling goes on."""
+    reward.thread_safe = True  # type: ignore[attr-defined]
+    return reward
 
 
 def completion_texts(completions: Sequence[Any]) -> list[str]:

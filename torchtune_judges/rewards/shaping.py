@@ -10,10 +10,12 @@ from torchtune_judges.rewards.arguments import (
     check_lists,
     check_number,
     completion_texts,
+    thread_safe,
     token_lists,
 )
 
 
+@thread_safe
 def think_format_reward(completions: Sequence[Any], **kwargs: Any) -> list[float]:
     """1.0 for a text that starts with its only `<think>` and closes it, else 0.0.
 
@@ -31,6 +33,7 @@ def think_format_reward(completions: Sequence[Any], **kwargs: Any) -> list[float
     return [float(t.startswith("<think>") and t.count("<think>") == 1 and "</think>" in t) for t in whole]
 
 
+@thread_safe
 @dataclass(frozen=True)
 class _RepetitionPenalty:
     ngram_size: int
@@ -59,6 +62,7 @@ def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0
     return _RepetitionPenalty(ngram_size, max_penalty)
 
 
+@thread_safe
 @dataclass(frozen=True)
 class _OverlongPunishment:
     max_completion_len: int

@@ -1,10 +1,13 @@
 """The sampler's copy of the model, with its two passes: prefill and decode."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.models import Architecture, Decoder
+from torchtune_judges.models.decoder import compiled
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.sampling.choice import choose_tokens
@@ -15,10 +18,16 @@ class Engine:
     def __init__(
         self, arch: Architecture, cfg: SamplingConfig, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.cfg = cfg
         self.device = device
         self.dtype = dtype
+        self._choose: Callable[..., tuple[Tensor, Tensor]] = lambda logits, noise: choose_tokens(
+            logits, noise, cfg
+        )
         self.model = Decoder(arch, device).to(dtype).to_empty(device=device).requires_grad_(False)
+
+    def compile(self) -> None:
+        self.model.compile_layers()
+        self._choose = compiled(self._choose)
 
     def load(self, policy: Decoder) -> None:
         """Copies the policy's weights in place, so captured graphs see them."""
@@ -44,4 +53,4 @@ class Engine:
         return nn.functional.linear(hidden, self.model.output_weight)
 
     def _emit(self, slots: Slots, rows: slice, logits: Tensor) -> None:
-        slots.append(rows, *choose_tokens(logits, slots.next_noise(rows), self.cfg))
+        slots.append(rows, *self._choose(logits, slots.next_noise(rows)))

@@ -11,7 +11,6 @@ class Pace:
     span_multiple: int  # attention reads the cache up to a multiple of this
     round_rows: bool  # decode a power of two of rows
     prefill_tokens: int  # the most prompt tokens in one forward pass
-    max_rows: int  # the default for `sampling.max_batch_size`
 
     @classmethod
     def for_device(cls, device: torch.device) -> "Pace":
@@ -24,5 +23,5 @@ class Pace:
         return -(-filled // self.span_multiple) * self.span_multiple
 
 
-CPU_PACE = Pace(tokens_per_check=1, span_multiple=1, round_rows=False, prefill_tokens=2048, max_rows=64)
-GPU_PACE = Pace(tokens_per_check=16, span_multiple=256, round_rows=True, prefill_tokens=16384, max_rows=256)
+CPU_PACE = Pace(tokens_per_check=1, span_multiple=1, round_rows=False, prefill_tokens=2048)
+GPU_PACE = Pace(tokens_per_check=16, span_multiple=256, round_rows=True, prefill_tokens=16384)

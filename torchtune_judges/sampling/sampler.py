@@ -39,6 +39,10 @@ class Sampler:
         cfg: SamplingConfig,
         device: torch.device,
         dtype: torch.dtype,
+        *,
+        max_rows: int = 64,
+        keep_cache: bool = True,
+        compile: bool = False,
         pace: Pace | None = None,
     ) -> None:
         self.arch = arch
@@ -46,7 +50,11 @@ class Sampler:
         self.cfg = cfg
         self.pace = pace or Pace.for_device(device)
         self.stop_ids = tokenizer.stop_ids | {_stop_id(token, tokenizer, arch) for token in cfg.stop_tokens}
+        self.max_rows = cfg.max_batch_size or max_rows
+        self.keep_cache = keep_cache
         self.engine = Engine(arch, cfg, device, dtype)
+        if compile:
+            self.engine.compile()
         self._slots: Slots | None = None
         self._graphs: GraphedSteps | None = None
 
@@ -92,7 +100,7 @@ class Sampler:
                     wave.append(Rollout(batch.prompts[row.prompt], tuple(group[i] for i in range(samples))))
             if wave:
                 yield wave
-        if self.engine.device.type == "cpu":
+        if not self.keep_cache:
             self.release_cache()
 
     def release_cache(self) -> None:
@@ -101,7 +109,7 @@ class Sampler:
 
     def _reserve(self, batch: PromptBatch, samples: int) -> Slots:
         """Slots for this batch. They only ever grow, since new ones need new graphs."""
-        most = max(samples, self.cfg.max_batch_size or self.pace.max_rows)
+        most = max(samples, self.max_rows)
         size = min(self.pace.rows(len(batch.prompts) * samples), most)
         length = self.pace.span(batch.tokens.shape[1] + self.cfg.max_new_tokens)
         if self._slots is not None:

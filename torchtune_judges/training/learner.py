@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from torchtune_judges.components import bind, build
+from torchtune_judges.components import build
 from torchtune_judges.config import Config
 from torchtune_judges.errors import RunError
+from torchtune_judges.training.optimizers import build_optimizer
 from torchtune_judges.world import World
 
 
@@ -37,14 +38,12 @@ class Update:
 class Learner:
     """Owns the optimizer and the learning-rate schedule."""
 
-    def __init__(self, policy: nn.Module, cfg: Config, world: World, num_steps: int) -> None:
+    def __init__(self, policy: nn.Module, cfg: Config, world: World, num_steps: int, max_tokens: int) -> None:
         self.policy = policy
         self.cfg = cfg
         self.world = world
-        # Of torch's fused kernels, only Adam's work on sharded parameters.
-        is_adam = bind(cfg.optimizer, "optimizer", [])[0] in (torch.optim.Adam, torch.optim.AdamW)
-        fused = {"fused": True} if is_adam and not cfg.optimizer.get("foreach") else {}
-        self.optimizer = build(cfg.optimizer, "optimizer", list(policy.parameters()), **fused)
+        self.max_tokens = max_tokens
+        self.optimizer = build_optimizer(cfg.optimizer, policy)
         self.scheduler = None
         if cfg.lr_scheduler is not None:
             self.scheduler = build(
@@ -76,9 +75,19 @@ class Learner:
         means = {name: sum(part[name] for part in parts) for name in sums}
         return Update(total, means | self._step(means["loss"]))
 
-    def _split(self, examples: Sequence[E]) -> list[Sequence[E]]:
-        size = self.cfg.batch_size
-        return [examples[start : start + size] for start in range(0, len(examples), size)]
+    def _split(self, examples: Sequence[E]) -> list[list[E]]:
+        """Micro-batches within `batch_size` examples and `max_tokens`. A larger example goes alone."""
+        batches: list[list[E]] = []
+        for example in examples:
+            joined = [*batches[-1], example] if batches else []
+            if (
+                0 < len(joined) <= self.cfg.batch_size
+                and sum(e.num_tokens for e in joined) <= self.max_tokens
+            ):
+                batches[-1] = joined
+            else:
+                batches.append([example])
+        return batches
 
     def _step(self, loss: float) -> dict[str, float]:
         parameters = [parameter for parameter in self.policy.parameters() if parameter.grad is not None]

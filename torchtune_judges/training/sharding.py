@@ -17,6 +17,8 @@ from torchtune_judges.world import World
 def load_policy(source: ModelSource, cfg: Config, world: World) -> Decoder:
     """Weights in fp32, which compute in `world.dtype`. In bf16, most of a small update would round away."""
     model = Decoder(source.arch, world.device)
+    if cfg.compile:
+        model.compile_layers()
     if cfg.enable_activation_checkpointing:
         set_activation_checkpointing(model, {Layer})
     return _shard_and_load(model, source, world)
@@ -24,9 +26,10 @@ def load_policy(source: ModelSource, cfg: Config, world: World) -> Decoder:
 
 def load_reference(source: ModelSource, cfg: Config, world: World) -> Decoder:
     """Frozen weights in `world.dtype`."""
-    return _shard_and_load(
-        Decoder(source.arch, world.device).to(world.dtype).requires_grad_(False), source, world
-    )
+    model = Decoder(source.arch, world.device).to(world.dtype).requires_grad_(False)
+    if cfg.compile:
+        model.compile_layers()
+    return _shard_and_load(model, source, world)
 
 
 def _shard_and_load(model: Decoder, source: ModelSource, world: World) -> Decoder:

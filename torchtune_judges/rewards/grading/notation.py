@@ -112,7 +112,7 @@ def unwrap_text(text: str) -> str:
 
 
 def split_unit(text: str) -> tuple[str, str | None]:
-    """The value, and its unit's usual name if it is a known one. An unknown unit, like "apples", is dropped."""
+    """The value, and its unit's usual name. An unknown unit, like "apples", is dropped."""
     match = TRAILING_UNIT.fullmatch(text)
     if match is None or not re.search(r"\d|\\pi", value := match["value"]):
         return text, None

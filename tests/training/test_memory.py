@@ -1,0 +1,89 @@
+import gc
+
+import psutil
+import pytest
+import torch
+from transformers import AutoConfig
+
+from benchmarks.workloads import SHAPES, WORKLOADS
+from tests.tiny import CPU
+from tests.training.test_update import random_pairs
+from torchtune_judges.config import Config, SamplingConfig
+from torchtune_judges.errors import InputError
+from torchtune_judges.models import Architecture
+from torchtune_judges.training import PairBatch
+from torchtune_judges.training.memory import GIB, Costs, plan_memory
+from torchtune_judges.world import World
+
+ADAMW = {"_component_": "torch.optim.AdamW"}
+
+
+def plan(name, gib=79, processes=1, **keys):
+    work = WORKLOADS[name]
+    arch = Architecture.from_config(
+        AutoConfig.for_model(**vars(SHAPES[work.shape]), tie_word_embeddings=True)
+    )
+    keys |= {"sampling": SamplingConfig(max_new_tokens=work.new_tokens), "batch_size": work.prompts}
+    cfg = Config(output_dir="", dataset={}, judge={}, optimizer=ADAMW, **keys)
+    world = World(0, processes, torch.device("cuda"), torch.bfloat16)
+    return plan_memory(arch, cfg, world, work.prompt_tokens, gib * GIB)
+
+
+def test_a_tight_run_gets_a_smaller_micro_batch_then_gives_up_its_cache():
+    roomy, tight, tighter = (plan("1.5b-long", gib) for gib in (200, 79, 56))
+    assert roomy.micro_batch_tokens > tight.micro_batch_tokens >= 512 + 2 * 1024
+    assert (tight.keep_cache, tighter.keep_cache) == (True, False)
+
+
+def test_a_run_that_cannot_fit_is_refused_with_what_would_help():
+    with pytest.raises(
+        InputError, match=r"needs about \d+.* more GPUs.*enable_activation_checkpointing=true"
+    ):
+        plan("3b", gib=40)
+    assert plan("3b", gib=40, processes=8).peak_bytes < 40 * GIB
+    assert plan("3b", gib=40, check_memory=False).peak_bytes > 40 * GIB
+
+
+def test_the_estimate_of_activations_is_near_what_autograd_saves(new_run):
+    recipe, saved = new_run().recipe(), {}
+    batch = PairBatch.collate(random_pairs(0, 1), CPU).scoring
+    weights = {parameter.untyped_storage().data_ptr() for parameter in recipe.policy.parameters()}
+
+    def count(tensor):
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            saved[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        recipe.policy(batch)
+    per_layer = (
+        Costs.estimate(recipe.source.arch, recipe.cfg, recipe.world).per_token / 4
+    )  # 2 kept, 2 at work
+    assert sum(saved.values()) / len(batch.packed.tokens) / 2 == pytest.approx(per_layer, rel=0.3)
+
+
+def test_micro_batches_keep_to_both_limits_and_lose_no_pair(new_run):
+    recipe, seen = new_run(batch_size=3, micro_batch_tokens=50).recipe(), []
+    pairs = random_pairs(0, 30)
+    recipe.learner.update(pairs, lambda batch: seen.append(batch) or recipe.loss_step(batch))
+    assert [pair for batch in seen for pair in batch] == pairs and 10 < len(seen) < 30
+    assert all(len(batch) <= 3 and sum(pair.num_tokens for pair in batch) <= 50 for batch in seen)
+
+
+def test_resident_memory_is_flat_over_200_steps(new_run):
+    recipe, resident = (
+        new_run(max_steps=200, epochs=20, judge={"_component_": "tests.fakes.ByColumn"}).recipe(),
+        {},
+    )
+    log_step = recipe.reporter.log_step
+
+    def measure(step, *args):
+        log_step(step, *args)
+        if step in (40, 200):
+            gc.collect()
+            resident[step] = psutil.Process().memory_info().rss, len(gc.get_objects())
+
+    recipe.reporter.log_step = measure
+    recipe.train()
+    assert resident[200][0] - resident[40][0] < 4 * 2**20
+    assert resident[200][1] - resident[40][1] < 160
