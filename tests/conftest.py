@@ -32,5 +32,11 @@ def source(model):
 
 
 @pytest.fixture
+def plain_linear(monkeypatch):
+    """Makes the sampler use the layers that it uses on a GPU."""
+    monkeypatch.setattr("torchtune_judges.sampling.engine.can_prepack", lambda *_: False)
+
+
+@pytest.fixture
 def new_run(tmp_path, model):
     return lambda name="run", model=model, **keys: Run(tmp_path / name, model, **keys)

@@ -1,6 +1,8 @@
 """The processes of a run. Without torchrun there is one, in a group of its own, so no code has two paths."""
 
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -25,6 +27,8 @@ class World:
         device = _pick_device(device_type)
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         compute = torch.bfloat16 if dtype == "bf16" or (dtype is None and has_bf16) else torch.float32
+        if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            _keep_freed_memory()
         # Python objects travel over gloo, which leaves the GPUs' streams alone.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if "RANK" in os.environ:
@@ -59,3 +63,11 @@ def _pick_device(device_type: str | None) -> torch.device:
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large freed tensor back to the kernel, and the next one then faults in page by page."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(m_mmap_max, 0)
+    libc.mallopt(m_trim_threshold, -1)

@@ -50,7 +50,10 @@ def assert_greedy_matches_transformers(folder, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_sampling_matches_transformers_on_a_ragged_batch(model_of, family):
+@pytest.mark.parametrize("prepacked", [True, False])
+def test_greedy_sampling_matches_transformers_on_a_ragged_batch(model_of, family, prepacked, request):
+    if not prepacked:
+        request.getfixturevalue("plain_linear")
     assert_greedy_matches_transformers(model_of(family))
 
 
@@ -106,7 +109,9 @@ def test_samples_differ_by_seed_step_row_and_index(source):
 
 def test_a_cpu_runs_each_prompt_once_and_no_finished_row(source):
     sampler, counted = make_sampler(source), []
-    sampler.engine.model.norm.register_forward_hook(lambda module, args, output: counted.append(len(output)))
+    sampler.engine.model.embedding.register_forward_hook(
+        lambda module, args, output: counted.append(len(output))
+    )
     prompts = [[40 + i] * (i + 1) for i in range(6)]
     samples = sample_ids(sampler, prompts)
     assert sum(counted) == sum(map(len, prompts)) + sum(len(ids) - 1 for pair in samples for ids in pair)
@@ -127,7 +132,7 @@ class TracedSteps:
             self.traces[key] = make_fx(lambda: step())()  # reading a tensor's value raises here
 
 
-def test_the_decode_step_can_be_replayed_without_the_host(source, monkeypatch):
+def test_the_decode_step_can_be_replayed_without_the_host(source, monkeypatch, plain_linear):
     keys = {"top_k": 100, "top_p": 0.95, "min_p": 0.01, "max_batch_size": 8}
     sampler, traced = (
         make_sampler(source, dataclasses.replace(COARSE, span_multiple=64), **keys),

@@ -14,7 +14,9 @@ SGD = {"_component_": "torch.optim.SGD", "lr": 0.5}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_compiled_layers_match_and_do_not_recompile_for_new_lengths(new_run, monkeypatch, device):
+def test_compiled_layers_match_and_do_not_recompile_for_new_lengths(
+    new_run, monkeypatch, plain_linear, device
+):
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "aot_eager" if device == "cpu" else "inductor")
     keys = {"judge": BY_COLUMN, "optimizer": SGD, "max_steps": 6, "device": device, "dtype": "fp32"}
     plain, fast = new_run("plain", **keys).train(), new_run("fast", compile=True, **keys).train()
@@ -43,7 +45,6 @@ def test_in_bf16_the_sampler_gap_is_no_worse_than_transformers_own(model, source
             inputs, cache = [token], output.past_key_values
             cached.append(output.logits[0, -1].float().log_softmax(0)[token])
         gaps.append((torch.stack(cached) - plain_logprobs(hf, prompt, completion)).abs().mean())
-    print(ours, torch.stack(gaps).mean())
     assert ours <= torch.stack(gaps).mean()
 
 

@@ -39,9 +39,12 @@ class Layer(nn.Module):
         self.gate_up = nn.Linear(arch.dim, 2 * arch.mlp_dim, arch.mlp_bias)
         self.down = nn.Linear(arch.mlp_dim, arch.dim, arch.mlp_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        """`x` and the result are [tokens, dim]; `cos` and `sin` are [tokens, 1, head_dim]."""
-        return self.after_attention(x, attend(self.index, *self.before_attention(x, cos, sin)))
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
+        """`x` is [tokens, dim], `cos` and `sin` [tokens, 1, head_dim]. `keep` picks the tokens to return."""
+        attended = attend(self.index, *self.before_attention(x, cos, sin))
+        if keep is not None:
+            x, attended = x.index_select(0, keep), attended.index_select(0, keep)
+        return self.after_attention(x, attended)
 
     def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         heads = self.qkv(self.attention_norm(x)).unflatten(1, (sum(self.head_counts), -1))
@@ -86,18 +89,20 @@ class Decoder(nn.Module):
     def output_weight(self) -> Tensor:
         return self.embedding.weight if self.output is None else self.output.weight
 
-    def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The input of the output layer, [tokens, dim], for `tokens` and `positions` [tokens]."""
+    def hidden_states(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
+    ) -> Tensor:
+        """The output layer's input for `tokens` and `positions` [tokens]: for all, or for those in `keep`."""
         x = self.embedding(tokens)
         angles = positions[:, None, None] * self.frequencies
         cos, sin = ((wave * self.arch.rope_scale).to(x.dtype) for wave in (angles.cos(), angles.sin()))
         for layer in self.layers:
-            x = layer(x, cos, sin, attend)
+            x = layer(x, cos, sin, attend, keep if layer is self.layers[-1] else None)
         return self.norm(x)
 
     def forward(self, batch: ScoringBatch, temperature: float = 1.0) -> Tensor:
         """Each completion token's log-prob in fp32, [rows, longest completion], and 0 past a row's end."""
-        hidden = self.hidden_states(batch.packed.tokens, batch.packed.positions, batch.packed.attend)
-        hidden = hidden.index_select(0, batch.sources)
+        packed = batch.packed
+        hidden = self.hidden_states(packed.tokens, packed.positions, packed.attend, keep=batch.sources)
         logprobs = token_logprobs(hidden, self.output_weight, batch.targets, temperature)
         return logprobs.new_zeros(batch.mask.shape).masked_scatter(batch.mask, logprobs)

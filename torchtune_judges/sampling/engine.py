@@ -1,6 +1,7 @@
 """The sampler's copy of the model, with its two passes: prefill and decode."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,45 +12,61 @@ from torchtune_judges.models.decoder import compiled
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.sampling.choice import choose_tokens
+from torchtune_judges.sampling.linear import PrepackedLinear, can_prepack
 from torchtune_judges.sampling.slots import Slots
 
 
 class Engine:
     def __init__(
-        self, arch: Architecture, cfg: SamplingConfig, device: torch.device, dtype: torch.dtype
+        self, arch: Architecture, cfg: SamplingConfig, device: torch.device, dtype: torch.dtype, compile: bool
     ) -> None:
         self.device = device
         self.dtype = dtype
         self._choose: Callable[..., tuple[Tensor, Tensor]] = lambda logits, noise: choose_tokens(
             logits, noise, cfg
         )
-        self.model = Decoder(arch, device).to(dtype).to_empty(device=device).requires_grad_(False)
-
-    def compile(self) -> None:
-        self.model.compile_layers()
-        self._choose = compiled(self._choose)
+        self.model = Decoder(arch, device).to(dtype).requires_grad_(False)
+        self._prepacked_output: Any = None
+        if can_prepack(device, dtype):
+            for name, module in list(self.model.named_modules()):
+                if isinstance(module, nn.Linear):
+                    self.model.set_submodule(name, PrepackedLinear())
+            self._prepacked_output = self.model.output or PrepackedLinear()
+        elif compile:  # the compiler cannot read prepacked weights
+            self.model.compile_layers()
+            self._choose = compiled(self._choose)
+        self.model.to_empty(device=device)
 
     def load(self, policy: Decoder) -> None:
-        """Copies the policy's weights in place, so captured graphs see them."""
+        """Copies the policy's weights. On a GPU that happens in place, so captured graphs see them."""
         for name, weight in whole_weights(policy, self.dtype):
-            self.model.get_parameter(name).copy_(weight)
+            path, _, kind = name.rpartition(".")
+            if isinstance(module := self.model.get_submodule(path), PrepackedLinear):
+                module.load(kind, weight)
+            else:
+                module.get_parameter(kind).copy_(weight)
+        if self._prepacked_output is not None and self.model.output is None:
+            self._prepacked_output.load("weight", self.model.embedding.weight)
 
+    @torch.inference_mode()
     def prefill(self, slots: Slots, rows: slice, tokens: Tensor, lengths: Tensor) -> None:
         """Runs each prompt of `tokens` [prompts, length] once, and starts all of its samples in `rows`."""
         packed = PackedTokens.from_rows(tokens[:, : int(lengths.max())], lengths, self.device)
-        hidden = self.model.hidden_states(
-            packed.tokens, packed.positions, slots.prefill_attention(rows, packed)
-        )
         last = packed.cell_to_token.gather(1, lengths.to(self.device)[:, None] - 1).squeeze(1)
+        attend = slots.prefill_attention(rows, packed)
+        hidden = self.model.hidden_states(packed.tokens, packed.positions, attend, keep=last)
         samples = (rows.stop - rows.start) // len(tokens)
-        self._emit(slots, rows, self._logits(hidden[last]).repeat_interleave(samples, dim=0))
+        self._emit(slots, rows, self._logits(hidden).repeat_interleave(samples, dim=0))
 
+    @torch.inference_mode()
     def decode(self, slots: Slots, num_rows: int, span: int) -> None:
         """Adds one token to each of the first slots. Nothing here waits for the device."""
         rows = slice(num_rows)
         self._emit(slots, rows, self._logits(self.model.hidden_states(*slots.decode_inputs(rows, span))))
 
     def _logits(self, hidden: Tensor) -> Tensor:
+        if self._prepacked_output is not None:
+            return self._prepacked_output(hidden)
         return nn.functional.linear(hidden, self.model.output_weight)
 
     def _emit(self, slots: Slots, rows: slice, logits: Tensor) -> None:

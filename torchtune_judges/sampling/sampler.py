@@ -52,9 +52,7 @@ class Sampler:
         self.stop_ids = tokenizer.stop_ids | {_stop_id(token, tokenizer, arch) for token in cfg.stop_tokens}
         self.max_rows = cfg.max_batch_size or max_rows
         self.keep_cache = keep_cache
-        self.engine = Engine(arch, cfg, device, dtype)
-        if compile:
-            self.engine.compile()
+        self.engine = Engine(arch, cfg, device, dtype, compile)
         self._slots: Slots | None = None
         self._graphs: GraphedSteps | None = None
 

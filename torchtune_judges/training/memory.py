@@ -95,9 +95,9 @@ def plan_memory(
     peak = costs.resident + (cache + training if keep_cache else max(cache, training))
     if cfg.check_memory and peak > USABLE * capacity:
         raise InputError(
-            f"This run needs about {peak / GIB:.1f} GiB per process, and {USABLE * capacity / GIB:.1f} GiB are "
-            f"usable: {costs.resident / GIB:.1f} for weights and optimizer state, then {training / GIB:.1f} to "
-            f"train or {cache / GIB:.1f} for the KV cache. What would help: {', '.join(_remedies(cfg, world))}. "
+            f"This run needs about {peak / GIB:.1f} GiB per process, of {USABLE * capacity / GIB:.1f} usable: "
+            f"{costs.resident / GIB:.1f} for weights and optimizer state, then {training / GIB:.1f} to train "
+            f"or {cache / GIB:.1f} for the KV cache. What would help: {', '.join(_remedies(cfg, world))}. "
             "To try all the same, set check_memory=false."
         )
     return MemoryPlan(tokens, rows, keep_cache, peak)

@@ -22,9 +22,8 @@ def check_optimizer(block: Block) -> Any:
     """The optimizer's class, if it can train here."""
     if locate(block.get("_component_"), "optimizer._component_").__name__ == "CPUOffloadOptimizer":
         raise InputError(
-            "optimizer: CPUOffloadOptimizer is not supported. It takes each gradient as the backward pass makes "
-            "it, before clipping and the check for NaN, and it cannot hold FSDP's shards. "
-            "To save memory, use torchao.optim.AdamW8bit."
+            "optimizer: CPUOffloadOptimizer is not supported. It takes each gradient during the backward "
+            "pass, before clipping and the check for NaN. To save memory, use torchao.optim.AdamW8bit."
         )
     if block.get("bf16_stochastic_round"):
         raise InputError(
