@@ -40,6 +40,7 @@ def make_config(work: Workload, args: argparse.Namespace, folder: Path, trainer:
         "optimizer": {"_component_": "torch.optim.AdamW", "lr": LEARNING_RATE},
         "batch_size": work.prompts,
         "max_steps": 1 + args.steps,
+        "save_at_end": False,
         "eval": {"num_prompts": 0},
         "device": args.device,
         "dtype": "bf16" if args.device == "cuda" else "fp32",

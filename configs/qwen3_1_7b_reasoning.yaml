@@ -67,6 +67,9 @@ enable_activation_checkpointing: true
 max_steps: 200
 seed: 0
 
+save_every_n_steps: 50
+resume_from_checkpoint: false
+
 eval:
   every_n_steps: 25
   num_prompts: 128

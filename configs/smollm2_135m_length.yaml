@@ -40,6 +40,9 @@ epochs: 1
 max_steps: 15
 seed: 0
 
+save_every_n_steps: null
+resume_from_checkpoint: false
+
 eval:
   every_n_steps: null
   num_prompts: 32

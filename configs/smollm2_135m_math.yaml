@@ -39,6 +39,9 @@ epochs: 1
 max_steps: 20
 seed: 0
 
+save_every_n_steps: null
+resume_from_checkpoint: false
+
 eval:
   every_n_steps: null
   num_prompts: 128

@@ -15,90 +15,74 @@ from torch import Tensor
 from torchtune_judges.components import build
 from torchtune_judges.config import Config
 from torchtune_judges.data import Position, PromptBatch, PromptLoader, split_prompts
+from torchtune_judges.errors import RunError
 from torchtune_judges.judges import PreferFinished, build_judge, judge_stream, required_columns
-from torchtune_judges.launch import launch
 from torchtune_judges.models import open_model
-from torchtune_judges.reporting.evaluation import Evaluator, describe_change
+from torchtune_judges.processes import Stopped, StopSignal, World, launch
+from torchtune_judges.records import Completion
+from torchtune_judges.reporting.evaluation import Evaluator, sample_held_out
 from torchtune_judges.reporting.reporter import Reporter
 from torchtune_judges.reporting.run_folder import RunFolder
-from torchtune_judges.reporting.timing import Stopwatch
 from torchtune_judges.sampling import Sampler
+from torchtune_judges.timing import Stopwatch
 from torchtune_judges.training import (
     Learner,
     Pair,
     PairBatch,
     Preferences,
+    Progress,
+    check_components,
     device_capacity,
     export_model,
     load_policy,
     load_reference,
     plan_memory,
 )
-from torchtune_judges.world import World
 
 
 class OnlineDPORecipe:
     def __init__(self, cfg: Config, world: World) -> None:
         self.cfg = cfg
         self.world = world
-        self.clock = Stopwatch(world.device)
-
-        # Whatever can be refused comes first, so that a mistake costs seconds.
         self.folder = RunFolder(cfg.output_dir)
-        if not cfg.overwrite:
-            self.folder.check_unused()
-        self.source = open_model(cfg)
-        self.loss = build(cfg.loss, "loss")
-        self.judge = build_judge(cfg.judge, rank=world.rank)
-        if cfg.prefer_finished:
-            self.judge = PreferFinished(self.judge)
-        dataset = build(
-            cfg.dataset, "dataset", self.source.tokenizer, required_columns=required_columns(self.judge)
-        )
-        arch = self.source.arch
-        split = split_prompts(
-            dataset, cfg.eval.num_prompts, cfg.seed, arch.context, cfg.sampling.max_new_tokens
-        )
-        self.loader = PromptLoader(split, cfg, world.rank, world.size, Position())
-        plan = plan_memory(arch, cfg, world, split.longest_prompt, device_capacity(world.device))
-        self.sampler = Sampler(
-            arch,
-            self.source.tokenizer,
-            cfg.sampling,
-            world.device,
-            world.dtype,
-            max_rows=plan.sampler_rows,
-            keep_cache=plan.keep_cache,
-            compile=cfg.compile,
-        )
-
-        self.policy = load_policy(self.source, cfg, world)
-        self.reference = load_reference(self.source, cfg, world)
-        self.learner = Learner(self.policy, cfg, world, self.loader.last_step, plan.micro_batch_tokens)
-        self.sampler.load_weights(self.policy)
-
-        world.gather(None)
-        if world.is_main:
-            self.folder.clear()
-        self.evaluator = Evaluator(split.held_out, self.sampler, self.judge, self.folder, world, cfg.seed)
-        if cfg.eval.num_prompts:
-            self.evaluator.sample_start()
-        self.reporter = Reporter(self.folder, cfg, world, 0, self.loader.last_step)
+        self.clock = Stopwatch(world.device)
+        self.stop = StopSignal(world, cfg.stop_timeout_seconds, self.clock)
+        self.set_up_without_weights()
+        self.load_weights()
 
     def train(self) -> None:
-        for position, batch in self.loader:
-            step = position.step
-            self.clock.restart()
-            preferences = self.prompts_to_preferences(batch, step)
-            with self.clock.phase("train"):
-                update = self.learner.update(preferences.pairs, self.loss_step)
-            with self.clock.phase("sync"):
-                self.sampler.load_weights(self.policy)
+        with self.stop.listening():
+            try:
+                self.catch_up_on_evaluation()
+                for position, batch in self.loader:
+                    self.train_step(position, batch)
+                    self.progress.save_if_due(self.learner, self.loader.last_step)
+            except Stopped:
+                self.progress.save_on_stop(self.learner)
+                raise
 
-            metrics: dict[str, float | None] = {**update.metrics, **self.clock.read()}
-            if self.evaluates_at(step):
-                metrics |= self.evaluator.evaluate(step)
+    def train_step(self, position: Position, batch: PromptBatch) -> None:
+        step = position.step
+        self.clock.restart()
+        self.world.seed_libraries(self.cfg.seed, step)
+        try:
+            with self.stop.abandonable():
+                preferences = self.prompts_to_preferences(batch, step)
+            with self.clock.phase("train"):
+                update = self.learner.update(preferences.pairs, self.loss_step, self.stop.check)
+        except RunError as error:
+            raise RunError(f"Step {step}: {error}") from error
+        with self.clock.phase("sync"):
+            self.sampler.load_weights(self.policy)
+        self.progress.position = position
+
+        metrics: dict[str, float | None] = {**update.metrics, **self.clock.read()}
+        try:
+            metrics |= self.evaluate(step)
+        except Stopped:  # the step itself is whole, so it is logged and saved
             self.reporter.log_step(step, preferences.judgements, batch.num_dropped, metrics)
+            raise
+        self.reporter.log_step(step, preferences.judgements, batch.num_dropped, metrics)
 
     def prompts_to_preferences(self, batch: PromptBatch, step: int) -> Preferences:
         """Samples each prompt's completions, and has the judge choose. It makes no collective call."""
@@ -123,19 +107,76 @@ class OnlineDPORecipe:
             "sampler_gap": batch.sampler_gap(token_logprobs),
         }
 
-    def evaluates_at(self, step: int) -> bool:
+    def evaluate(self, step: int) -> dict[str, float | None]:
+        """The held-out metrics, if this step is due for them."""
         every = self.cfg.eval.every_n_steps
-        return self.cfg.eval.num_prompts > 0 and (
-            step == self.loader.last_step or bool(every and step % every == 0)
-        )
+        if not self.cfg.eval.num_prompts or not (
+            step == self.loader.last_step or (every and step % every == 0)
+        ):
+            return {}
+        return self.evaluator.evaluate(step, lambda: self.sample_held_out(step), self.stop.abandonable())
+
+    def sample_held_out(self, step: int) -> list[Completion]:
+        return sample_held_out(self.sampler, self.held_out, self.cfg.seed, step)
+
+    def catch_up_on_evaluation(self) -> None:
+        """Makes up for an evaluation that a stop cut short."""
+        step = self.progress.position.step
+        if self.reporter.lacks_evaluation(step):
+            self.reporter.add_to_last_step(self.evaluate(step))
 
     def finish(self) -> None:
-        self.reporter.close()
         export_model(self.policy, self.source, self.folder.final, self.world)
-        if self.world.is_main:
-            if self.cfg.eval.num_prompts:
-                print(f"\n{describe_change(self.folder)}\n")
-            print(f"The trained model is in {self.folder.final}")
+        self.reporter.close()
+
+    def set_up_without_weights(self) -> None:
+        """Whatever can be refused comes first, so that a mistake costs seconds."""
+        cfg, world = self.cfg, self.world
+        check_components(cfg)
+        self.loss = build(cfg.loss, "loss")
+        self.judge = build_judge(cfg.judge, rank=world.rank)
+        if cfg.prefer_finished:
+            self.judge = PreferFinished(self.judge)
+        self.eval_judges = {"": self.judge}
+
+        self.source = open_model(cfg)
+        arch, tokenizer = self.source.arch, self.source.tokenizer
+        dataset = build(
+            cfg.dataset, "dataset", tokenizer, required_columns=required_columns(*self.eval_judges.values())
+        )
+        split = split_prompts(
+            dataset, cfg.eval.num_prompts, cfg.seed, arch.context, cfg.sampling.max_new_tokens
+        )
+        self.held_out = split.held_out[world.rank :: world.size]
+
+        self.plan = plan_memory(arch, cfg, world, split.longest_prompt, device_capacity(world.device))
+        self.sampler = Sampler(
+            arch,
+            tokenizer,
+            cfg.sampling,
+            world.device,
+            world.dtype,
+            max_rows=self.plan.sampler_rows,
+            keep_cache=self.plan.keep_cache,
+            compile=cfg.compile,
+        )
+        self.progress = Progress(cfg, world, self.folder, self.source, split)
+        self.loader = PromptLoader(split, cfg, world.rank, world.size, self.progress.position)
+
+    def load_weights(self) -> None:
+        cfg, world = self.cfg, self.world
+        self.policy = load_policy(self.source, cfg, world)
+        self.reference = load_reference(self.source, cfg, world)
+        self.learner = Learner(self.policy, cfg, world, self.loader.last_step, self.plan.micro_batch_tokens)
+
+        # Until a checkpoint is restored, the policy is the starting model.
+        self.sampler.load_weights(self.policy)
+        self.evaluator = Evaluator(
+            self.held_out, self.sample_held_out(0), self.eval_judges, self.folder, world
+        )
+        self.progress.begin(self.learner)
+        self.sampler.load_weights(self.policy)
+        self.reporter = Reporter(self.folder, cfg, world, self.progress.position.step, self.loader.last_step)
 
 
 def main(cfg: Config, world: World) -> None:

@@ -1,5 +1,12 @@
 """Judges that test configs name."""
 
+import os
+import random
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
 from torchtune_judges import Verdict
 
 
@@ -26,3 +33,48 @@ def checked_length(prompts, rendered_prompts, completions, completion_ids, numbe
     log_extra("odd", [length % 2 == 1 for length in lengths])
     completion_ids[0].clear()  # training must not notice
     return lengths
+
+
+class Scripted(ByColumn):
+    """On one process, at its `call`-th batch, does something that a run must deal with."""
+
+    def __init__(self, action, call=2, on_rank=0, rank=0):
+        self.action, self.calls_left = action, call if rank == on_rank else -1
+
+    def compare(self, rollouts):
+        self.calls_left -= 1
+        if self.calls_left == 0:
+            Path("acted").write_text(str(time.time()))
+            getattr(self, self.action)()
+        elif self.calls_left == -3 and self.action in ("fail", "die"):
+            time.sleep(200)  # the survivors are busy, so they cannot learn of it from a collective
+        return super().compare(rollouts)
+
+    def fail(self):
+        raise KeyError("the judge " + "broke")
+
+    def die(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def terminate(self):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(200)
+
+    def terminate_launcher(self):
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(200)
+
+    def ignore_termination(self):
+        with suppress(BaseException):
+            self.terminate_launcher()
+        time.sleep(200)
+
+    def dawdle(self):
+        time.sleep(2)
+
+
+class Coin:
+    """Draws from the global generator."""
+
+    def compare(self, rollouts):
+        return [Verdict("pair", random.randrange(2)) for _ in rollouts]

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
 
 from torchtune_judges.config import Config, parse_config
-from torchtune_judges.world import World
+from torchtune_judges.processes import World
 
 ROOT = Path(__file__).parent.parent
 RECIPE = "torchtune_judges/recipes/online_dpo_distributed"
@@ -101,3 +101,14 @@ class Run:
 
 def assert_same_weights(actual, expected, atol=0.0):
     torch.testing.assert_close(actual, expected, atol=atol, rtol=0)
+
+
+def untimed(metrics):
+    return [{k: v for k, v in line.items() if "seconds" not in k and "memory" not in k} for line in metrics]
+
+
+def assert_same_run(actual, expected):
+    """Bit for bit, timings aside."""
+    assert untimed(actual.metrics) == untimed(expected.metrics)
+    assert actual.pairs == expected.pairs
+    assert_same_weights(actual.weights, expected.weights)

@@ -39,6 +39,15 @@ def copy_file(args: argparse.Namespace) -> None:
     print(f"Copied {name} to {destination}")
 
 
+def export_checkpoint(args: argparse.Namespace) -> None:
+    from torchtune_judges.training.checkpoints import Checkpoint  # loads torch
+
+    if args.destination.exists() and any(args.destination.iterdir()):
+        raise InputError(f"{args.destination} is not empty. Choose another folder.")
+    Checkpoint.open(args.checkpoint).export(args.destination.resolve())
+    print(f"The model is in {args.destination}")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="torchtune-judges", description="Online DPO for torchtune.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -50,6 +59,11 @@ def main(argv: list[str] | None = None) -> None:
     cp.add_argument("destination", help="a file or a folder")
     cp.add_argument("--force", action="store_true", help="replace an existing file")
     cp.set_defaults(run=copy_file)
+
+    export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
+    export.add_argument("checkpoint", type=Path, help="such as RUN_DIR/checkpoints/step_000100")
+    export.add_argument("destination", type=Path)
+    export.set_defaults(run=export_checkpoint)
 
     args = parser.parse_args(argv)
     try:

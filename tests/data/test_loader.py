@@ -82,4 +82,4 @@ def test_overlong_prompts_are_dropped_and_counted_never_cut(dataset, monkeypatch
 )
 def test_a_split_that_cannot_work_names_the_key(dataset, limit, held_out, new_tokens, message):
     with pytest.raises(InputError, match=message):
-        split_prompts(dataset(["a", "bb"], max_prompt_tokens=limit), held_out, 0, 100, new_tokens)
+        steps(split_prompts(dataset(["a", "bb"], max_prompt_tokens=limit), held_out, 0, 100, new_tokens), 1)

@@ -11,9 +11,9 @@ from tests.training.test_update import random_pairs
 from torchtune_judges.config import Config, SamplingConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import Architecture
+from torchtune_judges.processes import World
 from torchtune_judges.training import PairBatch
 from torchtune_judges.training.memory import GIB, Costs, plan_memory
-from torchtune_judges.world import World
 
 ADAMW = {"_component_": "torch.optim.AdamW"}
 

@@ -66,6 +66,15 @@ class Config:
     check_memory: bool = True
     compile: bool = False
 
+    hybrid_sharding: bool = False
+    collective_timeout_seconds: float = setting(3600.0, above=0)
+
+    resume_from_checkpoint: bool = False
+    save_every_n_steps: int | None = setting(None, at_least=1)
+    save_at_end: bool = True
+    keep_last_n_checkpoints: int | None = setting(2, at_least=1)
+    stop_timeout_seconds: float = setting(15.0, above=0)
+
     metric_logger: Block | None = None
     log_every_n_steps: int = setting(1, at_least=1)
 

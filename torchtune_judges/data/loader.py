@@ -90,11 +90,6 @@ def split_prompts(
         if hashes[row] not in held_out and len((prompt := dataset[row]).token_ids) <= max_prompt_tokens:
             held_out[hashes[row]] = prompt
     train_rows = rows[~np.isin(hashes[rows], np.array(list(held_out), dtype=np.int64))]
-    if not len(train_rows):
-        raise InputError(
-            f"eval.num_prompts: holding out {num_held_out} leaves none of the {len(held_out)} distinct "
-            "prompts to train on. Lower it, or set it to 0."
-        )
     longest_prompt = int(lengths.max(initial=0, where=lengths <= max_prompt_tokens))
     return PromptSplit(dataset, train_rows, list(held_out.values()), max_prompt_tokens, longest_prompt)
 
@@ -113,6 +108,11 @@ class PromptLoader:
     """Yields each step's position and batch. An epoch's last step is short: no prompt is lost or repeated."""
 
     def __init__(self, split: PromptSplit, cfg: Config, rank: int, world_size: int, start: Position) -> None:
+        if not len(split.train_rows):
+            raise InputError(
+                f"eval.num_prompts: holding out {cfg.eval.num_prompts} leaves none of the "
+                f"{len(split.held_out)} distinct prompts to train on. Lower it, or set it to 0."
+            )
         self.split = split
         self.cfg = cfg
         self.rank = rank

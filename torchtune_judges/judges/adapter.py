@@ -51,9 +51,9 @@ def as_batch_judge(judge: Any) -> BatchJudge:
     raise InputError(f"{type(judge).__name__} is no judge: it needs a method judge(prompt, candidates).")
 
 
-def required_columns(judge: Any) -> Mapping[str, str]:
-    """The columns that each row must have for this judge, and who needs each."""
-    return getattr(judge, "required_columns", {})
+def required_columns(*judges: Any) -> Mapping[str, str]:
+    """The columns that each row must have for these judges, and who needs each."""
+    return {name: user for judge in judges for name, user in getattr(judge, "required_columns", {}).items()}
 
 
 def is_thread_safe(judge: Any) -> bool:

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
 from torchtune_judges.errors import InputError
+from torchtune_judges.files import draft_of, publish
 from torchtune_judges.models.architecture import FAMILIES, Architecture
 from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenizer
 from torchtune_judges.models.weights import LazyWeights
@@ -35,19 +36,21 @@ class ModelSource:
     weights: Callable[[], LazyWeights]
 
     def save(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
-        """Writes a Hugging Face folder with these weights. It appears only once it is whole."""
-        draft = folder.with_name(f".{folder.name}.partial")
+        """Writes a Hugging Face folder with these fp32 weights. It appears only once it is whole."""
+        draft = draft_of(folder)
         shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+        self.save_description(draft)
         save_torch_state_dict(weights, draft)
+        publish(folder)
+
+    def save_description(self, folder: Path) -> None:
+        """Writes all of a Hugging Face folder but its weights, which are to be in fp32."""
         config = copy.deepcopy(self.config)
-        config.dtype = next(iter(weights.values())).dtype
-        config.save_pretrained(draft)
-        self.tokenizer.save(draft)
+        config.dtype = torch.float32
+        config.save_pretrained(folder)
+        self.tokenizer.save(folder)
         if (generation := self.folder / "generation_config.json").exists():
-            shutil.copyfile(generation, draft / generation.name)
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
+            shutil.copyfile(generation, folder / generation.name)
 
 
 def open_pretrained(name: str, key: str = "pretrained") -> ModelSource:

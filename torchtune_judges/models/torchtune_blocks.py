@@ -4,6 +4,7 @@ The model block decides the architecture and the checkpointer supplies the weigh
 exported is derived from the block, so `final/` computes what was trained.
 """
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,7 @@ def open_model(cfg: Any) -> ModelSource:
     config = _describe(model, cfg.model["_component_"], folder)
     arch = Architecture.from_config(config)
 
+    @cache
     def weights() -> LazyWeights:
         state = build(cfg.checkpointer, "checkpointer").load_checkpoint()["model"]
         if unused := state.keys() - model.state_dict().keys() - {"output.weight"}:

@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any
 
 from torchtune_judges.judges import Judgement
 from torchtune_judges.reporting.run_folder import Line
+from torchtune_judges.reporting.statistics import mean
 
 OPTIONAL_KEYS = ("rewards", "extra")
 
@@ -66,7 +66,3 @@ def judging_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
         **{f"rewards/{name}": mean(values) for name, values in rewards.items()},
         **{f"judge/{name}": count for name, count in flags.items()},
     }
-
-
-def mean(values: Sequence[float]) -> float | None:
-    return fmean(values) if values else None

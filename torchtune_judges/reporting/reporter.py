@@ -13,10 +13,11 @@ from tqdm import tqdm
 from torchtune_judges.components import build
 from torchtune_judges.config import Config, public_config
 from torchtune_judges.judges import Judgement
+from torchtune_judges.processes import World
 from torchtune_judges.reporting import ties
 from torchtune_judges.reporting.pair_log import judging_metrics, pair_line
 from torchtune_judges.reporting.run_folder import Line, RunFolder, write_lines
-from torchtune_judges.world import World
+from torchtune_judges.reporting.summary import describe_change
 
 
 class Reporter:
@@ -28,7 +29,6 @@ class Reporter:
         self.since_warning: deque[Line] = deque(maxlen=ties.WINDOW)
         if world.is_main:
             config = OmegaConf.create(_escaped(public_config(cfg)))
-            folder.path.mkdir(parents=True, exist_ok=True)
             OmegaConf.save(config, folder.config)
             if cfg.metric_logger is not None:
                 self.logger = build(cfg.metric_logger, "metric_logger")
@@ -39,13 +39,15 @@ class Reporter:
         self, step: int, judgements: Sequence[Judgement], num_dropped: int, metrics: Mapping[str, Any]
     ) -> None:
         """Takes this process's judgements and the whole step's metrics. Every process must call this."""
-        parts = self.world.gather((judgements, num_dropped, _peak_memory_gib(self.world.device)))
+        costs = {key: value for key, value in metrics.items() if key.startswith("seconds/")}
+        costs["peak_memory_gib"] = _peak_memory_gib(self.world.device)
+        parts = self.world.gather((judgements, num_dropped, costs))
         if not self.world.is_main:
             return
         everyone = sorted((j for part in parts for j in part[0]), key=lambda j: j.rollout.prompt.row)
         line: Line = {"step": step, "loss": None, "kl": None, **judging_metrics(everyone), **metrics}
         line["dropped_prompts"] = sum(part[1] for part in parts)
-        line["peak_memory_gib"] = max(part[2] for part in parts)
+        line |= {key: max(part[2].get(key, 0) for part in parts) for key in costs}
         write_lines(self.folder.pairs, [pair_line(step, judgement) for judgement in everyone])
         write_lines(self.folder.metrics, [line])
 
@@ -65,10 +67,24 @@ class Reporter:
             self.bar.write(f"Warning: {advice}", file=sys.stderr)
             self.since_warning.clear()
 
+    def lacks_evaluation(self, step: int) -> bool:
+        """Whether the log ends at this step, without `eval/` keys. Every process must call this."""
+        last = self.folder.last_metrics() if self.world.is_main else {}
+        return self.world.gather(last.get("step") == step and "eval/win_rate" not in last)[0]
+
+    def add_to_last_step(self, metrics: Line) -> None:
+        if self.world.is_main and metrics:
+            self.folder.add_to_last_metrics(metrics)
+
     def close(self) -> None:
+        """Ends a finished run by printing what it changed."""
         self.bar.close()
         if self.logger is not None:
             self.logger.close()
+        if self.world.is_main:
+            if "eval/win_rate" in (last := self.folder.last_metrics()):
+                print(f"\n{describe_change(self.folder, last)}\n")
+            print(f"The trained model is in {self.folder.final}")
 
 
 def _escaped(value: Any) -> Any:

@@ -1,8 +1,10 @@
 """From judged pairs to new weights."""
 
+from torchtune_judges.training.checks import check_components
 from torchtune_judges.training.learner import Learner, Update
 from torchtune_judges.training.memory import device_capacity, plan_memory
 from torchtune_judges.training.pairs import Pair, PairBatch, Preferences
+from torchtune_judges.training.progress import Progress
 from torchtune_judges.training.sharding import export_model, load_policy, load_reference
 
 __all__ = [
@@ -10,7 +12,9 @@ __all__ = [
     "Pair",
     "PairBatch",
     "Preferences",
+    "Progress",
     "Update",
+    "check_components",
     "device_capacity",
     "export_model",
     "load_policy",

@@ -1,6 +1,7 @@
 """One optimizer step over examples that are spread unevenly over processes and micro-batches."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from torch.distributed.tensor import DTensor
 from torchtune_judges.components import build
 from torchtune_judges.config import Config
 from torchtune_judges.errors import RunError
+from torchtune_judges.processes import World
 from torchtune_judges.training.optimizers import build_optimizer
-from torchtune_judges.world import World
 
 
 class Example(Protocol):
@@ -44,13 +45,16 @@ class Learner:
         self.world = world
         self.max_tokens = max_tokens
         self.optimizer = build_optimizer(cfg.optimizer, policy)
+        self.num_updates = 0
         self.scheduler = None
         if cfg.lr_scheduler is not None:
             self.scheduler = build(
                 cfg.lr_scheduler, "lr_scheduler", self.optimizer, num_training_steps=num_steps
             )
 
-    def update(self, examples: Sequence[E], loss_step: LossStep[E]) -> Update:
+    def update(
+        self, examples: Sequence[E], loss_step: LossStep[E], before_pass: Callable[[], None] = lambda: None
+    ) -> Update:
         """Steps on the mean loss of all processes' examples. With none anywhere, it changes nothing."""
         micro_batches = self._split(examples)
         smallest = min(examples, key=lambda example: example.num_tokens, default=None)
@@ -64,6 +68,7 @@ class Learner:
         spare = next(example for example in spares if example is not None)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.world.device))
         for micro_batch in micro_batches + [[]] * (max(rounds) - len(micro_batches)):
+            before_pass()
             share = len(micro_batch) / total
             metrics = loss_step(micro_batch or [spare])
             # FSDP averages gradients over the processes, where these shares call for their sum.
@@ -74,6 +79,15 @@ class Learner:
         parts = self.world.gather({name: value.item() for name, value in sums.items()})
         means = {name: sum(part[name] for part in parts) for name in sums}
         return Update(total, means | self._step(means["loss"]))
+
+    def advance_schedule(self, count: int) -> None:
+        """A resumed run replays the schedule, which so follows the config as it is now."""
+        self.num_updates += count
+        if self.scheduler is not None:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for _ in range(count):
+                    self.scheduler.step()
 
     def _split(self, examples: Sequence[E]) -> list[list[E]]:
         """Micro-batches within `batch_size` examples and `max_tokens`. A larger example goes alone."""
@@ -104,6 +118,5 @@ class Learner:
             nn.utils.clip_grads_with_norm_(parameters, self.cfg.clip_grad_norm, norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        if self.scheduler is not None:
-            self.scheduler.step()
+        self.advance_schedule(1)
         return metrics

@@ -10,8 +10,8 @@ from torchtune_judges.config import Config
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import Architecture
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
+from torchtune_judges.processes import World
 from torchtune_judges.training.optimizers import state_bytes
-from torchtune_judges.world import World
 
 GIB = 2**30
 USABLE = 0.92  # the rest is for the CUDA context, NCCL's buffers and fragmentation
@@ -44,9 +44,9 @@ class Costs:
         layer = arch.dim * (2 * q_dim + kv_dim + 3 * arch.mlp_dim)
         embeddings = arch.vocab_size * arch.dim * (1 if arch.tied_embeddings else 2)
         parameters = arch.num_layers * layer + embeddings
-        shard = parameters / world.size
+        shard = parameters / world.shards
 
-        if world.size > 1:
+        if world.shards > 1:
             gathered = embeddings + 2 * layer
         else:  # one process keeps its cast weights from the forward pass to the backward pass
             gathered = parameters if world.dtype != torch.float32 else 0
@@ -95,7 +95,7 @@ def plan_memory(
     peak = costs.resident + (cache + training if keep_cache else max(cache, training))
     if cfg.check_memory and peak > USABLE * capacity:
         raise InputError(
-            f"This run needs about {peak / GIB:.1f} GiB per process, of {USABLE * capacity / GIB:.1f} usable: "
+            f"This run needs about {peak / GIB:.1f} GiB a process, of {USABLE * capacity / GIB:.1f} usable: "
             f"{costs.resident / GIB:.1f} for weights and optimizer state, then {training / GIB:.1f} to train "
             f"or {cache / GIB:.1f} for the KV cache. What would help: {', '.join(_remedies(cfg, world))}. "
             "To try all the same, set check_memory=false."
@@ -107,6 +107,7 @@ def _remedies(cfg: Config, world: World) -> list[str]:
     remedies = {
         "more GPUs (--nproc_per_node)": True,
         "enable_activation_checkpointing=true": not cfg.enable_activation_checkpointing,
+        "hybrid_sharding=false": world.replicas > 1,
         "dtype=bf16": world.dtype == torch.float32,
         "optimizer=torchao.optim.AdamW8bit": state_bytes(cfg.optimizer) > 2,
         "micro_batch_tokens=null": cfg.micro_batch_tokens is not None,

@@ -11,7 +11,7 @@ from torchtune_judges.config import Config
 from torchtune_judges.models import Decoder, ModelSource
 from torchtune_judges.models.decoder import Layer
 from torchtune_judges.models.weights import load_weights, to_hf, whole_weights
-from torchtune_judges.world import World
+from torchtune_judges.processes import World
 
 
 def load_policy(source: ModelSource, cfg: Config, world: World) -> Decoder:
@@ -35,10 +35,15 @@ def load_reference(source: ModelSource, cfg: Config, world: World) -> Decoder:
 def _shard_and_load(model: Decoder, source: ModelSource, world: World) -> Decoder:
     # With nothing to shard and nothing to cast, FSDP would only add copies.
     if world.size > 1 or model.embedding.weight.dtype != world.dtype:
-        mesh = init_device_mesh(world.device.type, (world.size,))
+        sizes = (
+            {"replicate": world.replicas, "shard": world.shards}
+            if world.replicas > 1
+            else {"shard": world.size}
+        )
+        mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         precision = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32)
         for layer in model.layers:
-            fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=world.size > 1)
+            fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=world.shards > 1)
         # The policy's backward pass starts with the root's weights; the reference has none to wait for.
         frozen = not model.embedding.weight.requires_grad
         fully_shard(model, mesh=mesh, mp_policy=precision, reshard_after_forward=frozen)

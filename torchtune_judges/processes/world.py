@@ -3,9 +3,12 @@
 import ctypes
 import os
 import platform
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -20,9 +23,16 @@ class World:
     size: int
     device: torch.device
     dtype: torch.dtype  # for compute; the optimizer's weights are always fp32
+    replicas: int = 1  # each holds one whole set of shards
 
     @classmethod
-    def join(cls, device_type: str | None = None, dtype: str | None = None) -> "World":
+    def join(
+        cls,
+        device_type: str | None = None,
+        dtype: str | None = None,
+        timeout_seconds: float = 3600,
+        hybrid_sharding: bool = False,
+    ) -> "World":
         """Starts the process group. Device and dtype default to the best that the machine has."""
         device = _pick_device(device_type)
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -32,14 +42,34 @@ class World:
         # Python objects travel over gloo, which leaves the GPUs' streams alone.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if "RANK" in os.environ:
-            dist.init_process_group(backend)
+            dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds))
         elif not dist.is_initialized():
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        return cls(dist.get_rank(), dist.get_world_size(), device, compute)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        world = cls(rank, size, device, compute)
+        if not hybrid_sharding:
+            return world
+        node_sizes = set(world.gather(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+        if len(node_sizes) > 1:
+            raise InputError(
+                f"hybrid_sharding: all nodes need the same number of processes, not {node_sizes}."
+            )
+        return replace(world, replicas=size // node_sizes.pop())
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def shards(self) -> int:
+        return self.size // self.replicas
+
+    def seed_libraries(self, seed: int, step: int) -> None:
+        """The recipe draws nothing from the global generators, but a judge may, and must repeat."""
+        [number] = np.random.SeedSequence([seed, step, self.rank]).generate_state(1).tolist()
+        random.seed(number)
+        np.random.seed(number)
+        torch.manual_seed(number)
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in the order of their ranks. It is also a barrier."""
@@ -66,7 +96,7 @@ def _pick_device(device_type: str | None) -> torch.device:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands each large freed tensor back to the kernel, and the next one then faults in page by page."""
+    """glibc returns each large freed tensor to the kernel, so the next one faults in page by page."""
     m_trim_threshold, m_mmap_max = -1, -4
     libc = ctypes.CDLL(None)
     libc.mallopt(m_mmap_max, 0)

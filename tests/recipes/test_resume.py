@@ -1,0 +1,205 @@
+import json
+import resource
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
+
+from tests.runs import ENV, ROOT, Run, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.tiny import load_hf, write_model
+from torchtune_judges.cli import main
+from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.processes import Stopped
+
+SCHEDULE = {"_component_": "torchtune.training.get_cosine_schedule_with_warmup", "num_warmup_steps": 2}
+# 10 prompts to train on: with 4 a step, an epoch ends at step 3.
+KEYS = {
+    "rows": [{"prompt": f"Q{i}"} for i in range(12)],
+    "judge": {"_component_": "tests.fakes.Coin"},
+    "lr_scheduler": SCHEDULE,
+    "epochs": 2,
+    "max_steps": None,
+    "eval": {"num_prompts": 2, "every_n_steps": 2},
+    "resume_from_checkpoint": True,
+    "keep_last_n_checkpoints": None,
+    "save_every_n_steps": 1,
+}
+
+
+def saved_steps(run):
+    return sorted(
+        path.name.removeprefix("step_").lstrip("0") for path in (run.output / "checkpoints").iterdir()
+    )
+
+
+def crashed_copy(whole, run, step):
+    """Gives `run` the folder that a kill could leave: logs past the checkpoint, a torn line, half a save."""
+    shutil.copytree(whole.output, run.output, ignore=shutil.ignore_patterns("final"))
+    for path in (run.output / "checkpoints").iterdir():
+        if int(path.name.removeprefix("step_")) > step:
+            path.rename(path.with_name(f".{path.name}.partial"))
+    with (run.output / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    return run
+
+
+@pytest.mark.parametrize("step", [0, 2, 3, 6], ids=["unsaved", "mid-epoch", "epoch's end", "run's end"])
+def test_resumed_equals_never_stopped(new_run, step):
+    whole = new_run("whole", **KEYS).train()
+    resumed = crashed_copy(whole, new_run("resumed", **KEYS), step).train()
+    assert_same_run(resumed, whole)
+    assert saved_steps(resumed) == list("123456")
+
+
+def test_two_processes_resume_exactly_and_trade_checkpoints_with_one(new_run):
+    keys = KEYS | {"judge": {"_component_": "tests.fakes.ByColumn"}}
+    whole = new_run("whole", batch_size=2, **keys).tune(processes=2)
+    for step in (2, 3):
+        assert_same_run(
+            crashed_copy(whole, new_run(f"at{step}", batch_size=2, **keys), step).tune(processes=2), whole
+        )
+
+    two_to_one = crashed_copy(whole, new_run("two_to_one", **keys), 1).train()
+    one_to_two = crashed_copy(two_to_one, new_run("one_to_two", batch_size=2, **keys), 4).tune(processes=2)
+    for run in (two_to_one, one_to_two):
+        assert run.pairs == whole.pairs
+        assert_same_weights(run.weights, whole.weights, atol=1e-4)
+
+
+@pytest.mark.parametrize("processes", [None, 2])
+def test_a_low_bit_optimizer_resumes_exactly(new_run, processes, monkeypatch):
+    monkeypatch.setitem(ENV, "TORCHDYNAMO_DISABLE", "1")
+    keys = KEYS | {"optimizer": {"_component_": "torchao.optim.AdamW8bit", "lr": 1e-3, "block_size": 16}}
+
+    def train(run):
+        with torch.compiler.set_stance("force_eager"):
+            return run.tune(processes=processes) if processes else run.train()
+
+    whole = train(new_run("whole", **keys))
+    assert_same_run(train(crashed_copy(whole, new_run("resumed", **keys), 2)), whole)
+
+
+def test_a_checkpoint_from_before_the_first_pair_resumes_exactly(new_run):
+    rows = [{"prompt": f"Q{i}", "verdict": "tie" if i < 4 else "pair"} for i in range(12)]
+    keys = KEYS | {
+        "rows": rows,
+        "judge": {"_component_": "tests.fakes.ByColumn"},
+        "shuffle": False,
+        "eval": {"num_prompts": 0},
+    }
+    whole = new_run("whole", **keys).train()
+    assert_same_run(crashed_copy(whole, new_run("resumed", **keys), 1).train(), whole)
+
+
+def test_max_steps_may_grow_and_old_checkpoints_go(new_run):
+    whole = new_run("whole", max_steps=5).train()
+    grown = (
+        new_run("grown", max_steps=2)
+        .train()
+        .set("max_steps=5", "resume_from_checkpoint=true", "save_every_n_steps=1")
+    )
+    assert_same_run(grown.train(), whole)
+    assert saved_steps(grown) == ["4", "5"]
+
+
+@pytest.mark.parametrize(("call", "last_step"), [(2, 1), (3, 2)], ids=["in a step", "in an evaluation"])
+def test_sigterm_saves_and_the_run_goes_on_as_if_undisturbed(new_run, monkeypatch, call, last_step):
+    keys = KEYS | {"judge": {"_component_": "tests.fakes.ByColumn"}, "save_every_n_steps": None}
+    run = new_run(
+        **keys | {"judge": {"_component_": "tests.fakes.Scripted", "action": "terminate", "call": call}}
+    )
+    monkeypatch.chdir(run.folder)
+    with pytest.raises(Stopped):
+        run.train()
+    assert saved_steps(run) == [str(last_step)]
+    assert_same_run(new_run(**keys).train(), new_run("whole", **keys).train())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("seed=1", r"seed \(was 0, is 1\)"),
+        ("dataset.system_prompt=Hi", "dataset.system_prompt"),
+        ("dataset.source={other_prompts}", "the dataset's prompts or columns"),
+        ("pretrained={other_model}", "the pretrained model's weights"),
+        ("optimizer._component_=torch.optim.SGD", r"optimizer \(was 'AdamW', is 'SGD'\)"),
+        ("max_steps=1", "max_steps: is 1"),
+    ],
+)
+def test_a_changed_run_is_refused_with_the_difference_and_nothing_is_lost(
+    new_run, tmp_path, override, message
+):
+    run = new_run(**KEYS).train()
+    other_prompts = write_jsonl(tmp_path / "other.jsonl", [*KEYS["rows"][:-1], {"prompt": "New"}])
+    other_model = write_model(tmp_path / "other", initializer_range=0.5)
+    files = {path: path.read_bytes() for path in run.output.rglob("*") if path.is_file()}
+    with pytest.raises(InputError, match=message):
+        run.set(override.format(other_prompts=other_prompts, other_model=other_model)).train()
+    assert files == {path: path.read_bytes() for path in run.output.rglob("*") if path.is_file()}
+
+
+def test_resuming_does_not_clear_a_finished_run_without_checkpoints(new_run):
+    run = new_run(save_at_end=False).train()
+    with pytest.raises(InputError, match="holds another run"):
+        run.set("resume_from_checkpoint=true").train()
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(new_run):
+    keys = KEYS | {"keep_last_n_checkpoints": 1}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    class FillsTheDisk(OnlineDPORecipe):
+        def evaluate(self, step):
+            if step == 3:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+            return super().evaluate(step)
+
+    run = new_run(**keys)
+    try:
+        with pytest.raises(RunError, match=r"step_000003 could not be saved, with .* GiB free"):
+            run.train(FillsTheDisk)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert saved_steps(run) == ["2"]
+    assert_same_run(run.train(), new_run("whole", **keys).train())
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(new_run):
+    run = new_run(resume_from_checkpoint=True).train()
+    folder = run.output / "checkpoints/step_000003"
+    next(folder.glob("*.distcp")).write_bytes(b"")
+    with pytest.raises(InputError, match="step_000003 is damaged"):
+        run.train()
+    (folder / "checkpoint.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(InputError, match="format 99"):
+        run.train()
+
+
+def test_a_non_finite_loss_names_its_step(new_run):
+    class Diverges(OnlineDPORecipe):
+        def loss_step(self, pairs):
+            return {"loss": super().loss_step(pairs)["loss"] / (1 - self.learner.num_updates)}
+
+    with pytest.raises(RunError, match=r"Step 2: The loss \(inf\)"):
+        new_run(**KEYS).train(Diverges)
+
+
+def test_any_checkpoint_exports(new_run, tmp_path):
+    long, short = (new_run(f"to{n}", max_steps=n, save_every_n_steps=1).train() for n in (3, 2))
+    main(["export", str(long.output / "checkpoints/step_000002"), str(tmp_path / "best")])
+    assert_same_weights(load_hf(tmp_path / "best").state_dict(), load_hf(short.output / "final").state_dict())
+
+
+def test_a_run_in_format_1_resumes(tmp_path):
+    """The fixture's checkpoint is of step 2. `expected` is what the release that wrote it went on to do."""
+    folder = shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "run")
+    keys = KEYS | {"judge": {"_component_": "tests.fakes.ByColumn"}}
+    run = Run(folder, folder / "model", **keys).train()
+    assert [line["step"] for line in run.metrics] == [1, 2, 3, 4, 5, 6]
+    expected = read_jsonl(folder / "expected/metrics.jsonl")
+    assert [line["loss"] for line in run.metrics] == pytest.approx(
+        [line["loss"] for line in expected], abs=1e-4
+    )
+    assert_same_weights(run.weights, load_file(folder / "expected/model.safetensors"), atol=1e-4)

@@ -1,0 +1,77 @@
+"""Kills a two-process run with SIGKILL at random moments, resumes it, and compares with an undisturbed run.
+
+python -m tests.soak --kills 20 --seed 0
+"""
+
+import argparse
+import random
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.runs import ENV, Run, assert_same_run
+from tests.tiny import write_model
+
+
+def logged_steps(run):
+    path = run.output / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def saving(run):
+    return set(run.output.glob("checkpoints/.*.partial"))
+
+
+def wait_until(condition, launcher):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert launcher.poll() is None, "the run ended before it could be killed"
+        assert time.monotonic() < deadline, "the run is stuck"
+        time.sleep(0.002)
+
+
+def kill_once(run, rng, during_save):
+    """Kills one worker, or everything, soon after the run gets further than it has been before."""
+    reached = logged_steps(run)
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    launcher = psutil.Popen(run.command(processes=2), cwd=run.folder, env=ENV, **quiet)
+    wait_until(lambda: logged_steps(run) > reached, launcher)
+    workers = launcher.children()
+    if during_save:
+        wait_until(lambda: saving(run), launcher)
+    time.sleep(rng.uniform(0, 0.02 if during_save else 0.4))
+    for process in rng.choice([workers[:1], workers[1:], [*workers, launcher]]):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    launcher.wait(30)
+    return bool(saving(run))
+
+
+def soak(folder, kills, seed):
+    """Returns how many kills left half a checkpoint behind."""
+    rng, model = random.Random(seed), write_model(folder / "model")
+    keys = {
+        "max_steps": 6 * kills + 10,
+        "epochs": 100,
+        "save_every_n_steps": 2,
+        "resume_from_checkpoint": True,
+        "eval": {"num_prompts": 3, "every_n_steps": 3},
+    }
+    disturbed = Run(folder / "disturbed", model, **keys)
+    torn = sum(kill_once(disturbed, rng, during_save=index % 2 == 0) for index in range(kills))
+    assert_same_run(disturbed.tune(processes=2), Run(folder / "undisturbed", model, **keys).tune(processes=2))
+    return torn
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        torn = soak(Path(name), args.kills, args.seed)
+    print(f"After {args.kills} kills, {torn} of them during a save, it equals an undisturbed run.")
