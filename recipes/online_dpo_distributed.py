@@ -138,6 +138,11 @@ class OnlineDPORecipe:
         if cfg.prefer_finished:
             self.judge = PreferFinished(self.judge)
         self.eval_judges = {"": self.judge}
+        if cfg.eval.judge is not None:
+            self.eval_judges = {
+                "": build_judge(cfg.eval.judge, "eval.judge", world.rank),
+                "training_judge/": self.judge,
+            }
 
         self.source = open_model(cfg)
         arch, tokenizer = self.source.arch, self.source.tokenizer

@@ -3,8 +3,9 @@ import functools
 import pytest
 import torch
 
+from tests.fake_server import FakeServer
 from tests.runs import Run
-from tests.tiny import write_model
+from tests.tiny import write_classifier, write_model
 from torchtune_judges.models import open_pretrained
 
 torch.set_num_threads(1)
@@ -29,6 +30,17 @@ def model(model_of):
 @pytest.fixture(scope="session")
 def source(model):
     return open_pretrained(str(model))
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    return write_classifier(tmp_path_factory.mktemp("classifier"))
+
+
+@pytest.fixture
+def server():
+    with FakeServer() as server:
+        yield server
 
 
 @pytest.fixture

@@ -78,3 +78,9 @@ class Coin:
 
     def compare(self, rollouts):
         return [Verdict("pair", random.randrange(2)) for _ in rollouts]
+
+
+class AlwaysFirst:
+    def judge(self, prompt, candidates):
+        print("noise on stdout")
+        return 0

@@ -22,8 +22,14 @@ def test_ls_lists_and_cp_copies_without_overwriting(tmp_path, capsys):
         main(["cp", "smollm2_length", str(tmp_path)])
 
 
+def with_tiny_judges(block, model, classifier, url):
+    text = OmegaConf.to_yaml(block).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model))
+    text = text.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", str(classifier))
+    return OmegaConf.create(text.replace("http://127.0.0.1:8080/v1", url))
+
+
 @pytest.mark.parametrize("name", CONFIGS)
-def test_each_shipped_config_takes_a_step_with_a_tiny_model(name, model_of, tmp_path):
+def test_each_shipped_config_takes_a_step_with_a_tiny_model(name, model_of, classifier, server, tmp_path):
     shipped = OmegaConf.load(ROOT / "configs" / f"{name}.yaml")
     family = next((f for f in ("qwen2", "qwen3", "llama3") if name.startswith(f)), "llama")
     run = Run(
@@ -31,6 +37,7 @@ def test_each_shipped_config_takes_a_step_with_a_tiny_model(name, model_of, tmp_
     )
     if not shipped.dataset.source.startswith("bundled:"):
         shipped.dataset.source = run.config.dataset.source
+    shipped.judge = with_tiny_judges(shipped.judge, model_of("llama"), classifier, server.url)
     shipped.update({key: run.config[key] for key in ("output_dir", "pretrained", "device")})
     run.config = shipped
     run.set("max_steps=1", "batch_size=2", "gradient_accumulation_steps=1", "eval.num_prompts=2")

@@ -3,7 +3,12 @@
 import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.models import Decoder
@@ -69,6 +74,23 @@ def write_model(folder, family="llama", chat_template=CHATML, **overrides):
         parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     write_tokenizer(folder, chat_template)
+    return folder
+
+
+def write_classifier(folder, family="bert"):
+    """An encoder with two labels and no chat template, or a decoder with one output and no pad id."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    keys = (
+        {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
+        if family == "bert"
+        else {"num_labels": 1, "pad_token_id": None}
+    )
+    config = AutoConfig.for_model(
+        family, vocab_size=VOCAB, max_position_embeddings=128, initializer_range=0.5, **sizes, **keys
+    )
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    write_tokenizer(folder, None if family == "bert" else CHATML)
     return folder
 
 

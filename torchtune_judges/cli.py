@@ -48,6 +48,18 @@ def export_checkpoint(args: argparse.Namespace) -> None:
     print(f"The model is in {args.destination}")
 
 
+def report(args: argparse.Namespace) -> None:
+    from torchtune_judges.reporting.report import write_report
+
+    print(f"The report is {write_report(args.runs, args.output)}")
+
+
+def audit(args: argparse.Namespace) -> None:
+    from torchtune_judges.audit.command import run_audit  # loads torch
+
+    run_audit(args.config, args.pairs, args.overrides, args.json)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="torchtune-judges", description="Online DPO for torchtune.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -65,7 +77,25 @@ def main(argv: list[str] | None = None) -> None:
     export.add_argument("destination", type=Path)
     export.set_defaults(run=export_checkpoint)
 
-    args = parser.parse_args(argv)
+    page = commands.add_parser("report", help="write a run's report.html, or compare several runs")
+    page.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
+    page.add_argument(
+        "--output", type=Path, help="the file to write; by default it is in the first run's folder"
+    )
+    page.set_defaults(run=report)
+
+    test = commands.add_parser("audit", help="test a config's judge on labelled pairs")
+    test.add_argument("--config", required=True, help="a YAML file with a judge block")
+    test.add_argument("--json", action="store_true", help="print only JSON, with rates from 0 to 1")
+    test.add_argument("pairs", metavar="PAIRS_FILE")
+    test.add_argument("overrides", nargs="*", metavar="key=value")
+    test.set_defaults(run=audit)
+
+    # argparse cannot place overrides that follow a flag, as in `audit PAIRS --config C key=value`.
+    args, rest = parser.parse_known_args(argv)
+    if rest and (args.run is not audit or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.overrides = getattr(args, "overrides", []) + rest
     try:
         args.run(args)
     except (InputError, RunError, OSError) as error:

@@ -23,6 +23,8 @@ def locate(path: Any, key: str) -> Callable[..., Any]:
         sys.path.append(os.getcwd())
     try:
         target = pkgutil.resolve_name(path)
+    except InputError:
+        raise
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f'{key}: cannot load "{path}": {error}. Name an installed module or a file in the working folder.'

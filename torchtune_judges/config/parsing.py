@@ -36,14 +36,15 @@ def setting(default: Any, **bounds: float) -> Any:
     return dataclasses.field(default=default, metadata=bounds)
 
 
-def parse_config(raw: DictConfig, schema: type[T]) -> T:
-    """The config as an instance of the dataclass `schema`."""
+def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) -> T:
+    """The config as an instance of the dataclass `schema`. `ignore_others` passes other top-level keys."""
     try:
         values: Any = OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     # A top-level key that others refer to as ${key} is a variable, not a misspelling.
     variables = set(re.findall(r"\$\{(\w+)", str(OmegaConf.to_container(raw))))
+    variables |= values.keys() if ignore_others else set()
     variables -= typing.get_type_hints(schema).keys()
     return _parse_section({key: value for key, value in values.items() if key not in variables}, schema, "")
 

@@ -25,6 +25,7 @@ class SamplingConfig:
 class EvalConfig:
     num_prompts: int = setting(32, at_least=0)
     every_n_steps: int | None = setting(None, at_least=1)
+    judge: Block | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,11 +15,14 @@ def fold(name: str) -> str:
 class ColumnMapper:
     """Renames a row's columns to the names in `needs`, which maps each to whoever needs it."""
 
-    def __init__(self, needs: Mapping[str, str], column_map: Mapping[str, str]) -> None:
+    def __init__(
+        self, needs: Mapping[str, str], column_map: Mapping[str, str], section: str = "dataset"
+    ) -> None:
         # A template that does not use {prompt} needs no prompt column.
-        self.needs = {name: "dataset.column_map" for name in column_map if name != "prompt"} | dict(needs)
+        self.needs = {name: f"{section}.column_map" for name in column_map if name != "prompt"} | dict(needs)
         self.stored_names = {name: column_map.get(name, name) for name in self.needs}
         self._mapped = {name for name, stored in column_map.items() if name != stored}
+        self._section = section
         self._header: tuple[str, ...] | None = None
         self._sources: dict[str, str] = {}
 
@@ -36,7 +39,7 @@ class ColumnMapper:
                 key = "prompt_column" if name == "prompt" else f"column_map.{name}"
                 raise InputError(
                     f'no column "{stored}", which {self.needs[name]} needs. Columns: {", ".join(header)}. '
-                    f"Set dataset.{key}."
+                    f"Set {self._section}.{key}."
                 )
             if len(matches) > 1:
                 raise InputError(f'the columns {matches} could each be "{stored}". Rename all but one.')

@@ -1,34 +1,17 @@
 """Turns a row into a prompt: text, or messages that end with the user's turn."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message
+from torchtune_judges.templates import fill_template
 
 ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
     **{"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"},
     **{"developer": "system", "ipython": "tool"},
 }
-# {name} is a column and {{name}} is text. Other braces, as in \boxed{}, are text too.
-PLACEHOLDER = re.compile(r"\{\{([^{}]*)\}\}|\{([^\W\d][\w -]*)\}")
-
-
-def template_columns(template: str) -> list[str]:
-    return [name for _, name in PLACEHOLDER.findall(template) if name]
-
-
-def fill_template(template: str, values: Mapping[str, Any]) -> str:
-    """Fills in each placeholder once, so braces inside a value stay text."""
-
-    def replace(match: re.Match[str]) -> str:
-        if match[2] is None:
-            return "{" + match[1] + "}"
-        return "" if values[match[2]] is None else str(values[match[2]])
-
-    return PLACEHOLDER.sub(replace, template)
 
 
 def is_blank(value: Any) -> bool:

@@ -15,12 +15,12 @@ from torchtune_judges.data.conversation import (
     is_blank,
     read_messages,
     read_prompt,
-    template_columns,
 )
 from torchtune_judges.data.readers import MAX_ROW_CHARACTERS, too_long
 from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message, Prompt
+from torchtune_judges.templates import template_columns
 
 if TYPE_CHECKING:
     from torchtune_judges.models import ChatTokenizer

@@ -2,8 +2,10 @@
 
 from torchtune_judges.judges.adapter import as_batch_judge, build_judge, judge_rollouts, required_columns
 from torchtune_judges.judges.base import BaseJudge
+from torchtune_judges.judges.combined import PriorityPairwiseJudge, VotePairwiseJudge
 from torchtune_judges.judges.finished import PreferFinished
 from torchtune_judges.judges.length import LengthPairwiseJudge
+from torchtune_judges.judges.llm import LLMPairwiseJudge
 from torchtune_judges.judges.overlap import judge_stream
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, PairwiseJudge, Verdict
 from torchtune_judges.judges.reward import RewardPairwiseJudge
@@ -13,11 +15,14 @@ __all__ = [
     "BaseJudge",
     "BatchJudge",
     "Judgement",
+    "LLMPairwiseJudge",
     "LengthPairwiseJudge",
     "PairwiseJudge",
     "PreferFinished",
+    "PriorityPairwiseJudge",
     "RewardPairwiseJudge",
     "Verdict",
+    "VotePairwiseJudge",
     "as_batch_judge",
     "build_judge",
     "judge_all",

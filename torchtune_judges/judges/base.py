@@ -4,9 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from tqdm import tqdm
+
 from torchtune_judges.judges.protocol import Verdict
-from torchtune_judges.judges.threads import check_candidates, judge_all
+from torchtune_judges.judges.threads import check_batch, check_candidates, judge_all, no_grad
 from torchtune_judges.records import Rollout
+
+BATCH = 64
 
 
 class BaseJudge(ABC):
@@ -28,8 +32,18 @@ class BaseJudge(ABC):
     def judge_all(
         self, prompts: Sequence[str], completions: Sequence[Sequence[str]], pbar: bool = True
     ) -> list[int]:
-        """`judge` for each prompt, in threads."""
-        return judge_all(self.judge, prompts, completions, pbar and self.rank == 0)
+        """What `judge` would answer for each prompt, worked out in batches."""
+        pbar = pbar and self.rank == 0 and len(prompts) > 0
+        if type(self).judge is not BaseJudge.judge:
+            return judge_all(self.judge, prompts, completions, pbar)
+        check_batch(prompts, completions)
+        rollouts = [Rollout.from_texts(*texts, {}) for texts in zip(prompts, completions, strict=True)]
+        choices: list[int] = []
+        with tqdm(desc="Judging", total=len(rollouts), disable=not pbar) as bar, no_grad():
+            for start in range(0, len(rollouts), BATCH):
+                choices += [verdict.winner or 0 for verdict in self.compare(rollouts[start : start + BATCH])]
+                bar.update(len(choices) - start)
+        return choices
 
     def run(
         self,

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from torchtune_judges.errors import InputError
+from torchtune_judges.models.helpers import open_helper
 from torchtune_judges.records import Message
 
 # A Unicode noncharacter: it is reserved for a program's own use, so texts do not hold it.
@@ -38,11 +39,11 @@ class ChatTokenizer(Protocol):
 class HuggingFaceTokenizer:
     """A folder's own tokenizer and chat template. With no template, a prompt is plain text."""
 
-    def __init__(self, folder: Path) -> None:
-        if not has_tokenizer(folder):
-            raise InputError("The folder has no tokenizer. Save one there with save_pretrained().")
-        self.inner = AutoTokenizer.from_pretrained(folder)
-        self.stop_ids = frozenset({self.inner.eos_token_id, *configured_stop_ids(folder)} - {None})
+    def __init__(self, name: Path | str) -> None:
+        if Path(name).is_dir() and not has_tokenizer(Path(name)):
+            raise InputError(f"{name} has no tokenizer. Save one there with save_pretrained().")
+        self.inner = open_helper(AutoTokenizer.from_pretrained, str(name))
+        self.stop_ids = frozenset({self.inner.eos_token_id, *configured_stop_ids(Path(name))} - {None})
         self.pad_id = self.inner.pad_token_id or 0
         special = {i: token.content for i, token in self.inner.added_tokens_decoder.items() if token.special}
         self._special_ids = set(special)
@@ -61,15 +62,15 @@ class HuggingFaceTokenizer:
         guarded = [m | {"content": self._special_start.sub(rf"\g<0>{BREAK}", m["content"])} for m in messages]
         try:
             text = self.inner.apply_chat_template(
-                guarded, tokenize=False, add_generation_prompt=True, **options
+                guarded, tokenize=False, **{"add_generation_prompt": True, **options}
             )
         except TemplateError as error:
             raise InputError(f"the model's chat template refuses this conversation: {error}") from None
-        ids = self._encode_guarded(text) if BREAK in text else self._encode(text)
+        ids = self._encode_guarded(text) if BREAK in text else self.encode(text)
         return ids, text.replace(BREAK, "")
 
-    def _encode(self, text: str, **options: bool) -> list[int]:
-        return self.inner.encode(text, add_special_tokens=False, **options)
+    def encode(self, text: str, **options: bool) -> list[int]:
+        return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
 
     def _encode_guarded(self, text: str) -> list[int]:
         """Keeps the template's special tokens, and encodes each guarded stretch between them as text."""
@@ -83,13 +84,13 @@ class HuggingFaceTokenizer:
                 stretch.append(token)
                 continue
             if BREAK in text[start:left]:
-                stretch = self._encode(text[start:left].replace(BREAK, ""), split_special_tokens=True)
+                stretch = self.encode(text[start:left].replace(BREAK, ""), split_special_tokens=True)
             ids += stretch if token is None else [*stretch, token]
             stretch, start = [], right
         return ids
 
     def token_id(self, token: str) -> int | None:
-        ids = self._encode(token)
+        ids = self.encode(token)
         return ids[0] if len(ids) == 1 else None
 
     def decode(self, token_ids: Sequence[int]) -> str:

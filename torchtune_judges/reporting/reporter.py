@@ -16,6 +16,7 @@ from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
 from torchtune_judges.reporting import ties
 from torchtune_judges.reporting.pair_log import judging_metrics, pair_line
+from torchtune_judges.reporting.report import write_report
 from torchtune_judges.reporting.run_folder import Line, RunFolder, write_lines
 from torchtune_judges.reporting.summary import describe_change
 
@@ -85,6 +86,7 @@ class Reporter:
             if "eval/win_rate" in (last := self.folder.last_metrics()):
                 print(f"\n{describe_change(self.folder, last)}\n")
             print(f"The trained model is in {self.folder.final}")
+            print(f"The report is {write_report([self.folder.path])}")
 
 
 def _escaped(value: Any) -> Any:

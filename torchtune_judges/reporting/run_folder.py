@@ -6,6 +6,7 @@ import json
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ class RunFolder:
         self.eval = self.path / "eval"
         self.checkpoints = self.path / "checkpoints"
         self.identity = self.path / "identity.json"
+        self.report = self.path / "report.html"
         self.final = self.path / "final"
 
     def samples(self, step: int) -> Path:
@@ -60,6 +62,7 @@ class RunFolder:
         if step == 0:
             discard(self.checkpoints)
             discard(self.final)
+            self.report.unlink(missing_ok=True)
         for log in (self.metrics, self.pairs):
             if step == 0:
                 log.unlink(missing_ok=True)
@@ -70,7 +73,7 @@ class RunFolder:
                 path.unlink()
 
     def last_metrics(self) -> Line:
-        lines = deque(read_lines(self.metrics) if self.metrics.exists() else [], maxlen=1)
+        lines = deque(read_lines(self.metrics), maxlen=1)
         return lines[0] if lines else {}
 
     def add_to_last_metrics(self, values: Line) -> None:
@@ -102,10 +105,14 @@ def write_lines(path: Path, lines: Iterable[Line], mode: str = "a") -> None:
         raise RunError(f"{path} could not be written: {error}") from error
 
 
-def read_lines(path: Path) -> Iterator[Line]:
-    """The whole lines of a log. A live or killed run may have written only part of its last one."""
-    with path.open("rb") as file:
-        yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+def read_lines(path: Path, every: int = 1) -> Iterator[Line]:
+    """The whole lines of a log. A live or killed run may have written none yet, or only part of the last."""
+    if path.exists():
+        with path.open("rb") as file:
+            try:
+                yield from (json.loads(line) for line in islice(file, 0, None, every) if line.endswith(b"\n"))
+            except ValueError as error:
+                raise InputError(f"{path} is damaged: one of its lines is not JSON ({error}).") from None
 
 
 def _finite(value: Any) -> Any:

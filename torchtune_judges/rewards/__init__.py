@@ -4,6 +4,8 @@ Each is called with keywords, once per batch, and returns a float per completion
 score one.
 """
 
+from collections.abc import Callable
+
 from torchtune_judges.rewards.accuracy import (
     accuracy_reward,
     get_cosine_scaled_reward,
@@ -19,9 +21,27 @@ from torchtune_judges.rewards.shaping import (
 __all__ = [
     "accuracy_reward",
     "get_cosine_scaled_reward",
+    "get_model_reward",
     "get_repetition_penalty_reward",
     "get_soft_overlong_punishment",
     "reasoning_accuracy_reward",
     "think_format_reward",
     "thread_safe",
 ]
+
+
+def get_model_reward(
+    model: str,
+    label: int | str | None = None,
+    include_prompt: bool = True,
+    max_tokens: int | None = None,
+    batch_size: int = 16,
+    device: str | None = None,
+) -> Callable[..., list[float | None]]:
+    """The score of a Hugging Face sequence classifier: its one output, or the log-odds of `label`.
+
+    An input over `max_tokens` loses the start of its prompt. A completion that is too long alone gives None.
+    """
+    from torchtune_judges.rewards.model import ModelReward  # loads torch
+
+    return ModelReward(model, label, include_prompt, max_tokens, batch_size, device)

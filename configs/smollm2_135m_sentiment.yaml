@@ -1,0 +1,54 @@
+# SmolLM2-135M learns to sound positive, from a reward model. Runs on two CPU cores.
+#
+#   tune run torchtune_judges/recipes/online_dpo_distributed --config smollm2_135m_sentiment.yaml
+
+output_dir: runs/smollm2_135m_sentiment
+pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+
+dataset:
+  _component_: torchtune_judges.data.prompt_dataset
+  source: bundled:questions
+  prompt_column: prompt
+  # Without this request nearly every sample reaches the token cap.
+  template: "{prompt} Answer in one sentence."
+  system_prompt: Be helpful.
+  max_prompt_tokens: 512
+
+judge:
+  _component_: torchtune_judges.judges.RewardPairwiseJudge
+  rewards:
+    positive:
+      fn:
+        _component_: torchtune_judges.rewards.get_model_reward
+        model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+        label: POSITIVE
+        include_prompt: false
+
+sampling:
+  num_samples: 2
+  max_new_tokens: 48
+  temperature: 1.0
+  top_k: null
+  top_p: 1.0
+  min_p: 0.0
+
+loss:
+  _component_: torchtune.rlhf.loss.DPOLoss
+  beta: 0.1
+
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 1e-5
+
+batch_size: 8
+gradient_accumulation_steps: 1
+epochs: 2
+max_steps: 30
+seed: 0
+
+save_every_n_steps: null
+resume_from_checkpoint: false
+
+eval:
+  every_n_steps: 15
+  num_prompts: 48

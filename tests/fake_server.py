@@ -1,0 +1,51 @@
+"""A chat server on loopback, whose answers a test scripts."""
+
+import json
+import math
+import re
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def chat(text, **top):
+    logprobs = {"content": [{"top_logprobs": [{"token": t, "logprob": math.log(p)} for t, p in top.items()]}]}
+    return 200, json.dumps(
+        {"choices": [{"message": {"content": text}, "logprobs": logprobs if top else None}]}
+    )
+
+
+def prefer_shorter(question):
+    _, first, second = (text for _, text in re.findall(r"^(```+)\n(.*?)\n\1$", question, re.S | re.M))
+    return chat("A", A=0.9, B=0.1) if len(first) <= len(second) else chat("B", A=0.1, B=0.9)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request | {"key": self.headers["Authorization"]})
+        status, body = self.server.answer(request["messages"][-1]["content"])
+        with suppress(ConnectionError):  # the client may have timed out
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("retry-after-ms", "1")
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+class FakeServer(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.requests = []
+        self.answer = prefer_shorter
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *args):
+        self.shutdown()
+        self.server_close()

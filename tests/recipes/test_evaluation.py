@@ -1,0 +1,48 @@
+from statistics import fmean
+
+from omegaconf import OmegaConf
+from torchtune_judges.recipes import evaluate
+
+from tests.recipes.test_training import learning_run
+from tests.runs import read_jsonl
+from torchtune_judges.config import parse_config
+from torchtune_judges.processes import World
+
+LONGER = {"_component_": "torchtune_judges.LengthPairwiseJudge", "objective": "longer", "unit": "tokens"}
+ROWS = [{"prompt": f"Question {i}"} for i in range(120)]
+
+
+def last_evaluation(run):
+    [path] = run.output.glob("evaluations/*/metrics.jsonl")
+    return read_jsonl(path)[-1]
+
+
+def test_the_win_rate_by_two_judges_in_training_and_from_the_recipe(new_run):
+    run = learning_run(new_run, rows=ROWS, eval={"num_prompts": 40, "judge": LONGER}).train()
+    last = run.metrics[-1]
+    before, after = (
+        [line["tokens"] for line in read_jsonl(run.output / f"eval/step_{n:06d}.jsonl")] for n in (0, 30)
+    )
+    shorter = fmean(0.5 if new == old else new < old for old, new in zip(before, after, strict=True))
+    assert (
+        last["eval/training_judge/win_rate"] == shorter > 0.7
+        and abs(last["eval/win_rate"] - (1 - shorter)) < 1e-9
+    )
+    assert "The training judge may be gamed" in (run.output / "report.html").read_text()
+
+    run.tune(recipe="torchtune_judges/recipes/evaluate", processes=2)
+    result = last_evaluation(run)
+    assert result["eval/win_rate_high"] < 0.5 and "95% interval" in run.result.stdout
+    assert result["eval/start/completion_tokens"] == last["eval/start/completion_tokens"]
+
+
+def test_a_model_against_itself_is_near_half(new_run, model):
+    run = new_run(rows=ROWS, eval={"num_prompts": 120, "model": str(model)})
+    evaluate.main(parse_config(OmegaConf.create(run.config), evaluate.EvaluateConfig), World.join("cpu"))
+    result = last_evaluation(run)
+    assert 0.3 < result["eval/win_rate_low"] < 0.5 < result["eval/win_rate_high"] < 0.7
+
+
+def test_a_liking_for_one_position_wins_nothing(new_run):
+    run = new_run(eval={"num_prompts": 9, "judge": {"_component_": "tests.fakes.AlwaysFirst"}}).train()
+    assert run.metrics[-1]["eval/win_rate"] == 0.5

@@ -1,0 +1,85 @@
+import shutil
+
+import pytest
+
+from torchtune_judges.cli import main
+from torchtune_judges.reporting.report.symptoms import find_symptoms
+
+HOSTILE = "</div></script><img src=x onerror=\"document.title='hacked'\">{{ 7 * 7 }}"
+HEALTHY = {
+    "num_prompts": 8,
+    "completion_tokens": 40,
+    "tie_rate": 0.3,
+    "abstain_rate": 0,
+    "identical_rate": 0.1,
+    "truncated_rate": 0,
+}
+
+
+def win_rates(training, evaluation):
+    rates = {"eval/training_judge/win_rate": training, "eval/win_rate": evaluation}
+    return rates | {f"{key}_low": rate - 0.1 for key, rate in rates.items()}
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({"completion_tokens": 20} | win_rates(0.9, 0.7), None),
+        ({"completion_tokens": 3}, "Length is collapsing"),
+        ({"identical_rate": 0.8}, "Samples have become identical"),
+        ({"tie_rate": 0.95}, "95% of prompts tied"),
+        (win_rates(0.9, 0.5), "may be gamed"),
+    ],
+)
+def test_each_symptom_gets_its_own_warning(change, warning):
+    found = find_symptoms([HEALTHY | {"step": step} | (change if step > 5 else {}) for step in range(1, 11)])
+    assert [warning in text for text in found] == ([True] if warning else [])
+
+
+def test_a_crashed_run_and_one_without_steps_can_be_compared(new_run, tmp_path):
+    crashed, fresh = new_run("a").train(), new_run("b")
+    fresh.recipe()
+    shutil.rmtree(crashed.output / "final")
+    with (crashed.output / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')
+    main(["report", str(crashed.output), str(fresh.output)])
+    page = (crashed.output / "comparison.html").read_text()
+    assert "3 (not finished)" in page and "0 (not finished)" in page
+    with pytest.raises(SystemExit, match="no run's folder"):
+        main(["report", str(tmp_path)])
+
+
+@pytest.fixture
+def hostile_run(new_run):
+    rows = [{"prompt": f"{HOSTILE} number{i}."} for i in range(20)]
+    return new_run(rows=rows, eval={"num_prompts": 2}).train()
+
+
+def test_text_is_escaped(hostile_run):
+    page = (hostile_run.output / "report.html").read_text()
+    assert "<img src=x" not in page and "&lt;img src=x" in page
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_works_offline_in_a_browser(hostile_run):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, requests, errors = browser.new_page(offline=True), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", errors.append)
+        page.goto((hostile_run.output / "report.html").as_uri())
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
+        assert page.title() != "hacked" and HOSTILE in page.inner_text(".examples")
+        assert (
+            page.eval_on_selector_all("figure img", "all => all.map(i => i.naturalWidth > 0)") == [True] * 6
+        )
+
+        rows, pairs = page.locator("tr[data-outcome]:visible"), hostile_run.pairs
+        assert rows.count() == len(pairs)
+        page.select_option("select", "pair")
+        assert rows.count() == sum(pair["outcome"] == "pair" for pair in pairs)
+        page.select_option("select", "")
+        page.fill("[type=search]", pairs[5]["prompt"].split()[-1].upper())
+        assert rows.count() == 1 and not errors

@@ -1,0 +1,115 @@
+"""Reads labelled pairs, as rollouts whose first completion is the better one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchtune_judges.data.columns import ColumnMapper, fold
+from torchtune_judges.data.conversation import is_blank, read_messages, read_prompt
+from torchtune_judges.data.sources import read_rows
+from torchtune_judges.errors import InputError
+from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
+from torchtune_judges.records import Completion, Message, Prompt, Rollout
+
+# The names that are tried where the config gives none.
+USUAL_NAMES = {
+    "prompt": ["prompt", "instruction", "question", "input"],
+    "first": ["chosen", "output_1", "response_1", "response_a"],
+    "second": ["rejected", "output_2", "response_2", "response_b"],
+    "label": ["label", "winner", "preference"],
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditConfig:
+    prompt_column: str | None = None
+    first_column: str | None = None
+    second_column: str | None = None
+    label_column: str | None = None
+    labels: list[int | str] = field(default_factory=list)  # what "first" and "second" are called
+    column_map: dict[str, str] = field(default_factory=dict)
+    tokenizer: str | None = None
+
+
+def read_pairs(
+    source: str, cfg: AuditConfig, required_columns: Mapping[str, str]
+) -> tuple[list[Rollout], int]:
+    """The pairs, and the number of rows that prefer neither text."""
+    given = {role: getattr(cfg, f"{role}_column") for role in USUAL_NAMES}
+    wanted = [
+        name for role, names in USUAL_NAMES.items() for name in ([given[role]] if given[role] else names)
+    ]
+    mapper = ColumnMapper(required_columns, cfg.column_map, section="audit")
+    tokenizer = HuggingFaceTokenizer(cfg.tokenizer) if cfg.tokenizer else None
+    pairs: list[Rollout] = []
+    skipped = 0
+    for origin, row in read_rows(source, wanted, "train", {}):
+        try:
+            if not isinstance(row, dict):
+                raise InputError("expected an object with columns.")
+            names = {role: _find(row, role, given[role]) for role in USUAL_NAMES}
+            better = _better_side(row, names, cfg)
+            if better is None:
+                skipped += 1
+                continue
+            chat, texts = _conversation(row, names)
+            columns = {name: value for name, value in mapper(row).items() if name not in names.values()}
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from None
+        content = chat if len(chat) > 1 else chat[0]["content"]
+        completions = [Completion(text, tokenizer.encode(text) if tokenizer else ()) for text in texts]
+        prompt = Prompt(content, chat, columns, row=len(pairs), origin=origin)
+        pairs.append(Rollout(prompt, (completions[better], completions[1 - better])))
+    if not pairs:
+        raise InputError(f"{source} holds no labelled pair.")
+    return pairs, skipped
+
+
+def _find(row: Mapping[str, Any], role: str, given: str | None) -> str | None:
+    stored = {fold(name): name for name in row}
+    found = next(
+        (stored[fold(name)] for name in ([given] if given else USUAL_NAMES[role]) if fold(name) in stored),
+        None,
+    )
+    if found is None and (given or role in ("first", "second")):
+        raise _no_column(row, role, given)
+    return found
+
+
+def _no_column(row: Mapping[str, Any], role: str, given: str | None = None) -> InputError:
+    return InputError(
+        f'no column "{given or USUAL_NAMES[role][0]}". Columns: {", ".join(row)}. Set audit.{role}_column.'
+    )
+
+
+def _better_side(row: Mapping[str, Any], names: Mapping[str, Any], cfg: AuditConfig) -> int | None:
+    if cfg.label_column is None and fold(names["first"]) == "chosen":
+        return None if row.get("outcome") in ("tie", "abstain") else 0  # a run's own pair log has these
+    if names["label"] is None:
+        raise _no_column(row, "label")
+    label = str(row[names["label"]]).strip().lower().removesuffix(".0")
+    if is_blank(row[names["label"]]) or label.startswith("tie"):
+        return None
+    for first, second in (
+        [[str(name).lower() for name in cfg.labels]] if cfg.labels else [["1", "2"], ["a", "b"]]
+    ):
+        if label in (first, second):
+            return int(label == second)
+    # Data sets disagree on whether 1 is the second of two, or "yes, the first".
+    raise InputError(
+        f"the label \"{label}\" is unclear. Name the first's and the second's, as in audit.labels=[0,1]."
+    )
+
+
+def _conversation(row: Mapping[str, Any], names: Mapping[str, Any]) -> tuple[list[Message], list[str]]:
+    """The prompt's messages and the two texts. A text may be a chat that holds the prompt too."""
+    sides = [row[names["first"]], row[names["second"]]]
+    chats = [read_messages(side) if isinstance(side, list) and side else None for side in sides]
+    texts = [
+        chat[-1]["content"] if chat else "" if side is None else str(side)
+        for chat, side in zip(chats, sides, strict=True)
+    ]
+    prompt = read_prompt(chats[0] or "") or read_prompt(row[names["prompt"]] if names["prompt"] else "")
+    if not prompt:
+        raise InputError("the prompt is empty.") if names["prompt"] else _no_column(row, "prompt")
+    return ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt), texts

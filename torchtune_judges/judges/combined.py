@@ -1,0 +1,102 @@
+"""Judges that are made of other judges."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torchtune_judges.errors import InputError, suggest
+from torchtune_judges.judges.adapter import (
+    as_batch_judge,
+    build_judge,
+    is_thread_safe,
+    judge_rollouts,
+    required_columns,
+)
+from torchtune_judges.judges.base import BaseJudge
+from torchtune_judges.judges.protocol import Verdict
+from torchtune_judges.records import Rollout
+from torchtune_judges.rewards.arguments import check_number
+
+
+class _Combined(BaseJudge):
+    def __init__(self, judges: Mapping[str, Any], rank: int = 0) -> None:
+        super().__init__(rank)
+        if not isinstance(judges, Mapping) or not judges:
+            raise InputError(f"judges must map at least one name to a judge's block, got {judges!r}.")
+        self.judges = {
+            name: build_judge(spec, f"judges.{name}", rank)
+            if isinstance(spec, Mapping)
+            else as_batch_judge(spec)
+            for name, spec in judges.items()
+        }
+        self.required_columns = required_columns(*self.judges.values())
+        self.thread_safe = all(map(is_thread_safe, self.judges.values()))
+
+
+def _with_details(verdict: Verdict, parts: Mapping[str, Verdict], size: int) -> Verdict:
+    """Keeps each judge's rewards and columns under its name, and which completion it chose."""
+    rewards = {
+        f"{name}/{key}": values for name, part in parts.items() for key, values in part.rewards.items()
+    }
+    extra = {f"{name}/{key}": values for name, part in parts.items() for key, values in part.extra.items()}
+    extra |= {
+        f"{name}/chose": [index == part.winner for index in range(size)] for name, part in parts.items()
+    }
+    return replace(verdict, rewards=rewards, extra=extra)
+
+
+class VotePairwiseJudge(_Combined):
+    """Each judge gives its weight, 1 by default, to the completion that it chooses. Equal sums tie."""
+
+    def __init__(
+        self, judges: Mapping[str, Any], weights: Mapping[str, float] | None = None, rank: int = 0
+    ) -> None:
+        super().__init__(judges, rank)
+        self.weights = dict.fromkeys(self.judges, 1.0) | dict(weights or {})
+        for name, weight in self.weights.items():
+            if name not in self.judges:
+                raise InputError(f"weights.{name}: no such judge. {suggest(name, self.judges, 'Judges')}")
+            check_number(f"weights.{name}", weight)
+            if weight < 0:
+                raise InputError(f"weights.{name} must be at least 0, got {weight}.")
+
+    def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
+        votes = {name: judge_rollouts(judge, rollouts) for name, judge in self.judges.items()}
+        return [
+            self._count(
+                {name: judgements[index].verdict for name, judgements in votes.items()},
+                len(rollout.completions),
+            )
+            for index, rollout in enumerate(rollouts)
+        ]
+
+    def _count(self, parts: Mapping[str, Verdict], size: int) -> Verdict:
+        if all(part.outcome == "abstain" for part in parts.values()):
+            return _with_details(Verdict("abstain"), parts, size)
+        sums = [
+            sum(self.weights[name] for name, part in parts.items() if part.winner == i) for i in range(size)
+        ]
+        confidence = max(sums) / sum(sums) if any(sums) else 0.5
+        return _with_details(Verdict.from_scores(sums, confidence=confidence), parts, size)
+
+
+class PriorityPairwiseJudge(_Combined):
+    """Asks its judges in order. The next one sees only what those before it tied or abstained on."""
+
+    def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
+        asked: list[dict[str, Verdict]] = [{} for _ in rollouts]
+        undecided = list(range(len(rollouts)))
+        for name, judge in self.judges.items():
+            for index, judgement in zip(
+                undecided, judge_rollouts(judge, [rollouts[i] for i in undecided]), strict=True
+            ):
+                asked[index][name] = judgement.verdict
+            undecided = [index for index in undecided if asked[index][name].winner is None]
+        # A winner outranks a tie, and a tie an abstention.
+        rank = ["pair", "tie", "abstain"].index
+        return [
+            _with_details(
+                min(parts.values(), key=lambda part: rank(part.outcome)), parts, len(rollout.completions)
+            )
+            for parts, rollout in zip(asked, rollouts, strict=True)
+        ]

@@ -1,0 +1,111 @@
+"""Turns a model's answers in both orders into a verdict."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from torchtune_judges.components import bind
+from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.judges.base import BaseJudge
+from torchtune_judges.judges.llm.question import Backend, Reply, write_question
+from torchtune_judges.judges.protocol import Verdict
+from torchtune_judges.records import Rollout
+from torchtune_judges.rewards.arguments import check_count, check_number
+from torchtune_judges.templates import fill_template, template_columns
+
+log = logging.getLogger(__name__)
+
+DEFAULT_RUBRIC = "The better one does what the prompt asks, and is correct and clear. Length is no merit."
+
+
+class LLMPairwiseJudge(BaseJudge):
+    """Asks `model` which completion better meets `rubric`: at `base_url`, or else in this process.
+
+    It asks in both orders and averages, so a liking for one position cancels. A failed or unreadable reply
+    is an abstention. `options` go to the back end; docs/judges.md lists them.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        rubric: str = DEFAULT_RUBRIC,
+        base_url: str | None = None,
+        margin: float = 1e-4,
+        max_consecutive_failures: int = 20,
+        rank: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(rank)
+        check_number("margin", margin)
+        check_count("max_consecutive_failures", max_consecutive_failures, at_least=1)
+        if not isinstance(rubric, str):
+            raise InputError(f"rubric must be text, got {rubric!r}.")
+        if "api_key" in options:
+            raise InputError("api_key: put the key in the environment variable that api_key_env names.")
+        self.rubric = rubric
+        self.margin = margin
+        self.max_consecutive_failures = max_consecutive_failures
+        self.required_columns = {name: "the rubric" for name in template_columns(rubric) if name != "prompt"}
+        self.thread_safe = base_url is not None
+        # Each back end has imports that the other does without.
+        path, args = (
+            ("local.LocalBackend", [model])
+            if base_url is None
+            else ("server.ServerBackend", [model, base_url])
+        )
+        backend, keys = bind({"_component_": f"{__package__}.{path}", **options}, "judge", *args)
+        self.backend: Backend = backend(*args, **keys)
+        self._failures = 0
+        self._lock = threading.Lock()
+
+    def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
+        questions = []
+        for rollout in rollouts:
+            if len(rollout.completions) != 2:
+                raise InputError(f"LLMPairwiseJudge compares two candidates, got {len(rollout.completions)}.")
+            if len(set(rollout.texts)) == 2:
+                rubric = self._rubric_for(rollout)
+                questions += [
+                    write_question(rubric, rollout.prompt, *rollout.texts[::step]) for step in (1, -1)
+                ]
+        # An audit or an evaluation passes each pair in both orders, which makes the same two questions.
+        distinct = {question[-1]["content"]: question for question in questions}
+        answers = dict(zip(distinct, self.backend.ask(list(distinct.values())), strict=True))
+        replies = (answers[question[-1]["content"]] for question in questions)
+        return [
+            self._verdict(next(replies), next(replies)) if len(set(r.texts)) == 2 else Verdict("tie")
+            for r in rollouts
+        ]
+
+    def _rubric_for(self, rollout: Rollout) -> str:
+        prompt = rollout.prompt
+        if missing := [name for name in self.required_columns if name not in prompt.columns]:
+            raise InputError(f'{prompt.origin}: no column "{missing[0]}", which the rubric needs.')
+        return fill_template(self.rubric, {**prompt.columns, "prompt": prompt.text})
+
+    def _verdict(self, straight: Reply, swapped: Reply) -> Verdict:
+        # Entry i is from the question that showed completion i first.
+        replies = (straight, swapped)
+        extra: dict[str, list[Any]] = {
+            "wins_as_first": [reply.first_wins for reply in replies],
+            "reply": [reply.text for reply in replies],
+            "reply_failed": [reply.first_wins is None for reply in replies],
+        }
+        self._count_failure(next((reply.text for reply in replies if reply.first_wins is None), None))
+        if straight.first_wins is None or swapped.first_wins is None:
+            return Verdict("abstain", extra=extra)
+        share = (straight.first_wins + 1 - swapped.first_wins) / 2
+        return Verdict.from_scores(
+            [share, 1 - share], self.margin, confidence=max(share, 1 - share), extra=extra
+        )
+
+    def _count_failure(self, reason: str | None) -> None:
+        with self._lock:
+            self._failures = 0 if reason is None else self._failures + 1
+            if self._failures >= self.max_consecutive_failures:
+                raise RunError(
+                    f"The LLM judge failed on {self._failures} pairs in a row. The last time: {reason}"
+                )
+            if self._failures == 1:
+                log.warning(f"The LLM judge abstains: {reason}")

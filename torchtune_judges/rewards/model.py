@@ -1,0 +1,151 @@
+"""A Hugging Face sequence classifier as a reward function."""
+
+import bisect
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from torchtune_judges.errors import InputError
+from torchtune_judges.models.helpers import load_helper, open_helper
+from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
+from torchtune_judges.records import Message
+from torchtune_judges.rewards.arguments import LogExtra, check_count, check_lists, completion_texts
+
+
+class ModelReward:
+    """See `get_model_reward`. The weights load at the first call, after a run's config has been checked."""
+
+    __name__ = "model_reward"
+
+    def __init__(
+        self,
+        model: str,
+        label: int | str | None,
+        include_prompt: bool,
+        max_tokens: int | None,
+        batch_size: int,
+        device: str | None,
+    ) -> None:
+        check_count("batch_size", batch_size, at_least=1)
+        config = open_helper(AutoConfig.from_pretrained, model)
+        self.name = model
+        self.label = _label_index(label, config.id2label)
+        self.include_prompt = include_prompt
+        self.batch_size = batch_size
+        self.device = device
+        self.tokenizer = HuggingFaceTokenizer(model)
+        context = min(
+            self.tokenizer.inner.model_max_length, getattr(config, "max_position_embeddings", 10**9)
+        )
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens, at_least=1)
+        self.max_tokens = min(max_tokens or context, context)
+
+    @cached_property
+    def model(self) -> Any:
+        return load_helper(AutoModelForSequenceClassification, self.name, self.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "model"}
+
+    def __call__(
+        self,
+        prompts: Sequence[Any],
+        completions: Sequence[Any],
+        log_extra: LogExtra | None = None,
+        **kwargs: Any,
+    ) -> list[float | None]:
+        texts = completion_texts(completions)
+        check_lists(prompts=prompts, completions=texts)
+        chats = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
+        with _LOCK:
+            fitted = [self._fit(chat, text) for chat, text in zip(chats, texts, strict=True)]
+            inputs = {index: encoding for index, (encoding, _) in enumerate(fitted) if encoding is not None}
+            order = sorted(inputs, key=lambda index: len(inputs[index]["input_ids"]))
+            scores: dict[int, float] = {}
+            for start in range(0, len(order), self.batch_size):
+                batch = order[start : start + self.batch_size]
+                scores |= zip(batch, self._score([inputs[index] for index in batch]), strict=True)
+        if log_extra is not None:
+            log_extra("prompt_cut", [was_cut for _, was_cut in fitted])
+            log_extra("completion_too_long", [encoding is None for encoding, _ in fitted])
+        return [scores.get(index) for index in range(len(texts))]
+
+    def _encode(self, chat: list[Message], text: str) -> dict[str, list[int]]:
+        if self.tokenizer.inner.chat_template is not None:
+            messages = [*(chat if self.include_prompt else []), {"role": "assistant", "content": text}]
+            return {"input_ids": self.tokenizer.encode_chat(messages, {"add_generation_prompt": False})[0]}
+        prompt = "\n\n".join(message["content"] for message in chat)
+        parts = [prompt, text] if self.include_prompt else [text]
+        return dict(
+            self.tokenizer.inner(
+                *parts, split_special_tokens=True, return_attention_mask=False, verbose=False
+            )
+        )
+
+    def _fit(self, chat: list[Message], text: str) -> tuple[dict[str, list[int]] | None, bool]:
+        """The input, and whether the prompt lost its start. None if not even the completion alone fits."""
+
+        def fits(cut: int) -> bool:
+            return len(self._encode(_without_start(chat, cut), text)["input_ids"]) <= self.max_tokens
+
+        if len((whole := self._encode(chat, text))["input_ids"]) <= self.max_tokens:
+            return whole, False
+        characters = sum(len(message["content"]) for message in chat)
+        if not fits(characters):
+            return None, False
+        return self._encode(
+            _without_start(chat, bisect.bisect_left(range(characters), True, key=fits)), text
+        ), True
+
+    @torch.no_grad()
+    def _score(self, encodings: list[dict[str, list[int]]]) -> list[float]:
+        config = self.model.config
+        own_pad = config.pad_token_id
+        if own_pad is None:  # a decoder reads its score at the last token that is not padding
+            config.pad_token_id = min(
+                set(range(len(encodings) + 1)) - {e["input_ids"][-1] for e in encodings}
+            )
+        rows = [e | {"attention_mask": [1] * len(e["input_ids"])} for e in encodings]
+        batch = {
+            key: torch.nn.utils.rnn.pad_sequence(
+                [torch.tensor(row[key]) for row in rows],
+                True,
+                config.pad_token_id if key == "input_ids" else 0,
+            ).to(self.model.device)
+            for key in rows[0]
+        }
+        try:
+            logits = self.model(**batch).logits.float()
+        finally:
+            config.pad_token_id = own_pad
+        if logits.shape[1] == 1 or config.problem_type in ("regression", "multi_label_classification"):
+            return logits[:, self.label].tolist()
+        # Log-odds, since probabilities near 1 would round to ties.
+        others = logits[:, torch.arange(logits.shape[1]) != self.label]
+        return (logits[:, self.label] - others.logsumexp(dim=1)).tolist()
+
+
+_LOCK = threading.Lock()  # a fast tokenizer must not be used by two threads at once
+
+
+def _without_start(chat: list[Message], characters: int) -> list[Message]:
+    """The messages stay, perhaps empty, because chat templates insist on their order."""
+    cut = []
+    for message in chat:
+        cut.append(message | {"content": message["content"][characters:]})
+        characters = max(0, characters - len(message["content"]))
+    return cut
+
+
+def _label_index(label: int | str | None, names: dict[int, str]) -> int:
+    if label is None and len(names) == 1:
+        return 0
+    for index, name in names.items():
+        if label == index or str(label).casefold() == name.casefold():
+            return index
+    raise InputError(f"label must name the class to reward, one of {names}, got {label!r}.")
