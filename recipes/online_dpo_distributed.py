@@ -1,22 +1,23 @@
 """Online DPO: a full finetune on one process or many.
 
-Each step samples two completions per prompt from the policy, lets a judge choose, and trains on those pairs.
+Each step samples completions for its prompts from the policy, lets a judge choose, and trains on those pairs.
 To fork it, change `prompts_to_preferences` (what to train on) or `loss_step` (how), and add any keys of your
 own in a subclass of `Config`.
 
     tune run --nproc_per_node 8 torchtune_judges/recipes/online_dpo_distributed --config my.yaml
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from torchtune_judges.components import build
 from torchtune_judges.config import Config
-from torchtune_judges.data import Position, PromptBatch, PromptLoader, split_prompts
+from torchtune_judges.data import PromptBatch, PromptLoader, split_prompts
 from torchtune_judges.errors import RunError
-from torchtune_judges.judges import PreferFinished, build_judge, judge_stream, required_columns
+from torchtune_judges.judges import Judgement, PreferFinished, build_judge, judge_stream, required_columns
+from torchtune_judges.losses import build_loss
 from torchtune_judges.models import open_model
 from torchtune_judges.processes import Stopped, StopSignal, World, launch
 from torchtune_judges.records import Completion
@@ -26,14 +27,15 @@ from torchtune_judges.reporting.run_folder import RunFolder
 from torchtune_judges.sampling import Sampler
 from torchtune_judges.timing import Stopwatch
 from torchtune_judges.training import (
+    Followers,
     Learner,
     Pair,
     PairBatch,
     Preferences,
     Progress,
     check_components,
-    device_capacity,
     export_model,
+    is_due,
     load_policy,
     load_reference,
     plan_memory,
@@ -53,36 +55,38 @@ class OnlineDPORecipe:
     def train(self) -> None:
         with self.stop.listening():
             try:
-                self.catch_up_on_evaluation()
-                for position, batch in self.loader:
-                    self.train_step(position, batch)
-                    self.progress.save_if_due(self.learner, self.loader.last_step)
+                self.evaluate_if_due()  # makes up for an evaluation that a stop cut short
+                for step, batches in self.loader:
+                    self.train_step(step, batches)
+                    with self.stop.patience():
+                        self.progress.save_if_due(is_last=self.loader.finished)
+                    self.evaluate_if_due()
             except Stopped:
-                self.progress.save_on_stop(self.learner)
+                self.progress.save_on_stop()
                 raise
+            except RunError as error:
+                raise RunError(f"Step {self.loader.position.step}: {error}") from error
 
-    def train_step(self, position: Position, batch: PromptBatch) -> None:
-        step = position.step
+    def train_step(self, step: int, batches: Iterator[PromptBatch]) -> None:
         self.clock.restart()
         self.world.seed_libraries(self.cfg.seed, step)
-        try:
+        judgements: list[Judgement] = []
+        pairs: list[Pair] = []
+        for batch in batches:  # just one, unless `sampling.min_pairs` asks for more
             with self.stop.abandonable():
                 preferences = self.prompts_to_preferences(batch, step)
-            with self.clock.phase("train"):
-                update = self.learner.update(preferences.pairs, self.loss_step, self.stop.check)
-        except RunError as error:
-            raise RunError(f"Step {step}: {error}") from error
+            judgements += preferences.judgements
+            pairs += preferences.pairs
+            if self.world.total(len(pairs)) >= self.cfg.sampling.min_pairs:
+                break
+        with self.clock.phase("train"):
+            update = self.learner.update(pairs, self.loss_step, self.stop.check)
         with self.clock.phase("sync"):
-            self.sampler.load_weights(self.policy)
-        self.progress.position = position
-
-        metrics: dict[str, float | None] = {**update.metrics, **self.clock.read()}
-        try:
-            metrics |= self.evaluate(step)
-        except Stopped:  # the step itself is whole, so it is logged and saved
-            self.reporter.log_step(step, preferences.judgements, batch.num_dropped, metrics)
-            raise
-        self.reporter.log_step(step, preferences.judgements, batch.num_dropped, metrics)
+            self.followers.after_step(step)
+        self.progress.position = self.loader.position
+        self.reporter.log_step(
+            step, judgements, self.loader.num_dropped, {**update.metrics, **self.clock.read()}
+        )
 
     def prompts_to_preferences(self, batch: PromptBatch, step: int) -> Preferences:
         """Samples each prompt's completions, and has the judge choose. It makes no collective call."""
@@ -95,35 +99,27 @@ class OnlineDPORecipe:
         batch = PairBatch.collate(pairs, self.world.device)
         temperature = self.cfg.sampling.temperature
         with torch.no_grad():
-            reference = self.reference(batch.scoring, temperature).sum(dim=1)
-        token_logprobs = self.policy(batch.scoring, temperature)
-        policy = token_logprobs.sum(dim=1)
-        losses, chosen_rewards, rejected_rewards = self.loss(*policy.chunk(2), *reference.chunk(2))
-        return {
-            "loss": losses,
-            "kl": policy - reference,
-            "margin": chosen_rewards - rejected_rewards,
-            "accuracy": chosen_rewards > rejected_rewards,
-            "sampler_gap": batch.sampler_gap(token_logprobs),
-        }
+            reference = self.reference(batch.scoring, temperature) if self.reference else None
+        policy = self.policy(batch.scoring, temperature)
+        losses, margin = self.loss(batch.scored(policy, reference))
+        metrics = {"loss": losses, "margin": margin, "accuracy": margin > 0}
+        if reference is not None:
+            metrics["kl"] = (policy - reference).sum(dim=1)
+        return metrics | {"sampler_gap": batch.sampler_gap(policy)}
 
-    def evaluate(self, step: int) -> dict[str, float | None]:
-        """The held-out metrics, if this step is due for them."""
-        every = self.cfg.eval.every_n_steps
-        if not self.cfg.eval.num_prompts or not (
-            step == self.loader.last_step or (every and step % every == 0)
-        ):
-            return {}
-        return self.evaluator.evaluate(step, lambda: self.sample_held_out(step), self.stop.abandonable())
+    def evaluate_if_due(self) -> None:
+        """It comes after saving, so that a judge that fails here costs no training."""
+        step = self.progress.position.step
+        is_time = self.loader.finished or is_due(step, self.cfg.eval.every_n_steps)
+        if self.cfg.eval.num_prompts and is_time and self.reporter.lacks_evaluation(step):
+            with self.followers.newest_weights():
+                metrics = self.evaluator.evaluate(
+                    step, lambda: self.sample_held_out(step), self.stop.abandonable()
+                )
+            self.reporter.log_evaluation(step, metrics)
 
     def sample_held_out(self, step: int) -> list[Completion]:
         return sample_held_out(self.sampler, self.held_out, self.cfg.seed, step)
-
-    def catch_up_on_evaluation(self) -> None:
-        """Makes up for an evaluation that a stop cut short."""
-        step = self.progress.position.step
-        if self.reporter.lacks_evaluation(step):
-            self.reporter.add_to_last_step(self.evaluate(step))
 
     def finish(self) -> None:
         export_model(self.policy, self.source, self.folder.final, self.world)
@@ -133,7 +129,8 @@ class OnlineDPORecipe:
         """Whatever can be refused comes first, so that a mistake costs seconds."""
         cfg, world = self.cfg, self.world
         check_components(cfg)
-        self.loss = build(cfg.loss, "loss")
+        self.loss = build_loss(cfg.loss)
+        self.needs_reference = self.loss.needs_reference
         self.judge = build_judge(cfg.judge, rank=world.rank)
         if cfg.prefer_finished:
             self.judge = PreferFinished(self.judge)
@@ -154,7 +151,7 @@ class OnlineDPORecipe:
         )
         self.held_out = split.held_out[world.rank :: world.size]
 
-        self.plan = plan_memory(arch, cfg, world, split.longest_prompt, device_capacity(world.device))
+        self.plan = plan_memory(arch, cfg, world, split.longest_prompt, self.needs_reference)
         self.sampler = Sampler(
             arch,
             tokenizer,
@@ -171,16 +168,15 @@ class OnlineDPORecipe:
     def load_weights(self) -> None:
         cfg, world = self.cfg, self.world
         self.policy = load_policy(self.source, cfg, world)
-        self.reference = load_reference(self.source, cfg, world)
+        self.reference = load_reference(self.source, cfg, world) if self.needs_reference else None
         self.learner = Learner(self.policy, cfg, world, self.loader.last_step, self.plan.micro_batch_tokens)
+        self.followers = Followers(cfg, self.policy, self.reference, self.sampler)
 
         # Until a checkpoint is restored, the policy is the starting model.
-        self.sampler.load_weights(self.policy)
         self.evaluator = Evaluator(
             self.held_out, self.sample_held_out(0), self.eval_judges, self.folder, world
         )
-        self.progress.begin(self.learner)
-        self.sampler.load_weights(self.policy)
+        self.progress.begin(self.learner, self.followers)
         self.reporter = Reporter(self.folder, cfg, world, self.progress.position.step, self.loader.last_step)
 
 

@@ -22,7 +22,10 @@ def steps(split, processes, start=Position(), **keys):  # noqa: B008
     """Each step's position, and its batches on all processes."""
     cfg = Config(output_dir="", dataset={}, judge={}, optimizer={}, **keys)
     loaders = [PromptLoader(split, cfg, rank, processes, start) for rank in range(processes)]
-    result = [(parts[0][0], [batch for _, batch in parts]) for parts in zip(*loaders, strict=True)]
+    result = []
+    for parts in zip(*loaders, strict=True):
+        batches = [batch for _, own in parts for batch in own]
+        result.append((loaders[0].position, batches, loaders[0].num_dropped))
     assert loaders[0].last_step == start.step + len(result)
     return result
 
@@ -40,7 +43,7 @@ def test_each_epoch_has_each_prompt_once_even_if_the_processes_change(dataset, s
     first = first[: rng.randint(1, len(first))]
     both = first + steps(split, rng.randint(1, 3), first[-1][0], **keys)
     for epoch in range(2):
-        assert sorted(row for at, batches in both if at.epoch == epoch for row in rows(batches)) == list(
+        assert sorted(row for at, batches, _ in both if at.epoch == epoch for row in rows(batches)) == list(
             range(count)
         )
 
@@ -66,9 +69,15 @@ def test_no_copy_of_a_held_out_prompt_is_trained_on(dataset):
 def test_overlong_prompts_are_dropped_and_counted_never_cut(dataset, monkeypatch, caplog, screened):
     monkeypatch.setattr(loader, "MAX_SCREENED_ROWS", 100 if screened else 0)
     data = dataset(["x" * length for length in range(1, 9)], max_prompt_tokens=TEMPLATE_TOKENS + 5)
-    batches = [batch for _, [batch] in steps(split_prompts(data, 0, 0, 100, 10), 1)]
-    assert sorted(n - TEMPLATE_TOKENS for batch in batches for n in batch.lengths.tolist()) == [1, 2, 3, 4, 5]
-    assert "Dropped 3 of 8" in caplog.text if screened else sum(batch.num_dropped for batch in batches) == 3
+    _, batches, dropped = zip(*steps(split_prompts(data, 0, 0, 100, 10), 1), strict=True)
+    assert sorted(n - TEMPLATE_TOKENS for [batch] in batches for n in batch.lengths.tolist()) == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
+    assert "Dropped 3 of 8" in caplog.text if screened else sum(dropped) == 3
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ def test_a_judge_works_on_one_wave_while_the_next_is_sampled():
     asked = threading.Event()
 
     class Judge:
+        thread_safe = True
+
         def judge(self, prompt, candidates):
             asked.set()
             return int(prompt) % 2

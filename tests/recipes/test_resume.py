@@ -151,14 +151,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(new_run):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     class FillsTheDisk(OnlineDPORecipe):
-        def evaluate(self, step):
+        def train_step(self, step, batches):
             if step == 3:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
-            return super().evaluate(step)
+            super().train_step(step, batches)
 
     run = new_run(**keys)
     try:
-        with pytest.raises(RunError, match=r"step_000003 could not be saved, with .* GiB free"):
+        with pytest.raises(RunError, match=r"Step 3: .*step_000003 could not be saved, with .* GiB free"):
             run.train(FillsTheDisk)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -175,6 +175,23 @@ def test_a_damaged_or_newer_checkpoint_is_named(new_run):
     (folder / "checkpoint.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(InputError, match="format 99"):
         run.train()
+
+
+def test_a_judge_that_fails_in_the_last_evaluation_costs_no_training(new_run, monkeypatch):
+    broken = {"_component_": "tests.fakes.Scripted", "action": "fail", "call": 1}
+    run = new_run(eval={"num_prompts": 2, "judge": broken})
+    monkeypatch.chdir(run.folder)
+    with pytest.raises(KeyError):
+        run.train()
+    assert saved_steps(run) == ["3"]
+    mended = new_run(eval={"num_prompts": 2}, resume_from_checkpoint=True).train()
+    assert_same_run(mended, new_run("whole", eval={"num_prompts": 2}).train())
+
+
+def test_a_folder_in_use_is_refused(new_run):
+    run = new_run(resume_from_checkpoint=True)
+    holder = run.recipe()
+    assert "another run is writing" in run.tune(check=False).result.stderr and holder.folder.path.exists()
 
 
 def test_a_non_finite_loss_names_its_step(new_run):

@@ -26,7 +26,7 @@ def plan(name, gib=79, processes=1, **keys):
     keys |= {"sampling": SamplingConfig(max_new_tokens=work.new_tokens), "batch_size": work.prompts}
     cfg = Config(output_dir="", dataset={}, judge={}, optimizer=ADAMW, **keys)
     world = World(0, processes, torch.device("cuda"), torch.bfloat16)
-    return plan_memory(arch, cfg, world, work.prompt_tokens, gib * GIB)
+    return plan_memory(arch, cfg, world, work.prompt_tokens, capacity=gib * GIB)
 
 
 def test_a_tight_run_gets_a_smaller_micro_batch_then_gives_up_its_cache():

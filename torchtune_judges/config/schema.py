@@ -17,8 +17,17 @@ class SamplingConfig:
     top_p: float = setting(1.0, above=0, at_most=1)
     min_p: float = setting(0.0, at_least=0, at_most=1)
     stop_tokens: list[int | str] = field(default_factory=list)
+    sync_every_n_steps: int | None = setting(1, at_least=1)
+    min_pairs: int = setting(0, at_least=0)
+    max_rounds: int = setting(4, at_least=1)
     max_batch_size: int | None = setting(None, at_least=1)
     cuda_graphs: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceConfig:
+    sync_every_n_steps: int | None = setting(None, at_least=1)
+    mix: float = setting(1.0, above=0, at_most=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +54,7 @@ class Config:
     prefer_finished: bool = False
     judge_while_sampling: bool | None = None
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
 
     loss: Block = field(default_factory=lambda: {"_component_": "torchtune.rlhf.loss.DPOLoss"})
@@ -80,8 +90,12 @@ class Config:
     log_every_n_steps: int = setting(1, at_least=1)
 
     def __post_init__(self) -> None:
-        if self.sampling.num_samples != 2:
-            raise InputError(f"sampling.num_samples: a pair takes 2, got {self.sampling.num_samples}.")
+        if self.sampling.num_samples < 2:
+            raise InputError("sampling.num_samples: a pair takes at least 2, got 1.")
+        if self.sampling.min_pairs and self.max_steps is None:
+            raise InputError(
+                "max_steps: must be set with sampling.min_pairs, since steps then differ in size."
+            )
         if self.sampling.temperature == 0:
             raise InputError("sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.")
         if self.sampling.top_k == 1:

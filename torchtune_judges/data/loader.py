@@ -3,8 +3,8 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -29,15 +29,14 @@ class PromptBatch:
     prompts: Sequence[Prompt]
     tokens: Tensor  # [prompts, longest], right-padded
     lengths: Tensor  # [prompts]
-    num_dropped: int = 0
 
     @classmethod
-    def collate(cls, prompts: Sequence[Prompt], pad_id: int, num_dropped: int = 0) -> "PromptBatch":
+    def collate(cls, prompts: Sequence[Prompt], pad_id: int) -> "PromptBatch":
         if not prompts:
-            return cls([], torch.zeros(0, 0, dtype=torch.long), torch.zeros(0, dtype=torch.long), num_dropped)
+            return cls([], torch.zeros(0, 0, dtype=torch.long), torch.zeros(0, dtype=torch.long))
         rows = [{"tokens": list(prompt.token_ids), "length": len(prompt.token_ids)} for prompt in prompts]
         batch = padded_collate(rows, pad_direction="right", keys_to_pad=["tokens"], padding_idx=pad_id)
-        return cls(prompts, batch["tokens"], batch["length"], num_dropped)
+        return cls(prompts, batch["tokens"], batch["length"])
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ class Position:
 
 
 class PromptLoader:
-    """Yields each step's position and batch. An epoch's last step is short: no prompt is lost or repeated."""
+    """Deals out each step's prompts. An epoch's last step is short: no prompt is lost or repeated."""
 
     def __init__(self, split: PromptSplit, cfg: Config, rank: int, world_size: int, start: Position) -> None:
         if not len(split.train_rows):
@@ -117,7 +116,9 @@ class PromptLoader:
         self.cfg = cfg
         self.rank = rank
         self.world_size = world_size
-        self.start = start
+        self.start = self.position = start
+        self.num_dropped = 0  # in this step, on this process
+        self._order = lru_cache(maxsize=1)(self._shuffled)
         self.step_rows = cfg.batch_size * cfg.gradient_accumulation_steps * world_size
 
     def _steps_left_in_epoch(self, at: Position) -> int:
@@ -127,25 +128,44 @@ class PromptLoader:
 
     @cached_property
     def last_step(self) -> int:
+        """With a quota of pairs, the prompts may run out before this step."""
+        if self.cfg.sampling.min_pairs and self.cfg.max_steps is not None:
+            return self.cfg.max_steps
         later_epochs = self.cfg.epochs - self.start.epoch - 1
         left = self._steps_left_in_epoch(self.start) + later_epochs * self._steps_left_in_epoch(Position())
         last = self.start.step + max(0, left)
         return last if self.cfg.max_steps is None else min(last, self.cfg.max_steps)
 
-    def _order(self, epoch: int) -> np.ndarray:
+    @property
+    def finished(self) -> bool:
+        at = self.position
+        epochs_done = at.epoch + (not self._steps_left_in_epoch(at))
+        return at.step >= self.last_step or epochs_done >= self.cfg.epochs
+
+    def __iter__(self) -> Iterator[tuple[int, Iterator[PromptBatch]]]:
+        """Each step's number, from 1, and its batches: one, and more for a step that asks for more pairs."""
+        while not self.finished:
+            at = self.position
+            if not self._steps_left_in_epoch(at):
+                at = Position(at.step, at.epoch + 1)
+            self.position = replace(at, step=at.step + 1, steps_in_epoch=at.steps_in_epoch + 1)
+            self.num_dropped = 0
+            yield self.position.step, self._batches()
+
+    def _batches(self) -> Iterator[PromptBatch]:
+        for _ in range(self.cfg.sampling.max_rounds if self.cfg.sampling.min_pairs else 1):
+            at = self.position
+            rows = self._order(at.epoch)[at.rows_in_epoch : at.rows_in_epoch + self.step_rows]
+            if not len(rows):
+                return
+            self.position = replace(at, rows_in_epoch=at.rows_in_epoch + len(rows))
+            prompts = [self.split.dataset[row] for row in rows[self.rank :: self.world_size]]
+            kept = [prompt for prompt in prompts if len(prompt.token_ids) <= self.split.max_prompt_tokens]
+            self.num_dropped += len(prompts) - len(kept)
+            yield PromptBatch.collate(kept, self.split.dataset.tokenizer.pad_id)
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
         rows = self.split.train_rows
         return (
             np.random.default_rng([self.cfg.seed, epoch, 1]).permutation(rows) if self.cfg.shuffle else rows
         )
-
-    def __iter__(self) -> Iterator[tuple[Position, PromptBatch]]:
-        """The position is that after the step, so `position.step` counts from 1."""
-        at, order = self.start, self._order(self.start.epoch)
-        while at.step < self.last_step:
-            if not self._steps_left_in_epoch(at):
-                at, order = Position(at.step, at.epoch + 1), self._order(at.epoch + 1)
-            rows = order[at.rows_in_epoch : at.rows_in_epoch + self.step_rows]
-            at = Position(at.step + 1, at.epoch, at.rows_in_epoch + len(rows), at.steps_in_epoch + 1)
-            prompts = [self.split.dataset[row] for row in rows[self.rank :: self.world_size]]
-            kept = [prompt for prompt in prompts if len(prompt.token_ids) <= self.split.max_prompt_tokens]
-            yield at, PromptBatch.collate(kept, self.split.dataset.tokenizer.pad_id, len(prompts) - len(kept))

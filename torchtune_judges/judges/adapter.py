@@ -6,8 +6,9 @@ from typing import Any
 
 from torchtune_judges.components import build
 from torchtune_judges.errors import InputError
+from torchtune_judges.judges.knockout import play_knockouts
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
-from torchtune_judges.judges.threads import checked_index, judge_all, no_grad
+from torchtune_judges.judges.threads import checked_index, judge_all, no_grad, uses_gpu
 from torchtune_judges.records import Rollout
 
 TEXT_METHODS = ("run", "judge_all", "judge")
@@ -20,8 +21,9 @@ class TextJudgeAdapter:
         self.inner = judge
         self.required_columns = required_columns(judge)
         self.batch_method = getattr(judge, "run", None) or getattr(judge, "judge_all", None)
-        # A lone `judge` method is called from threads in any case.
-        self.thread_safe = getattr(judge, "thread_safe", self.batch_method is None)
+        # A lone `judge` method is called from threads in any case. But on a GPU it might draw random numbers
+        # or synchronize while the sampler captures a graph, which CUDA forbids.
+        self.thread_safe = getattr(judge, "thread_safe", self.batch_method is None and not uses_gpu())
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         differ = [len(set(rollout.texts)) > 1 for rollout in rollouts]
@@ -61,6 +63,11 @@ def is_thread_safe(judge: Any) -> bool:
     return getattr(judge, "thread_safe", False)
 
 
+def ranks_many(judge: Any) -> bool:
+    """Whether a judge takes any number of completions at once, as one that scores each can."""
+    return getattr(judge, "ranks_many", False)
+
+
 def build_judge(block: Any, key: str = "judge", rank: int = 0) -> BatchJudge:
     """The judge that a config block names. A constructor that takes `rank` gets it."""
     return as_batch_judge(build(block, key, rank=rank))
@@ -70,14 +77,23 @@ def judge_rollouts(judge: BatchJudge, rollouts: Sequence[Rollout]) -> list[Judge
     """Each rollout with its checked verdict."""
     if not rollouts:
         return []
-    with no_grad():
-        verdicts = judge.compare(rollouts)
+    if not ranks_many(judge) and any(len(rollout.completions) > 2 for rollout in rollouts):
+        verdicts = play_knockouts(lambda pairs: [j.verdict for j in judge_rollouts(judge, pairs)], rollouts)
+    else:
+        with no_grad():
+            verdicts = judge.compare(rollouts)
     _check_count(judge, verdicts, rollouts)
     for rollout, verdict in zip(rollouts, verdicts, strict=True):
         if not isinstance(verdict, Verdict):
             raise InputError(f"{type(judge).__name__}.compare must return Verdicts, got {verdict!r}.")
         if verdict.winner is not None:
-            checked_index(verdict.winner, len(rollout.completions), rollout.prompt.text)
+            chosen, rejected = Judgement(rollout, verdict).order
+            for index in (chosen, rejected):
+                checked_index(index, len(rollout.completions), rollout.prompt.text)
+            if chosen == rejected or (verdict.loser is None and len(rollout.completions) > 2):
+                raise InputError(
+                    f"{type(judge).__name__}.compare must name a winner and another as the loser."
+                )
     return list(map(Judgement, rollouts, verdicts))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchtune_judges.judges.adapter import is_thread_safe, judge_rollouts, required_columns
+from torchtune_judges.judges.adapter import is_thread_safe, judge_rollouts, ranks_many, required_columns
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
 from torchtune_judges.records import Rollout
@@ -16,6 +16,7 @@ class PreferFinished(BaseJudge):
         super().__init__()
         self.inner = inner
         self.required_columns = required_columns(inner)
+        self.ranks_many = ranks_many(inner)
         self.thread_safe = is_thread_safe(inner)
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
@@ -26,4 +27,6 @@ def _overrule(judgement: Judgement) -> Verdict:
     finished = [completion.finish_reason == "stop" for completion in judgement.rollout.completions]
     if all(finished) or not any(finished):
         return judgement.verdict
-    return replace(judgement.verdict, outcome="pair", winner=finished.index(True), confidence=1.0)
+    scores = judgement.verdict.scores or [0] * len(finished)
+    ranking = sorted(range(len(finished)), key=lambda index: (finished[index], scores[index]))
+    return replace(judgement.verdict, outcome="pair", winner=ranking[-1], loser=ranking[0], confidence=1.0)

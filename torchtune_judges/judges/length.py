@@ -15,6 +15,8 @@ class LengthPairwiseJudge(BaseJudge):
     1
     """
 
+    ranks_many = True
+
     def __init__(self, objective: str = "shorter", rank: int = 0, unit: str = "characters") -> None:
         super().__init__(rank)
         if objective not in ("shorter", "longer"):

@@ -1,12 +1,12 @@
 """Lets a slow judge work on finished prompts while the rest are still being sampled."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
 from torchtune_judges.judges.adapter import is_thread_safe, judge_rollouts
 from torchtune_judges.judges.protocol import BatchJudge, Judgement
-from torchtune_judges.judges.threads import MAX_THREADS
+from torchtune_judges.judges.threads import thread_pool
 from torchtune_judges.records import Rollout
 
 
@@ -20,7 +20,7 @@ def judge_stream(
     """
     if not (is_thread_safe(judge) if overlap is None else overlap):
         return judge_rollouts(judge, sorted((r for wave in waves for r in wave), key=lambda r: r.prompt.row))
-    pool = ThreadPoolExecutor(MAX_THREADS, "judge")
+    pool = thread_pool()
     try:
         futures = []
         for wave in waves:

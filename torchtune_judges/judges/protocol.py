@@ -1,5 +1,6 @@
 """What a judge is, and what it answers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -18,21 +19,28 @@ class Verdict:
     scores: Sequence[float] | None = None
     rewards: Mapping[str, Sequence[float | None]] = field(default_factory=dict)  # averaged in the metrics
     extra: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # booleans are counted in the metrics
+    loser: int | None = None  # needed only among more than two completions
 
     def __post_init__(self) -> None:
         if self.outcome not in ("pair", "tie", "abstain"):
             raise InputError(f'A verdict\'s outcome is "pair", "tie" or "abstain", not {self.outcome!r}.')
         if (self.outcome == "pair") != (self.winner is not None):
             raise InputError('A verdict has a winner if, and only if, its outcome is "pair".')
+        if not 0 <= self.confidence <= 1:
+            raise InputError(f"A verdict's confidence is a probability, not {self.confidence!r}.")
 
     @classmethod
     def from_scores(cls, scores: Sequence[float], margin: float = 0.0, **details: Any) -> "Verdict":
-        """The highest score wins, unless all scores lie within `margin`."""
+        """The highest score beats the lowest, unless all scores lie within `margin`."""
+        scores = list(map(float, scores))
+        if not all(map(math.isfinite, scores)):
+            raise InputError(f"A verdict's scores must be finite, got {scores}.")
         # Sums such as 0.1 + 0.2 and 0.3 differ by rounding alone, which is no preference.
         rounding = 1e-12 * max(map(abs, scores))
         if max(scores) - min(scores) <= margin + rounding:
             return cls("tie", scores=scores, **details)
-        return cls("pair", scores.index(max(scores)), scores=scores, **details)
+        best, worst = scores.index(max(scores)), scores.index(min(scores))
+        return cls("pair", best, scores=scores, loser=worst, **details)
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,8 @@ class Judgement:
     @property
     def order(self) -> tuple[int, int]:
         """The indices of chosen and rejected; the sampled order where there is no winner."""
-        return (1, 0) if self.verdict.winner == 1 else (0, 1)
+        winner, loser = self.verdict.winner, self.verdict.loser
+        return (0, 1) if winner is None else (winner, 1 - winner if loser is None else loser)
 
     @property
     def chosen(self) -> Completion:
@@ -67,7 +76,10 @@ class PairwiseJudge(Protocol):
 
 @runtime_checkable
 class BatchJudge(Protocol):
-    """A judge that sees whole rollouts, and may tie or abstain. Training calls this."""
+    """A judge that sees whole rollouts, and may tie or abstain. Training calls this.
+
+    It gets two completions at a time, unless it has `ranks_many = True`.
+    """
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         """One verdict per rollout, in order."""

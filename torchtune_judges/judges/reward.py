@@ -22,6 +22,8 @@ class RewardPairwiseJudge(BaseJudge):
     1
     """
 
+    ranks_many = True
+
     def __init__(self, rewards: Mapping[str, Any], margin: float = 0.0, rank: int = 0) -> None:
         super().__init__(rank)
         if not isinstance(rewards, Mapping) or not any(spec is not None for spec in rewards.values()):

@@ -20,6 +20,19 @@ def no_grad() -> AbstractContextManager[Any]:
     return torch.no_grad() if torch else nullcontext()
 
 
+def uses_gpu() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.cuda.is_initialized()
+
+
+def thread_pool() -> ThreadPoolExecutor:
+    """Its threads use the caller's GPU. A new thread would start on GPU 0, in every process."""
+    if not uses_gpu():
+        return ThreadPoolExecutor(MAX_THREADS, "judge")
+    cuda = sys.modules["torch"].cuda
+    return ThreadPoolExecutor(MAX_THREADS, "judge", cuda.set_device, (cuda.current_device(),))
+
+
 def check_candidates(candidates: Sequence[str]) -> None:
     if isinstance(candidates, str) or len(candidates) < 2:
         raise InputError(f"Each prompt needs a list of at least two candidates, got {candidates!r}.")
@@ -63,7 +76,7 @@ def judge_all(
         with no_grad():
             return checked_index(judge_fn(prompt, list(candidates)), len(candidates), prompt)
 
-    pool = ThreadPoolExecutor(MAX_THREADS)
+    pool = thread_pool()
     try:
         futures = [pool.submit(judge_one, *task) for task in zip(prompts, completions, strict=True)]
         for future in tqdm(as_completed(futures), "Judging", len(futures), disable=not (pbar and futures)):

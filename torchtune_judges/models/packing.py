@@ -48,6 +48,8 @@ class PackedTokens:
     def attend(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
         """Causal attention within each row: the `Attend` function for these tokens."""
         k, v = self.spread(kv).chunk(2, dim=1)
+        if q.is_cuda and q.dtype == torch.float32:  # no fused fp32 kernel there takes grouped heads
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         out = F.scaled_dot_product_attention(self.spread(q), k, v, is_causal=True, enable_gqa=True)
         return out.transpose(1, 2).flatten(0, 1).index_select(0, self.token_to_cell)
 

@@ -53,9 +53,9 @@ def load_weights(model: Decoder, weights: LazyWeights) -> None:
         parameter.copy_(whole)
 
 
-def whole_weights(model: Decoder, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def whole_weights(model: Decoder | Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Each parameter, unsharded, one at a time. Every process must run through all of them."""
-    for name, parameter in model.state_dict().items():
+    for name, parameter in (model.state_dict() if isinstance(model, Decoder) else model).items():
         # Activation checkpointing's wrapper drops its own prefix from a state dict's names.
         weight = parameter.to(dtype)
         yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight

@@ -29,6 +29,7 @@ class StopSignal:
         self.clock = clock
         self._received = 0
         self._may_interrupt = False
+        self._patient = False
         self._agreed = threading.Event()
 
     @contextmanager
@@ -58,6 +59,13 @@ class StopSignal:
             self._may_interrupt = False
         self.check()
 
+    @contextmanager
+    def patience(self) -> Iterator[None]:
+        """Work that all processes are in together, and that the time-out must not cut short."""
+        self._patient = True
+        yield
+        self._patient = False
+
     def check(self) -> None:
         """Raises `Stopped` everywhere if any process has had a signal. Every process must call this."""
         with self.clock.phase("wait"):
@@ -78,10 +86,13 @@ class StopSignal:
         """Python's handler cannot run while its thread is in a collective, but this pipe is written."""
         with open(reader, "rb", buffering=0) as pipe:
             while byte := pipe.read(1):
-                if byte[0] in SIGNALS and self.world.size > 1 and not self._agreed.wait(self.timeout_seconds):
-                    print(
-                        f"\nNot all processes answered within {self.timeout_seconds:g} s "
-                        "(stop_timeout_seconds), so the last checkpoint stands.",
-                        file=sys.stderr,
-                    )
-                    exit_now(128 + byte[0])
+                while (
+                    byte[0] in SIGNALS and self.world.size > 1 and not self._agreed.wait(self.timeout_seconds)
+                ):
+                    if not self._patient:
+                        print(
+                            f"\nNot all processes answered within {self.timeout_seconds:g} s "
+                            "(stop_timeout_seconds), so the last checkpoint stands.",
+                            file=sys.stderr,
+                        )
+                        exit_now(128 + byte[0])

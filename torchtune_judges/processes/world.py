@@ -78,6 +78,9 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def total(self, count: int) -> int:
+        return sum(self.gather(count))
+
     def gather_lists(self, values: list[T]) -> list[T]:
         return [value for part in self.gather(values) for value in part]
 

@@ -1,1 +1,1 @@
-"""What a run leaves behind: metrics, the pair log and held-out evaluation."""
+"""What a run leaves behind: metrics, the pair log, held-out evaluation and the report."""

@@ -53,8 +53,8 @@ def judging_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
         for name, values in judgement.verdict.rewards.items():
             rewards[name] += [value for value in values if value is not None]
         for name, cells in judgement.verdict.extra.items():
-            if all(isinstance(cell, bool) for cell in cells):
-                flags[name] += sum(cells)
+            if any(isinstance(cell, bool) for cell in cells):
+                flags[name] += sum(cell is True for cell in cells)
     return {
         "num_prompts": len(judgements),
         "num_pairs": outcomes.count("pair"),

@@ -53,8 +53,7 @@ class Reporter:
         write_lines(self.folder.metrics, [line])
 
         numbers = {key: value for key, value in line.items() if value is not None and key != "step"}
-        evaluated = any(key.startswith("eval/") for key in line)
-        if self.logger is not None and (step % self.cfg.log_every_n_steps == 0 or evaluated):
+        if self.logger is not None and step % self.cfg.log_every_n_steps == 0:
             self.logger.log_dict(numbers, step=step)
         shown = [
             key
@@ -73,9 +72,13 @@ class Reporter:
         last = self.folder.last_metrics() if self.world.is_main else {}
         return self.world.gather(last.get("step") == step and "eval/win_rate" not in last)[0]
 
-    def add_to_last_step(self, metrics: Line) -> None:
-        if self.world.is_main and metrics:
+    def log_evaluation(self, step: int, metrics: Line) -> None:
+        if self.world.is_main:
             self.folder.add_to_last_metrics(metrics)
+        if self.logger is not None:
+            self.logger.log_dict(
+                {key: value for key, value in metrics.items() if value is not None}, step=step
+            )
 
     def close(self) -> None:
         """Ends a finished run by printing what it changed."""

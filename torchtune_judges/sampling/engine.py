@@ -1,6 +1,6 @@
 """The sampler's copy of the model, with its two passes: prefill and decode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ class Engine:
             self._choose = compiled(self._choose)
         self.model.to_empty(device=device)
 
-    def load(self, policy: Decoder) -> None:
+    def load(self, policy: Decoder | Mapping[str, Tensor]) -> None:
         """Copies the policy's weights. On a GPU that happens in place, so captured graphs see them."""
         for name, weight in whole_weights(policy, self.dtype):
             path, _, kind = name.rpartition(".")

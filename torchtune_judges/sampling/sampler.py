@@ -1,7 +1,7 @@
 """Schedules a batch of prompts over the slots: finished completions leave, and waiting prompts move in."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -56,7 +56,7 @@ class Sampler:
         self._slots: Slots | None = None
         self._graphs: GraphedSteps | None = None
 
-    def load_weights(self, policy: Decoder) -> None:
+    def load_weights(self, policy: Decoder | Mapping[str, torch.Tensor]) -> None:
         """Takes the policy's current weights. Every process must call this, as it gathers the shards."""
         self.engine.load(policy)
 

@@ -1,13 +1,16 @@
 """From judged pairs to new weights."""
 
 from torchtune_judges.training.checks import check_components
+from torchtune_judges.training.followers import Followers, is_due
 from torchtune_judges.training.learner import Learner, Update
-from torchtune_judges.training.memory import device_capacity, plan_memory
-from torchtune_judges.training.pairs import Pair, PairBatch, Preferences
+from torchtune_judges.training.memory import plan_memory
+from torchtune_judges.training.pairs import CompletionBatch, Pair, PairBatch, Preferences
 from torchtune_judges.training.progress import Progress
 from torchtune_judges.training.sharding import export_model, load_policy, load_reference
 
 __all__ = [
+    "CompletionBatch",
+    "Followers",
     "Learner",
     "Pair",
     "PairBatch",
@@ -15,8 +18,8 @@ __all__ = [
     "Progress",
     "Update",
     "check_components",
-    "device_capacity",
     "export_model",
+    "is_due",
     "load_policy",
     "load_reference",
     "plan_memory",

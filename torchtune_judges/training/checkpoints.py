@@ -15,6 +15,7 @@ from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import discard, draft_of, publish
 from torchtune_judges.models import Decoder, ModelSource, open_pretrained
 from torchtune_judges.processes import World
+from torchtune_judges.training.followers import Followers
 from torchtune_judges.training.identity import Identity
 from torchtune_judges.training.learner import Learner
 from torchtune_judges.training.sharding import export_model
@@ -44,8 +45,8 @@ class Checkpoint:
             )
         return cls(path, **record | {"position": Position(**record["position"])})
 
-    def restore(self, learner: Learner) -> None:
-        """Fills the policy and the optimizer's state. The optimizer's settings stay those of the config."""
+    def restore(self, learner: Learner, followers: Followers) -> None:
+        """Fills all weights and the optimizer's state. The optimizer's settings stay those of the config."""
         optimizer, world, parameters = learner.optimizer, learner.world, _parameters(learner.policy)
         state: dict[str, dict[str, Any]] = {name: {} for name in parameters}
         stored = self._read(lambda: dcp.FileSystemReader(self.path).read_metadata()).state_dict_metadata
@@ -53,7 +54,12 @@ class Checkpoint:
             if key.startswith("optimizer."):
                 name, _, field = key.removeprefix("optimizer.").rpartition(".")
                 state[name][field] = _placeholder(entry, parameters[name])
-        self._read(lambda: dcp.load({"policy": parameters, "optimizer": state}, checkpoint_id=self.path))
+        with followers.restoring({key.partition(".")[0] for key in stored}) as others:
+            self._read(
+                lambda: dcp.load(
+                    {"policy": parameters, "optimizer": state, **others}, checkpoint_id=self.path
+                )
+            )
 
         by_index = {index: values for index, values in enumerate(state.values()) if values}
         if (self.path / "optimizer_0.pt").exists():
@@ -90,6 +96,7 @@ def list_checkpoints(folder: Path) -> list[Path]:
 def save_checkpoint(
     folder: Path,
     learner: Learner,
+    followers: Followers,
     source: ModelSource,
     position: Position,
     identity: Identity,
@@ -106,7 +113,7 @@ def save_checkpoint(
         "identity": identity,
     }
     try:
-        _write_tensors(draft, learner)
+        _write_tensors(draft, learner, followers)
         if world.is_main:
             source.save_description(draft / "model")
             (draft / "checkpoint.json").write_text(json.dumps(record, indent=2), encoding="utf-8")
@@ -125,7 +132,7 @@ def save_checkpoint(
     return path
 
 
-def _write_tensors(folder: Path, learner: Learner) -> None:
+def _write_tensors(folder: Path, learner: Learner, followers: Followers) -> None:
     parameters, by_index = _parameters(learner.policy), learner.optimizer.state_dict()["state"]
     state = {name: by_index[index] for index, name in enumerate(parameters) if index in by_index}
     if type(learner.optimizer).__module__.startswith("torchao."):
@@ -133,7 +140,7 @@ def _write_tensors(folder: Path, learner: Learner) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         torch.save(by_index, folder / f"optimizer_{learner.world.rank}.pt")
         state = {}
-    dcp.save({"policy": parameters, "optimizer": state}, checkpoint_id=folder)
+    dcp.save({"policy": parameters, "optimizer": state, **followers.state()}, checkpoint_id=folder)
 
 
 def _parameters(policy: torch.nn.Module) -> dict[str, torch.Tensor]:

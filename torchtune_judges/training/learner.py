@@ -93,12 +93,11 @@ class Learner:
         """Micro-batches within `batch_size` examples and `max_tokens`. A larger example goes alone."""
         batches: list[list[E]] = []
         for example in examples:
-            joined = [*batches[-1], example] if batches else []
-            if (
-                0 < len(joined) <= self.cfg.batch_size
-                and sum(e.num_tokens for e in joined) <= self.max_tokens
-            ):
-                batches[-1] = joined
+            sizes = [e.num_tokens for e in [*batches[-1], example]] if batches else []
+            # Attention pads each row to the longest, so very uneven examples count for more than their sum.
+            cost = max(sum(sizes), len(sizes) * max(sizes, default=0) // 2)
+            if 0 < len(sizes) <= self.cfg.batch_size and cost <= self.max_tokens:
+                batches[-1].append(example)
             else:
                 batches.append([example])
         return batches

@@ -11,6 +11,7 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.models import Architecture
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
 from torchtune_judges.processes import World
+from torchtune_judges.sampling.pace import Pace
 from torchtune_judges.training.optimizers import state_bytes
 
 GIB = 2**30
@@ -38,7 +39,7 @@ class Costs:
     per_cache_entry: float
 
     @classmethod
-    def estimate(cls, arch: Architecture, cfg: Config, world: World) -> "Costs":
+    def estimate(cls, arch: Architecture, cfg: Config, world: World, has_reference: bool = True) -> "Costs":
         width = world.dtype.itemsize
         q_dim, kv_dim = arch.num_heads * arch.head_dim, 2 * arch.num_kv_heads * arch.head_dim
         layer = arch.dim * (2 * q_dim + kv_dim + 3 * arch.mlp_dim)
@@ -55,8 +56,10 @@ class Costs:
         # Saved per layer: both norms' inputs and outputs, attention's rows, and four tensors of the MLP.
         saved = width * (6 * arch.dim + 4 * q_dim + 2 * kv_dim + 4 * arch.mlp_dim)
         kept = width * arch.dim if cfg.enable_activation_checkpointing else saved
+        reference = has_reference * (width if cfg.reference.sync_every_n_steps is None else 4)
+        lagging = width * (cfg.sampling.sync_every_n_steps != 1)
         return cls(
-            resident=shard * (4 + state_bytes(cfg.optimizer) + width) + parameters * width,
+            resident=shard * (4 + state_bytes(cfg.optimizer) + reference + lagging) + parameters * width,
             backward=4 * shard + width * gathered + whole_gradients + logits,
             per_token=arch.num_layers * kept + 2 * saved,
             per_cache_entry=arch.num_layers * kv_dim * width,
@@ -71,17 +74,24 @@ def device_capacity(device: torch.device) -> float:
 
 
 def plan_memory(
-    arch: Architecture, cfg: Config, world: World, longest_prompt: int, capacity: float
+    arch: Architecture,
+    cfg: Config,
+    world: World,
+    longest_prompt: int,
+    has_reference: bool = True,
+    capacity: float | None = None,
 ) -> MemoryPlan:
     """Fills in the sizes that the config leaves open, or refuses a run that cannot fit."""
-    costs, sampling, kind = Costs.estimate(arch, cfg, world), cfg.sampling, world.device.type
+    costs, sampling, kind = Costs.estimate(arch, cfg, world, has_reference), cfg.sampling, world.device.type
+    capacity = capacity or device_capacity(world.device)
     free = USABLE * capacity - costs.resident
 
-    row_bytes = (longest_prompt + sampling.max_new_tokens) * costs.per_cache_entry
+    pace = Pace.for_device(world.device)
+    row_bytes = pace.span(longest_prompt + sampling.max_new_tokens) * costs.per_cache_entry
     rows = sampling.max_batch_size or min(MAX_SAMPLER_ROWS[kind], int(0.8 * free / row_bytes))
     rows = max(rows, sampling.num_samples)
     step_rows = cfg.batch_size * cfg.gradient_accumulation_steps * sampling.num_samples
-    cache = min(rows, max(step_rows, cfg.eval.num_prompts / world.size)) * row_bytes
+    cache = min(rows, pace.rows(max(step_rows, -(-cfg.eval.num_prompts // world.size)))) * row_bytes
 
     pair_tokens = longest_prompt + 2 * sampling.max_new_tokens
     wanted = min(cfg.micro_batch_tokens or MAX_MICRO_BATCH_TOKENS[kind], cfg.batch_size * pair_tokens)

@@ -12,6 +12,7 @@ from torchtune_judges.models import ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.reporting.run_folder import RunFolder
 from torchtune_judges.training.checkpoints import Checkpoint, list_checkpoints, save_checkpoint
+from torchtune_judges.training.followers import Followers, is_due
 from torchtune_judges.training.identity import check_same_run, run_identity
 from torchtune_judges.training.learner import Learner
 
@@ -28,6 +29,9 @@ class Progress:
         self.world = world
         self.folder = folder
         self.source = source
+        if world.is_main:
+            folder.lock()
+        world.gather(None)
         saved = list_checkpoints(folder.checkpoints) if cfg.resume_from_checkpoint else []
         self.checkpoint = Checkpoint.open(saved[-1]) if saved else None
         self.position = self.checkpoint.position if self.checkpoint else Position()
@@ -53,12 +57,11 @@ class Progress:
                 json.loads(folder.identity.read_text(encoding="utf-8")), self.identity, folder.path
             )
 
-    def begin(self, learner: Learner) -> None:
+    def begin(self, learner: Learner, followers: Followers) -> None:
         """Restores the newest checkpoint, if any, and takes the folder back to that step."""
-        if self.world.is_main:
-            self.folder.lock()
+        self._trained = learner, followers
         if self.checkpoint is not None:
-            self.checkpoint.restore(learner)
+            self.checkpoint.restore(learner, followers)
             log.info(f"Resuming from {self.checkpoint.path}")
         self.world.gather(None)
         if self.world.is_main:
@@ -66,19 +69,20 @@ class Progress:
             self.folder.identity.write_text(json.dumps(self.identity, indent=2), encoding="utf-8")
         self.world.gather(None)
 
-    def save_if_due(self, learner: Learner, last_step: int) -> None:
-        step, every = self.position.step, self.cfg.save_every_n_steps
-        if (every and step % every == 0) or (step == last_step and self.cfg.save_at_end):
-            self.save(learner)
+    def save_if_due(self, is_last: bool) -> None:
+        if is_due(self.position.step, self.cfg.save_every_n_steps) or (is_last and self.cfg.save_at_end):
+            self.save()
 
-    def save_on_stop(self, learner: Learner) -> None:
-        self.save(learner)
+    def save_on_stop(self) -> None:
+        self.save()
         log.info(f"\nStopped after step {self.position.step}. To go on, set resume_from_checkpoint=true.")
 
-    def save(self, learner: Learner) -> None:
+    def save(self) -> None:
         if self.position.step > self._saved_step:
             if self.world.is_main:  # a checkpoint must never be ahead of the logs
                 sync(self.folder.metrics, self.folder.pairs)
             keep = self.cfg.keep_last_n_checkpoints
-            save_checkpoint(self.folder.checkpoints, learner, self.source, self.position, self.identity, keep)
+            save_checkpoint(
+                self.folder.checkpoints, *self._trained, self.source, self.position, self.identity, keep
+            )
             self._saved_step = self.position.step

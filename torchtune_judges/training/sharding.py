@@ -25,8 +25,9 @@ def load_policy(source: ModelSource, cfg: Config, world: World) -> Decoder:
 
 
 def load_reference(source: ModelSource, cfg: Config, world: World) -> Decoder:
-    """Frozen weights in `world.dtype`."""
-    model = Decoder(source.arch, world.device).to(world.dtype).requires_grad_(False)
+    """Frozen weights in `world.dtype`, or in fp32 if they are to follow the policy in small steps."""
+    dtype = world.dtype if cfg.reference.sync_every_n_steps is None else torch.float32
+    model = Decoder(source.arch, world.device).to(dtype).requires_grad_(False)
     if cfg.compile:
         model.compile_layers()
     return _shard_and_load(model, source, world)

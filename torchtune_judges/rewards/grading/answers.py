@@ -8,17 +8,23 @@ from typing import Any
 
 import sympy
 from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 from math_verify import verify
 from math_verify.grader import should_treat_as_complex
+from sympy.core.function import AppliedUndef
+from sympy.logic.boolalg import Boolean
 
-from torchtune_judges.rewards.grading.notation import TEXT, is_wordlike, split_unit, tidy, unwrap_text
+from torchtune_judges.rewards.grading.notation import OR, TEXT, is_wordlike, split_unit, tidy, unwrap_text
 
 # math-verify's own unit removal would turn 2t into 2.
 NORMALIZATION = NormalizationConfig(basic_latex=True, malformed_operators=True, boxed="none")
-CHOICE = re.compile(r"\(([A-J])\)\s*(.*)|([A-E])")
+KEEP_CASE = ConversionConfig(lowercase_symbols=False)
+CHOICE = re.compile(r"(?:\(|(?=[A-E][.)] ))([A-J])[.)]\s*(.*)|(?:[Oo]ption )?([A-E])\)?")
 WORDS = re.compile(r"[^\W\d_]+(?:[ ,'-]+[^\W\d_]+)*")
-# A numeral in another base, a time of day or a date: it equals only itself.
-LITERAL = re.compile(r"-?[\dA-F.]*\d[\dA-F.]*_\{?\d+\}?|\d\d?:\d\d(?::\d\d)?|\d+/\d+/\d{4}|\d{4}-\d\d-\d\d")
+# A numeral in another base, a time of day, a longer ratio or a date: it equals only itself.
+LITERAL = re.compile(
+    r"-?[\dA-F.]*\d[\dA-F.]*_\{?\d+\}?|\d\d?:\d\d|\d+(?::\d+){2,}|\d+/\d+/\d{4}|\d{4}-\d\d-\d\d"
+)
 NUMBER = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?")
 FRACTION = re.compile(r"(-?)\\frac\{(\d+)\}\{(0*[1-9]\d*)\}")
 
@@ -68,6 +74,11 @@ def _parse_math(text: str) -> Any:
     if fraction := FRACTION.fullmatch(text):
         return sympy.Rational(int(fraction[1] + fraction[2]), int(fraction[3]))
 
+    if OR.strip() in text:
+        parts = [_parse_math(part.strip()) for part in text.split(OR.strip())]
+        solvable = all(isinstance(p, Boolean) and len(p.free_symbols) == 1 for p in parts)
+        return sympy.Union(*map(_as_set, parts)) if solvable else None
+
     # The parser would read words as products of letters, and "3 4" as one number.
     letters = re.sub(r"\\(?:begin|end)\{\w+\}(?:\{[clr]+\})?|_\{(?:[^{}]|\{[^{}]*\})*\}", " ", text)
     if re.search(rf"{TEXT}\{{[^{{}}]*[a-zA-Z]{{2}}", letters):
@@ -83,11 +94,21 @@ def _parse_math(text: str) -> Any:
         text = re.sub(r"\^\s*(?:\{\\circ\}|\\circ)", "", text)
     text = normalize_latex(text, NORMALIZATION)
     try:
-        return latex2sympy(text, is_real=not should_treat_as_complex(text), normalization_config=None)
+        return latex2sympy(
+            text,
+            is_real=not should_treat_as_complex(text),
+            normalization_config=None,
+            conversion_config=KEEP_CASE,
+        )
     except MemoryError:
         raise
     except Exception:  # the parser reports a syntax error as a bare Exception
         return None
+
+
+def _as_set(condition: Any) -> Any:
+    is_chain = isinstance(condition, sympy.And)
+    return sympy.Intersection(*(part.as_set() for part in (condition.args if is_chain else [condition])))
 
 
 def same_answer(gold: Answer, answer: Answer) -> bool:
@@ -95,6 +116,12 @@ def same_answer(gold: Answer, answer: Answer) -> bool:
         return False
     if gold.unit and answer.unit and gold.unit != answer.unit:
         return False
+    if (
+        isinstance(gold.value, sympy.Rational)
+        and not answer.unit
+        and re.fullmatch(r"\d+:[1-9]\d", answer.text)
+    ):
+        return bool(gold.value == sympy.Rational(*answer.text.split(":")))  # a ratio after all
     if isinstance(gold.value, str) or isinstance(answer.value, str):
         return bool(_spellings(gold) & _spellings(answer))
     if _same_value(gold.value, answer.value):
@@ -112,6 +139,17 @@ def _spellings(answer: Answer) -> set[str]:
     return {own.replace(" ", ""), *([answer.choice] if answer.choice else [])}
 
 
+def _restates_problem(gold: Any, answer: Any) -> bool:
+    """math-verify takes any equation for its right side, so x^2 - 3x + 2 = 0 would answer "0"."""
+    if not isinstance(answer, sympy.Eq) or not isinstance(gold, sympy.Expr):
+        return False
+    names = (sympy.Symbol, AppliedUndef)
+    terms = answer.lhs.args if isinstance(answer.lhs, sympy.Add | sympy.Mul) else [answer.lhs]
+    return bool(answer.lhs.free_symbols - gold.free_symbols) and not all(
+        isinstance(term, names) for term in terms
+    )
+
+
 def _same_value(gold: Any, answer: Any) -> bool:
     if isinstance(gold, sympy.Rational) and isinstance(answer, sympy.Rational):
         return bool(gold == answer)
@@ -120,6 +158,13 @@ def _same_value(gold: Any, answer: Any) -> bool:
         is_list = isinstance(listed, sympy.FiniteSet) and not listed.has(sympy.Eq)
         if is_list and isinstance(ordered, sympy.Tuple | sympy.Interval):
             return False
+    if _restates_problem(gold, answer):
+        return False
+    if isinstance(answer, sympy.Tuple | sympy.Interval) and isinstance(gold, sympy.FiniteSet):  # x = 1, y = 2
+        assignments = sorted(gold.args, key=str)
+        if not all(isinstance(item, sympy.Eq) for item in assignments):
+            return False
+        gold = sympy.Tuple(*(item.rhs for item in assignments))
     if not verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None):
         return False
     # It also rounds to six places, so that all tiny numbers are equal.

@@ -8,12 +8,15 @@ UNBRACED = re.compile(r"[^\s$]*")
 WORD = re.compile(r"(?<![\\a-z])[a-z]{2,}")
 LIST_WORDS = {"and", "the", "answer", "answers", "is", "it", "guess", "option", "final", "text"}
 HEDGES = {"or", "maybe", "perhaps", "possibly", "either", "alternatively", "could", "might", "also"}
+HEDGES |= {"guess", "another", "case"}
+CORRECTIONS = {"wait", "oops", "mistake", "error", "wrong", "recheck"}
 MAX_HEDGE_WORDS = 12
 STATEMENT = re.compile(
-    r"<answer>(?P<tagged>.*?)</answer>"
-    r"|^\s*####(?P<marked>[^\n]*)\s*\Z"
-    r"|\banswer\**\s*(?:is\b\s*:?|:)[\s*]*(?P<stated>(?:(?!\.\s|\banswer\b)[^\n])*)",
-    re.IGNORECASE | re.DOTALL | re.MULTILINE,
+    r"""<answer>(?:\s*the\ answer\ is)?(?P<tagged>.*?)</answer>
+    |^\s*\#{4}(?P<marked>[^\n]*)\s*\Z
+    |\banswer\**[^\S\n]*(?:is\b\s*:?|:|(?<=\*\*)\n)[\s*]*
+        (?P<stated>\$\$[^$]*\$\$|\\\[.*?\\\]|(?:(?!\.\s|\banswer\b|,?\ (?:since|because)\b)[^\n])*)""",
+    re.IGNORECASE | re.DOTALL | re.MULTILINE | re.VERBOSE,
 )
 
 Span = tuple[int, int, str]  # start, end, content
@@ -48,7 +51,7 @@ def _closing_brace(text: str, start: int) -> int:
 def statements(text: str) -> list[Span]:
     """Answers without a box: in <answer> tags, on a last line after ####, or after "the answer is"."""
     found = [(*match.span(), match[match.lastgroup or 0].strip()) for match in STATEMENT.finditer(text)]
-    return [span for span in found if span[2]]
+    return [span for span in found if span[2].lower() not in ("", "the", "the final")]
 
 
 def final_group(text: str, spans: list[Span]) -> list[str]:
@@ -61,4 +64,6 @@ def final_group(text: str, spans: list[Span]) -> list[str]:
 
 def _lists(gap: str) -> bool:
     words = WORD.findall(gap.lower())
+    if CORRECTIONS & set(words) and not {"or", "maybe"} & set(words):
+        return False
     return set(words) <= LIST_WORDS or (len(words) <= MAX_HEDGE_WORDS and bool(HEDGES & set(words)))

@@ -33,6 +33,11 @@ def read_gold(gold: str) -> Answer | None:
     return _read_group([spans[-1][2] if spans else gold], False)
 
 
+def _is_value(text: str) -> bool:
+    answer = _read_group([text], False)
+    return answer is not None and not isinstance(answer.value, str)
+
+
 def show_gold(gold: str) -> str | None:
     answer = read_gold(gold)
     return answer.text if answer else None
@@ -41,7 +46,11 @@ def show_gold(gold: str) -> str | None:
 def grade(gold: str, completion: str) -> tuple[bool, str | None]:
     """Whether the completion's final answer is right, and that answer as it was read."""
 
-    spans = boxes(completion) or statements(completion)
+    spans = boxes(completion)
+    # A box is withdrawn by a later statement of another answer, but not by "the answer is right".
+    end = spans[-1][1] if spans else 0
+    stated = [span for span in statements(completion) if span[0] >= end]
+    spans = [span for span in stated if _is_value(span[2])] or spans if spans else stated
     texts = final_group(completion, spans) if spans else [completion]
     expected, answer = read_gold(gold), _read_group(texts, bool(spans))
     if expected is None or answer is None:

@@ -1,9 +1,11 @@
 """Rewrites the many ways to write one answer, and sets its unit aside."""
 
 import re
+from typing import Any
 
 TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it)|operatorname)\s*"
 FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|exp"
+OR = r" \lor "
 SYMBOLS = {
     "\N{MINUS SIGN}": "-",
     "\N{EN DASH}": "-",
@@ -21,15 +23,27 @@ SYMBOLS = {
     "²": "^2",
     "³": "^3",
 }
-REWRITES = [
+REWRITES: list[tuple[str, Any]] = [
     (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,|\\?\s)(?=\d{3}(?!\d))", ""),  # 10,\!080 and 10{,}080 and 10 080
     (r"\\\$|[$€£¥]|(?<!\\)\\[()\[\]]|^\*\*|\*\*\.?$", ""),  # currency, math mode, bold
     (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|boxed)(?![a-zA-Z])|\\!", ""),
     (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s", " "),
+    (r"\\(?:mathbf|boldsymbol)\{([a-z])\}", r" \1"),  # a vector, not a unit
+    (r"^\\(?:mathbf|boldsymbol|(?:text)?color\{\w+\})\{([^a-zA-Z].*)\}$", r"\1"),
+    (rf"^\\approx|^{TEXT}\{{[a-zA-Z ]+\}}\s*=|^[A-Z](?=\([^()]*,)", ""),  # labels, as in P(1, 2)
+    (r"(?<==)\s*-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?$", lambda match: match[0].replace(",", "")),
+    (r"(\d*)\.(\d*)\\overline\{(\d+)\}", lambda match: _repeating_decimal(*match.groups())),
+    (r"^\\\{\s*([a-z])\s*(?:\\mid|\||:)(.*[<>].*|.*\\[lg]e.*)\\\}$", r"\2"),  # the set of x such that
+    (r"\\langle(.*?)\\rangle", r"(\1)"),
+    (r"\\varnothing", r"\\emptyset"),
+    (r"\\lg(?![a-z])", r"\\log_{10}"),
     (r"\\[dtc]frac", r"\\frac"),
     (r"\*\*", "^"),
     (rf"(?<=\d)(?:\^\{{?(?:{TEXT}\{{)?(?:st|nd|rd|th)\}}*|(?:st|nd|rd|th)\b)", ""),  # ordinals
-    (rf"(?<=[\d}})\]a-zA-Z]),?\s*(?:{TEXT}\{{\s*,?\s*(?:and|or)\s*\}}|\s(?:and|or)\s)(?=.*[\d\\])", ", "),
+    (
+        rf"(?<=[\d}})\]a-zA-Z]),?\s*(?:{TEXT}\{{\s*,?\s*(?:and|or)\s*\}}|\s(?:and|or)\s)(?=.*[\d\\])",
+        lambda match: _conjunction(match),
+    ),
     (rf"{TEXT}\{{\s*({FUNCTIONS}|[ei])\s*\}}", r" \1"),
     (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
     (r"(?<![\\a-zA-Z])inf(?:inity)?(?![a-zA-Z])", r"\\infty"),
@@ -57,7 +71,10 @@ NOT_UNITS = {
     "squared",
     "cubed",
 }
-NOT_UNITS |= {"plus", "minus", "over", "to", "maybe", "dozen", "factorial", "halves", "thirds", *SCALES}
+NOT_UNITS |= {"plus", "minus", "over", "to", "maybe", "dozen", "factorial", "halves", "thirds", "tenths"}
+NOT_UNITS |= {*SCALES, *(f"{word}s" for word in SCALES)}
+# These are part of the unit, as in "10% increase".
+DIRECTIONS = {"increase", "decrease", "profit", "loss", "north", "south", "east", "west", "left", "right"}
 UNIT_SPELLINGS = [
     "% percent",
     "degree deg",
@@ -107,6 +124,16 @@ def tidy(text: str) -> str:
     return text if text.endswith("..") else text.removesuffix(".").strip()
 
 
+def _conjunction(match: re.Match[str]) -> str:
+    """Values form a list either way, but inequalities that are joined by "or" form a union."""
+    return OR if "or" in match[0] and re.search(r"[<>]|\\[lg]eq?\b", match.string) else ", "
+
+
+def _repeating_decimal(whole: str, fixed: str, repeated: str) -> str:
+    numerator = int(whole + fixed + repeated) - int(whole + fixed or 0)
+    return rf"\frac{{{numerator}}}{{{'9' * len(repeated)}{'0' * len(fixed)}}}"
+
+
 def unwrap_text(text: str) -> str:
     return " ".join(re.sub(rf"{TEXT}\{{([^{{}}]*)\}}", r" \1 ", text).split())
 
@@ -127,9 +154,12 @@ def split_unit(text: str) -> tuple[str, str | None]:
         is_word = text[match.start("bare") - 1] == " " and len(words[0]) > 2 and is_wordlike(words[0])
         if not (is_known or is_word):
             return text, None
-    return value, UNITS.get(words[0]) if len(words) == 1 else None
+    if not all(word in UNITS or word in DIRECTIONS for word in words):
+        return value, None
+    power = re.search(r"\^\{?(\d)", match["wrapped"] or match["bare"])
+    return value, "/".join(UNITS.get(word, word) for word in words) + (power[1] if power else "")
 
 
 def is_wordlike(letters: str) -> bool:
     """Whether a run of letters reads as a word, not as a product such as xyz or abc."""
-    return bool(re.search("[aeiou]", letters.lower())) and list(letters) != sorted(letters)
+    return bool(re.search("[aeiou]", letters.lower())) and list(letters) != sorted(set(letters))

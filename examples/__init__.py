@@ -1,0 +1,1 @@
+"""Worked examples. This file lets a config name them as `examples.<file>`."""

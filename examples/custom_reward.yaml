@@ -1,0 +1,50 @@
+# A reward of your own. In a clone:
+#
+#   tune run torchtune_judges/recipes/online_dpo_distributed --config examples/custom_reward.yaml
+
+output_dir: runs/custom_reward
+pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+
+dataset:
+  _component_: torchtune_judges.data.prompt_dataset
+  source: bundled:questions
+  prompt_column: prompt
+  # Without this request nearly every sample reaches the token cap.
+  template: "{prompt} Answer in one sentence."
+  system_prompt: Be helpful.
+  max_prompt_tokens: 512
+
+judge:
+  _component_: torchtune_judges.judges.RewardPairwiseJudge
+  rewards:
+    variety:
+      fn: examples.custom_reward.variety
+
+sampling:
+  num_samples: 2
+  max_new_tokens: 48
+  temperature: 1.0
+  top_k: null
+  top_p: 1.0
+  min_p: 0.0
+
+loss:
+  _component_: torchtune.rlhf.loss.DPOLoss
+  beta: 0.1
+
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 8e-6
+
+batch_size: 4
+gradient_accumulation_steps: 1
+epochs: 1
+max_steps: 15
+seed: 0
+
+save_every_n_steps: null
+resume_from_checkpoint: false
+
+eval:
+  every_n_steps: null
+  num_prompts: 32

@@ -1,0 +1,46 @@
+# GRPO on the bundled sums.
+#
+#   tune run examples/grpo.py --config examples/grpo.yaml
+
+output_dir: runs/grpo
+pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+
+dataset:
+  _component_: torchtune_judges.data.prompt_dataset
+  source: bundled:sums
+  system_prompt: You do math.
+  # Without an example the model never writes a box, and every pair ties.
+  examples:
+    - {role: user, content: "What is 10 + 10?"}
+    - {role: assistant, content: '10 + 10 = 20. \boxed{20}'}
+
+judge:
+  _component_: torchtune_judges.judges.RewardPairwiseJudge
+  rewards:
+    correct:
+      fn: torchtune_judges.rewards.accuracy_reward
+
+sampling:
+  num_samples: 4
+  max_new_tokens: 24
+  temperature: 1.0
+
+clip: 0.2
+kl_weight: 0.0
+
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 4e-6
+
+batch_size: 6
+gradient_accumulation_steps: 1
+epochs: 1
+max_steps: 20
+seed: 0
+
+save_every_n_steps: null
+resume_from_checkpoint: false
+
+eval:
+  every_n_steps: null
+  num_prompts: 128

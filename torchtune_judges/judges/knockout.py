@@ -1,0 +1,79 @@
+"""Finds the best and the worst of many completions with a judge that compares two at a time."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torchtune_judges.judges.protocol import Verdict
+from torchtune_judges.records import Rollout
+
+Match = tuple[int, int]
+# Yields a round's matches, is sent their verdicts, and returns the rollout's verdict.
+Tournament = Generator[list[Match], list[Verdict], Verdict]
+
+
+def play_knockouts(
+    compare: Callable[[list[Rollout]], list[Verdict]], rollouts: Sequence[Rollout]
+) -> list[Verdict]:
+    """At most 1.5 N comparisons for N completions. Each round of all rollouts is one call to `compare`."""
+    tournaments = [_tournament(len(rollout.completions)) for rollout in rollouts]
+    rounds = {index: next(tournament) for index, tournament in enumerate(tournaments)}
+    results: dict[int, Verdict] = {}
+    while rounds:
+        pairs = [_two_of(rollouts[index], match) for index, matches in rounds.items() for match in matches]
+        verdicts = iter(compare(pairs))
+        for index, matches in list(rounds.items()):
+            try:
+                rounds[index] = tournaments[index].send([next(verdicts) for _ in matches])
+            except StopIteration as end:
+                results[index] = end.value
+                del rounds[index]
+    return [results[index] for index in range(len(rollouts))]
+
+
+def _two_of(rollout: Rollout, match: Match) -> Rollout:
+    return replace(rollout, completions=tuple(rollout.completions[index] for index in match))
+
+
+def _tournament(size: int) -> Tournament:
+    # The first round sorts completions into winners and losers. An odd one out is among both.
+    matches, spare = _draw(list(range(size)))
+    verdicts = yield matches
+    best = [match[v.winner or 0] for match, v in zip(matches, verdicts, strict=True)] + spare
+    worst = [match[1 - (v.winner or 0)] for match, v in zip(matches, verdicts, strict=True)] + spare
+    while len(best) > 1:
+        (upper, best_spare), (lower, worst_spare) = _draw(best), _draw(worst)
+        verdicts = yield upper + lower
+        best = [match[v.winner == 1] for match, v in zip(upper, verdicts, strict=False)] + best_spare
+        worst = [
+            match[v.winner == 0] for match, v in zip(lower, verdicts[len(upper) :], strict=True)
+        ] + worst_spare
+    if best == worst:  # the judge's preferences run in a circle
+        return Verdict("tie")
+    # Ties and abstentions had to let someone through, so the two ends must still meet. Their sampled order
+    # keeps a liking for one position from passing as a preference for the finalist.
+    final = (min(best + worst), max(best + worst))
+    [verdict] = yield [final]
+    return _widen(verdict, final, size)
+
+
+def _draw(players: list[int]) -> tuple[list[Match], list[int]]:
+    return list(zip(players[::2], players[1::2], strict=False)), players[len(players) // 2 * 2 :]
+
+
+def _widen(verdict: Verdict, match: Match, size: int) -> Verdict:
+    """A verdict on two completions as one on all, with None for the others' values."""
+    if verdict.winner is None:
+        return Verdict(verdict.outcome)
+
+    def spread(values: Sequence[Any]) -> list[Any]:
+        return [values[match.index(index)] if index in match else None for index in range(size)]
+
+    return replace(
+        verdict,
+        winner=match[verdict.winner],
+        loser=match[1 - verdict.winner],
+        scores=None if verdict.scores is None else spread(verdict.scores),
+        rewards={name: spread(values) for name, values in verdict.rewards.items()},
+        extra={name: spread(values) for name, values in verdict.extra.items()},
+    )

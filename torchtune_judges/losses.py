@@ -1,0 +1,123 @@
+"""Preference losses. docs/variants.md gives each one's formula and paper."""
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchtune_judges.components import Block, build
+from torchtune_judges.errors import InputError
+
+
+@dataclass(frozen=True)
+class ScoredPairs:
+    """Each tensor but the last is [2, pairs]: the chosen completions, then the rejected ones."""
+
+    policy: Tensor  # log-probs, summed over each completion
+    reference: Tensor  # the same; zeros for a loss that needs no reference
+    lengths: Tensor
+    confidence: Tensor  # [pairs]: the judge's probability that chosen is the better one
+
+    def margin(self, per_token: bool = False) -> Tensor:
+        """Chosen's log-ratio of policy to reference, less rejected's."""
+        chosen, rejected = (self.policy - self.reference) / (self.lengths if per_token else 1)
+        return chosen - rejected
+
+
+class PreferenceLoss(Protocol):
+    @property
+    def needs_reference(self) -> bool: ...
+
+    def __call__(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
+        """Each pair's loss, and the margin between its two implicit rewards, for the metrics."""
+        ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Loss:
+    """Adds `nll_weight` times the chosen completion's negative log-prob per token."""
+
+    needs_reference: ClassVar[bool] = True
+    nll_weight: float = 0.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool and not isinstance(value, bool):
+                raise InputError(f"{field.name} must be true or false, got {value!r}.")
+            if not (isinstance(value, int | float) and value >= 0):
+                raise InputError(f"{field.name} must be a number of at least 0, got {value!r}.")
+
+    def __call__(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
+        losses, margin = self.preference_term(pairs)
+        return losses - self.nll_weight * pairs.policy[0] / pairs.lengths[0], margin
+
+    def preference_term(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOLoss(_Loss):
+    """With `soft_labels`, the target is the judge's confidence instead of 1."""
+
+    beta: float = 0.1
+    label_smoothing: float = 0.0
+    soft_labels: bool = False
+    length_normalized: bool = False
+
+    def preference_term(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
+        margin = self.beta * pairs.margin(self.length_normalized)
+        label = pairs.confidence if self.soft_labels else torch.ones_like(margin)
+        label = label + self.label_smoothing * (1 - 2 * label)
+        return F.binary_cross_entropy_with_logits(margin, label, reduction="none"), margin
+
+
+@dataclass(frozen=True, kw_only=True)
+class IPOLoss(_Loss):
+    """`beta` is the paper's tau."""
+
+    beta: float = 0.1
+    length_normalized: bool = False
+
+    def preference_term(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
+        margin = pairs.margin(self.length_normalized)
+        return (margin - 1 / (2 * self.beta)) ** 2, self.beta * margin
+
+
+@dataclass(frozen=True, kw_only=True)
+class SLiCLoss(_Loss):
+    needs_reference: ClassVar[bool] = False
+    delta: float = 1.0
+
+    def preference_term(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
+        return F.relu(self.delta - pairs.margin()), pairs.margin()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimPOLoss(_Loss):
+    needs_reference: ClassVar[bool] = False
+    beta: float = 2.0
+    gamma: float = 0.5
+
+    def preference_term(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
+        margin = self.beta * pairs.margin(per_token=True)
+        return -F.logsigmoid(margin - self.gamma), margin
+
+
+@dataclass(frozen=True)
+class TorchtuneLossAdapter:
+    """For a loss that takes four tensors of log-probs, as torchtune's `DPOLoss` and `RSOLoss` do."""
+
+    inner: Any
+    needs_reference: ClassVar[bool] = True
+
+    def __call__(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
+        losses, chosen_rewards, rejected_rewards = self.inner(*pairs.policy, *pairs.reference)
+        return losses, chosen_rewards - rejected_rewards
+
+
+def build_loss(block: Block) -> PreferenceLoss:
+    loss = build(block, "loss")
+    return loss if hasattr(loss, "needs_reference") else TorchtuneLossAdapter(loss)
