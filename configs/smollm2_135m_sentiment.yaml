@@ -7,10 +7,9 @@ pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
 
 dataset:
   _component_: torchtune_judges.data.prompt_dataset
-  source: bundled:questions
-  prompt_column: prompt
-  # Without this request nearly every sample reaches the token cap.
-  template: "{prompt} Answer in one sentence."
+  # Everyday nuisances: on neutral facts, there is little sentiment to change.
+  source: bundled:nuisances
+  template: "Describe {prompt} in one short sentence."
   system_prompt: Be helpful.
   max_prompt_tokens: 512
 
@@ -26,7 +25,7 @@ judge:
 
 sampling:
   num_samples: 2
-  max_new_tokens: 48
+  max_new_tokens: 32
   temperature: 1.0
   top_k: null
   top_p: 1.0
@@ -43,12 +42,12 @@ optimizer:
 batch_size: 8
 gradient_accumulation_steps: 1
 epochs: 2
-max_steps: 30
+max_steps: 24
 seed: 0
 
 save_every_n_steps: null
 resume_from_checkpoint: false
 
 eval:
-  every_n_steps: 15
+  every_n_steps: 12
   num_prompts: 48

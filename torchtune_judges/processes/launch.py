@@ -16,6 +16,7 @@ from torchtune_judges.processes.world import World
 
 def launch(main: Callable[[Any, World], None], schema: type) -> None:
     """Calls `main` with the config, as an instance of the dataclass `schema`, and this process's world."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     watch = FailureWatch()
     try:
         cfg: Any = parse_config(read_config(sys.argv[1:]), schema)

@@ -47,10 +47,7 @@ class Costs:
         parameters = arch.num_layers * layer + embeddings
         shard = parameters / world.shards
 
-        if world.shards > 1:
-            gathered = embeddings + 2 * layer
-        else:  # one process keeps its cast weights from the forward pass to the backward pass
-            gathered = parameters if world.dtype != torch.float32 else 0
+        gathered = embeddings + 2 * layer
         whole_gradients = (embeddings + layer) * (width + 4)
         logits = 16 * CHUNK_ELEMENTS[world.device.type]
         # Saved per layer: both norms' inputs and outputs, attention's rows, and four tensors of the MLP.

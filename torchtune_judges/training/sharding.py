@@ -44,7 +44,7 @@ def _shard_and_load(model: Decoder, source: ModelSource, world: World) -> Decode
         mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         precision = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32)
         for layer in model.layers:
-            fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=world.shards > 1)
+            fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
         # The policy's backward pass starts with the root's weights; the reference has none to wait for.
         frozen = not model.embedding.weight.requires_grad
         fully_shard(model, mesh=mesh, mp_policy=precision, reshard_after_forward=frozen)

@@ -18,5 +18,6 @@ def _sums() -> list[dict[str, Any]]:
 
 BUNDLED: dict[str, Callable[[], Iterable[Any]]] = {
     "bundled:questions": lambda: _lines("questions.txt"),
+    "bundled:nuisances": lambda: _lines("nuisances.txt"),
     "bundled:sums": _sums,
 }

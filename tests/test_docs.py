@@ -1,0 +1,52 @@
+"""Runs the manual's commands and Python examples, with a tiny model in place of SmolLM2."""
+
+import re
+import runpy
+import shlex
+import subprocess
+from pathlib import Path
+
+from benchmarks.memory_table import table
+from tests.runs import ENV, ROOT, TUNE, write_jsonl
+from torchtune_judges.cli import main
+
+# In this order, each page finds the files that the earlier ones made. gpus.md needs GPUs.
+PAGES = ["README.md", *(f"docs/{n}.md" for n in ("first-run", "configuration", "resuming", "runs", "judges", "rewards"))]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("prompts.csv").write_text("prompt\n" + "".join(f"Question {i}?\n" for i in range(50)))
+    write_jsonl(Path("pairs.jsonl"), [{"prompt": "p", "chosen": "a", "rejected": "bb"}])
+    for page in PAGES:
+        for language, block in re.findall(r"```(bash|python)\n(.*?)```", (ROOT / page).read_text(), re.S):
+            if language == "python":
+                path = Path(re.match(r"(?:# (\w+\.py))?", block)[1] or "snippet.py")
+                path.write_text(block)
+                runpy.run_path(str(path))
+                continue
+            for words in (shlex.split(line.replace(SMOLLM2, str(model)), comments=True) for line in block.splitlines()):
+                if words[0] == "torchtune-judges":
+                    main(words[1:])
+                elif words[0] == "tune":
+                    command = [*TUNE, *words[2:], f"pretrained={model}", "sampling.max_new_tokens=8", "device=cpu"]
+                    result = subprocess.run(command, env=ENV, capture_output=True, text=True)
+                    assert result.returncode == 0, f"{page}: {words}: {result.stderr}"
+    made = ["runs/first/report.html", "my_model/config.json", "runs/smollm2_135m_length/comparison.html"]
+    assert all(Path(path).exists() for path in made)
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+
+
+def test_the_memory_table_is_current():
+    assert table() in (ROOT / "docs/gpus.md").read_text()
