@@ -25,7 +25,11 @@ MODELS = {
 
 def cell(shape: Shape, tied: bool, gpus: int) -> str:
     arch = Architecture.from_config(AutoConfig.for_model(**vars(shape), tie_word_embeddings=tied))
-    keys = {"batch_size": 8, "sampling": SamplingConfig(max_new_tokens=512), "enable_activation_checkpointing": True}
+    keys = {
+        "batch_size": 8,
+        "sampling": SamplingConfig(max_new_tokens=512),
+        "enable_activation_checkpointing": True,
+    }
     cfg = Config(output_dir="", dataset={}, judge={}, optimizer={"_component_": "torch.optim.AdamW"}, **keys)
     world = World(0, gpus, torch.device("cuda"), torch.bfloat16)
     try:

@@ -93,6 +93,8 @@ class OnlineDPORecipe:
                 raise
             except RunError as error:
                 raise RunError(f"Step {self.loader.position.step}: {error}") from error
+            finally:
+                self.reporter.close()
 
     def train_step(self, step: int, batches: Iterator[PromptBatch]) -> None:
         self.clock.restart()
@@ -154,7 +156,7 @@ class OnlineDPORecipe:
 
     def finish(self) -> None:
         export_model(self.policy, self.source, self.folder.final, self.world)
-        self.reporter.close()
+        self.reporter.summarize()
 
     def set_up_without_weights(self) -> None:
         """Whatever can be refused comes first, so that a mistake costs seconds."""
@@ -162,14 +164,14 @@ class OnlineDPORecipe:
         check_components(cfg)
         self.needs_reference = cfg.kl_weight > 0
         self.judge = build_judge(cfg.judge, rank=world.rank)
-        if cfg.prefer_finished:
-            self.judge = PreferFinished(self.judge)
         self.eval_judges = {"": self.judge}
         if cfg.eval.judge is not None:
             self.eval_judges = {
                 "": build_judge(cfg.eval.judge, "eval.judge", world.rank),
                 "training_judge/": self.judge,
             }
+        if cfg.prefer_finished:
+            self.judge = PreferFinished(self.judge)
 
         self.source = open_model(cfg)
         arch, tokenizer = self.source.arch, self.source.tokenizer

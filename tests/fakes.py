@@ -70,7 +70,7 @@ class Scripted(ByColumn):
         time.sleep(200)
 
     def dawdle(self):
-        time.sleep(2)
+        time.sleep(3)
 
 
 class Coin:

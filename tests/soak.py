@@ -34,6 +34,20 @@ def wait_until(condition, launcher):
         time.sleep(0.002)
 
 
+def freeze_in_a_save(run, rng, launcher):
+    """A save lasts only milliseconds here, so the workers are held still at a random point of one."""
+    workers = launcher.children()
+    while True:
+        wait_until(lambda: saving(run), launcher)
+        time.sleep(rng.uniform(0, 0.02))
+        for worker in workers:
+            worker.suspend()
+        if saving(run):
+            return
+        for worker in workers:
+            worker.resume()
+
+
 def kill_once(run, rng, during_save):
     """Kills one worker, or everything, soon after the run gets further than it has been before."""
     reached = logged_steps(run)
@@ -42,20 +56,24 @@ def kill_once(run, rng, during_save):
     wait_until(lambda: logged_steps(run) > reached, launcher)
     workers = launcher.children()
     if during_save:
-        wait_until(lambda: saving(run), launcher)
-    time.sleep(rng.uniform(0, 0.02 if during_save else 0.4))
+        freeze_in_a_save(run, rng, launcher)
+    else:
+        time.sleep(rng.uniform(0, 0.4))
+    torn = bool(saving(run))
     for process in rng.choice([workers[:1], workers[1:], [*workers, launcher]]):
+        process.kill()
+    for process in workers:
         with suppress(psutil.NoSuchProcess):
-            process.kill()
+            process.resume()
     launcher.wait(30)
-    return bool(saving(run))
+    return torn
 
 
 def soak(folder, kills, seed):
-    """Returns how many kills left half a checkpoint behind."""
+    """Returns how many kills came during a save."""
     rng, model = random.Random(seed), write_model(folder / "model")
     keys = {
-        "max_steps": 6 * kills + 10,
+        "max_steps": 6 * kills + 20,
         "epochs": 100,
         "save_every_n_steps": 2,
         "resume_from_checkpoint": True,

@@ -11,13 +11,17 @@ from tests.runs import ENV, ROOT, TUNE, write_jsonl
 from torchtune_judges.cli import main
 
 # In this order, each page finds the files that the earlier ones made. gpus.md needs GPUs.
-PAGES = ["README.md", *(f"docs/{n}.md" for n in ("first-run", "configuration", "resuming", "runs", "judges", "rewards"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{n}.md" for n in ("first-run", "configuration", "resuming", "runs", "judges", "rewards")),
+]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     Path("prompts.csv").write_text("prompt\n" + "".join(f"Question {i}?\n" for i in range(50)))
     write_jsonl(Path("pairs.jsonl"), [{"prompt": "p", "chosen": "a", "rejected": "bb"}])
     for page in PAGES:
@@ -27,11 +31,19 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
                 path.write_text(block)
                 runpy.run_path(str(path))
                 continue
-            for words in (shlex.split(line.replace(SMOLLM2, str(model)), comments=True) for line in block.splitlines()):
+            for words in (
+                shlex.split(line.replace(SMOLLM2, str(model)), comments=True) for line in block.splitlines()
+            ):
                 if words[0] == "torchtune-judges":
                     main(words[1:])
                 elif words[0] == "tune":
-                    command = [*TUNE, *words[2:], f"pretrained={model}", "sampling.max_new_tokens=8", "device=cpu"]
+                    command = [
+                        *TUNE,
+                        *words[2:],
+                        f"pretrained={model}",
+                        "sampling.max_new_tokens=8",
+                        "device=cpu",
+                    ]
                     result = subprocess.run(command, env=ENV, capture_output=True, text=True)
                     assert result.returncode == 0, f"{page}: {words}: {result.stderr}"
     made = ["runs/first/report.html", "my_model/config.json", "runs/smollm2_135m_length/comparison.html"]
@@ -45,7 +57,9 @@ def test_links_lead_somewhere():
             assert path.exists(), f"{page.name}: {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
-                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (
+                    anchor
+                )
 
 
 def test_the_memory_table_is_current():

@@ -81,10 +81,12 @@ class Reporter:
             )
 
     def close(self) -> None:
-        """Ends a finished run by printing what it changed."""
         self.bar.close()
         if self.logger is not None:
             self.logger.close()
+
+    def summarize(self) -> None:
+        """Ends a finished run by printing what it changed, and writing its report."""
         if self.world.is_main:
             if "eval/win_rate" in (last := self.folder.last_metrics()):
                 print(f"\n{describe_change(self.folder, last)}\n")

@@ -45,12 +45,10 @@ def show_gold(gold: str) -> str | None:
 
 def grade(gold: str, completion: str) -> tuple[bool, str | None]:
     """Whether the completion's final answer is right, and that answer as it was read."""
-
-    spans = boxes(completion)
-    # A box is withdrawn by a later statement of another answer, but not by "the answer is right".
-    end = spans[-1][1] if spans else 0
-    stated = [span for span in statements(completion) if span[0] >= end]
-    spans = [span for span in stated if _is_value(span[2])] or spans if spans else stated
+    spans = stated = statements(completion)
+    if boxed := boxes(completion):
+        # A box is withdrawn by a later statement of another answer, but not by "the answer is right".
+        spans = [span for span in stated if span[0] >= boxed[-1][1] and _is_value(span[2])] or boxed
     texts = final_group(completion, spans) if spans else [completion]
     expected, answer = read_gold(gold), _read_group(texts, bool(spans))
     if expected is None or answer is None:
