@@ -24,9 +24,9 @@ judge:
         include_prompt: false
 
 sampling:
-  num_samples: 2
+  num_samples: 4
   max_new_tokens: 32
-  temperature: 1.0
+  temperature: 0.8
   top_k: null
   top_p: 1.0
   min_p: 0.0
@@ -41,8 +41,8 @@ optimizer:
 
 batch_size: 8
 gradient_accumulation_steps: 1
-epochs: 2
-max_steps: 24
+epochs: 4
+max_steps: 36
 seed: 0
 
 save_every_n_steps: null
