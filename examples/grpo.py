@@ -1,6 +1,10 @@
 """GRPO (arXiv 2402.03300), forked from the online DPO recipe. Diff the two files to see the whole change.
 
-tune run examples/grpo.py --config examples/grpo.yaml
+Each step samples completions from the policy, has them scored, and trains on the advantages.
+To fork it, change `prompts_to_preferences` (what to train on) or `loss_step` (how), and add any keys of your
+own in a subclass of `Config`.
+
+    tune run examples/grpo.py --config examples/grpo.yaml
 """
 
 from collections.abc import Iterator, Sequence

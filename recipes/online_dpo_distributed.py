@@ -1,6 +1,6 @@
 """Online DPO: a full finetune on one process or many.
 
-Each step samples completions for its prompts from the policy, lets a judge choose, and trains on those pairs.
+Each step samples completions from the policy, lets a judge choose, and trains on those pairs.
 To fork it, change `prompts_to_preferences` (what to train on) or `loss_step` (how), and add any keys of your
 own in a subclass of `Config`.
 

@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from omegaconf import OmegaConf
@@ -36,8 +38,9 @@ def read_jsonl(path):
 class Run:
     """A config in a folder. Keywords replace top-level keys, and `set` takes dotted ones."""
 
-    def __init__(self, folder, model, rows=None, **keys):
+    def __init__(self, folder, model, rows=None, quick_launcher=False, **keys):
         self.folder = folder
+        self.quick_launcher = quick_launcher  # plain torchrun, which spares one import of torchtune
         folder.mkdir(parents=True, exist_ok=True)
         rows = rows or [{"prompt": f"Question {i}{'?' * (i % 5)}"} for i in range(40)]
         self.output = folder / "out"
@@ -67,15 +70,20 @@ class Run:
         cfg = parse_config(self.config, Config)
         return kind(cfg, World.join(cfg.device, cfg.dtype))
 
-    def train(self, kind=OnlineDPORecipe):
+    def train(self, kind=OnlineDPORecipe, report=False):
         recipe = self.recipe(kind)
         recipe.train()
-        recipe.finish()
+        # Drawing the charts takes longer than training does.
+        with nullcontext() if report else patch("torchtune_judges.reporting.report.write_report"):
+            recipe.finish()
         return self
 
     def command(self, *overrides, processes=None, recipe=RECIPE, launcher=()):
         OmegaConf.save(self.config, self.folder / "config.yaml")
         launcher = [*launcher, "--nproc_per_node", str(processes)] if processes else []
+        if processes and self.quick_launcher:
+            command = [sys.executable, "-m", "torch.distributed.run", "--standalone", *launcher, "--module"]
+            return [*command, recipe.replace("/", "."), "--config", "config.yaml", *overrides]
         return [*TUNE, *launcher, recipe, "--config", "config.yaml", *overrides]
 
     def tune(self, *overrides, check=True, **options):

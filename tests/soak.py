@@ -74,6 +74,7 @@ def soak(folder, kills, seed):
     rng, model = random.Random(seed), write_model(folder / "model")
     keys = {
         "max_steps": 6 * kills + 20,
+        "quick_launcher": True,
         "epochs": 100,
         "save_every_n_steps": 2,
         "resume_from_checkpoint": True,

@@ -12,6 +12,7 @@ from tests.tiny import CHATML, CPU, FAMILIES, load_decoder, load_hf, random_ids,
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import logprobs, open_pretrained
 from torchtune_judges.models.packing import PackedTokens
+from torchtune_judges.training import export_model
 
 
 def pack(rows):
@@ -45,7 +46,7 @@ def test_logits_match_transformers_before_training_and_after_export(model_of, ne
     run = new_run(model=folder, max_steps=2)
     recipe = run.recipe()
     recipe.train()
-    recipe.finish()
+    export_model(recipe.policy, recipe.source, run.output / "final", recipe.world)
     exported = load_hf(run.output / "final", dtype="auto")
     assert_same_logits(recipe.policy, exported)
     assert not torch.equal(exported.lm_head.weight, load_hf(folder).lm_head.weight)

@@ -18,7 +18,7 @@ def last_evaluation(run):
 
 
 def test_the_win_rate_by_two_judges_in_training_and_from_the_recipe(new_run):
-    run = learning_run(new_run, rows=ROWS, eval={"num_prompts": 40, "judge": LONGER}).train()
+    run = learning_run(new_run, rows=ROWS, eval={"num_prompts": 40, "judge": LONGER}).train(report=True)
     last = run.metrics[-1]
     before, after = (
         [line["tokens"] for line in read_jsonl(run.output / f"eval/step_{n:06d}.jsonl")] for n in (0, 30)

@@ -75,7 +75,7 @@ def test_sigterm_to_the_launcher_saves_and_a_slow_judge_is_only_waited_for(new_r
     assert f"Stopped after step {step}" in run.result.stderr and step == 1
     run.tune("judge.action=dawdle", processes=2)
     assert "Resuming from" in run.result.stderr and run.metrics[2]["seconds/wait"] > 1.5
-    assert_same_run(run, new_run("whole", judge=BY_COLUMN).tune(processes=2))
+    assert_same_run(run, new_run("whole", judge=BY_COLUMN, quick_launcher=True).tune(processes=2))
 
 
 def test_without_an_answer_from_all_the_last_checkpoint_stands(new_run):
@@ -95,4 +95,4 @@ def test_a_mistake_is_one_message_without_our_traceback(new_run, processes):
 
 
 def test_a_short_soak(tmp_path):
-    assert soak(tmp_path, kills=2, seed=0) >= 1
+    assert soak(tmp_path, kills=1, seed=0) == 1

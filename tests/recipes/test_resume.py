@@ -16,6 +16,7 @@ from torchtune_judges.processes import Stopped
 SCHEDULE = {"_component_": "torchtune.training.get_cosine_schedule_with_warmup", "num_warmup_steps": 2}
 # 10 prompts to train on: with 4 a step, an epoch ends at step 3.
 KEYS = {
+    "quick_launcher": True,
     "rows": [{"prompt": f"Q{i}"} for i in range(12)],
     "judge": {"_component_": "tests.fakes.Coin"},
     "lr_scheduler": SCHEDULE,

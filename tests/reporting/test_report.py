@@ -52,7 +52,7 @@ def test_a_crashed_run_and_one_without_steps_can_be_compared(new_run, tmp_path):
 @pytest.fixture
 def hostile_run(new_run):
     rows = [{"prompt": f"{HOSTILE} number{i}."} for i in range(20)]
-    return new_run(rows=rows, eval={"num_prompts": 2}).train()
+    return new_run(rows=rows, eval={"num_prompts": 2}).train(report=True)
 
 
 def test_text_is_escaped(hostile_run):

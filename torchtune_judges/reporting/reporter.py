@@ -16,7 +16,6 @@ from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
 from torchtune_judges.reporting import ties
 from torchtune_judges.reporting.pair_log import judging_metrics, pair_line
-from torchtune_judges.reporting.report import write_report
 from torchtune_judges.reporting.run_folder import Line, RunFolder, write_lines
 from torchtune_judges.reporting.summary import describe_change
 
@@ -88,6 +87,8 @@ class Reporter:
     def summarize(self) -> None:
         """Ends a finished run by printing what it changed, and writing its report."""
         if self.world.is_main:
+            from torchtune_judges.reporting.report import write_report  # matplotlib would slow every start
+
             if "eval/win_rate" in (last := self.folder.last_metrics()):
                 print(f"\n{describe_change(self.folder, last)}\n")
             print(f"The trained model is in {self.folder.final}")

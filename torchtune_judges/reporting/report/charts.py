@@ -67,9 +67,10 @@ def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Lin
                 low, high = ([line[f"{key}_{side}"] for line in lines] for side in ("low", "high"))
                 axes.vlines([line["step"] for line in lines], low, high, color=colour, alpha=0.4, linewidth=3)
                 axes.axhline(0.5, color="grey", linewidth=0.8)
-                axes.set_ylim(0, 1.02)
     if not axes.lines:
         return None
+    if any(key.endswith("_rate") for key in labels):
+        axes.set_ylim(-0.02, 1.02)
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
