@@ -57,7 +57,7 @@ def accuracy(name: str, seed: int, args: argparse.Namespace) -> tuple[float, flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each")
     parser.add_argument("--output", type=Path, default=Path("runs/variants"))
     args = parser.parse_args()
