@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.workloads import SHAPES, Workload
+from torchtune_judges.models.linear import linear
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def _best_seconds(work: Callable[[], torch.Tensor]) -> float:
 def measure_floor(work: Workload, device: str, dtype: torch.dtype) -> Floor:
     size = 16384 if device == "cuda" else 2048
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    rate = 2 * size**3 / _best_seconds(lambda: matrix @ matrix)
+    rate = 2 * size**3 / _best_seconds(lambda: linear(matrix, matrix))
     block = torch.ones(2**31 if device == "cuda" else 2**27, device=device, dtype=dtype)
     bandwidth = block.nbytes / _best_seconds(block.sum)
 

@@ -46,7 +46,7 @@ def server():
 @pytest.fixture
 def plain_linear(monkeypatch):
     """Makes the sampler use the layers that it uses on a GPU."""
-    monkeypatch.setattr("torchtune_judges.sampling.engine.can_prepack", lambda *_: False)
+    monkeypatch.setattr("torchtune_judges.sampling.engine.has_onednn", lambda *_: False)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchtune_judges import Verdict
+from torchtune_judges.models import linear
 
 
 class ByColumn:
@@ -19,6 +20,13 @@ class ByColumn:
     def verdict(self, rollout):
         outcome, (first, second) = rollout.prompt.columns.get("verdict", "pair"), rollout.completions
         return Verdict(outcome, int(second.token_ids < first.token_ids) if outcome == "pair" else None)
+
+
+class WithOneDNN(ByColumn):
+    """Makes its process treat a tiny model's matrix products as large ones."""
+
+    def __init__(self):
+        linear.LARGE_PRODUCT = 0
 
 
 def checked_length(prompts, rendered_prompts, completions, completion_ids, number, log_extra, **kwargs):

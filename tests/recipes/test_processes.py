@@ -29,7 +29,9 @@ def test_processes_and_accumulation_give_the_same_update(new_run, model):
     accumulated = new_run("accumulated", batch_size=2, gradient_accumulation_steps=4, **keys).train()
     two = new_run("two", batch_size=2, gradient_accumulation_steps=2, **keys)
     two.tune("enable_activation_checkpointing=true", processes=2)
-    for other in (accumulated, two):
+    large = new_run("large", batch_size=4, quick_launcher=True, **keys)
+    large.tune("judge._component_=tests.fakes.WithOneDNN", processes=2)
+    for other in (accumulated, two, large):
         assert other.pairs == one.pairs
         assert_same_weights(other.weights, one.weights, atol=2e-6)
         for key in ("loss", "grad_norm", "kl", "tie_rate", "completion_tokens"):

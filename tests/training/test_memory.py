@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -6,6 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks.workloads import SHAPES, WORKLOADS
+from tests.runs import ENV
 from tests.tiny import CPU
 from tests.training.test_update import random_pairs
 from torchtune_judges.config import Config, SamplingConfig
@@ -87,3 +90,18 @@ def test_resident_memory_is_flat_over_200_steps(new_run):
     recipe.train()
     assert resident[200][0] - resident[40][0] < 4 * 2**20
     assert resident[200][1] - resident[40][1] < 160
+
+
+def test_products_of_ever_new_shapes_do_not_pile_up_memory():
+    script = """
+import psutil, torch
+from torchtune_judges.models.linear import onednn_linear
+x, weight = torch.randn(700, 64), torch.randn(256, 64)
+for rows in range(700, 100, -1):
+    onednn_linear(x[:rows], weight)
+    if rows in (500, 101):
+        print(psutil.Process().memory_info().rss)
+"""
+    env = {key: value for key, value in ENV.items() if "CACHE_CAPACITY" not in key}
+    before, after = map(int, subprocess.check_output([sys.executable, "-c", script], env=env).split())
+    assert after - before < 4 * 2**20

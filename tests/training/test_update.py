@@ -8,6 +8,7 @@ import torch
 from tests.runs import assert_same_weights
 from tests.tiny import CPU, load_hf, plain_dpo_loss, random_ids
 from torchtune_judges.errors import RunError
+from torchtune_judges.models import linear
 from torchtune_judges.models.weights import to_hf, whole_weights
 from torchtune_judges.records import Completion
 from torchtune_judges.training import Pair, PairBatch
@@ -56,6 +57,16 @@ def test_loss_and_update_match_a_plain_loop_over_unpadded_pairs(model_of, new_ru
         assert metrics["loss"] == pytest.approx(math.log(2) if step == 0 else loss.item(), abs=1e-5)
         assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
     assert_same_weights(hf_weights(recipe), dict(policy.named_parameters()), atol=2e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("override", ["batch_size=2", "enable_activation_checkpointing=true"])
+def test_the_update_is_the_same_with_every_product_in_onednn(
+    model_of, new_run, monkeypatch, family, override
+):
+    monkeypatch.setattr(linear, "LARGE_PRODUCT", 0)
+    monkeypatch.setattr(linear, "F", None)
+    test_loss_and_update_match_a_plain_loop_over_unpadded_pairs(model_of, new_run, family, override)
 
 
 @pytest.mark.parametrize("seed", range(20))

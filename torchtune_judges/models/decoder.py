@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtune_judges.models.architecture import Architecture
+from torchtune_judges.models.linear import Linear
 from torchtune_judges.models.logprobs import token_logprobs
 from torchtune_judges.models.packing import ScoringBatch
 
@@ -31,13 +32,13 @@ class Layer(nn.Module):
         self.index = index
         self.head_counts = [arch.num_heads, arch.num_kv_heads, arch.num_kv_heads]
         self.attention_norm = nn.RMSNorm(arch.dim, arch.norm_eps)
-        self.qkv = nn.Linear(arch.dim, sum(self.head_counts) * arch.head_dim, arch.qkv_bias)
+        self.qkv = Linear(arch.dim, sum(self.head_counts) * arch.head_dim, arch.qkv_bias)
         self.q_norm = nn.RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
-        self.attention_out = nn.Linear(arch.num_heads * arch.head_dim, arch.dim, arch.attention_out_bias)
+        self.attention_out = Linear(arch.num_heads * arch.head_dim, arch.dim, arch.attention_out_bias)
         self.mlp_norm = nn.RMSNorm(arch.dim, arch.norm_eps)
-        self.gate_up = nn.Linear(arch.dim, 2 * arch.mlp_dim, arch.mlp_bias)
-        self.down = nn.Linear(arch.mlp_dim, arch.dim, arch.mlp_bias)
+        self.gate_up = Linear(arch.dim, 2 * arch.mlp_dim, arch.mlp_bias)
+        self.down = Linear(arch.mlp_dim, arch.dim, arch.mlp_bias)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
         """`x` is [tokens, dim], `cos` and `sin` [tokens, 1, head_dim]. `keep` picks the tokens to return."""

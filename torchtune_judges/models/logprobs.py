@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from torchtune_judges.models.linear import linear
 
 # Logits that exist at once: enough to fill a GPU, and few enough to stay in a CPU's cache.
 CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**22}
@@ -23,7 +24,7 @@ def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float)
     width = max(1, CHUNK_ELEMENTS[hidden.device.type] // len(hidden) // 64) * 64
     for start in range(0, len(weight), width):
         words = slice(start, start + width)
-        logits = F.linear(hidden, weight[words]).float().div_(temperature)
+        logits = linear(hidden, weight[words]).float().div_(temperature)
         offsets = targets[:, None] - start
         columns = offsets.clamp(0, logits.shape[1] - 1)
         yield words, logits, columns, columns == offsets
@@ -52,6 +53,6 @@ class _TokenLogprobs(torch.autograd.Function):
         for words, logits, columns, present in _chunks(hidden, weight, targets, ctx.temperature):
             error = logits.sub_(normalizer).exp_().scatter_add_(1, columns, -present.float())
             grad_logits = error.mul_(scale).to(hidden.dtype)
-            grad_hidden += grad_logits @ weight[words]
-            grad_weight[words] = grad_logits.T @ hidden
+            grad_hidden += linear(grad_logits, weight[words].T)
+            grad_weight[words] = linear(grad_logits.T, hidden.T)
         return grad_hidden.to(hidden.dtype), grad_weight, None, None

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.models import Architecture, Decoder
 from torchtune_judges.models.decoder import compiled
+from torchtune_judges.models.linear import has_onednn
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.sampling.choice import choose_tokens
-from torchtune_judges.sampling.linear import PrepackedLinear, can_prepack
+from torchtune_judges.sampling.linear import PrepackedLinear
 from torchtune_judges.sampling.slots import Slots
 
 
@@ -27,7 +28,7 @@ class Engine:
         )
         self.model = Decoder(arch, device).to(dtype).requires_grad_(False)
         self._prepacked_output: Any = None
-        if can_prepack(device, dtype):
+        if has_onednn(device, dtype):
             for name, module in list(self.model.named_modules()):
                 if isinstance(module, nn.Linear):
                     self.model.set_submodule(name, PrepackedLinear())

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-
-def can_prepack(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+from torchtune_judges.models.linear import onednn_linear
 
 
 class PrepackedLinear(nn.Module):
@@ -15,7 +13,7 @@ class PrepackedLinear(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.weight: Tensor | None = None
+        self.weight = torch.empty(0)
         self.bias: Tensor | None = None
 
     def load(self, name: str, value: Tensor) -> None:
@@ -25,4 +23,4 @@ class PrepackedLinear(nn.Module):
             self.bias = value.clone()
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return onednn_linear(x, self.weight, self.bias)
