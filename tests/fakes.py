@@ -7,6 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from torch.nn.modules.module import register_module_forward_hook
+
 from torchtune_judges import Verdict
 from torchtune_judges.models import linear
 
@@ -27,6 +29,17 @@ class WithOneDNN(ByColumn):
 
     def __init__(self):
         linear.LARGE_PRODUCT = 0
+
+
+class NotesDtypes(ByColumn):
+    """Leaves an empty file for each dtype that a projection computes in on its process."""
+
+    def __init__(self, rank=0):
+        def note(module, args, output):
+            if isinstance(module, linear.Linear):
+                Path(f"rank{rank}_{output.dtype}").touch()
+
+        register_module_forward_hook(note)
 
 
 def checked_length(prompts, rendered_prompts, completions, completion_ids, number, log_extra, **kwargs):

@@ -41,8 +41,10 @@ def test_processes_and_accumulation_give_the_same_update(new_run, model):
 
 
 def test_two_processes_train_and_evaluate_in_bf16(new_run, model_of):
-    run = new_run(model=model_of("qwen3"), judge=BY_COLUMN, dtype="bf16", eval={"num_prompts": 1})
+    judge = {"_component_": "tests.fakes.NotesDtypes"}
+    run = new_run(model=model_of("qwen3"), judge=judge, dtype="bf16", eval={"num_prompts": 1})
     run.tune(processes=2)
     assert [line["num_pairs"] for line in run.metrics] == [8, 8, 8]
-    assert 1e-4 < max(line["sampler_gap"] for line in run.metrics) < 0.05
+    assert {path.name for path in run.folder.glob("rank*")} == {f"rank{r}_torch.bfloat16" for r in range(2)}
+    assert max(line["sampler_gap"] for line in run.metrics) < 0.05
     assert run.result.stdout.count("On 1 held-out prompts") == 1
