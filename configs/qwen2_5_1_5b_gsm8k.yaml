@@ -25,6 +25,7 @@ judge:
 prefer_finished: true
 
 sampling:
+  num_samples: 4
   max_new_tokens: 512
   temperature: 1.0
 
@@ -42,7 +43,7 @@ lr_scheduler:
   num_warmup_steps: 10
 
 batch_size: 8
-gradient_accumulation_steps: 4
+gradient_accumulation_steps: 2
 clip_grad_norm: 1.0
 enable_activation_checkpointing: false
 max_steps: 200

@@ -44,6 +44,7 @@ judge:
   margin: 0.05
 
 sampling:
+  num_samples: 4
   max_new_tokens: 2048
   temperature: 1.0
 
@@ -61,7 +62,7 @@ lr_scheduler:
   num_warmup_steps: 10
 
 batch_size: 8
-gradient_accumulation_steps: 4
+gradient_accumulation_steps: 2
 clip_grad_norm: 1.0
 enable_activation_checkpointing: true
 max_steps: 200

@@ -21,7 +21,7 @@ judge:
       fn: torchtune_judges.rewards.accuracy_reward
 
 sampling:
-  num_samples: 2
+  num_samples: 4
   max_new_tokens: 24
   temperature: 1.0
 
@@ -33,7 +33,7 @@ optimizer:
   _component_: torch.optim.AdamW
   lr: 4e-6
 
-batch_size: 12
+batch_size: 6
 gradient_accumulation_steps: 1
 epochs: 1
 max_steps: 20

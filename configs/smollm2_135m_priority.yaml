@@ -27,7 +27,7 @@ judge:
       objective: shorter
 
 sampling:
-  num_samples: 2
+  num_samples: 4
   max_new_tokens: 24
   temperature: 1.0
 
@@ -39,7 +39,7 @@ optimizer:
   _component_: torch.optim.AdamW
   lr: 4e-6
 
-batch_size: 12
+batch_size: 6
 gradient_accumulation_steps: 1
 epochs: 1
 max_steps: 20
