@@ -103,5 +103,7 @@ for rows in range(700, 100, -1):
         print(psutil.Process().memory_info().rss)
 """
     env = {key: value for key, value in ENV.items() if "CACHE_CAPACITY" not in key}
+    # glibc then returns each freed result to the system. Otherwise it keeps a few MiB, by chance.
+    env["MALLOC_MMAP_THRESHOLD_"] = str(2**16)
     before, after = map(int, subprocess.check_output([sys.executable, "-c", script], env=env).split())
     assert after - before < 4 * 2**20
