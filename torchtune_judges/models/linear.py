@@ -26,10 +26,10 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for `x` [rows, inputs] and `weight` [outputs, inputs]."""
     # The compiler picks its own kernels, and a test of the size would make it recompile.
-    if torch.compiler.is_compiling() or not has_onednn(x.device, x.dtype):
-        return F.linear(x, weight, bias)
-    is_large = len(x) * weight.numel() >= LARGE_PRODUCT
-    return (_OneDNNLinear.apply if is_large else F.linear)(x, weight, bias)
+    may_use_onednn = not torch.compiler.is_compiling() and has_onednn(x.device, x.dtype)
+    if may_use_onednn and len(x) * weight.numel() >= LARGE_PRODUCT:
+        return _OneDNNLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
