@@ -56,6 +56,10 @@ def checked_length(prompts, rendered_prompts, completions, completion_ids, numbe
     return lengths
 
 
+def brevity(completion_ids, **kwargs):
+    return [-len(ids) for ids in completion_ids]
+
+
 class Scripted(ByColumn):
     """On one process, at its `call`-th batch, does something that a run must deal with."""
 

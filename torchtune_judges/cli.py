@@ -44,7 +44,7 @@ def export_checkpoint(args: argparse.Namespace) -> None:
 
     if args.destination.exists() and any(args.destination.iterdir()):
         raise InputError(f"{args.destination} is not empty. Choose another folder.")
-    Checkpoint.open(args.checkpoint).export(args.destination.resolve())
+    Checkpoint.open(args.checkpoint).export(args.destination.resolve(), args.dtype)
     print(f"The model is in {args.destination}")
 
 
@@ -75,6 +75,7 @@ def main(argv: list[str] | None = None) -> None:
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="such as RUN_DIR/checkpoints/step_000100")
     export.add_argument("destination", type=Path)
+    export.add_argument("--dtype", choices=["bf16", "fp32"], help="by default, that of the run's final/")
     export.set_defaults(run=export_checkpoint)
 
     page = commands.add_parser("report", help="write a run's report.html, or compare several runs")

@@ -45,6 +45,7 @@ class Config:
     overwrite: bool = False
 
     pretrained: str | None = None
+    pretrained_revision: str | None = None
     model: Block | None = None
     tokenizer: Block | None = None
     checkpointer: Block | None = None
@@ -72,6 +73,8 @@ class Config:
 
     device: Literal["cpu", "cuda"] | None = None
     dtype: Literal["fp32", "bf16"] | None = None
+    export_dtype: Literal["fp32", "bf16"] | None = None
+    kernels: Literal["torch", "triton"] | None = None
     enable_activation_checkpointing: bool = False
     micro_batch_tokens: int | None = setting(None, at_least=1)
     check_memory: bool = True

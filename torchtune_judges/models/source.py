@@ -23,6 +23,7 @@ from torchtune_judges.models.weights import LazyWeights
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model*.safetensors"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -34,19 +35,20 @@ class ModelSource:
     arch: Architecture
     tokenizer: ChatTokenizer
     weights: Callable[[], LazyWeights]
+    export_dtype: torch.dtype | None = None  # if not the type that the run computes in
 
     def save(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
-        """Writes a Hugging Face folder with these fp32 weights. It appears only once it is whole."""
+        """Writes a Hugging Face folder with these weights. It appears only once it is whole."""
         draft = draft_of(folder)
         shutil.rmtree(draft, ignore_errors=True)
-        self.save_description(draft)
+        self.save_description(draft, next(iter(weights.values())).dtype)
         save_torch_state_dict(weights, draft)
         publish(folder)
 
-    def save_description(self, folder: Path) -> None:
-        """Writes all of a Hugging Face folder but its weights, which are to be in fp32."""
+    def save_description(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+        """Writes all of a Hugging Face folder but its weights, which are to be in `dtype`."""
         config = copy.deepcopy(self.config)
-        config.dtype = torch.float32
+        config.dtype = dtype
         config.save_pretrained(folder)
         self.tokenizer.save(folder)
         if (generation := self.folder / "generation_config.json").exists():

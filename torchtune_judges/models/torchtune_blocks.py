@@ -4,6 +4,7 @@ The model block decides the architecture and the checkpointer supplies the weigh
 exported is derived from the block, so `final/` computes what was trained.
 """
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from transformers import AutoConfig
 from torchtune_judges.components import bind, build
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.architecture import Architecture
-from torchtune_judges.models.source import ModelSource, open_pretrained, read_config
+from torchtune_judges.models.source import DTYPES, ModelSource, open_pretrained, read_config
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.models.torchtune_tokenizer import TorchtuneTokenizer
 from torchtune_judges.models.weights import LazyWeights
@@ -38,6 +39,10 @@ STOCK_MODULES = {
 
 def open_model(cfg: Any) -> ModelSource:
     """The model that a config names, by `pretrained` or by torchtune's blocks."""
+    return replace(_open(cfg), export_dtype=DTYPES.get(getattr(cfg, "export_dtype", "")))
+
+
+def _open(cfg: Any) -> ModelSource:
     blocks = [key for key in ("model", "tokenizer", "checkpointer") if getattr(cfg, key)]
     if cfg.pretrained is not None:
         if blocks:

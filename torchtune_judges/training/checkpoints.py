@@ -14,6 +14,7 @@ from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import discard, draft_of, publish
 from torchtune_judges.models import Decoder, ModelSource, open_pretrained
+from torchtune_judges.models.source import DTYPES
 from torchtune_judges.processes import World
 from torchtune_judges.training.followers import Followers
 from torchtune_judges.training.identity import Identity
@@ -71,9 +72,13 @@ class Checkpoint:
         optimizer.load_state_dict({"state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
         learner.advance_schedule(self.num_updates)
 
-    def export(self, folder: Path) -> None:
-        """Writes the policy as a Hugging Face folder, in one process and from the checkpoint alone."""
+    def export(self, folder: Path, dtype: str | None = None) -> None:
+        """Writes the policy as a Hugging Face folder, in one process and from the checkpoint alone.
+
+        `dtype` is "fp32" or "bf16". By default it is the type of the run's `final/`.
+        """
         source, world = open_pretrained(str(self.path / "model")), World.join("cpu")
+        source = dataclasses.replace(source, export_dtype=DTYPES[dtype] if dtype else source.config.dtype)
         policy = Decoder(source.arch, world.device).to_empty(device=world.device)
         self._read(lambda: dcp.load({"policy": _parameters(policy)}, checkpoint_id=self.path))
         export_model(policy, source, folder, world)
@@ -115,7 +120,7 @@ def save_checkpoint(
     try:
         _write_tensors(draft, learner, followers)
         if world.is_main:
-            source.save_description(draft / "model")
+            source.save_description(draft / "model", source.export_dtype or world.dtype)
             (draft / "checkpoint.json").write_text(json.dumps(record, indent=2), encoding="utf-8")
             publish(path)
     except (Exception, dcp.CheckpointException) as error:  # a full disk takes many forms

@@ -16,6 +16,7 @@ from torchtune_judges.config import Config
 from torchtune_judges.errors import RunError
 from torchtune_judges.processes import World
 from torchtune_judges.training.optimizers import build_optimizer
+from torchtune_judges.training.rounding import WeightWatch
 
 
 class Example(Protocol):
@@ -37,7 +38,7 @@ class Update:
 
 
 class Learner:
-    """Owns the optimizer and the learning-rate schedule."""
+    """Owns the optimizer and the learning-rate schedule. Make it while the policy is the starting model."""
 
     def __init__(self, policy: nn.Module, cfg: Config, world: World, num_steps: int, max_tokens: int) -> None:
         self.policy = policy
@@ -45,6 +46,7 @@ class Learner:
         self.world = world
         self.max_tokens = max_tokens
         self.optimizer = build_optimizer(cfg.optimizer, policy)
+        self.watch = WeightWatch(policy, world)
         self.num_updates = 0
         self.scheduler = None
         if cfg.lr_scheduler is not None:
@@ -118,4 +120,4 @@ class Learner:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.advance_schedule(1)
-        return metrics
+        return metrics | {"weights_moved": self.watch.share_moved()}

@@ -12,6 +12,7 @@ from torchtune_judges.models import Decoder, ModelSource
 from torchtune_judges.models.decoder import Layer
 from torchtune_judges.models.weights import load_weights, to_hf, whole_weights
 from torchtune_judges.processes import World
+from torchtune_judges.training.rounding import scatter_within_bf16
 
 
 def load_policy(source: ModelSource, cfg: Config, world: World) -> Decoder:
@@ -21,7 +22,7 @@ def load_policy(source: ModelSource, cfg: Config, world: World) -> Decoder:
         model.compile_layers()
     if cfg.enable_activation_checkpointing:
         set_activation_checkpointing(model, {Layer})
-    return _shard_and_load(model, source, world)
+    return _shard_and_load(model, source, cfg, world)
 
 
 def load_reference(source: ModelSource, cfg: Config, world: World) -> Decoder:
@@ -30,12 +31,13 @@ def load_reference(source: ModelSource, cfg: Config, world: World) -> Decoder:
     model = Decoder(source.arch, world.device).to(dtype).requires_grad_(False)
     if cfg.compile:
         model.compile_layers()
-    return _shard_and_load(model, source, world)
+    return _shard_and_load(model, source, cfg, world)
 
 
-def _shard_and_load(model: Decoder, source: ModelSource, world: World) -> Decoder:
+def _shard_and_load(model: Decoder, source: ModelSource, cfg: Config, world: World) -> Decoder:
+    is_rounded = model.embedding.weight.dtype != world.dtype
     # With nothing to shard and nothing to cast, FSDP would only add copies.
-    if world.size > 1 or model.embedding.weight.dtype != world.dtype:
+    if world.size > 1 or is_rounded:
         sizes = (
             {"replicate": world.replicas, "shard": world.shards}
             if world.replicas > 1
@@ -50,13 +52,15 @@ def _shard_and_load(model: Decoder, source: ModelSource, world: World) -> Decode
         fully_shard(model, mesh=mesh, mp_policy=precision, reshard_after_forward=frozen)
     model.to_empty(device=world.device)
     load_weights(model, source.weights())
+    if is_rounded:
+        scatter_within_bf16(model, cfg.seed)
     return model
 
 
 def export_model(policy: Decoder, source: ModelSource, folder: Path, world: World) -> None:
-    """Writes a Hugging Face folder in fp32. Every process must call this."""
+    """Writes a Hugging Face folder, by default in the type that was sampled. Every process must call this."""
     weights: dict[str, torch.Tensor] = {}
-    for name, weight in whole_weights(policy, torch.float32):
+    for name, weight in whole_weights(policy, source.export_dtype or world.dtype):
         if world.is_main:
             weights |= to_hf(name, weight, source.arch)
     if world.is_main:

@@ -1,0 +1,73 @@
+"""Lets small updates count when fp32 weights compute in bf16, and measures how many did.
+
+Pretrained weights sit exactly on the bf16 grid, so an update of under half a grid step would change nothing
+that is computed. A weight that starts at a random place within its rounding interval instead crosses to the
+next bf16 value with a chance in proportion to the update. On average, the rounded weights then follow.
+"""
+
+import math
+import zlib
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from torchtune_judges.processes import World
+
+HALF_STEP = 2**15  # of the bf16 grid, in units of fp32's last bit
+BELOW_FP16 = 2**13 - 1  # the bits of an fp32 value that are 0 if it came from bf16 or fp16
+CHUNK = 2**22
+WATCHED_WEIGHTS = 2**20
+
+
+@torch.no_grad()
+def scatter_within_bf16(model: nn.Module, seed: int) -> None:
+    """Moves each fp32 weight within its own rounding interval, so that the bf16 model stays the same.
+
+    A draw depends on the seed, the parameter's name and the weight's index in it, not on the sharding.
+    """
+    for name, parameter in model.state_dict().items():
+        weights, first = _own_part(parameter)
+        generator = np.random.PCG64([seed, zlib.crc32(name.encode())]).advance(first)
+        for chunk in weights.split(CHUNK):
+            draws = generator.random_raw(len(chunk)) % (2 * HALF_STEP - 1)
+            offsets = torch.from_numpy(draws.astype(np.int32)).to(chunk.device) - (HALF_STEP - 1)
+            rounded = chunk.bfloat16().float()
+            scattered = (rounded.view(torch.int32) + offsets).view(torch.float32)
+            # A weight with finer bits has a place of its own already, and 0 has no interval to speak of.
+            is_coarse = (chunk.view(torch.int32) & BELOW_FP16 == 0) & (rounded != 0)
+            chunk.copy_(torch.where(is_coarse, scattered, chunk))
+
+
+class WeightWatch:
+    """Remembers about a million evenly spaced weights, as they compute. A smaller model is kept whole."""
+
+    def __init__(self, model: nn.Module, world: World) -> None:
+        self.model = model
+        self.world = world
+        size = sum(parameter.numel() for parameter in model.parameters())
+        # An even spacing would keep to a few columns of each matrix.
+        self.spacing = math.ceil(size / WATCHED_WEIGHTS) // 2 * 2 + 1
+        self.start = self._watched()
+
+    def share_moved(self) -> float:
+        """Over all processes, each of which must call this."""
+        moved = int((self._watched() != self.start).sum())
+        return self.world.total(moved) / self.world.total(len(self.start))
+
+    def _watched(self) -> Tensor:
+        parts = (_own_part(parameter.detach()) for parameter in self.model.parameters())
+        watched = [weights[-first % self.spacing :: self.spacing] for weights, first in parts]
+        return torch.cat(watched).to(self.world.dtype)
+
+
+def _own_part(parameter: Tensor) -> tuple[Tensor, int]:
+    """A flat view of this process's shard, and the index in the whole parameter at which it starts."""
+    if not isinstance(parameter, DTensor):
+        return parameter.view(-1), 0
+    # FSDP splits rows as `torch.chunk` does, over the mesh's last dimension.
+    mesh = parameter.device_mesh
+    rows = math.ceil(len(parameter) / mesh.shape[-1])
+    first_row = rows * mesh.get_local_rank(mesh.ndim - 1)
+    return parameter.to_local().view(-1), first_row * parameter.shape[1:].numel()
