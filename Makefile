@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test benchmark
+.PHONY: quickstart test benchmark gpu
 
 quickstart: .venv/installed
 	$(BIN)/tune run torchtune_judges/recipes/online_dpo_distributed \
@@ -16,6 +16,18 @@ test: .venv/installed-dev
 
 benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks.step $(ARGS)
+
+# For a GPU host, whose Python already has torch for CUDA, this project's dependencies, pytest-xdist and TRL.
+# Every part runs, so that one failure hides no other.
+gpu:
+	@status=0; \
+	$(PYTHON) -m torchtune._cli.tune run --nproc_per_node gpu torchtune_judges/recipes/selfcheck --config none || status=1; \
+	$(PYTHON) -m pytest -q -m cuda --numprocesses 8 tests || status=1; \
+	for work in 0.5b 1.5b; do \
+		$(PYTHON) -m benchmarks.step --device cuda --work $$work --trainers ours trl --steps 2 || status=1; \
+	done; \
+	$(PYTHON) -m benchmarks.step --device cuda --work 0.5b-uneven --trainers ours || status=1; \
+	exit $$status
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

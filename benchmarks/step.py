@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
-from benchmarks.floor import measure_floor
 from benchmarks.workloads import BETA, LEARNING_RATE, SHAPES, WORKLOADS, Workload, write_model, write_prompts
+from torchtune_judges.selfcheck.floor import measure_floor
 
 TRAINERS = ("ours", "trl", "torchtune")
 
@@ -34,7 +34,7 @@ def make_config(work: Workload, args: argparse.Namespace, folder: Path, trainer:
             "_component_": "torchtune_judges.data.prompt_dataset",
             "source": str(folder / "prompts.jsonl"),
         },
-        "judge": {"_component_": "benchmarks.judges.FirstWins"},
+        "judge": {"_component_": "torchtune_judges.selfcheck.bench.FirstWins"},
         "sampling": {"max_new_tokens": work.new_tokens},
         "loss": {"_component_": "torchtune.rlhf.loss.DPOLoss", "beta": BETA},
         "optimizer": {"_component_": "torch.optim.AdamW", "lr": LEARNING_RATE},
@@ -93,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", choices=WORKLOADS, default="0.5b" if device == "cuda" else "cpu")
     parser.add_argument("--device", choices=["cpu", "cuda"], default=device)
-    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS)
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--prompts", type=int, help="prompts a step, in place of the workload's")
     parser.add_argument("--rows", type=int, default=0, help="the least number of rows in the data set")
@@ -104,6 +104,10 @@ def main() -> None:
     args = parser.parse_args()
 
     work = WORKLOADS[args.work]
+    # torchtune's `generate` would need masks and positions for padded prompts.
+    args.trainers = args.trainers or (TRAINERS[:2] if work.uneven else TRAINERS)
+    if work.uneven and "torchtune" in args.trainers:
+        parser.error("the torchtune peer takes only even work")
     work = dataclasses.replace(work, prompts=args.prompts or work.prompts)
     floor = in_child(
         measure_floor, work, args.device, torch.bfloat16 if args.device == "cuda" else torch.float32
@@ -112,13 +116,12 @@ def main() -> None:
         torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     )
     print(f"{work} on {hardware}, torch {torch.__version__}")
-    rates = f"{floor.bytes_per_second / 1e9:.1f} GB/s, {floor.flops_per_second / 1e9:.0f} GFLOP/s"
-    print(f"floor: {floor.seconds:.2f} s/step ({rates})", flush=True)
+    print(f"floor: {floor.seconds:.2f} s/step ({floor.rates})", flush=True)
 
     failed = False
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        in_child(write_model, SHAPES[work.shape], folder / "model")
+        in_child(write_model, SHAPES[work.shape], folder / "model", work.stop_chance, args.device)
         write_prompts(work, max(args.rows, work.prompts * (1 + args.steps)), folder / "prompts.jsonl")
         for trainer in args.trainers:
             steps = run(trainer, work, args, folder)

@@ -23,6 +23,7 @@ from torchtune_judges.reporting.evaluation import Evaluator, sample_held_out
 from torchtune_judges.reporting.run_folder import RunFolder, write_lines
 from torchtune_judges.reporting.summary import describe_change
 from torchtune_judges.sampling import Sampler
+from torchtune_judges.training import choose_kernels
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,8 @@ def sample(
     source: ModelSource, prompts: list[Prompt], cfg: EvaluateConfig, world: World, stream: int
 ) -> list[Completion]:
     """One model is in memory at a time."""
-    model = Decoder(source.arch, world.device).to(world.dtype).to_empty(device=world.device)
+    kernels = choose_kernels(source.arch, cfg, world)
+    model = Decoder(source.arch, world.device, kernels).to(world.dtype).to_empty(device=world.device)
     load_weights(model, source.weights())
     sampler = Sampler(
         source.arch, source.tokenizer, cfg.sampling, world.device, world.dtype, compile=cfg.compile
@@ -63,8 +65,11 @@ def main(cfg: EvaluateConfig, world: World) -> None:
         cfg.eval.model or str(RunFolder(cfg.output_dir).final),
         cfg.eval.baseline or cfg.pretrained or "start",
     ]
-    model = open_pretrained(names[0], "eval.model")
-    baseline = open_pretrained(cfg.eval.baseline, "eval.baseline") if cfg.eval.baseline else open_model(cfg)
+    model = open_pretrained(names[0], "eval.model", world=world)
+    if cfg.eval.baseline:
+        baseline = open_pretrained(cfg.eval.baseline, "eval.baseline", world=world)
+    else:
+        baseline = open_model(cfg, world)
 
     # Each model reads the same rows through its own tokenizer and chat template.
     datasets = [

@@ -34,6 +34,7 @@ from torchtune_judges.training import (
     Preferences,
     Progress,
     check_components,
+    choose_kernels,
     export_model,
     is_due,
     load_policy,
@@ -130,7 +131,7 @@ class OnlineDPORecipe:
     def set_up_without_weights(self) -> None:
         """Whatever can be refused comes first, so that a mistake costs seconds."""
         cfg, world = self.cfg, self.world
-        check_components(cfg)
+        check_components(cfg, world)
         self.loss = build_loss(cfg.loss)
         self.needs_reference = self.loss.needs_reference
         self.judge = build_judge(cfg.judge, rank=world.rank)
@@ -143,7 +144,7 @@ class OnlineDPORecipe:
         if cfg.prefer_finished:
             self.judge = PreferFinished(self.judge)
 
-        self.source = open_model(cfg)
+        self.source = open_model(cfg, world)
         arch, tokenizer = self.source.arch, self.source.tokenizer
         dataset = build(
             cfg.dataset, "dataset", tokenizer, required_columns=required_columns(*self.eval_judges.values())
@@ -153,7 +154,10 @@ class OnlineDPORecipe:
         )
         self.held_out = split.held_out[world.rank :: world.size]
 
-        self.plan = plan_memory(arch, cfg, world, split.longest_prompt, self.needs_reference)
+        self.kernels = choose_kernels(arch, cfg, world)
+        self.plan = plan_memory(
+            arch, cfg, world, split.longest_prompt, self.needs_reference, kernels=self.kernels
+        )
         self.sampler = Sampler(
             arch,
             tokenizer,
@@ -169,9 +173,18 @@ class OnlineDPORecipe:
 
     def load_weights(self) -> None:
         cfg, world = self.cfg, self.world
-        self.policy = load_policy(self.source, cfg, world)
-        self.reference = load_reference(self.source, cfg, world) if self.needs_reference else None
-        self.learner = Learner(self.policy, cfg, world, self.loader.last_step, self.plan.micro_batch_tokens)
+        self.policy = load_policy(self.source, cfg, world, self.kernels)
+        self.reference = (
+            load_reference(self.source, cfg, world, self.kernels) if self.needs_reference else None
+        )
+        self.learner = Learner(
+            self.policy,
+            cfg,
+            world,
+            self.loader.last_step,
+            self.plan.micro_batch_tokens,
+            self.plan.padding_cost,
+        )
         self.followers = Followers(cfg, self.policy, self.reference, self.sampler)
 
         # Until a checkpoint is restored, the policy is the starting model.

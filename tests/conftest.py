@@ -1,7 +1,11 @@
 import functools
+import os
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and torchtune imports Triton
 
 from tests.fake_server import FakeServer
 from tests.runs import Run
@@ -11,9 +15,7 @@ from torchtune_judges.models import open_pretrained
 torch.set_num_threads(1)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+pytest_plugins = ["pytester", "tests.skips"]
 
 
 @pytest.fixture(scope="session")

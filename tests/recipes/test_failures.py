@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 import time
 
 import pytest
@@ -96,3 +97,18 @@ def test_a_mistake_is_one_message_without_our_traceback(new_run, processes):
 
 def test_a_short_soak(tmp_path):
     assert soak(tmp_path, kills=1, seed=0) == 1
+
+
+def test_hybrid_shardings_groups_keep_to_the_time_out():
+    script = """
+import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torchtune_judges.processes import World
+dist, seen = torch.distributed, []
+dist.init_process_group("fake", store=FakeStore(), rank=4, world_size=6)
+make = dist.distributed_c10d._new_process_group_helper
+dist.distributed_c10d._new_process_group_helper = lambda *a, **k: seen.append(k["timeout"]) or make(*a, **k)
+mesh = World(4, 6, torch.device("cpu"), torch.float32, replicas=2, timeout_seconds=77).mesh
+print({t.seconds for t in seen}, [dist.get_process_group_ranks(g) for g in mesh.get_all_groups()])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "{77} [[1, 4], [3, 4, 5]]\n"

@@ -123,6 +123,7 @@ class TracedSteps:
     def __init__(self):
         self.traces = {}
         self.replays = 0
+        self.failure = None
 
     def run(self, key, step):
         if key in self.traces:

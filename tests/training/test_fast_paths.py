@@ -62,3 +62,17 @@ def test_torchaos_low_bit_optimizers_train(new_run, model, name):
 def test_cpu_offload_is_refused_with_the_reason(new_run):
     with pytest.raises(InputError, match="before clipping"):
         new_run(optimizer={"_component_": "torchao.optim.CPUOffloadOptimizer"}).recipe()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "dtype", "message"),
+    [
+        ({"_component_": "bitsandbytes.optim.PagedAdamW8bit"}, "bf16", "bitsandbytes do not work on sharded"),
+        ({"_component_": "torch.optim.SGD", "fused": True}, "bf16", "cannot take a step on sharded"),
+        ({"_component_": "torch.optim.LBFGS"}, "fp32", "cannot take a step: .*closure"),
+        ({"_component_": "torch.optim.SparseAdam"}, "fp32", "cannot take a step: .*dense"),
+    ],
+)
+def test_an_optimizer_that_cannot_step_is_refused_before_any_model_opens(new_run, optimizer, dtype, message):
+    with pytest.raises(InputError, match=message):
+        new_run(model="/no/such/model", optimizer=optimizer, dtype=dtype).recipe()

@@ -5,27 +5,21 @@ import sys
 import psutil
 import pytest
 import torch
-from transformers import AutoConfig
 
 from benchmarks.workloads import SHAPES, WORKLOADS
 from tests.runs import ENV
-from tests.tiny import CPU
 from tests.training.test_update import random_pairs
 from torchtune_judges.config import Config, SamplingConfig
 from torchtune_judges.errors import InputError
-from torchtune_judges.models import Architecture
 from torchtune_judges.processes import World
-from torchtune_judges.training import PairBatch
-from torchtune_judges.training.memory import GIB, Costs, plan_memory
+from torchtune_judges.training.memory import GIB, plan_memory
 
 ADAMW = {"_component_": "torch.optim.AdamW"}
 
 
 def plan(name, gib=79, processes=1, **keys):
     work = WORKLOADS[name]
-    arch = Architecture.from_config(
-        AutoConfig.for_model(**vars(SHAPES[work.shape]), tie_word_embeddings=True)
-    )
+    arch = SHAPES[work.shape].arch
     keys |= {"sampling": SamplingConfig(max_new_tokens=work.new_tokens), "batch_size": work.prompts}
     cfg = Config(output_dir="", dataset={}, judge={}, optimizer=ADAMW, **keys)
     world = World(0, processes, torch.device("cuda"), torch.bfloat16)
@@ -47,22 +41,21 @@ def test_a_run_that_cannot_fit_is_refused_with_what_would_help():
     assert plan("3b", gib=40, check_memory=False).peak_bytes > 40 * GIB
 
 
-def test_the_estimate_of_activations_is_near_what_autograd_saves(new_run):
-    recipe, saved = new_run().recipe(), {}
-    batch = PairBatch.collate(random_pairs(0, 1), CPU).scoring
-    weights = {parameter.untyped_storage().data_ptr() for parameter in recipe.policy.parameters()}
-
-    def count(tensor):
-        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            saved[storage.data_ptr()] = storage.nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        recipe.policy(batch)
-    per_layer = (
-        Costs.estimate(recipe.source.arch, recipe.cfg, recipe.world).per_token / 4
-    )  # 2 kept, 2 at work
-    assert sum(saved.values()) / len(batch.packed.tokens) / 2 == pytest.approx(per_layer, rel=0.3)
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("qwen2.5-0.5b", 1, False, False, "triton"),
+        ("qwen2.5-0.5b", 32, False, True, "torch"),
+        ("llama3.1-8b", 8, True, True, "triton"),
+    ],
+    ids=str,
+)
+def test_the_plan_is_at_most_15_percent_above_the_traced_peak_and_never_below(case):
+    pytest.importorskip("triton")
+    # The trace needs a process group of its own.
+    script = f"from benchmarks.traced_memory import *; print(*planned_and_traced(Case(*{case})))"
+    planned, traced = map(float, subprocess.check_output([sys.executable, "-c", script], env=ENV).split())
+    assert traced <= planned <= 1.15 * traced
 
 
 def test_micro_batches_keep_to_both_limits_and_lose_no_pair(new_run):

@@ -4,14 +4,17 @@ It works on a flat run of tokens and leaves attention to its caller, so the same
 training batches, prefill and cached decoding.
 """
 
-import os
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.kernels.plain import CacheEntry, HeadNorms, Rope
+from torchtune_judges.kernels.plain import rotate_halves as rotate  # noqa: F401 (a released name)
+from torchtune_judges.kernels.table import compiled  # noqa: F401 (a released name)
 from torchtune_judges.models.architecture import Architecture
 from torchtune_judges.models.linear import Linear
 from torchtune_judges.models.logprobs import token_logprobs
@@ -21,54 +24,68 @@ from torchtune_judges.models.packing import ScoringBatch
 Attend = Callable[[int, Tensor, Tensor], Tensor]
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As in torchtune, TORCH_COMPILE_BACKEND names the backend."""
-    return torch.compile(function, dynamic=True, backend=os.environ.get("TORCH_COMPILE_BACKEND", "inductor"))
+@dataclass(frozen=True)
+class Pass:
+    """What all layers of one pass through the model share."""
+
+    kernels: Kernels
+    positions: Tensor
+    rope: Rope
+    attend: Attend
+    cache: Tensor | None
 
 
 class Layer(nn.Module):
     def __init__(self, arch: Architecture, index: int) -> None:
         super().__init__()
+        self.arch = arch
         self.index = index
-        self.head_counts = [arch.num_heads, arch.num_kv_heads, arch.num_kv_heads]
         self.attention_norm = nn.RMSNorm(arch.dim, arch.norm_eps)
-        self.qkv = Linear(arch.dim, sum(self.head_counts) * arch.head_dim, arch.qkv_bias)
-        self.q_norm = nn.RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
+        self.qkv = Linear(arch.dim, (arch.num_heads + 2 * arch.num_kv_heads) * arch.head_dim, arch.qkv_bias)
+        if arch.qk_norm:
+            self.q_norm = nn.RMSNorm(arch.head_dim, arch.norm_eps)
+            self.k_norm = nn.RMSNorm(arch.head_dim, arch.norm_eps)
         self.attention_out = Linear(arch.num_heads * arch.head_dim, arch.dim, arch.attention_out_bias)
         self.mlp_norm = nn.RMSNorm(arch.dim, arch.norm_eps)
         self.gate_up = Linear(arch.dim, 2 * arch.mlp_dim, arch.mlp_bias)
         self.down = Linear(arch.mlp_dim, arch.dim, arch.mlp_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
-        """`x` is [tokens, dim], `cos` and `sin` [tokens, 1, head_dim]. `keep` picks the tokens to return."""
-        attended = attend(self.index, *self.before_attention(x, cos, sin))
+    def forward(
+        self, x: Tensor, branch: Tensor | None, shared: Pass, keep: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Takes and returns the residual stream [tokens, dim], with a branch that is yet to be added to it.
+
+        The next norm's kernel adds that branch for free. `keep` picks the tokens to return.
+        """
+        kernels, eps = shared.kernels, self.arch.norm_eps
+        x, normed = kernels.add_norm(x, branch, self.attention_norm.weight, eps)
+        attended = self.attention(normed, shared)
         if keep is not None:
             x, attended = x.index_select(0, keep), attended.index_select(0, keep)
-        return self.after_attention(x, attended)
+        x, normed = kernels.add_norm(x, self.attention_out(attended.flatten(1)), self.mlp_norm.weight, eps)
+        branch = self.down(kernels.swiglu(self.gate_up(normed)))
+        # Training adds at once, or activation checkpointing would have two tensors to keep.
+        return (x + branch, None) if torch.is_grad_enabled() else (x, branch)
 
-    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        heads = self.qkv(self.attention_norm(x)).unflatten(1, (sum(self.head_counts), -1))
-        q, k, v = heads.split(self.head_counts, dim=1)
-        return rotate(self.q_norm(q), cos, sin), torch.cat([rotate(self.k_norm(k), cos, sin), v], dim=1)
-
-    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.attention_out(attended.flatten(1))
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=1)
-        return x + self.down(F.silu(gate) * up)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE that pairs each head's two halves. The first half of `sin` is negated."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
+    def attention(self, x: Tensor, shared: Pass) -> Tensor:
+        arch = self.arch
+        heads = self.qkv(x).unflatten(1, (-1, arch.head_dim))
+        norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, arch.norm_eps) if arch.qk_norm else None
+        if shared.cache is None:
+            q, kv = shared.kernels.rotate(heads, arch.num_heads, shared.rope, norms)
+        else:
+            entry = CacheEntry(shared.cache[self.index], shared.positions)
+            q, kv = shared.kernels.rotate_into_cache(heads, arch.num_heads, shared.rope, norms, entry)
+        return shared.attend(self.index, q, kv)
 
 
 class Decoder(nn.Module):
     """Its parameters start on the meta device, so that they can be sharded before they take memory."""
 
-    def __init__(self, arch: Architecture, device: torch.device) -> None:
+    def __init__(self, arch: Architecture, device: torch.device, kernels: Kernels = PLAIN) -> None:
         super().__init__()
         self.arch = arch
+        self.kernels = kernels
         with torch.device("meta"):
             self.embedding = nn.Embedding.from_pretrained(
                 torch.empty(arch.vocab_size, arch.dim), freeze=False
@@ -81,29 +98,42 @@ class Decoder(nn.Module):
         self.frequencies = torch.cat([-frequencies, frequencies])
 
     def compile_layers(self) -> None:
-        """Compiles all but attention. Those parts see only a token count, so new lengths do not recompile."""
-        for layer in self.layers:
-            for name in ("before_attention", "after_attention"):
-                setattr(layer, name, compiled(getattr(layer, name)))
+        """Has torch.compile fuse the small operations that have no kernel of their own."""
+        self.kernels = self.kernels.with_compiler()
 
     @property
     def output_weight(self) -> Tensor:
         return self.embedding.weight if self.output is None else self.output.weight
 
     def hidden_states(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        keep: Tensor | None = None,
+        cache: Tensor | None = None,
     ) -> Tensor:
-        """The output layer's input for `tokens` and `positions` [tokens]: for all, or for those in `keep`."""
-        x = self.embedding(tokens)
-        angles = positions[:, None, None] * self.frequencies
-        cos, sin = ((wave * self.arch.rope_scale).to(x.dtype) for wave in (angles.cos(), angles.sin()))
+        """The output layer's input for `tokens` and `positions` [tokens]: for all, or for those in `keep`.
+
+        With a `cache` [layers, tokens, 2 * kv_heads, length, head_dim], each token's keys and values are
+        stored at its position before `attend` is called.
+        """
+        shared = Pass(self.kernels, positions, self._rope(positions), attend, cache)
+        x, branch = self.embedding(tokens), None
         for layer in self.layers:
-            x = layer(x, cos, sin, attend, keep if layer is self.layers[-1] else None)
-        return self.norm(x)
+            x, branch = layer(x, branch, shared, keep if layer is self.layers[-1] else None)
+        _, normed = self.kernels.add_norm(x, branch, self.norm.weight, self.arch.norm_eps)
+        return normed
+
+    def _rope(self, positions: Tensor) -> Rope:
+        angles, scale = positions[:, None, None] * self.frequencies, self.arch.rope_scale
+        cos, sin = angles.cos(), angles.sin()
+        return Rope(cos, sin) if scale == 1 else Rope(cos * scale, sin * scale)
 
     def forward(self, batch: ScoringBatch, temperature: float = 1.0) -> Tensor:
         """Each completion token's log-prob in fp32, [rows, longest completion], and 0 past a row's end."""
         packed = batch.packed
-        hidden = self.hidden_states(packed.tokens, packed.positions, packed.attend, keep=batch.sources)
-        logprobs = token_logprobs(hidden, self.output_weight, batch.targets, temperature)
+        attend = partial(packed.attend, kernels=self.kernels)
+        hidden = self.hidden_states(packed.tokens, packed.positions, attend, keep=batch.sources)
+        logprobs = token_logprobs(hidden, self.output_weight, batch.targets, temperature, self.kernels)
         return logprobs.new_zeros(batch.mask.shape).masked_scatter(batch.mask, logprobs)

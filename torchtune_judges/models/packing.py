@@ -2,14 +2,18 @@
 
 In a causal model a token's state depends only on the tokens up to it. So a prompt under two completions,
 or a system prompt under a whole batch, has to be computed only once. Every layer but attention runs on the
-flat tokens. Attention spreads them back into rows, where a plain causal kernel keeps the rows apart.
+flat tokens. Plain attention spreads them back into padded rows, and flash attention reads them as `Runs`.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.kernels.plain import Runs
 
 IGNORE_INDEX = -100
 
@@ -45,13 +49,20 @@ class PackedTokens:
         cells = x.index_select(0, self.cell_to_token.flatten())
         return cells.unflatten(0, self.cell_to_token.shape).transpose(1, 2)
 
-    def attend(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
+    @cached_property
+    def runs(self) -> Runs:
+        """Worked out on the CPU, at the cost of one wait for the device."""
+        device, width = self.tokens.device, self.cell_to_token.shape[1]
+        cell_to_token, token_to_cell = self.cell_to_token.cpu(), self.token_to_cell.cpu()
+        rows, run_lengths = (token_to_cell // width).unique_consecutive(return_counts=True)
+        row_lengths = token_to_cell[run_lengths.cumsum(dim=0) - 1] % width + 1
+        starts = (F.pad(lengths.cumsum(dim=0), (1, 0)).int() for lengths in (run_lengths, row_lengths))
+        key_tokens = cell_to_token[rows][torch.arange(width) < row_lengths[:, None]]
+        return Runs(*(field.to(device) for field in (*starts, key_tokens)))
+
+    def attend(self, layer: int, q: Tensor, kv: Tensor, kernels: Kernels = PLAIN) -> Tensor:
         """Causal attention within each row: the `Attend` function for these tokens."""
-        k, v = self.spread(kv).chunk(2, dim=1)
-        if q.is_cuda and q.dtype == torch.float32:  # no fused fp32 kernel there takes grouped heads
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        out = F.scaled_dot_product_attention(self.spread(q), k, v, is_causal=True, enable_gqa=True)
-        return out.transpose(1, 2).flatten(0, 1).index_select(0, self.token_to_cell)
+        return kernels.packed_attention(q, kv, self)
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,22 @@ import json
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import save_torch_state_dict, snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.files import draft_of, publish
 from torchtune_judges.models.architecture import FAMILIES, Architecture
+from torchtune_judges.models.hub import fetch
 from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenizer
 from torchtune_judges.models.weights import LazyWeights
+from torchtune_judges.processes import World
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model*.safetensors"]
@@ -55,15 +56,28 @@ class ModelSource:
             shutil.copyfile(generation, folder / generation.name)
 
 
-def open_pretrained(name: str, key: str = "pretrained") -> ModelSource:
-    """The model in a folder, or at a hub id."""
+def open_pretrained(
+    name: str, key: str = "pretrained", revision: str | None = None, world: World | None = None
+) -> ModelSource:
+    """The model in a folder, or at a hub id.
+
+    With a `world`, one process asks the hub for all. Each must then call this, and later `weights()`.
+    """
+    local = Path(name).expanduser()
+    is_local = local.is_dir()
     try:
-        folder = _fetch(name, SMALL_FILES)
+        folder = local if is_local else fetch(name, revision, SMALL_FILES, world)
         config = read_config(folder)
         arch, tokenizer = Architecture.from_config(config), HuggingFaceTokenizer(folder)
     except InputError as error:
         raise InputError(f'{key}: "{name}": {error}') from None
-    return ModelSource(folder, config, arch, tokenizer, lambda: _open_weights(_fetch(name, WEIGHT_FILES)))
+
+    @cache
+    def weights() -> LazyWeights:
+        # A snapshot's folder is named after its commit, so the weights belong to the config that was read.
+        return _open_weights(folder if is_local else fetch(name, folder.name, WEIGHT_FILES, world))
+
+    return ModelSource(folder, config, arch, tokenizer, weights)
 
 
 def read_config(folder: Path) -> Any:
@@ -79,15 +93,6 @@ def read_config(folder: Path) -> Any:
             f"Supported: causal language models of the types {', '.join(FAMILIES)}."
         )
     return AutoConfig.from_pretrained(folder)
-
-
-def _fetch(name: str, patterns: list[str]) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except (OSError, HFValidationError) as error:
-        raise InputError(f"It is no folder, and the hub did not serve it: {error}") from None
 
 
 def _open_weights(folder: Path) -> LazyWeights:

@@ -23,6 +23,7 @@ from torchtune_judges.models.source import DTYPES, ModelSource, open_pretrained,
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.models.torchtune_tokenizer import TorchtuneTokenizer
 from torchtune_judges.models.weights import LazyWeights
+from torchtune_judges.processes import World
 
 STOCK_MODULES = {
     modules.TransformerDecoder,
@@ -37,17 +38,19 @@ STOCK_MODULES = {
 }
 
 
-def open_model(cfg: Any) -> ModelSource:
-    """The model that a config names, by `pretrained` or by torchtune's blocks."""
-    return replace(_open(cfg), export_dtype=DTYPES.get(getattr(cfg, "export_dtype", "")))
+def open_model(cfg: Any, world: World | None = None) -> ModelSource:
+    """The model that a config names, by `pretrained` or by torchtune's blocks. See `open_pretrained`."""
+    return replace(_open(cfg, world), export_dtype=DTYPES.get(getattr(cfg, "export_dtype", "")))
 
 
-def _open(cfg: Any) -> ModelSource:
+def _open(cfg: Any, world: World | None) -> ModelSource:
     blocks = [key for key in ("model", "tokenizer", "checkpointer") if getattr(cfg, key)]
     if cfg.pretrained is not None:
         if blocks:
             raise InputError(f"pretrained: set either this or the {blocks[0]} block. Try pretrained=null.")
-        return open_pretrained(cfg.pretrained)
+        return open_pretrained(
+            cfg.pretrained, revision=getattr(cfg, "pretrained_revision", None), world=world
+        )
     if not (cfg.model and cfg.checkpointer):
         raise InputError("pretrained: set a hub id or a folder, or else give model and checkpointer blocks.")
 

@@ -24,7 +24,7 @@ def launch(main: Callable[[Any, World], None], schema: type) -> None:
         watch.hold_lifeline()
         _log_to_stderr(world)
         main(cfg, world)
-        world.gather(None)
+        world.barrier()
     except Stopped as stop:
         watch.stand_down()
         exit_now(128 + stop.signal)

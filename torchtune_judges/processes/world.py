@@ -6,13 +6,16 @@ import platform
 import random
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtune_judges.errors import InputError
+from torchtune_judges.processes.network import connect
 
 T = TypeVar("T")
 
@@ -24,6 +27,7 @@ class World:
     device: torch.device
     dtype: torch.dtype  # for compute; the optimizer's weights are always fp32
     replicas: int = 1  # each holds one whole set of shards
+    timeout_seconds: float = 3600
 
     @classmethod
     def join(
@@ -42,11 +46,11 @@ class World:
         # Python objects travel over gloo, which leaves the GPUs' streams alone.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if "RANK" in os.environ:
-            dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds))
+            connect(backend, timedelta(seconds=timeout_seconds))
         elif not dist.is_initialized():
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         rank, size = dist.get_rank(), dist.get_world_size()
-        world = cls(rank, size, device, compute)
+        world = cls(rank, size, device, compute, timeout_seconds=timeout_seconds)
         if not hybrid_sharding:
             return world
         node_sizes = set(world.gather(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
@@ -63,6 +67,20 @@ class World:
     @property
     def shards(self) -> int:
         return self.size // self.replicas
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        """For FSDP. Every process must ask for it at the same point."""
+        if self.replicas == 1:
+            return init_device_mesh(self.device.type, (self.size,), mesh_dim_names=("shard",))
+        # `init_device_mesh` would give its groups torch's default time-out.
+        ranks = torch.arange(self.size).view(self.replicas, self.shards)
+        timeout = timedelta(seconds=self.timeout_seconds)
+        groups = [dist.new_subgroups_by_enumeration(grid.tolist(), timeout)[0] for grid in (ranks.T, ranks)]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+    def barrier(self) -> None:
+        self.gather(None)
 
     def seed_libraries(self, seed: int, step: int) -> None:
         """The recipe draws nothing from the global generators, but a judge may, and must repeat."""
@@ -95,6 +113,8 @@ def _pick_device(device_type: str | None) -> torch.device:
             "Lower --nproc_per_node, or set device=cpu."
         )
     torch.cuda.set_device(local_rank)
+    # cuDNN's attention builds a plan for each exact shape, and our shapes change with every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", local_rank)
 
 

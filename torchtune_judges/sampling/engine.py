@@ -1,6 +1,6 @@
 """The sampler's copy of the model, with its two passes: prefill and decode."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,11 +8,9 @@ from torch import Tensor, nn
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.models import Architecture, Decoder
-from torchtune_judges.models.decoder import compiled
 from torchtune_judges.models.linear import has_onednn
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.models.weights import whole_weights
-from torchtune_judges.sampling.choice import choose_tokens
 from torchtune_judges.sampling.linear import PrepackedLinear
 from torchtune_judges.sampling.slots import Slots
 
@@ -23,9 +21,8 @@ class Engine:
     ) -> None:
         self.device = device
         self.dtype = dtype
-        self._choose: Callable[..., tuple[Tensor, Tensor]] = lambda logits, noise: choose_tokens(
-            logits, noise, cfg
-        )
+        self.cfg = cfg
+        self.compile = compile
         self.model = Decoder(arch, device).to(dtype).requires_grad_(False)
         self._prepacked_output: Any = None
         if has_onednn(device, dtype):
@@ -33,13 +30,15 @@ class Engine:
                 if isinstance(module, nn.Linear):
                     self.model.set_submodule(name, PrepackedLinear())
             self._prepacked_output = self.model.output or PrepackedLinear()
-        elif compile:  # the compiler cannot read prepacked weights
-            self.model.compile_layers()
-            self._choose = compiled(self._choose)
         self.model.to_empty(device=device)
 
     def load(self, policy: Decoder | Mapping[str, Tensor]) -> None:
-        """Copies the policy's weights. On a GPU that happens in place, so captured graphs see them."""
+        """Copies the policy's weights. On a GPU that happens in place, so captured graphs see them.
+
+        It computes with the policy's kernels too, so that sampling and training round alike.
+        """
+        if isinstance(policy, Decoder):
+            self.model.kernels = policy.kernels.with_compiler() if self.compile else policy.kernels
         for name, weight in whole_weights(policy, self.dtype):
             path, _, kind = name.rpartition(".")
             if isinstance(module := self.model.get_submodule(path), PrepackedLinear):
@@ -54,7 +53,7 @@ class Engine:
         """Runs each prompt of `tokens` [prompts, length] once, and starts all of its samples in `rows`."""
         packed = PackedTokens.from_rows(tokens[:, : int(lengths.max())], lengths, self.device)
         last = packed.cell_to_token.gather(1, lengths.to(self.device)[:, None] - 1).squeeze(1)
-        attend = slots.prefill_attention(rows, packed)
+        attend = slots.prefill_attention(rows, packed, self.model.kernels)
         hidden = self.model.hidden_states(packed.tokens, packed.positions, attend, keep=last)
         samples = (rows.stop - rows.start) // len(tokens)
         self._emit(slots, rows, self._logits(hidden).repeat_interleave(samples, dim=0))
@@ -63,7 +62,10 @@ class Engine:
     def decode(self, slots: Slots, num_rows: int, span: int) -> None:
         """Adds one token to each of the first slots. Nothing here waits for the device."""
         rows = slice(num_rows)
-        self._emit(slots, rows, self._logits(self.model.hidden_states(*slots.decode_inputs(rows, span))))
+        tokens, positions = slots.last_token[rows, 0], slots.position[rows, 0]
+        attend = slots.decode_attention(rows, span, self.model.kernels)
+        hidden = self.model.hidden_states(tokens, positions, attend, cache=slots.cache[:, rows])
+        self._emit(slots, rows, self._logits(hidden))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if self._prepacked_output is not None:
@@ -71,4 +73,5 @@ class Engine:
         return nn.functional.linear(hidden, self.model.output_weight)
 
     def _emit(self, slots: Slots, rows: slice, logits: Tensor) -> None:
-        slots.append(rows, *self._choose(logits, slots.next_noise(rows)))
+        kernels = self.model.kernels
+        slots.append(rows, *kernels.choose_tokens(logits, slots.next_noise(rows), self.cfg), kernels)

@@ -1,29 +1,62 @@
 """Captures a step in a CUDA graph, so that its hundreds of kernels cost one launch."""
 
-from collections.abc import Callable, Hashable
+import logging
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+Step = Callable[[], None]
 
 
 class GraphedSteps:
-    """One graph per key. A step must return nothing and work in place on tensors that outlive the graph."""
+    """One graph per key. A step must return nothing and work in place on tensors that outlive the graph.
 
-    def __init__(self) -> None:
-        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+    `state` holds the tensors that a step advances. A graph is used only if it advances them as the step does.
+    """
+
+    def __init__(self, state: Sequence[Tensor] = ()) -> None:
+        self.state = state
+        self.failure: str | None = None
+        self._replays: dict[Hashable, Step] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
-    def run(self, key: Hashable, step: Callable[[], None]) -> None:
-        if key in self._graphs:
-            self._graphs[key].replay()
-            return
+    def run(self, key: Hashable, step: Step) -> None:
+        if self.failure is not None:
+            step()
+        elif key in self._replays:
+            self._replays[key]()
+        else:
+            self._run_and_capture(key, step)
+
+    def _run_and_capture(self, key: Hashable, step: Step) -> None:
+        before = [tensor.clone() for tensor in self.state]
         # Capturing records kernels without running them, so the warm-up that it needs is the real step.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             step()
         torch.cuda.current_stream().wait_stream(self._stream)
+        after = [tensor.clone() for tensor in self.state]
+        try:
+            self._replays[key] = self._capture(step)
+            self._restore(before)
+            self._replays[key]()
+            torch.testing.assert_close(list(self.state), after, atol=1e-3, rtol=0, equal_nan=True)
+        except (RuntimeError, AssertionError) as error:
+            self.failure = str(error).splitlines()[0]
+            log.warning(f"WARNING: a CUDA graph failed, so sampling goes on slowly without: {self.failure}")
+        self._restore(after)
+
+    def _capture(self, step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
         # "thread_local" lets NCCL's watchdog and a judge's threads use CUDA meanwhile.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             step()
-        self._graphs[key] = graph
+        return graph.replay
+
+    def _restore(self, values: Sequence[Tensor]) -> None:
+        for tensor, value in zip(self.state, values, strict=True):
+            tensor.copy_(value)

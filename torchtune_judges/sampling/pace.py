@@ -8,7 +8,7 @@ import torch
 @dataclass(frozen=True)
 class Pace:
     tokens_per_check: int  # decode steps between two looks at which completions have ended
-    span_multiple: int  # attention reads the cache up to a multiple of this
+    span_multiple: int  # plain attention reads the cache up to a multiple of this
     round_rows: bool  # decode a power of two of rows
     prefill_tokens: int  # the most prompt tokens in one forward pass
 

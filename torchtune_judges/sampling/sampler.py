@@ -53,6 +53,7 @@ class Sampler:
         self.max_rows = cfg.max_batch_size or max_rows
         self.keep_cache = keep_cache
         self.engine = Engine(arch, cfg, device, dtype, compile)
+        self.uses_graphs = device.type == "cuda" and cfg.cuda_graphs  # until one fails
         self._slots: Slots | None = None
         self._graphs: GraphedSteps | None = None
 
@@ -118,7 +119,7 @@ class Sampler:
             self.release_cache()
         like = self.engine.model.embedding.weight
         self._slots = Slots(self.arch, size, length, self.cfg.max_new_tokens, self.stop_ids, like)
-        self._graphs = GraphedSteps() if like.is_cuda and self.cfg.cuda_graphs else None
+        self._graphs = GraphedSteps(self._slots.drafts) if self.uses_graphs else None
         return self._slots
 
     def _room(self, slots: Slots, batch: PromptBatch, samples: int, num_live: int, started: int) -> int:
@@ -143,13 +144,16 @@ class Sampler:
         steps = min(self.pace.tokens_per_check, self.cfg.max_new_tokens - min(row.count for row in live))
         num_rows = min(self.pace.rows(len(live)), slots.size)
         filled = max(row.prompt_length + row.count for row in live)
+        # The fused kernel stops at each row's own end, so one graph serves all lengths.
+        reads_whole_span = self.engine.model.kernels.is_plain("decode_attention")
         for ahead in range(steps):
-            span = min(self.pace.span(filled + ahead), slots.length)
+            span = min(self.pace.span(filled + ahead), slots.length) if reads_whole_span else slots.length
             step = partial(self.engine.decode, slots, num_rows, span)
             if self._graphs is None:
                 step()
             else:
                 self._graphs.run((num_rows, span), step)
+                self.uses_graphs = self._graphs.failure is None
 
     def _retire(self, slots: Slots, live: list[_Live]) -> list[tuple[_Live, Completion]]:
         """Removes the finished completions from `live`, and fills their slots from its end."""

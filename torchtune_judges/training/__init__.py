@@ -2,6 +2,7 @@
 
 from torchtune_judges.training.checks import check_components
 from torchtune_judges.training.followers import Followers, is_due
+from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.learner import Learner, Update
 from torchtune_judges.training.memory import plan_memory
 from torchtune_judges.training.pairs import CompletionBatch, Pair, PairBatch, Preferences
@@ -18,6 +19,7 @@ __all__ = [
     "Progress",
     "Update",
     "check_components",
+    "choose_kernels",
     "export_model",
     "is_due",
     "load_policy",

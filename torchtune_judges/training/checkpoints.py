@@ -133,7 +133,7 @@ def save_checkpoint(
     if world.is_main and keep is not None:
         for old in list_checkpoints(folder)[:-keep]:
             discard(old)
-    world.gather(None)
+    world.barrier()
     return path
 
 

@@ -5,7 +5,8 @@ import torch
 from torchtune_judges.components import bind, build
 from torchtune_judges.config import Config
 from torchtune_judges.errors import InputError
-from torchtune_judges.training.optimizers import build_optimizer
+from torchtune_judges.processes import World
+from torchtune_judges.training.optimizers import build_optimizer, check_step
 
 LOSS_RANGES = {
     "beta": ("above 0", lambda value: value > 0),
@@ -14,7 +15,8 @@ LOSS_RANGES = {
 }
 
 
-def check_components(cfg: Config) -> None:
+def check_components(cfg: Config, world: World | None = None) -> None:
+    """With a `world`, every process must call this."""
     # torchtune's losses take any value, and a negative beta would train towards the rejected completion.
     for name, (allowed, holds) in LOSS_RANGES.items():
         if name in cfg.loss and not (isinstance(cfg.loss[name], int | float) and holds(cfg.loss[name])):
@@ -24,6 +26,8 @@ def check_components(cfg: Config) -> None:
         raise InputError(f"optimizer.lr: must be a number of at least 0, got {lr!r}.")
     if cfg.metric_logger is not None:
         bind(cfg.metric_logger, "metric_logger")
+    if world is not None:
+        check_step(cfg.optimizer, world)
     key = "optimizer"
     try:
         optimizer = build_optimizer(cfg.optimizer, torch.nn.Linear(1, 1))

@@ -40,11 +40,20 @@ class Update:
 class Learner:
     """Owns the optimizer and the learning-rate schedule. Make it while the policy is the starting model."""
 
-    def __init__(self, policy: nn.Module, cfg: Config, world: World, num_steps: int, max_tokens: int) -> None:
+    def __init__(
+        self,
+        policy: nn.Module,
+        cfg: Config,
+        world: World,
+        num_steps: int,
+        max_tokens: int,
+        padding_cost: float = 0.5,
+    ) -> None:
         self.policy = policy
         self.cfg = cfg
         self.world = world
         self.max_tokens = max_tokens
+        self.padding_cost = padding_cost
         self.optimizer = build_optimizer(cfg.optimizer, policy)
         self.watch = WeightWatch(policy, world)
         self.num_updates = 0
@@ -58,7 +67,7 @@ class Learner:
         self, examples: Sequence[E], loss_step: LossStep[E], before_pass: Callable[[], None] = lambda: None
     ) -> Update:
         """Steps on the mean loss of all processes' examples. With none anywhere, it changes nothing."""
-        micro_batches = self._split(examples)
+        micro_batches = split_examples(examples, self.cfg.batch_size, self.max_tokens, self.padding_cost)
         smallest = min(examples, key=lambda example: example.num_tokens, default=None)
         counts, rounds, spares = zip(
             *self.world.gather((len(examples), len(micro_batches), smallest)), strict=True
@@ -91,19 +100,6 @@ class Learner:
                 for _ in range(count):
                     self.scheduler.step()
 
-    def _split(self, examples: Sequence[E]) -> list[list[E]]:
-        """Micro-batches within `batch_size` examples and `max_tokens`. A larger example goes alone."""
-        batches: list[list[E]] = []
-        for example in examples:
-            sizes = [e.num_tokens for e in [*batches[-1], example]] if batches else []
-            # Attention pads each row to the longest, so very uneven examples count for more than their sum.
-            cost = max(sum(sizes), len(sizes) * max(sizes, default=0) // 2)
-            if 0 < len(sizes) <= self.cfg.batch_size and cost <= self.max_tokens:
-                batches[-1].append(example)
-            else:
-                batches.append([example])
-        return batches
-
     def _step(self, loss: float) -> dict[str, float]:
         parameters = [parameter for parameter in self.policy.parameters() if parameter.grad is not None]
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])  # type: ignore[misc]
@@ -121,3 +117,21 @@ class Learner:
         self.optimizer.zero_grad()
         self.advance_schedule(1)
         return metrics | {"weights_moved": self.watch.share_moved()}
+
+
+def split_examples(
+    examples: Sequence[E], max_examples: int, max_tokens: int, padding_cost: float
+) -> list[list[E]]:
+    """Micro-batches within both limits. A larger example goes alone.
+
+    Plain attention pads each row to the longest. A token of that padding counts as `padding_cost` tokens.
+    """
+    batches: list[list[E]] = []
+    for example in examples:
+        sizes = [e.num_tokens for e in [*batches[-1], example]] if batches else []
+        padding = len(sizes) * max(sizes, default=0) - sum(sizes)
+        if 0 < len(sizes) <= max_examples and sum(sizes) + padding_cost * padding <= max_tokens:
+            batches[-1].append(example)
+        else:
+            batches.append([example])
+    return batches

@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import fully_shard
 
 from torchtune_judges.components import Block, bind, build, locate
 from torchtune_judges.errors import InputError
+from torchtune_judges.processes import World
 
 STATE_BYTES = {
     "Adam": 8,
@@ -41,3 +43,25 @@ def build_optimizer(block: Block, policy: torch.nn.Module) -> torch.optim.Optimi
     # Of torch's fused kernels, only Adam's work on sharded parameters.
     fuse = check_optimizer(block) in (torch.optim.Adam, torch.optim.AdamW) and not block.get("foreach")
     return build(block, "optimizer", list(policy.parameters()), **({"fused": True} if fuse else {}))
+
+
+def check_step(block: Block, world: World) -> None:
+    """Has an optimizer that we do not know take a step on parameters like the policy's."""
+    is_sharded = world.size > 1 or world.dtype != torch.float32
+    where = " on sharded parameters, which runs in bf16 or on several processes have" if is_sharded else ""
+    way_out = "Use torch.optim.AdamW or, to save memory, torchao.optim.AdamW8bit."
+    # These are not tried: their kernels would write through a sharded tensor's null pointer.
+    if is_sharded and str(block.get("_component_")).startswith("bitsandbytes."):
+        raise InputError(f"optimizer: those of bitsandbytes do not work{where}. {way_out}")
+    if check_optimizer(block).__name__ in STATE_BYTES:
+        return
+    layer = torch.nn.Linear(64, 64, device=world.device)
+    if is_sharded:
+        fully_shard(layer, mesh=world.mesh)
+    for parameter in layer.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    try:
+        build_optimizer(block, layer).step()
+    except (TypeError, RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"optimizer: it cannot take a step{where}: {cause}. {way_out}") from None

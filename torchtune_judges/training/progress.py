@@ -31,7 +31,7 @@ class Progress:
         self.source = source
         if world.is_main:
             folder.lock()
-        world.gather(None)
+        world.barrier()
         saved = list_checkpoints(folder.checkpoints) if cfg.resume_from_checkpoint else []
         self.checkpoint = Checkpoint.open(saved[-1]) if saved else None
         self.position = self.checkpoint.position if self.checkpoint else Position()
@@ -63,11 +63,11 @@ class Progress:
         if self.checkpoint is not None:
             self.checkpoint.restore(learner, followers)
             log.info(f"Resuming from {self.checkpoint.path}")
-        self.world.gather(None)
+        self.world.barrier()
         if self.world.is_main:
             self.folder.rewind(self.position.step)
             self.folder.identity.write_text(json.dumps(self.identity, indent=2), encoding="utf-8")
-        self.world.gather(None)
+        self.world.barrier()
 
     def save_if_due(self, is_last: bool) -> None:
         if is_due(self.position.step, self.cfg.save_every_n_steps) or (is_last and self.cfg.save_at_end):

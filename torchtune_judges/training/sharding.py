@@ -3,58 +3,56 @@
 from pathlib import Path
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torchtune.training import set_activation_checkpointing
 
 from torchtune_judges.config import Config
+from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import Decoder, ModelSource
 from torchtune_judges.models.decoder import Layer
 from torchtune_judges.models.weights import load_weights, to_hf, whole_weights
 from torchtune_judges.processes import World
+from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.rounding import scatter_within_bf16
 
 
-def load_policy(source: ModelSource, cfg: Config, world: World) -> Decoder:
+def load_policy(source: ModelSource, cfg: Config, world: World, kernels: Kernels | None = None) -> Decoder:
     """Weights in fp32, which compute in `world.dtype`. In bf16, most of a small update would round away."""
-    model = Decoder(source.arch, world.device)
-    if cfg.compile:
-        model.compile_layers()
+    model = Decoder(source.arch, world.device, kernels or choose_kernels(source.arch, cfg, world))
     if cfg.enable_activation_checkpointing:
         set_activation_checkpointing(model, {Layer})
     return _shard_and_load(model, source, cfg, world)
 
 
-def load_reference(source: ModelSource, cfg: Config, world: World) -> Decoder:
+def load_reference(source: ModelSource, cfg: Config, world: World, kernels: Kernels | None = None) -> Decoder:
     """Frozen weights in `world.dtype`, or in fp32 if they are to follow the policy in small steps."""
     dtype = world.dtype if cfg.reference.sync_every_n_steps is None else torch.float32
-    model = Decoder(source.arch, world.device).to(dtype).requires_grad_(False)
-    if cfg.compile:
-        model.compile_layers()
-    return _shard_and_load(model, source, cfg, world)
+    model = Decoder(source.arch, world.device, kernels or choose_kernels(source.arch, cfg, world))
+    return _shard_and_load(model.to(dtype).requires_grad_(False), source, cfg, world)
 
 
 def _shard_and_load(model: Decoder, source: ModelSource, cfg: Config, world: World) -> Decoder:
+    if cfg.compile:
+        model.compile_layers()
     is_rounded = model.embedding.weight.dtype != world.dtype
     # With nothing to shard and nothing to cast, FSDP would only add copies.
     if world.size > 1 or is_rounded:
-        sizes = (
-            {"replicate": world.replicas, "shard": world.shards}
-            if world.replicas > 1
-            else {"shard": world.size}
-        )
-        mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        precision = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32)
-        for layer in model.layers:
-            fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
-        # The policy's backward pass starts with the root's weights; the reference has none to wait for.
-        frozen = not model.embedding.weight.requires_grad
-        fully_shard(model, mesh=mesh, mp_policy=precision, reshard_after_forward=frozen)
+        shard(model, world)
     model.to_empty(device=world.device)
     load_weights(model, source.weights())
     if is_rounded:
         scatter_within_bf16(model, cfg.seed)
     return model
+
+
+def shard(model: Decoder, world: World) -> None:
+    # A layer's inputs have the right types already, and RoPE's waves must stay in fp32.
+    precision = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for layer in model.layers:
+        fully_shard(layer, mesh=world.mesh, mp_policy=precision, reshard_after_forward=True)
+    # The policy's backward pass starts with the root's weights; the reference has none to wait for.
+    frozen = not model.embedding.weight.requires_grad
+    fully_shard(model, mesh=world.mesh, mp_policy=precision, reshard_after_forward=frozen)
 
 
 def export_model(policy: Decoder, source: ModelSource, folder: Path, world: World) -> None:

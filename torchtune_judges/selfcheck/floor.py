@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.workloads import SHAPES, Workload
 from torchtune_judges.models.linear import linear
+from torchtune_judges.selfcheck.workloads import SHAPES, Workload
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,10 @@ class Floor:
     bytes_per_second: float
     flops_per_second: float
     seconds: float
+
+    @property
+    def rates(self) -> str:
+        return f"{self.bytes_per_second / 1e9:,.1f} GB/s, {self.flops_per_second / 1e9:,.0f} GFLOP/s"
 
 
 def _best_seconds(work: Callable[[], torch.Tensor]) -> float:
@@ -27,7 +31,8 @@ def _best_seconds(work: Callable[[], torch.Tensor]) -> float:
 
 
 def measure_floor(work: Workload, device: str, dtype: torch.dtype) -> Floor:
-    size = 16384 if device == "cuda" else 2048
+    """For uneven work, it takes the expected lengths, and that some completion runs to the cap."""
+    size = 16384 if device == "cuda" else 2048 if dtype == torch.float32 else 512  # a CPU's bf16 may be slow
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     rate = 2 * size**3 / _best_seconds(lambda: linear(matrix, matrix))
     block = torch.ones(2**31 if device == "cuda" else 2**27, device=device, dtype=dtype)
@@ -38,10 +43,13 @@ def measure_floor(work: Workload, device: str, dtype: torch.dtype) -> Floor:
     kv_dim = 2 * shape.num_key_value_heads * dim // shape.num_attention_heads
     body = layers * dim * (2 * dim + kv_dim + 3 * shape.intermediate_size)
     head = shape.vocab_size * dim
-    prompt_tokens, new_tokens = work.prompts * work.prompt_tokens, 2 * work.prompts * work.new_tokens
+    # A completion decodes at a position only if it has not stopped before.
+    survival = [(1 - (work.stop_chance or 0)) ** position for position in range(work.new_tokens)]
+    mean_prompt = (work.shortest_prompt + work.prompt_tokens) / 2
+    prompt_tokens, new_tokens = work.prompts * mean_prompt, 2 * work.prompts * sum(survival)
 
-    mean_cache = 2 * work.prompts * (work.prompt_tokens + work.new_tokens / 2) * layers * kv_dim
-    traffic = work.new_tokens * (body + head + mean_cache) * dtype.itemsize
+    entries_read = 2 * work.prompts * sum(chance * (mean_prompt + i) for i, chance in enumerate(survival))
+    traffic = (work.new_tokens * (body + head) + entries_read * layers * kv_dim) * dtype.itemsize
     # One prefill, then four forward passes' worth with each prompt run once: reference, policy, and backward.
     flops = 2 * body * prompt_tokens + 4 * 2 * (body * (prompt_tokens + new_tokens) + head * new_tokens)
     return Floor(bandwidth, rate, traffic / bandwidth + flops / rate)

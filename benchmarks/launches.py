@@ -1,0 +1,92 @@
+"""Counts the kernel launches of one decode step, with no GPU: the tensors have shapes but no data.
+
+python -m benchmarks.launches
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import KernelInterface
+
+from benchmarks.workloads import SHAPES
+from torchtune_judges.config import SamplingConfig
+from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.kernels.fused import fused_kernels
+from torchtune_judges.models import Architecture
+from torchtune_judges.sampling.engine import Engine
+from torchtune_judges.sampling.slots import Slots
+
+META = torch.device("meta")
+GPU_KERNELS = fused_kernels(torch.device("cuda"), torch.bfloat16)
+FILTERS = [{}, {"top_p": 0.9}, {"top_k": 20, "top_p": 0.9, "min_p": 0.01}]
+
+
+@contextmanager
+def instead_of_launching(action: Callable[..., Any]) -> Iterator[None]:
+    """Calls `action(kernel, *args, **keywords)` for each launch of a Triton kernel."""
+
+    def launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
+        return lambda *args, **keywords: action(kernel, *args, **keywords)
+
+    with patch.object(KernelInterface, "__getitem__", launcher):
+        yield
+
+
+class Launches(TorchDispatchMode):
+    """Under inference mode, `linear`, `rms_norm` and attention arrive whole, and count as one launch each.
+
+    A host sync raises: a tensor without data has no value to read, and none may be on the host.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        inputs, outputs = (self.on_the_device(values) for values in ((args, kwargs), result))
+        storages = [tensor.untyped_storage() for tensor in inputs]
+        makes_data = any(all(t.untyped_storage() is not old for old in storages) for t in outputs)
+        name = operator.overloadpacket.__name__
+        if operator._schema.is_mutable or (makes_data and "empty" not in name):
+            self.counts[name] += 1
+        return result
+
+    def note_triton(self, kernel: Any, *args: Any, **keywords: Any) -> None:
+        self.on_the_device((args, keywords))
+        self.counts[kernel.fn.__name__] += 1
+
+    def on_the_device(self, values: Any) -> list[torch.Tensor]:
+        tensors = [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+        if not all(tensor.is_meta for tensor in tensors):
+            raise RuntimeError("A tensor is on the host.")
+        return tensors
+
+
+def decode_step(
+    arch: Architecture, cfg: SamplingConfig, kernels: Kernels, dtype: torch.dtype = torch.bfloat16
+) -> Callable[[], None]:
+    engine = Engine(arch, cfg, META, dtype, compile=False)
+    engine.model.kernels = kernels
+    slots = Slots(arch, 32, 512, 256, [0], engine.model.embedding.weight)
+    return lambda: engine.decode(slots, slots.size, slots.length)
+
+
+def count_launches(step: Callable[[], Any]) -> Counter[str]:
+    launches = Launches()
+    with launches, instead_of_launching(launches.note_triton):
+        step()
+    return launches.counts
+
+
+if __name__ == "__main__":
+    for keys in FILTERS:
+        for name, kernels in [("torch", PLAIN), ("triton", GPU_KERNELS)]:
+            counts = count_launches(decode_step(SHAPES["qwen2.5-1.5b"].arch, SamplingConfig(**keys), kernels))
+            print(f"{name:<8}{counts.total():>5} launches with {keys or 'no filter'}")

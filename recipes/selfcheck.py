@@ -1,0 +1,38 @@
+"""Tests this machine before a run: kernels, collectives, sharding, resuming, memory and speed.
+
+It downloads nothing, and exits with status 1 if a check fails. `tune run` insists on a config, so name none:
+
+    tune run --nproc_per_node 8 torchtune_judges/recipes/selfcheck --config none
+"""
+
+from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
+
+from torchtune_judges.errors import RunError
+from torchtune_judges.processes import World, launch
+from torchtune_judges.selfcheck import checks, measurements
+from torchtune_judges.selfcheck.bench import SelfcheckConfig, open_bench
+from torchtune_judges.selfcheck.table import Table
+
+CHECKS = {
+    "kernels": checks.kernels,
+    "collectives": checks.collectives,
+    "graph capture": checks.graph_capture,
+    "sharded step": checks.sharded_step,
+    "weight sync": checks.weight_sync,
+    "save and resume": checks.save_and_resume,
+    "memory and speed": measurements.memory_and_speed,
+}
+
+
+def main(cfg: SelfcheckConfig, world: World) -> None:
+    table = Table(world)
+    with open_bench(cfg, world, OnlineDPORecipe) as bench:
+        for name, check in CHECKS.items():
+            table.run(name, check(bench))
+    table.close()
+    if table.failed:
+        raise RunError(f"These checks failed: {', '.join(table.failed)}.")
+
+
+if __name__ == "__main__":
+    launch(main, SelfcheckConfig)

@@ -1,0 +1,64 @@
+"""Compiles every launch of a decode step and a training pass, as Triton would on a GPU. It needs none.
+
+It must run without TRITON_INTERPRET. It prints a JSON line for each distinct binary.
+"""
+
+import dataclasses
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.launches import FILTERS, GPU_KERNELS, META, decode_step, instead_of_launching
+from benchmarks.workloads import SHAPES
+from torchtune_judges.config import SamplingConfig
+from torchtune_judges.models import Decoder
+from torchtune_judges.models.logprobs import CHUNK_ELEMENTS, token_logprobs
+
+QWEN2 = dataclasses.replace(SHAPES["qwen2.5-1.5b"].arch, num_layers=2)
+# With norms on its heads, and a vocabulary that is a multiple of nothing.
+QWEN3 = dataclasses.replace(QWEN2, dim=5120, num_heads=40, num_kv_heads=8, qk_norm=True, vocab_size=50257)
+binaries = {}
+
+
+def compile_only(kernel, *args, **keywords):
+    binary = kernel.warmup(*args, grid=(1,), **keywords)
+    binaries[binary.hash] = binary
+
+
+def training_pass(arch, dtype, num_tokens):
+    model, tokens = Decoder(arch, META, GPU_KERNELS).to(dtype), torch.zeros(num_tokens, device=META).long()
+    hidden = model.hidden_states(tokens, tokens, lambda layer, q, kv: q + kv[:, :1])
+    token_logprobs(hidden, model.output_weight, tokens, 0.7, GPU_KERNELS).sum().backward()
+
+
+def main(capability):
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+        )
+    )
+    CHUNK_ELEMENTS["meta"] = CHUNK_ELEMENTS["cuda"]
+    with instead_of_launching(compile_only):
+        for arch, dtype, samplings in [
+            (QWEN2, torch.bfloat16, [*FILTERS, {"temperature": 0}]),
+            (QWEN3, torch.float32, FILTERS[-1:]),
+        ]:
+            for keys in samplings:
+                decode_step(arch, SamplingConfig(**keys), GPU_KERNELS, dtype)()
+            training_pass(arch, dtype, 4096)
+            count = len(binaries)
+            training_pass(arch, dtype, 4999)
+            assert len(binaries) == count, "a new length compiled a kernel"
+        q, cache = (torch.empty(shape, device=META).bfloat16() for shape in [(4, 8, 256), (4, 8, 900, 256)])
+        GPU_KERNELS.decode_attention(q, cache, torch.empty(4, device=META).long(), window=512, softcap=50.0)
+    return binaries.values()
+
+
+if __name__ == "__main__":
+    for binary in main(int(sys.argv[1])):
+        print(json.dumps([binary.name, len(binary.asm["cubin"]), binary.metadata.shared]))

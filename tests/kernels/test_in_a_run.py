@@ -1,0 +1,123 @@
+"""The kernels inside the sampler and the recipe, and what happens when one does not work."""
+
+import dataclasses
+import sys
+
+import pytest
+import torch
+
+from tests.recipes.test_resume import crashed_copy
+from tests.runs import assert_same_run, assert_same_weights
+from tests.sampling.test_sampler import COARSE, PROMPTS, TracedSteps, make_sampler, sample_ids
+from tests.tiny import CPU, load_decoder
+from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.kernels import PLAIN
+from torchtune_judges.sampling import Sampler
+from torchtune_judges.training import kernel_choice
+
+fused = pytest.importorskip("torchtune_judges.kernels.fused")
+
+DEVICES = [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.cuda)]
+SMALL = {
+    "judge": {"_component_": "tests.fakes.ByColumn"},
+    "optimizer": {"_component_": "torch.optim.SGD", "lr": 0.5},
+    "sampling": {"max_new_tokens": 4, "stop_tokens": list(range(3, 33)), "temperature": 0.8},
+    "dtype": "fp32",
+    "batch_size": 2,
+    "max_steps": 2,
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "override"),
+    [("qwen3", "enable_activation_checkpointing=true"), ("qwen2-yarn", "compile=true")],
+)
+def test_a_run_is_the_same_with_triton_as_with_torch(new_run, model_of, device, family, override):
+    keys = SMALL | {"model": model_of(family), "device": device}
+    plain = new_run("plain", kernels="torch", **keys).train()
+    fast = new_run("fast", kernels="triton", **keys).set(override).train()
+    assert fast.pairs == plain.pairs and max(line["sampler_gap"] for line in fast.metrics) < 1e-5
+    assert_same_weights(fast.weights, plain.weights, atol=1e-5)
+    assert not torch.equal(*(run.weights["model.norm.weight"] for run in (fast, plain)))
+
+
+@pytest.mark.interpreter
+def test_two_processes_train_and_resume_with_triton(new_run):
+    keys = SMALL | {"kernels": "triton", "batch_size": 1, "quick_launcher": True}
+    keys |= {"save_every_n_steps": 1, "resume_from_checkpoint": True}
+    two = new_run("two", **keys).tune(processes=2)
+    assert_same_weights(two.weights, new_run("plain", **SMALL).train().weights, atol=1e-5)
+    assert_same_run(crashed_copy(two, new_run("resumed", **keys), 1).tune(processes=2), two)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("override", ["sampling.top_p=0.9", "enable_activation_checkpointing=true"])
+def test_a_gpu_trains_in_bf16_through_every_kernel_and_graphs(new_run, model_of, override):
+    run = new_run(model=model_of("qwen3"), device="cuda", dtype="bf16", judge=SMALL["judge"]).set(override)
+    recipe = run.recipe()
+    recipe.train()
+    assert not any(recipe.kernels.is_plain(field.name) for field in dataclasses.fields(PLAIN))
+    assert recipe.sampler.uses_graphs and max(line["sampler_gap"] for line in run.metrics) < 0.05
+
+
+class KeptKeys(TracedSteps):
+    def run(self, key, step):
+        self.traces[key] = step()
+
+
+@pytest.mark.interpreter
+def test_graphs_depend_on_the_batch_size_alone(source, monkeypatch):
+    keys, prompts = {"max_batch_size": 4, "max_new_tokens": 7}, PROMPTS[:4]
+    expected = sample_ids(make_sampler(source, **keys), prompts)
+    sampler, policy, graphs = make_sampler(source, COARSE, **keys), load_decoder(source), KeptKeys()
+    policy.kernels = fused.fused_kernels(CPU, torch.float32)
+    sampler.load_weights(policy)
+    monkeypatch.setattr(Sampler, "_graphs", property(lambda _: graphs, lambda *_: None), raising=False)
+    assert sample_ids(sampler, prompts) == expected
+    assert len({span for _, span in graphs.traces}) == 1
+
+
+def slightly_off(gate_up):
+    return 1.01 * PLAIN.swiglu(gate_up)
+
+
+def wrong_gradient(gate_up):
+    out = PLAIN.swiglu(gate_up)
+    return 2 * out - out.detach()
+
+
+def does_not_build(gate_up):
+    raise OSError("no C compiler")
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("faulty", "finding"),
+    [(slightly_off, "off by 1.0e-02"), (wrong_gradient, "off by 1.0e+00"), (does_not_build, "no C compiler")],
+)
+def test_a_faulty_kernel_is_replaced_loudly_unless_asked_for(new_run, monkeypatch, caplog, faulty, finding):
+    monkeypatch.setattr(fused, "swiglu", faulty)
+    with pytest.raises(RunError, match="swiglu: ") as refusal:
+        new_run(kernels="triton").recipe()
+    assert finding in str(refusal.value)
+
+    monkeypatch.setattr(kernel_choice, "wants_triton", lambda *_: True)  # as on a GPU
+    recipe = new_run().recipe()
+    assert "WARNING" in caplog.text and finding in caplog.text
+    for model in (recipe.policy, recipe.reference, recipe.sampler.engine.model):
+        assert model.kernels.is_plain("swiglu") and not model.kernels.is_plain("add_norm")
+
+
+def test_without_triton_the_message_says_so(new_run, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setitem(sys.modules, "torchtune_judges.kernels.fused", None)
+    with pytest.raises(RunError, match="Triton is missing"):
+        new_run(kernels="triton").recipe()
+
+
+@pytest.mark.parametrize(("interpret", "dtype"), [("0", "fp32"), ("1", "bf16")])
+def test_a_cpu_refuses_triton_where_it_cannot_work(new_run, monkeypatch, interpret, dtype):
+    monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    with pytest.raises(InputError, match="TRITON_INTERPRET=1 and dtype=fp32"):
+        new_run(kernels="triton", dtype=dtype).recipe()

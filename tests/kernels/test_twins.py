@@ -1,0 +1,114 @@
+"""Each Triton kernel against its plain twin: on a GPU, or else in Triton's interpreter."""
+
+import dataclasses
+from functools import partial
+
+import pytest
+import torch
+
+from torchtune_judges.config import SamplingConfig
+from torchtune_judges.kernels import PLAIN
+from torchtune_judges.kernels.plain import CacheEntry
+from torchtune_judges.training.kernel_choice import TOLERANCE
+from torchtune_judges.training.kernel_trials import Trial, largest_error
+
+fused = pytest.importorskip("torchtune_judges.kernels.fused")
+
+# The interpreter's bf16 is faulty, so there fp16 stands in for it.
+PLACES = [
+    pytest.param((torch.device(device), dtype), id=f"{device}-{dtype}", marks=getattr(pytest.mark, mark))
+    for device, mark, narrow in [("cpu", "interpreter", torch.float16), ("cuda", "cuda", torch.bfloat16)]
+    for dtype in (torch.float32, narrow)
+]
+SHAPES = {
+    "odd": {"dim": 75, "mlp_dim": 333, "num_heads": 7, "num_kv_heads": 1, "head_dim": 24, "vocab_size": 2311},
+    "normed": {"dim": 1100, "num_heads": 6, "num_kv_heads": 3, "head_dim": 80, "qk_norm": True},
+    "ungrouped": {"dim": 4100, "num_heads": 2, "num_kv_heads": 2, "head_dim": 8, "qk_norm": True},
+}
+FILTERS = [
+    {},
+    {"temperature": 0.0, "top_k": 5},
+    {"temperature": 1.7, "top_k": 7},
+    {"top_p": 0.8},
+    {"temperature": 0.6, "min_p": 0.05},
+    {"top_k": 40, "top_p": 0.9, "min_p": 0.02},
+    {"top_k": 5000, "top_p": 1e-6},
+]
+
+
+@pytest.fixture(params=PLACES)
+def place(request):
+    return request.param
+
+
+def assert_agrees(name, arch, place, **keywords):
+    actual, expected = (
+        getattr(Trial(arch, SamplingConfig(), *place), name)(partial(getattr(version, name), **keywords))
+        for version in (fused.fused_kernels(*place), PLAIN)
+    )
+    assert largest_error(actual, expected) <= TOLERANCE[place[1]]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", [f.name for f in dataclasses.fields(PLAIN) if f.name != "packed_attention"])
+def test_results_and_gradients_agree_at_odd_sizes(source, place, name, shape):
+    assert_agrees(name, dataclasses.replace(source.arch, **SHAPES[shape]), place)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", SHAPES)
+def test_flash_attention_agrees_on_rows_that_share_prefixes(source, shape):
+    arch = dataclasses.replace(source.arch, **SHAPES[shape])
+    assert_agrees("packed_attention", arch, (torch.device("cuda"), torch.bfloat16))
+
+
+@pytest.mark.parametrize("name", ["add_norm", "rotate"])
+def test_a_program_sums_the_weights_gradient_over_many_tiles(source, place, name, monkeypatch):
+    monkeypatch.setattr("torchtune_judges.kernels.fused.tiles.MAX_SUMMING_PROGRAMS", 3)
+    assert_agrees(name, dataclasses.replace(source.arch, **SHAPES["normed"]), place)
+
+
+@pytest.mark.parametrize("keys", [{}, {"window": 1}, {"window": 130}, {"window": 64, "softcap": 1.5}])
+@pytest.mark.parametrize("programs", [1, 40])
+def test_decode_attention_matches_a_loop_and_reads_no_other_entry(place, keys, programs, monkeypatch):
+    attention = pytest.importorskip("torchtune_judges.kernels.fused.decode_attention")
+    monkeypatch.setitem(attention.PROGRAMS, place[0].type, programs)
+    torch.manual_seed(0)
+    positions = torch.tensor([0, 1, 63, 64, 129, 332], device=place[0])
+    q, cache = torch.randn(6, 6, 16).to(*place), torch.randn(6, 4, 333, 16).to(*place)
+    poisoned, expected = torch.full_like(cache, torch.nan), torch.empty_like(q)
+    for row, position in enumerate(positions.tolist()):
+        seen = slice(max(0, position + 1 - keys.get("window", 333)), position + 1)
+        poisoned[row, :, seen] = cache[row, :, seen]
+        for head in range(6):
+            scores = cache[row, head // 3, seen].float() @ q[row, head].float() / 4
+            scores = 1.5 * torch.tanh(scores / 1.5) if "softcap" in keys else scores
+            expected[row, head] = scores.softmax(0) @ cache[row, 2 + head // 3, seen].float()
+    for version, entries in [(attention.decode_attention, poisoned), (PLAIN.decode_attention, cache)]:
+        actual = version(q, *CacheEntry(entries, positions), **keys)
+        assert largest_error([actual], [expected]) <= TOLERANCE[place[1]]
+
+
+@pytest.mark.parametrize("keys", FILTERS, ids=str)
+def test_the_same_noise_chooses_the_same_token(place, keys, monkeypatch):
+    """bf16 logits are only loaded, which the interpreter does rightly. Many of them are equal."""
+    cutoffs = pytest.importorskip("torchtune_judges.kernels.fused.cutoffs")
+    monkeypatch.setitem(cutoffs.PARTS, "cpu", 2)
+    monkeypatch.setitem(cutoffs.BLOCK, "cpu", 512)
+    torch.manual_seed(0)
+    device, dtype = place[0], torch.float32 if place[1] == torch.float32 else torch.bfloat16
+    logits = 2 * torch.randn(8, 1237) + torch.tensor([0, 0, 0, 0, -20, -6, 30, 0])[:, None]
+    logits[7, 100:900] = -torch.inf
+    noise = torch.rand(8, 2)
+    noise[0], noise[1] = 0, 1 - 2**-24
+    arguments = (logits.to(device, dtype), noise.to(device), SamplingConfig(**keys))
+    torch.testing.assert_close(fused.choose_tokens(*arguments), PLAIN.choose_tokens(*arguments))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("keys", [{}, {"temperature": 0.0}, {"top_k": 9, "top_p": 0.9}], ids=str)
+def test_broken_logits_give_a_real_token_and_a_logprob_that_shows_it(place, keys):
+    logits = torch.randn(3, 300).to(*place)
+    logits[0], logits[1, 7], logits[2, 7] = torch.nan, torch.nan, torch.inf
+    tokens, logprobs = fused.choose_tokens(logits, torch.rand(3, 2).to(place[0]), SamplingConfig(**keys))
+    assert ((tokens >= 0) & (tokens < 300)).all() and not logprobs.isfinite().any()

@@ -1,0 +1,165 @@
+"""The operations in plain torch. They run anywhere, and they define what a fused kernel must compute."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Rope(NamedTuple):
+    """RoPE's waves at each token's position: fp32, [tokens, 1, head_dim]. `sin`'s first half is negated."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class HeadNorms(NamedTuple):
+    """The RMS norms that some models apply to each query and key before RoPE."""
+
+    q_weight: Tensor
+    k_weight: Tensor
+    eps: float
+
+
+class CacheEntry(NamedTuple):
+    """Where a decode step stores one layer's keys and values: each row's at that row's position."""
+
+    cache: Tensor  # [rows, 2 * kv_heads, length, head_dim], the keys and then the values
+    positions: Tensor  # [rows]
+
+
+class Drafts(NamedTuple):
+    """Completions that are being written. Each tensor is [rows, 1], unless it says otherwise."""
+
+    tokens: Tensor  # [rows, max_new_tokens + 1]; a finished row goes on writing to the cell after its end
+    logprobs: Tensor  # likewise
+    written: Tensor  # tokens so far
+    done: Tensor
+    last_token: Tensor
+    position: Tensor  # of the last token, counted from the start of the prompt
+
+
+class Runs(NamedTuple):
+    """Packed tokens as one run per row: those of its tokens that no row before it shares.
+
+    A run ends its row, so its queries attend to the row's keys under a mask aligned at the bottom right.
+    """
+
+    query_starts: Tensor  # [runs + 1], int32: where each run starts among the packed tokens
+    key_starts: Tensor  # [runs + 1], int32: where each row starts in `key_tokens`
+    key_tokens: Tensor  # the packed tokens of each row in turn, without padding
+
+
+class PackedRows(Protocol):
+    """What attention needs of `models.packing.PackedTokens`."""
+
+    @property
+    def cell_to_token(self) -> Tensor: ...
+    @property
+    def token_to_cell(self) -> Tensor: ...
+    @property
+    def runs(self) -> Runs: ...
+    def spread(self, x: Tensor) -> Tensor: ...
+
+
+def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The residual stream `x` [tokens, dim] with `branch` added, and that sum's RMS norm."""
+    total = x if branch is None else x + branch
+    return total, F.rms_norm(total, weight.shape, weight, eps)
+
+
+def rotate(heads: Tensor, num_queries: int, rope: Rope, norms: HeadNorms | None) -> tuple[Tensor, Tensor]:
+    """Applies the norms and RoPE to the queries and keys in `heads` [tokens, heads + 2 * kv_heads, head_dim].
+
+    It returns the queries, and the keys followed by the values.
+    """
+    num_keys = (heads.shape[1] - num_queries) // 2
+    q, k, v = heads.split([num_queries, num_keys, num_keys], dim=1)
+    if norms is not None:
+        q = F.rms_norm(q, norms.q_weight.shape, norms.q_weight, norms.eps)
+        k = F.rms_norm(k, norms.k_weight.shape, norms.k_weight, norms.eps)
+    cos, sin = rope.cos.to(heads.dtype), rope.sin.to(heads.dtype)
+    return rotate_halves(q, cos, sin), torch.cat([rotate_halves(k, cos, sin), v], dim=1)
+
+
+def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE that pairs each head's two halves. The first half of `sin` is negated."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
+
+
+def rotate_into_cache(
+    heads: Tensor, num_queries: int, rope: Rope, norms: HeadNorms | None, entry: CacheEntry
+) -> tuple[Tensor, Tensor]:
+    """`rotate` for one token a row, which also stores the keys and values."""
+    q, kv = rotate(heads, num_queries, rope, norms)
+    column = kv[:, :, None]
+    entry.cache.scatter_(2, entry.positions[:, None, None, None].expand_as(column), column)
+    return q, kv
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """From [tokens, 2 * width] to [tokens, width]."""
+    gate, up = gate_up.chunk(2, dim=1)
+    return F.silu(gate) * up
+
+
+def packed_attention(q: Tensor, kv: Tensor, packed: PackedRows) -> Tensor:
+    """Causal attention within each row, for `rotate`'s results on packed tokens. The result is like `q`."""
+    k, v = packed.spread(kv).chunk(2, dim=1)
+    if q.is_cuda and q.dtype == torch.float32:  # no fused fp32 kernel there takes grouped heads
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    out = F.scaled_dot_product_attention(packed.spread(q), k, v, is_causal=True, enable_gqa=True)
+    return out.transpose(1, 2).flatten(0, 1).index_select(0, packed.token_to_cell)
+
+
+def decode_attention(
+    q: Tensor, cache: Tensor, positions: Tensor, window: int | None = None, softcap: float | None = None
+) -> Tensor:
+    """Attention of each row's `q` [rows, heads, head_dim] to its cache, up to and with its position.
+
+    With a `window`, it sees only that many entries. `softcap` bounds the scores by a tanh.
+    """
+    k, v = cache.chunk(2, dim=1)
+    # The heads that share a KV head stand in for a run of queries, so the cache is read once.
+    grouped = q.unflatten(1, (k.shape[1], -1))
+    entries, last = torch.arange(k.shape[2], device=q.device), positions[:, None, None, None]
+    visible = entries <= last
+    if window is not None:
+        visible &= entries > last - window
+    if softcap is None:
+        return F.scaled_dot_product_attention(grouped, k, v, visible).flatten(1, 2)
+    scores = softcap * torch.tanh((grouped @ k.mT).float() * q.shape[2] ** -0.5 / softcap)
+    return (scores.masked_fill(~visible, -torch.inf).softmax(dim=3).to(v.dtype) @ v).flatten(1, 2)
+
+
+def append_tokens(drafts: Drafts, tokens: Tensor, logprobs: Tensor, is_stop: Tensor) -> None:
+    """Adds a token to each row that is not done. `is_stop` [vocabulary] marks the tokens that end a row."""
+    drafts.tokens.scatter_(1, drafts.written, tokens)
+    drafts.logprobs.scatter_(1, drafts.written, logprobs)
+    drafts.last_token.copy_(tokens)
+    goes_on = ~drafts.done
+    drafts.written.add_(goes_on)
+    drafts.position.add_(goes_on)
+    drafts.done.logical_or_(is_stop[tokens] | (drafts.written == drafts.tokens.shape[1] - 1))
+
+
+def pick_and_normalize(logits: Tensor, columns: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """For a slice of the vocabulary, at this temperature: each row's logit in `columns`, and its log-sum-exp.
+
+    `logits` is [tokens, width], and may be overwritten. The rest are [tokens]. A column outside picks 0.
+    """
+    scaled = logits.float().div_(temperature)
+    inside = columns.clamp(0, logits.shape[1] - 1)
+    picked = scaled.gather(1, inside[:, None]).squeeze(1)
+    return picked.where(inside == columns, 0), scaled.logsumexp(dim=1)
+
+
+def logit_gradient(
+    logits: Tensor, columns: Tensor, temperature: float, normalizer: Tensor, grad: Tensor
+) -> Tensor:
+    """The gradient of that slice's logits, from the log-probs' `grad` and the whole row's log-sum-exp."""
+    probs = logits.float().div_(temperature).sub_(normalizer[:, None]).exp_()
+    inside = columns.clamp(0, logits.shape[1] - 1)
+    probs.scatter_add_(1, inside[:, None], -(inside == columns).float()[:, None])
+    return probs.mul_(-grad[:, None] / temperature).to(logits.dtype)

@@ -1,0 +1,47 @@
+"""Which version of each operation a model computes with."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtune_judges.kernels import choice, plain
+
+ELEMENTWISE = ("add_norm", "rotate", "swiglu", "choose_tokens")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The defaults are the plain versions, whose docstrings say what every version must compute."""
+
+    add_norm: Callable[..., tuple[Tensor, Tensor]] = plain.add_norm
+    rotate: Callable[..., tuple[Tensor, Tensor]] = plain.rotate
+    swiglu: Callable[[Tensor], Tensor] = plain.swiglu
+    # In training and prefill
+    packed_attention: Callable[..., Tensor] = plain.packed_attention
+    pick_and_normalize: Callable[..., tuple[Tensor, Tensor]] = plain.pick_and_normalize
+    logit_gradient: Callable[..., Tensor] = plain.logit_gradient
+    # In decoding
+    rotate_into_cache: Callable[..., tuple[Tensor, Tensor]] = plain.rotate_into_cache
+    decode_attention: Callable[..., Tensor] = plain.decode_attention
+    choose_tokens: Callable[..., tuple[Tensor, Tensor]] = choice.choose_tokens
+    append_tokens: Callable[..., None] = plain.append_tokens
+
+    def is_plain(self, name: str) -> bool:
+        return getattr(self, name) is getattr(PLAIN, name)
+
+    def with_compiler(self) -> "Kernels":
+        """Has torch.compile fuse the elementwise operations that are plain. New lengths do not recompile."""
+        names = filter(self.is_plain, ELEMENTWISE)
+        return replace(self, **{name: compiled(getattr(self, name)) for name in names})
+
+
+PLAIN = Kernels()
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As in torchtune, TORCH_COMPILE_BACKEND names the backend."""
+    return torch.compile(function, dynamic=True, backend=os.environ.get("TORCH_COMPILE_BACKEND", "inductor"))

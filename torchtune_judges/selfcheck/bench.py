@@ -1,0 +1,122 @@
+"""Sets the recipe up on random models, in a folder that is deleted afterwards."""
+
+import io
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from omegaconf import OmegaConf
+from transformers.utils.logging import disable_progress_bar
+
+from torchtune_judges.config import Config, parse_config, setting
+from torchtune_judges.errors import InputError
+from torchtune_judges.judges import Verdict
+from torchtune_judges.processes import World
+from torchtune_judges.records import Rollout
+from torchtune_judges.selfcheck.workloads import SHAPES, Workload, write_model, write_prompts
+
+MAX_STEPS = 4
+QUICK_WORK = {
+    "cuda": Workload("small", 4, 48, 24, uneven=True),
+    "cpu": Workload("tiny", 3, 12, 6, uneven=True),
+}
+TIMED_WORK = {"cuda": Workload("qwen2.5-0.5b", 16, 256, 256), "cpu": Workload("small", 2, 48, 16)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfcheckConfig:
+    """These keys mean what they do in a training config."""
+
+    output_dir: str = "."
+    device: Literal["cpu", "cuda"] | None = None
+    dtype: Literal["fp32", "bf16"] | None = None
+    kernels: Literal["torch", "triton"] | None = None
+    hybrid_sharding: bool = False
+    collective_timeout_seconds: float = setting(300.0, above=0)
+
+
+class FirstWins:
+    """Never ties, so every pair is trained on."""
+
+    def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
+        return [Verdict("pair", 0) for _ in rollouts]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Every process must call each method."""
+
+    cfg: SelfcheckConfig
+    world: World
+    folder: Path
+    recipe_class: Callable[[Config, World], Any]
+
+    @property
+    def quick_work(self) -> Workload:
+        return QUICK_WORK[self.world.device.type]
+
+    @property
+    def timed_work(self) -> Workload:
+        return TIMED_WORK[self.world.device.type]
+
+    def config(self, work: Workload, run: str, **keys: Any) -> Config:
+        """For a run of this name on this work, whose model and prompts are written on first use."""
+        model = self.folder / work.shape
+        if self.world.is_main and not model.exists():
+            write_model(SHAPES[work.shape], model, work.stop_chance, self.world.device.type)
+            write_prompts(work, MAX_STEPS * work.prompts * self.world.size, model / "prompts.jsonl")
+        self.world.barrier()
+        usual = {
+            "output_dir": str(self.folder / "runs" / run),
+            "pretrained": str(model),
+            "dataset": {
+                "_component_": "torchtune_judges.data.prompt_dataset",
+                "source": f"{model}/prompts.jsonl",
+            },
+            "judge": {"_component_": f"{__name__}.FirstWins"},
+            "sampling": {"max_new_tokens": work.new_tokens},
+            "optimizer": {"_component_": "torch.optim.AdamW", "lr": 1e-5},
+            "batch_size": work.prompts,
+            "eval": {"num_prompts": 0},
+            "kernels": self.cfg.kernels,
+        }
+        merged: Any = OmegaConf.merge(usual, keys)
+        return parse_config(merged, Config)
+
+    def recipe(self, cfg: Config) -> Any:
+        with redirect_stderr(io.StringIO()):  # where its progress bar then stays
+            return self.recipe_class(cfg, self.world)
+
+
+def take_steps(recipe: Any, count: int) -> None:
+    for step, batches in islice(recipe.loader, count):
+        recipe.train_step(step, batches)
+
+
+@contextmanager
+def open_bench(
+    cfg: SelfcheckConfig, world: World, recipe_class: Callable[[Config, World], Any]
+) -> Iterator[Bench]:
+    disable_progress_bar()
+    logging.getLogger("torchtune_judges").setLevel(logging.WARNING)
+    parent = Path(cfg.output_dir).expanduser().resolve()
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        own = tempfile.mkdtemp(prefix="selfcheck_", dir=parent) if world.is_main else ""
+    except OSError as error:
+        raise InputError(f"output_dir: cannot be written: {error}") from None
+    folder = Path(world.gather(own)[0])
+    try:
+        if not all(world.gather(folder.is_dir())):
+            raise InputError(f"output_dir: not every node sees {folder}. Name a folder that all share.")
+        yield Bench(cfg, world, folder, recipe_class)
+        world.barrier()
+    finally:
+        if world.is_main:
+            shutil.rmtree(folder, ignore_errors=True)

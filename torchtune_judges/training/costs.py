@@ -1,0 +1,100 @@
+"""What a process's weights, activations and KV cache take. `benchmarks.traced_memory` checks the sums."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from torchtune_judges.config import Config
+from torchtune_judges.kernels import Kernels
+from torchtune_judges.models import Architecture
+from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
+from torchtune_judges.processes import World
+from torchtune_judges.training.kernel_choice import wants_triton
+from torchtune_judges.training.optimizers import state_bytes
+
+SMALL_TENSORS = 2**26
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Bytes on one process.
+
+    A backward pass peaks at one of three moments: at the output layer, at the last layers, or at its end.
+    """
+
+    resident: float  # policy, optimizer state, reference and the sampler's copy
+    output_layer: float  # gradients, gathered weights and a chunk of logits
+    per_output_token: float  # the saved activations
+    backward: float  # at the last layers: gradients, gathered weights and a layer's whole gradients
+    per_token: float  # the saved activations, and those of the layer at work
+    backward_end: float  # gradients, with the embeddings' whole ones on their way to the shards
+    per_cache_entry: float
+    per_prefill_token: float
+    padding_cost: float  # of a token's worth of padding in attention, as a share of `per_token`
+
+    def training(self, tokens: int) -> float:
+        """Beside `resident`, for a micro-batch of this size."""
+        at_output = self.output_layer + tokens * self.per_output_token
+        return max(at_output, self.backward + tokens * self.per_token, self.backward_end)
+
+    def tokens_within(self, room: float) -> int:
+        at_output = (room - self.output_layer) / self.per_output_token
+        return math.floor(min(at_output, (room - self.backward) / self.per_token))
+
+    @classmethod
+    def estimate(
+        cls,
+        arch: Architecture,
+        cfg: Config,
+        world: World,
+        has_reference: bool = True,
+        kernels: Kernels | None = None,
+        prompt_share: float = 0.5,
+    ) -> "Costs":
+        """`prompt_share` is the prompt's share of a pair's tokens. `kernels` default to the config's."""
+
+        def is_fused(name: str) -> bool:
+            return wants_triton(cfg, world) if kernels is None else not kernels.is_plain(name)
+
+        width = world.dtype.itemsize
+        q_dim, kv_dim = arch.num_heads * arch.head_dim, 2 * arch.num_kv_heads * arch.head_dim
+        layer = arch.dim * (2 * q_dim + kv_dim + 3 * arch.mlp_dim)
+        head = arch.vocab_size * arch.dim
+        embeddings = head if arch.tied_embeddings else 2 * head
+        parameters = arch.num_layers * layer + embeddings
+        shard = parameters / world.shards
+
+        reference = (width if cfg.reference.sync_every_n_steps is None else 4) if has_reference else 0
+        lagging = 0 if cfg.sampling.sync_every_n_steps == 1 else width
+        resident = shard * (4 + state_bytes(cfg.optimizer) + reference + lagging) + parameters * width
+
+        # Values a token that a layer saves: for the norms, the MLP, and attention, whose two rows for a pair
+        # each hold the prompt.
+        has_flash = is_fused("packed_attention") and world.dtype != torch.float32
+        mlp = (3 if is_fused("swiglu") else 4) * arch.mlp_dim
+        in_rows = kv_dim if has_flash else 2 * q_dim + kv_dim
+        saved = 4 * arch.dim + mlp + (1 + prompt_share) * in_rows + (q_dim + kv_dim if arch.qk_norm else 0)
+        saved += 2 * q_dim + kv_dim if has_flash else q_dim + 2 * arch.head_dim
+        layers_saved = 1 if cfg.enable_activation_checkpointing else arch.num_layers
+        checkpoints = arch.num_layers * arch.dim if cfg.enable_activation_checkpointing else 0
+        at_output = (checkpoints or layers_saved * saved) + 6 * arch.dim
+        at_layers = checkpoints + layers_saved * saved + 2 * arch.mlp_dim + 2 * arch.dim
+
+        logits = CHUNK_ELEMENTS[world.device.type] * (2 * width + (0 if is_fused("logit_gradient") else 8))
+        gathered, layer_gradients, end = 0.0, width * layer, 2.0 * width * head
+        if world.size > 1 or width < 4:  # FSDP gathers weights, and reduces whole gradients in fp32
+            gathered = width * (embeddings + 2 * layer)
+            layer_gradients = (width + 4) * layer
+            end = (width + 4) * embeddings + 4 * embeddings / world.shards + 4 * layer
+        return cls(
+            resident=resident + SMALL_TENSORS,
+            output_layer=4 * shard + gathered + width * head + logits,
+            per_output_token=width * at_output,
+            backward=4 * shard + gathered + width * head + layer_gradients,
+            per_token=width * at_layers,
+            backward_end=4 * shard + end,
+            per_cache_entry=arch.num_layers * kv_dim * width,
+            per_prefill_token=width * (mlp + 6 * arch.dim),
+            padding_cost=0 if has_flash else (1 + prompt_share) * layers_saved * in_rows / at_layers,
+        )
