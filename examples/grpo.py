@@ -8,6 +8,7 @@ own in a subclass of `Config`.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
@@ -17,10 +18,10 @@ from torch import Tensor
 from torchtune_judges.components import build
 from torchtune_judges.config import Config, setting
 from torchtune_judges.data import PromptBatch, PromptLoader, split_prompts
-from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.errors import InputError
 from torchtune_judges.judges import Judgement, PreferFinished, build_judge, judge_stream, required_columns
 from torchtune_judges.models import open_model
-from torchtune_judges.processes import Stopped, StopSignal, World, launch
+from torchtune_judges.processes import StopSignal, World, launch
 from torchtune_judges.records import Completion
 from torchtune_judges.reporting.evaluation import Evaluator, sample_held_out
 from torchtune_judges.reporting.reporter import Reporter
@@ -85,21 +86,13 @@ class OnlineDPORecipe:
         self.load_weights()
 
     def train(self) -> None:
-        with self.stop.listening():
-            try:
-                self.evaluate_if_due()  # makes up for an evaluation that a stop cut short
-                for step, batches in self.loader:
-                    self.train_step(step, batches)
-                    with self.stop.patience():
-                        self.progress.save_if_due(is_last=self.loader.finished)
-                    self.evaluate_if_due()
-            except Stopped:
-                self.progress.save_on_stop()
-                raise
-            except RunError as error:
-                raise RunError(f"Step {self.loader.position.step}: {error}") from error
-            finally:
-                self.reporter.close()
+        with closing(self.reporter), self.progress.safeguard(self.stop, self.loader):
+            self.evaluate_if_due()  # makes up for an evaluation that a stop cut short
+            for step, batches in self.loader:
+                self.train_step(step, batches)
+                with self.stop.patience():
+                    self.progress.save_if_due(is_last=self.loader.finished)
+                self.evaluate_if_due()
 
     def train_step(self, step: int, batches: Iterator[PromptBatch]) -> None:
         self.clock.restart()
@@ -160,7 +153,8 @@ class OnlineDPORecipe:
         return sample_held_out(self.sampler, self.held_out, self.cfg.seed, step)
 
     def finish(self) -> None:
-        export_model(self.policy, self.source, self.folder.final, self.world)
+        with self.progress.safeguard(self.stop, self.loader), self.stop.patience():
+            export_model(self.policy, self.source, self.folder.final, self.world)
         self.reporter.summarize()
 
     def set_up_without_weights(self) -> None:
@@ -223,9 +217,14 @@ class OnlineDPORecipe:
 
         # Until a checkpoint is restored, the policy is the starting model.
         self.evaluator = Evaluator(
-            self.held_out, self.sample_held_out(0), self.eval_judges, self.folder, world
+            self.held_out,
+            self.sample_held_out(0),
+            self.eval_judges,
+            self.folder,
+            world,
+            self.loader.last_step,
         )
-        self.progress.begin(self.learner, self.followers)
+        self.progress.begin(self.learner, self.followers, self.judge)
         self.reporter = Reporter(self.folder, cfg, world, self.progress.position.step, self.loader.last_step)
 
 

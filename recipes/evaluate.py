@@ -7,12 +7,15 @@ the prompts that it held out. `eval.model` and `eval.baseline` name other models
 """
 
 import dataclasses
+import itertools
 import re
 from pathlib import Path
 
+from omegaconf import OmegaConf
+
 from torchtune_judges.components import Block, build
 from torchtune_judges.config import Config, EvalConfig
-from torchtune_judges.data import split_prompts
+from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import build_judge, required_columns
 from torchtune_judges.models import Decoder, ModelSource, open_model, open_pretrained
@@ -24,6 +27,7 @@ from torchtune_judges.reporting.run_folder import RunFolder, write_lines
 from torchtune_judges.reporting.summary import describe_change
 from torchtune_judges.sampling import Sampler
 from torchtune_judges.training import choose_kernels
+from torchtune_judges.training.held_out import unseen_prompts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,6 +62,16 @@ def sample(
     return sample_held_out(sampler, prompts, cfg.seed, stream)
 
 
+def new_folder(cfg: EvaluateConfig, label: str) -> Path:
+    """One that no earlier evaluation has, with this one's settings."""
+    parent = RunFolder(cfg.output_dir).path / "evaluations"
+    paths = (parent / (label if number == 1 else f"{label}_{number}") for number in itertools.count(1))
+    path = next(path for path in paths if not path.exists())
+    path.mkdir(parents=True)
+    OmegaConf.save(public_omegaconf(cfg, resolvable=True), RunFolder(path).config)
+    return path
+
+
 def main(cfg: EvaluateConfig, world: World) -> None:
     key, block = ("eval.judge", cfg.eval.judge) if cfg.eval.judge else ("judge", cfg.judge)
     judge = build_judge(block, key, world.rank)
@@ -77,12 +91,12 @@ def main(cfg: EvaluateConfig, world: World) -> None:
         for source in (model, baseline)
     ]
     context = min(model.arch.context, baseline.arch.context)
-    split = split_prompts(datasets[1], cfg.eval.num_prompts, cfg.seed, context, cfg.sampling.max_new_tokens)
-    prompts = split.held_out[world.rank :: world.size]
+    runs = [model.folder.parent, RunFolder(cfg.output_dir).path, baseline.folder.parent]
+    prompts = unseen_prompts(datasets[1], cfg, context, runs)[world.rank :: world.size]
     own_prompts = [datasets[0][prompt.row] for prompt in prompts]
 
     label = "_vs_".join(re.sub(r"[^\w.-]", "_", "_".join(Path(name).parts[-2:])) for name in names)
-    folder = RunFolder(Path(cfg.output_dir, "evaluations", label))
+    folder = RunFolder(world.gather(new_folder(cfg, label) if world.is_main else Path())[0])
     evaluator = Evaluator(prompts, sample(baseline, prompts, cfg, world, 0), {"": judge}, folder, world)
     metrics = evaluator.evaluate(1, lambda: sample(model, own_prompts, cfg, world, 1))
     if world.is_main:

@@ -8,10 +8,18 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def chat(text, **top):
+def chat(text, finish_reason="stop", **top):
     logprobs = {"content": [{"top_logprobs": [{"token": t, "logprob": math.log(p)} for t, p in top.items()]}]}
     return 200, json.dumps(
-        {"choices": [{"message": {"content": text}, "logprobs": logprobs if top else None}]}
+        {
+            "choices": [
+                {
+                    "message": {"content": text},
+                    "finish_reason": finish_reason,
+                    "logprobs": logprobs if top else None,
+                }
+            ]
+        }
     )
 
 
@@ -25,12 +33,15 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request | {"key": self.headers["Authorization"]})
         status, body = self.server.answer(request["messages"][-1]["content"])
+        if status is None:  # it hangs up
+            return
         with suppress(ConnectionError):  # the client may have timed out
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
-            self.send_header("retry-after-ms", "1")
+            self.send_header(*self.server.retry_after)
             self.end_headers()
-            self.wfile.write(body.encode())
+            for part in [body] if isinstance(body, str) else body:
+                self.wfile.write(part.encode())
 
     def log_message(self, *args):
         pass
@@ -44,6 +55,7 @@ class FakeServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests = []
         self.answer = prefer_shorter
+        self.retry_after = ("retry-after-ms", "1")
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *args):

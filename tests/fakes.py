@@ -60,6 +60,26 @@ def brevity(completion_ids, **kwargs):
     return [-len(ids) for ids in completion_ids]
 
 
+class Counting:
+    """A reward with state: each score depends on how many completions came before."""
+
+    def __init__(self, fail_at_step=None, on_rank=0):
+        self.seen = 0
+        self.fail_at_step = fail_at_step if int(os.environ.get("RANK", 0)) == on_rank else None
+
+    def __call__(self, completions, trainer_state, **kwargs):
+        self.seen += len(completions)
+        if trainer_state.global_step + 1 == self.fail_at_step:
+            raise ValueError("the reward broke")
+        return [(self.seen + 2 * i) ** 3 % 11 for i in range(len(completions))]
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
 class Scripted(ByColumn):
     """On one process, at its `call`-th batch, does something that a run must deal with."""
 
@@ -109,3 +129,20 @@ class AlwaysFirst:
     def judge(self, prompt, candidates):
         print("noise on stdout")
         return 0
+
+
+class TakesAnything(ByColumn):
+    def __init__(self, **options):
+        self.options = options
+
+
+class BrokenLogger:
+    def log_dict(self, values, step):
+        if step == 2:
+            raise ConnectionError("the logger broke")
+
+    def log_config(self, config):
+        pass
+
+    def close(self):
+        pass

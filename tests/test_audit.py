@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.runs import ROOT, write_jsonl
+from torchtune_judges.audit.pairs import AuditConfig, read_pairs
 from torchtune_judges.cli import main
 from torchtune_judges.reporting.statistics import wilson_interval
 
@@ -80,3 +81,23 @@ def test_an_unclear_file_is_refused(audit, rows, overrides, message):
 def test_the_interval_solves_the_score_equation():
     for bound in wilson_interval([1] * 81 + [0] * 182):
         assert abs(81 / 263 - bound) / (bound * (1 - bound) / 263) ** 0.5 == pytest.approx(1.96, abs=1e-3)
+
+
+TURNS = [("user", "Hi"), ("assistant", "Yes?"), ("user", "Add\n\n1 + 1")]
+CHAT = [{"role": role, "content": text} for role, text in TURNS]
+HUMAN = "\n\nHuman: Hi\n\nAssistant: Yes?\n\nHuman: Add\n\n1 + 1\n\nAssistant: "
+ANSWERS = {side: {"from": "gpt", "value": text} for side, text in [("chosen", "2"), ("rejected", "11")]}
+
+
+@pytest.mark.parametrize(
+    ("row", "turns"),
+    [
+        ({"instruction": "Add", "input": "1 + 1", "output_1": "11", "output_2": "2", "preference": 2}, 1),
+        ({"conversations": [{"from": role, "value": text} for role, text in TURNS], **ANSWERS}, 3),
+        ({"prompt": str(CHAT), **{side: json.dumps(message) for side, message in ANSWERS.items()}}, 3),
+        ({"chosen": HUMAN + "2", "rejected": HUMAN + "11"}, 3),
+    ],
+)
+def test_the_usual_layouts_of_pairs_are_read_whole(tmp_path, row, turns):
+    [pair], _ = read_pairs(write_jsonl(tmp_path / "pairs.jsonl", [row]), AuditConfig(), {})
+    assert (pair.prompt.messages, pair.texts) == (CHAT[-turns:], ["2", "11"])

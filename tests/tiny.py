@@ -77,7 +77,7 @@ def write_model(folder, family="llama", chat_template=CHATML, **overrides):
     return folder
 
 
-def write_classifier(folder, family="bert"):
+def write_classifier(folder, family="bert", **overrides):
     """An encoder with two labels and no chat template, or a decoder with one output and no pad id."""
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     keys = (
@@ -86,11 +86,16 @@ def write_classifier(folder, family="bert"):
         else {"num_labels": 1, "pad_token_id": None}
     )
     config = AutoConfig.for_model(
-        family, vocab_size=VOCAB, max_position_embeddings=128, initializer_range=0.5, **sizes, **keys
+        family,
+        vocab_size=VOCAB,
+        max_position_embeddings=128,
+        initializer_range=0.5,
+        **sizes,
+        **keys | overrides,
     )
     torch.manual_seed(0)
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
-    write_tokenizer(folder, None if family == "bert" else CHATML)
+    write_tokenizer(folder, None if "bert" in family else CHATML)
     return folder
 
 

@@ -1,15 +1,30 @@
 """Errors whose message says all that the user needs, so they are shown without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
-class InputError(ValueError):
+def printable(text: str) -> str:
+    """Spells out control characters, so that a file, a model or a server cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+class _Message(Exception):
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class InputError(_Message, ValueError):
     """A mistake in a config, a file, an argument or a judge's answer."""
 
 
-class RunError(RuntimeError):
-    """A run that cannot go on, such as one whose loss is not finite."""
+class RunError(_Message, RuntimeError):
+    """A run that cannot go on, such as one whose judge does not answer."""
+
+
+class Diverged(RunError):
+    """The weights compute values that are not finite, so they are not worth saving."""
 
 
 def suggest(name: str, known: Iterable[str], label: str = "Known keys") -> str:

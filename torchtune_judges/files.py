@@ -1,8 +1,16 @@
-"""Folders that appear and vanish in one step, so that a kill never leaves half of one under its name."""
+"""Files and folders that appear and vanish in one step, so that a kill never leaves half of one.
 
+A published folder lists its own files. Only those are ever deleted, so what a user puts beside them stays.
+"""
+
+import json
 import os
 import shutil
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+LISTING = ".written.json"
 
 
 def draft_of(path: Path) -> Path:
@@ -10,24 +18,66 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
+def files_in(folder: Path, patterns: Iterable[str] = ("*",)) -> set[str]:
+    """Those at any depth whose path from the folder matches a pattern. A link counts as a file."""
+    files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    names = (path.relative_to(folder).as_posix() for path in files)
+    return {name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)}
+
+
+def list_as_written(folder: Path, names: Iterable[str]) -> None:
+    replace_text(folder / LISTING, json.dumps(sorted(names)))
+
+
+def written_files(folder: Path) -> set[str]:
+    """None, if the folder has no readable listing."""
+    try:
+        return {*json.loads((folder / LISTING).read_bytes()), LISTING} & files_in(folder)
+    except (OSError, ValueError, TypeError):
+        return set()
+
+
 def publish(path: Path) -> None:
+    """Puts the draft in place of what was published there before."""
     draft = draft_of(path)
+    names = files_in(draft)
+    list_as_written(draft, names)
     sync(*draft.rglob("*"), draft)
+    if in_the_way := (files_in(path) - written_files(path)) & names:
+        raise FileExistsError(f"{path / min(in_the_way)} is in the way, and no run wrote it")
     discard(path)
-    draft.rename(path)
+    if path.exists():  # it holds a user's files, which are never moved. A checkpoint's record comes last.
+        for name in [LISTING, *sorted(names, key=lambda name: name == "checkpoint.json")]:
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(draft / name, path / name)
+        shutil.rmtree(draft)
+    else:
+        draft.rename(path)
     sync(path.parent)
 
 
 def discard(path: Path) -> None:
-    if path.exists():
+    """Deletes what was published there."""
+    written = written_files(path)
+    if path.is_dir() and not path.is_symlink() and written == files_in(path):
         doomed = path.with_name(f".{path.name}.old.partial")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(path.rename(doomed))
+    else:
+        for name in sorted(written, key=lambda name: name == LISTING):
+            (path / name).unlink()
 
 
-def remove_drafts(folder: Path) -> None:
-    for path in folder.glob(".*.partial"):
-        shutil.rmtree(path)
+def remove_drafts(folder: Path, names: Iterable[str] = ("final", "step_[0-9]*")) -> None:
+    """Of the folders with these names."""
+    for name in names:
+        for path in [*folder.glob(f".{name}.partial"), *folder.glob(f".{name}.old.partial")]:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    draft_of(path).write_text(text, encoding="utf-8", errors="backslashreplace")
+    draft_of(path).replace(path)
 
 
 def sync(*paths: Path) -> None:

@@ -8,6 +8,15 @@ Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class TrainerState:
+    """How far the run is, under the names that TRL's rewards read."""
+
+    global_step: int = 0  # steps that are done
+    max_steps: int = 1
+    epoch: float = 0.0
+
+
+@dataclass(frozen=True)
 class Prompt:
     """One row of a data set, ready to be sampled from."""
 
@@ -18,6 +27,7 @@ class Prompt:
     rendered: str = ""  # after the chat template
     row: int = 0  # index in the data set; it seeds the samples
     origin: str = "the prompt"  # for messages, as in "prompts.jsonl, row 41"
+    trainer_state: TrainerState = TrainerState()  # when the prompt was drawn
 
     @property
     def text(self) -> str:
@@ -27,7 +37,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Completion:
-    """One sample. Its ids include the stop token, and its text holds no special token."""
+    """One sample. Its ids include the stop token, and its text holds no turn marker or padding."""
 
     text: str
     token_ids: Sequence[int] = ()

@@ -29,7 +29,7 @@ def table(delimiter=",", header=("prompt", "solution"), rows=ROWS):
 
 @pytest.fixture
 def load(source, tmp_path):
-    def load(name, content=None, **keys):
+    def load(name, content=None, /, **keys):
         if content is not None:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         return prompt_dataset(source.tokenizer, str(tmp_path / name), **keys)
@@ -134,7 +134,8 @@ def test_template_system_prompt_examples_and_column_map(load):
     ("name", "content", "message"),
     [
         ("a.jsonl", None, "does not exist"),
-        ("a.xlsx", "x", "unknown kind of file"),
+        ("a.ods", "x", "unknown kind of file"),
+        ("a.xlsx", "x", "cannot be read"),
         ("a.jsonl", "", "holds no prompt"),
         ("a.csv", "", "holds no prompt"),
         ("a.jsonl", JSONL + "{oops\n", r"a\.jsonl, row 3: not JSON"),

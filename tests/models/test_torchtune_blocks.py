@@ -2,11 +2,15 @@ import base64
 import json
 
 import pytest
+import sentencepiece
 import torch
 from torchtune import config
+from torchtune.data import Message
 
 from tests.tiny import SPECIAL, VOCAB, load_hf, write_model
+from torchtune_judges.components import locate
 from torchtune_judges.errors import InputError
+from torchtune_judges.models.torchtune_tokenizer import TorchtuneTokenizer
 
 SIZES = {"num_layers": 2, "num_heads": 4, "num_kv_heads": 2, "embed_dim": 32, "intermediate_dim": 48}
 
@@ -99,3 +103,15 @@ def test_an_unsupported_model_block_is_refused_by_name(model, new_run, tmp_path)
     keys = blocks(model, "gemma.gemma", "GEMMA", tmp_path, head_dim=8)
     with pytest.raises(InputError, match=r"torchtune\.models\.gemma\.gemma is not supported"):
         with_blocks(new_run, keys).recipe()
+
+
+@pytest.mark.parametrize("family", ["mistral", "llama2"])
+def test_a_sentencepiece_tokenizer_encodes_a_chat_as_torchtune_does(model, tmp_path, family):
+    texts = iter(["[INST] one two three [/INST]"] * 9)
+    options = {"model_prefix": str(tmp_path / "pieces"), "vocab_size": 30, "hard_vocab_limit": False}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=texts, minloglevel=2, **options)
+    inner = locate(f"torchtune.models.{family}.{family}_tokenizer", "")(str(tmp_path / "pieces.model"))
+    turns = [("user", "one"), ("assistant", "two"), ("user", "three")]
+    ids, _ = TorchtuneTokenizer(inner, model).encode_chat([{"role": r, "content": c} for r, c in turns], {})
+    answered, _ = inner.tokenize_messages([Message(*turn) for turn in [*turns, ("assistant", "one")]])
+    assert ids == answered[: len(ids)] and ids.count(inner.eos_id) == 1

@@ -1,11 +1,14 @@
 from statistics import fmean
 
+import pytest
 from omegaconf import OmegaConf
 from torchtune_judges.recipes import evaluate
 
 from tests.recipes.test_training import learning_run
-from tests.runs import read_jsonl
+from tests.runs import read_jsonl, write_jsonl
+from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
+from torchtune_judges.errors import InputError
 from torchtune_judges.processes import World
 
 LONGER = {"_component_": "torchtune_judges.LengthPairwiseJudge", "objective": "longer", "unit": "tokens"}
@@ -46,3 +49,27 @@ def test_a_model_against_itself_is_near_half(new_run, model):
 def test_a_liking_for_one_position_wins_nothing(new_run):
     run = new_run(eval={"num_prompts": 9, "judge": {"_component_": "tests.fakes.AlwaysFirst"}}).train()
     assert run.metrics[-1]["eval/win_rate"] == 0.5
+
+
+def evaluated(run, *overrides):
+    """The prompts of a new evaluation, and its folder."""
+    before = set(run.output.glob("evaluations/*"))
+    config = OmegaConf.merge(run.config, OmegaConf.from_dotlist(list(overrides)))
+    evaluate.main(parse_config(config, evaluate.EvaluateConfig), World.join("cpu"))
+    [folder] = set(run.output.glob("evaluations/*")) - before
+    return {line["prompt"] for line in read_jsonl(folder / "eval/step_000001.jsonl")}, folder
+
+
+def test_no_prompt_that_was_trained_on_counts_as_held_out(new_run, tmp_path):
+    run = new_run(eval={"num_prompts": 6}, max_steps=8).train()
+    held_out = {line["prompt"] for line in read_jsonl(run.output / "eval/step_000000.jsonl")}
+    assert evaluated(run, "seed=5")[0] == held_out > evaluated(run, "seed=5", "eval.num_prompts=3")[0]
+    assert evaluated(run, "seed=5", "dataset.template='{prompt}!'")[0] == {f"{text}!" for text in held_out}
+    with pytest.raises(InputError, match="held only 6"):
+        evaluated(run, "eval.num_prompts=7")
+    other = write_jsonl(tmp_path / "other.jsonl", [{"prompt": "New"}, {"prompt": run.pairs[0]["prompt"]}])
+    prompts, folder = evaluated(run, f"dataset.source={other}")
+    assert prompts == {"New"} and OmegaConf.load(folder / "config.yaml").dataset.source == other
+    assert len(list(run.output.glob("evaluations/*/metrics.jsonl"))) == 4
+    with pytest.raises(SystemExit, match="is an evaluation"):
+        main(["report", str(folder)])

@@ -10,7 +10,9 @@ import psutil
 import pytest
 
 from torchtune_judges.rewards import accuracy_reward, get_cosine_scaled_reward
-from torchtune_judges.rewards.grading import pool
+from torchtune_judges.rewards.grading import answers, pool
+from torchtune_judges.rewards.grading.grader import grade
+from torchtune_judges.rewards.grading.numeric import surely_differ
 
 TOWER = r"\boxed{9^{9^{9^9}}}"
 
@@ -112,16 +114,45 @@ CASES = [
     (r"\text{no solution}", ["No solution"], ["solution"]),
     (r"\text{(C)}", ["C", "(C)", r"\textbf{(C)}\ 12"], ["B", "B, C"]),
     (r"\textbf{(B)}\ 12", ["12", "B"], ["(A) 12", "13"]),
+    ("9 (plums)", ["9", "9 plums", "9 (plums)"], ["8", "9 (or more)", "9 (ab)"]),
+    ("2.5 (m)", ["2.5", r"2.5 \text{ m}"], [r"2.5 \text{ km}"]),
+    ("$12 (square feet)", ["12"], ["144"]),
+    (
+        r"5, \frac{1 \pm \sqrt{7}}{2}",
+        [r"\frac{1-\sqrt7}{2}, 5, \frac{1+\sqrt7}{2}"],
+        [r"5, \frac{1+\sqrt7}{2}"],
+    ),
+    (r"\{\pm 1, \pm 2i\}", ["1, -1, 2i, -2i"], ["1, 2i"]),
+    (r"\{x \mid x \neq 4\}", [r"\{x | x \ne 4\}", "x ≠ 4"], [r"\{x \mid x \neq 5\}", "4", "x = 4"]),
+    (r"\{x \in \mathbb{R} : x \geq 2\}", [r"[2, \infty)"], [r"(2, \infty)"]),
+    (
+        r"\{x \mid x = 2k\pi, k \in \mathbb{Z}\}",
+        [r"\left\{ x : x=2k\pi,\ k\in\mathbb{Z} \right\}"],
+        [r"\{x \mid x = k\pi, k \in \mathbb{Z}\}"],
+    ),
+    (r"\{x \mid x < 3, x \in \mathbb{Z}\}", [r"\{x|x<3,x\in\mathbb{Z}\}"], ["x < 3"]),
+    (
+        "3 ft \N{MULTIPLICATION SIGN} 7 ft",
+        [r"3 \text{ ft} \times 7 \text{ ft}", "3 feet by 7 feet"],
+        ["3 ft by 8 ft", "21"],
+    ),
+    ("2 hours 30 minutes", [r"2\text{ h } 30\text{ min}"], ["2 hours", "30", "2 hours 20 minutes"]),
+    ("-2./7", [r"-\frac{2}{7}"], [r"\frac27"]),
+    (r"m_{\max}=\hbar k", [r"k \hbar", r"m_{\max} = k\hbar"], [r"m_{\max}=2\hbar k", "h k"]),
+    (
+        r"\text{Area} = 6 \text{ cm}^2, \text{Perimeter} = 10 \text{ cm}",
+        ["perimeter = 10, area = 6"],
+        ["area = 10, perimeter = 6", "6", "10"],
+    ),
+    (r"v_{\min}=2; v_{\max}=5", [r"v_{\max}=5, v_{\min}=2"], [r"v_{\max}=2, v_{\min}=5"]),
 ]
 
 
 @pytest.mark.parametrize(("gold", "equal", "unequal"), CASES, ids=[repr(case[0])[:30] for case in CASES])
 def test_a_gold_is_read_whole(gold, equal, unequal):
-    answers = equal + unequal
-    rewards = accuracy_reward(
-        [rf"So it is $\boxed{{{answer}}}$." for answer in answers], [gold] * len(answers)
-    )
-    assert dict(zip(answers, rewards, strict=True)) == dict.fromkeys(equal, 1.0) | dict.fromkeys(unequal, 0.0)
+    texts = equal + unequal
+    rewards = accuracy_reward([rf"So it is $\boxed{{{answer}}}$." for answer in texts], [gold] * len(texts))
+    assert dict(zip(texts, rewards, strict=True)) == dict.fromkeys(equal, 1.0) | dict.fromkeys(unequal, 0.0)
 
 
 @pytest.mark.parametrize(
@@ -173,6 +204,11 @@ def test_a_gold_that_cannot_be_read_whole_gives_none(gold):
         ("The answer is 6. The answer is 7.", 0),
         ("I have 7 ideas", 0),
         (r"\boxed{7", 0),
+        (r"\boxed{7} Wait, that is wrong. It is \boxed{1", 0),
+        (r"\boxed{7} Wait, that is wrong. It is \boxed{", 0),
+        (r"\boxed{7} On second thought, \boxed{\frac{1}{", 0),
+        ("<answer>7</answer> No: <answer>5", 0),
+        (r"\boxed{7}. So the result is \boxed{7", 1),
         ("", 0),
     ],
 )
@@ -239,3 +275,34 @@ def test_an_unguarded_script_grades_without_torch_and_no_worker_outlives_it(tmp_
     while worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE:
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    ("gold", "other"),
+    [
+        (r"y=C_1e^{2x}\cos(3x)+C_2e^{2x}\sin(3x)+\frac{x^2}{13}", r"C_1e^{-2x}\cos(3x)+C_2e^{2x}\sin(2x)"),
+        (r"\sum_{n=1}^{\infty}\frac{\cos(nx)}{n^2}", r"\sum_{n=1}^{\infty}\frac{(-1)^n\sin(nx)}{n}"),
+        (r"\sum_{n=1}^{\infty}\frac{3^n(x-2)^n}{n^2+1}", r"\sum_{n=1}^{\infty}\frac{2^n(x-2)^n}{n^2+1}"),
+        (r"\sum_{n=0}^{\infty}\frac{x^n}{n!}", r"e^{2x}"),
+        (r"x^2y^3+e^{xy}+\sin(x+y)=C", r"x^3y^2+e^{xy}-\cos(x+y)=C"),
+        (r"x=c e^t\cos 2t, y=c e^t\sin 2t", r"x=c e^t\cos 3t, y=c e^t\sin 3t"),
+    ],
+)
+def test_long_expressions_are_told_apart_without_simplifying(gold, other, monkeypatch):
+    monkeypatch.setattr(answers, "verify", None)
+    assert grade(gold, rf"\boxed{{{other}}}") == (False, answers.read_answer(other, True).text)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (r"\sum_{n=0}^{\infty}\frac{x^n}{n!}", "e^x"),
+        (r"\sum_{n=1}^{\infty}\frac{1}{n^2}", r"\frac{\pi^2}{6}"),
+        (r"\sum_{n=0}^{\infty}(3x)^n", r"\sum_{k=1}^{\infty}(3x)^{k-1}"),
+        (r"(x+10^{9})^2-10^{18}", r"x^2+2 \cdot 10^{9}x"),
+        ("x^2+y^2=25", "2y^2=50-2x^2"),
+        (r"y=\frac{1}{C-x}", "y(C-x)=1"),
+    ],
+)
+def test_values_never_tell_equal_expressions_apart(first, second):
+    assert not surely_differ(*(answers.read_answer(text, True).value for text in (first, second)))

@@ -55,3 +55,8 @@ def test_an_unclear_label_or_an_untrained_head_is_refused(classifier, model):
         get_model_reward(str(classifier))
     with pytest.raises(InputError, match=r"lacks score\.weight"):
         get_model_reward(str(model), 0, device="cpu")(["p"], ["c"])
+
+
+def test_a_model_that_counts_positions_after_its_padding_still_takes_a_long_prompt(tmp_path):
+    reward = get_model_reward(str(write_classifier(tmp_path, "roberta", pad_token_id=1)))
+    assert reward.max_tokens == 126 and isinstance(reward(["a" * 300], ["b"])[0], float)

@@ -1,23 +1,26 @@
 """Reads labelled pairs, as rollouts whose first completion is the better one."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchtune_judges.data.columns import ColumnMapper, fold
-from torchtune_judges.data.conversation import is_blank, read_messages, read_prompt
+from torchtune_judges.data.conversation import MESSAGE_KEYS, is_blank, read_chat, read_messages, read_prompt
 from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
+from torchtune_judges.nested import checked_depth, from_text
 from torchtune_judges.records import Completion, Message, Prompt, Rollout
 
 # The names that are tried where the config gives none.
 USUAL_NAMES = {
-    "prompt": ["prompt", "instruction", "question", "input"],
+    "prompt": ["prompt", "instruction", "question", "input", "conversations", "messages"],
     "first": ["chosen", "output_1", "response_1", "response_a"],
     "second": ["rejected", "output_2", "response_2", "response_b"],
     "label": ["label", "winner", "preference"],
 }
+TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +50,12 @@ def read_pairs(
         try:
             if not isinstance(row, dict):
                 raise InputError("expected an object with columns.")
-            names = {role: _find(row, role, given[role]) for role in USUAL_NAMES}
+            names = {role: _find(checked_depth(row), role, given[role]) for role in USUAL_NAMES}
             better = _better_side(row, names, cfg)
             if better is None:
                 skipped += 1
                 continue
-            chat, texts = _conversation(row, names)
+            chat, texts = _conversation(row, names, joins_input=cfg.prompt_column is None)
             columns = {name: value for name, value in mapper(row).items() if name not in names.values()}
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None
@@ -101,15 +104,39 @@ def _better_side(row: Mapping[str, Any], names: Mapping[str, Any], cfg: AuditCon
     )
 
 
-def _conversation(row: Mapping[str, Any], names: Mapping[str, Any]) -> tuple[list[Message], list[str]]:
+def _conversation(
+    row: Mapping[str, Any], names: Mapping[str, Any], joins_input: bool
+) -> tuple[list[Message], list[str]]:
     """The prompt's messages and the two texts. A text may be a chat that holds the prompt too."""
-    sides = [row[names["first"]], row[names["second"]]]
-    chats = [read_messages(side) if isinstance(side, list) and side else None for side in sides]
-    texts = [
-        chat[-1]["content"] if chat else "" if side is None else str(side)
-        for chat, side in zip(chats, sides, strict=True)
-    ]
-    prompt = read_prompt(chats[0] or "") or read_prompt(row[names["prompt"]] if names["prompt"] else "")
+    first, second = (_side(row[names[side]]) for side in ("first", "second"))
+    if len(first) > 1 and len(second) > 1 and read_prompt(first) != read_prompt(second):
+        raise InputError("the two chats differ before their last turn, so they answer different prompts.")
+    prompt = read_prompt(first) or read_prompt(row[names["prompt"]] if names["prompt"] else "")
     if not prompt:
         raise InputError("the prompt is empty.") if names["prompt"] else _no_column(row, "prompt")
-    return ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt), texts
+    folded = {fold(name): value for name, value in row.items() if not is_blank(value)}
+    if isinstance(prompt, str):
+        # In Alpaca's layout, the input is the other half of the instruction.
+        has_input = joins_input and fold(names["prompt"]) == "instruction" and "input" in folded
+        prompt = [{"role": "user", "content": f"{prompt}\n\n{folded['input']}" if has_input else prompt}]
+    if isinstance(folded.get("system"), str) and prompt[0]["role"] != "system":
+        prompt = [{"role": "system", "content": folded["system"]}, *prompt]
+    return prompt, [first[-1]["content"], second[-1]["content"]]
+
+
+def _side(cell: Any) -> list[Message]:
+    """One of the two, as a chat: from text, messages, or a "Human: ... Assistant: ..." transcript."""
+    cell = read_chat(cell)
+    if isinstance(message := from_text(cell), dict) and (
+        cell is message or any(k <= message.keys() for k in MESSAGE_KEYS)
+    ):
+        cell = [message]
+    if isinstance(cell, list):
+        return read_messages(cell or [{"role": "assistant", "content": ""}])
+    text = "" if cell is None or cell != cell else str(cell)
+    before, *turns = TRANSCRIPT_TURN.split(text)
+    if before or turns[:1] != ["Human"] or turns[-2] != "Assistant":
+        return [{"role": "assistant", "content": text}]
+    return read_messages(
+        [{"from": role, "value": value} for role, value in zip(turns[::2], turns[1::2], strict=True)]
+    )

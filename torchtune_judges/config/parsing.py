@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from torchtune_judges.config.secrets import public_config, remember_references  # noqa: F401 (a released name)
 from torchtune_judges.errors import InputError, suggest
 
 T = TypeVar("T")
@@ -25,10 +26,6 @@ TYPE_NAMES = {
     dict: "a block of keys",
     types.NoneType: "null",
 }
-SECRET_KEY = re.compile(
-    r"(^|[_-])(api[_-]?key|secret([_-]key)?|password|authorization|(api|auth|access|hf|hub)[_-]token)$|^(token|key)$",
-    re.IGNORECASE,
-)
 
 
 def setting(default: Any, **bounds: float) -> Any:
@@ -46,21 +43,8 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
     variables = set(re.findall(r"\$\{(\w+)", str(OmegaConf.to_container(raw))))
     variables |= values.keys() if ignore_others else set()
     variables -= typing.get_type_hints(schema).keys()
+    remember_references(OmegaConf.to_container(raw), values)
     return _parse_section({key: value for key, value in values.items() if key not in variables}, schema, "")
-
-
-def public_config(value: Any) -> Any:
-    """Parsed settings as plain data, without the values of keys such as `api_key` or a URL's password."""
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {
-            key: "<secret>" if isinstance(item, str) and SECRET_KEY.search(str(key)) else public_config(item)
-            for key, item in value.items()
-        }
-    if isinstance(value, list):
-        return [public_config(item) for item in value]
-    return re.sub(r"(?<=://)[^/@\s]+@", "<secret>@", value) if isinstance(value, str) else value
 
 
 def _parse_section(values: Any, schema: Any, prefix: str) -> Any:

@@ -1,16 +1,18 @@
 """Every config key, with its default and range. docs/configuration.md says what each one does."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from torchtune_judges.components import Block
+from torchtune_judges.config.migration import resumes_under_old_rules
 from torchtune_judges.config.parsing import setting
 from torchtune_judges.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingConfig:
-    num_samples: int = setting(2, at_least=1)
+    num_samples: int = setting(2, at_least=1, at_most=4096)
     max_new_tokens: int = setting(256, at_least=1)
     temperature: float = setting(1.0, at_least=0)
     top_k: int | None = setting(None, at_least=1)
@@ -103,3 +105,8 @@ class Config:
             raise InputError("sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.")
         if self.sampling.top_k == 1:
             raise InputError("sampling.top_k: at 1 all samples are equal, so none can win. Try 50, or null.")
+        has_rules = re.fullmatch(
+            r"torchtune_judges\..*\.prompt_dataset", str(self.dataset.get("_component_"))
+        )
+        if has_rules and resumes_under_old_rules(self):
+            self.dataset.setdefault("reading_rules", 1)

@@ -1,48 +1,71 @@
 """Turns a row into a prompt: text, or messages that end with the user's turn."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from torchtune_judges.errors import InputError
+from torchtune_judges.nested import from_text
 from torchtune_judges.records import Message
-from torchtune_judges.templates import fill_template
+from torchtune_judges.templates import PLACEHOLDER, fill_template
 
 ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
-    **{"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"},
-    **{"developer": "system", "ipython": "tool"},
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "ai", "bot", "model"), "assistant"),
+    **dict.fromkeys(("ipython", "function", "observation"), "tool"),
+    **{"human": "user", "developer": "system"},
 }
+MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+STORED_CHAT = re.compile(r"""\s*\[\s*\{(?=.*['"](?:role|from)['"]\s*:).*\}\s*\]\s*""", re.DOTALL)
+# These would change what transformers returns or runs, and not what the template is given.
+NOT_FOR_A_ROW = re.compile(r"chat_template|conversation|tokenize.*|return_.*|.*_token")
 
 
 def is_blank(value: Any) -> bool:
     return value is None or value != value or not str(value).strip()  # pandas writes a missing cell as NaN
 
 
-def read_prompt(value: Any) -> str | list[Message]:
-    """A cell as text or as messages, without a closing assistant turn. Empty if it asks nothing."""
+def read_chat(value: Any) -> Any:
+    """The list in a cell that spells out a chat as text. Any other cell as it is."""
+    if isinstance(value, str) and STORED_CHAT.fullmatch(value) and isinstance(value := from_text(value), str):
+        raise InputError(f"this looks like a chat, but is neither JSON nor Python: {value[:80]!r}.")
+    return value
+
+
+def read_prompt(value: Any, continued: bool = False, old_rules: bool = False) -> str | list[Message]:
+    """A cell as text or as messages. Empty if it asks nothing.
+
+    A closing assistant turn is removed, unless it is to be `continued`.
+    """
+    value = value if old_rules else read_chat(value)
     if not isinstance(value, list):
         if isinstance(value, dict | bool | bytes):
             raise InputError(f"a prompt is text or a list of messages, got {repr(value)[:80]}.")
         return "" if is_blank(value) else str(value)
-    messages = read_messages(value)
-    while messages and messages[-1]["role"] == "assistant":
+    messages = read_messages(value, old_rules)
+    while messages and messages[-1]["role"] == "assistant" and not continued:
         messages.pop()
     return messages if any(m["role"] == "user" and m["content"].strip() for m in messages) else ""
 
 
-def read_messages(items: list[Any]) -> list[Message]:
-    """OpenAI's or ShareGPT's messages, as dicts of `role` and `content`."""
+def read_messages(items: list[Any], old_rules: bool = False) -> list[Message]:
+    """OpenAI's or ShareGPT's messages, as dicts of `role`, `content` and whatever else they hold."""
     messages = []
     for item in items:
-        if not isinstance(item, dict) or not (
-            {"role", "content"} <= set(item) or {"from", "value"} <= set(item)
-        ):
+        if not isinstance(item, dict) or not any(keys <= item.keys() for keys in MESSAGE_KEYS):
             raise InputError(f"a message needs role and content, or from and value, got {repr(item)[:80]}.")
         role = str(item.get("role", item.get("from"))).strip().lower()
         if role not in ROLES:
             raise InputError(f'unknown role "{role}". Roles: {", ".join(ROLES)}.')
+        # A table of messages gives each the fields of all, as nulls.
+        others = {key: value for key, value in item.items() if value not in (None, [], "")}
+        kept = (
+            ("tool_calls", "tool_call_id")
+            if old_rules
+            else others.keys() - {"from", "value", "role", "content"}
+        )
         message = {"role": ROLES[role], "content": _text(item.get("content", item.get("value")))}
-        messages.append(message | {key: item[key] for key in ("tool_calls", "tool_call_id") if item.get(key)})
+        messages.append(message | {key: value for key, value in others.items() if key in kept})
     return messages
 
 
@@ -56,10 +79,27 @@ def _text(content: Any) -> str:
     raise InputError(f"a message's content must be text, got {repr(content)[:80]}.")
 
 
-def apply_template(template: str, row: Mapping[str, Any], prompt: str | list[Message]) -> str | list[Message]:
+def template_options(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """What a row itself gives the chat template: its `tools` and its `chat_template_kwargs`."""
+    options: dict[str, Any] = {}
+    tools, kwargs = from_text(columns.get("tools")), from_text(columns.get("chat_template_kwargs"))
+    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
+        options["tools"] = tools
+    if isinstance(kwargs, dict):
+        options |= {str(key): value for key, value in kwargs.items() if value is not None}
+    elif not is_blank(kwargs):
+        raise InputError(f"chat_template_kwargs must be an object, got {repr(kwargs)[:80]}.")
+    if refused := [key for key in options if NOT_FOR_A_ROW.fullmatch(key)]:
+        raise InputError(f"a row's chat_template_kwargs may not set {refused[0]}.")
+    return options
+
+
+def apply_template(
+    template: str, row: Mapping[str, Any], prompt: str | list[Message], pattern: re.Pattern[str] = PLACEHOLDER
+) -> str | list[Message]:
     """Fills in `{prompt}` and the row's columns. In a chat, the template rewrites the last user turn."""
     if isinstance(prompt, str):
-        return fill_template(template, {**row, "prompt": prompt})
+        return fill_template(template, {**row, "prompt": prompt}, pattern)
     last = max(index for index, message in enumerate(prompt) if message["role"] == "user")
-    content = fill_template(template, {**row, "prompt": prompt[last]["content"]})
+    content = fill_template(template, {**row, "prompt": prompt[last]["content"]}, pattern)
     return [*prompt[:last], prompt[last] | {"content": content}, *prompt[last + 1 :]]

@@ -6,31 +6,24 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torchtune_judges.data.columns import ColumnMapper
-from torchtune_judges.data.conversation import (
-    apply_template,
-    is_blank,
-    read_messages,
-    read_prompt,
-)
-from torchtune_judges.data.readers import MAX_ROW_CHARACTERS, too_long
+from torchtune_judges.data.conversation import read_messages, template_options
+from torchtune_judges.data.rows import Entry, RowReader, placeholder_pattern
 from torchtune_judges.data.sources import read_rows
+from torchtune_judges.data.streams import MAX_ROW_CHARACTERS, too_long
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message, Prompt
-from torchtune_judges.templates import template_columns
+from torchtune_judges.templates import latex_arguments, placeholders, template_columns
 
 if TYPE_CHECKING:
     from torchtune_judges.models import ChatTokenizer
 
-# Origin, prompt (empty if the row has none), other columns.
-Entry = tuple[str, str | list[Message], dict[str, Any]]
-
 
 class PromptDataset:
-    """Prompts by index, at 16 bytes of memory a row."""
+    """Prompts by index, at 20 bytes of memory a row."""
 
     def __init__(
         self,
@@ -39,13 +32,19 @@ class PromptDataset:
         preamble: list[Message],
         chat_template_kwargs: Mapping[str, Any],
         max_prompt_tokens: int | None,
+        rendered: bool = False,
+        reading_rules: int = 2,
     ) -> None:
+        self.rendered = rendered
+        self.reading_rules = reading_rules
+        self.column_digests: dict[str, str] = {}
         self.tokenizer = tokenizer
         self.preamble = preamble
         self.chat_template_kwargs = chat_template_kwargs
         self.max_prompt_tokens = max_prompt_tokens
         self.num_empty = 0
         self.prompt_hashes = array("q")  # equal for equal prompts
+        self.prompt_sizes = array("i")  # in bytes, which tell the long prompts without tokenizing any
         self._offsets = array("q", [0])
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -59,11 +58,13 @@ class PromptDataset:
                 raise too_long(origin)
             digest.update(prompt + others)
             self.prompt_hashes.frombytes(hashlib.blake2b(prompt, digest_size=8).digest())
+            self.prompt_sizes.append(len(prompt) + len(str(columns.get("tools", ""))))
             self._offsets.append(
                 self._offsets[-1] + self._file.write(pickle.dumps((origin, content, columns)))
             )
         self._file.flush()
-        self.fingerprint = digest.hexdigest()[:16]
+        self.fingerprint = digest.hexdigest()[:16]  # with the columns, as the judge has them named
+        self.prompts_digest = hashlib.sha256(self.prompt_hashes).hexdigest()[:16]
 
     def __len__(self) -> int:
         return len(self.prompt_hashes)
@@ -78,10 +79,38 @@ class PromptDataset:
         preamble = [message for message in self.preamble if not (system and message["role"] == "system")]
         messages = system + preamble + own[len(system) :]
         try:
-            token_ids, rendered = self.tokenizer.encode_chat(messages, self.chat_template_kwargs)
+            token_ids, rendered = self._encode(messages, columns)
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None
         return Prompt(content, messages, columns, token_ids, rendered, row, origin)
+
+    def _encode(self, messages: list[Message], columns: Mapping[str, Any]) -> tuple[list[int], str]:
+        if not self.rendered:
+            token_ids, text = self.tokenizer.encode_chat(messages, self._options(messages, columns))
+        elif len(messages) == 1 and hasattr(self.tokenizer, "encode"):
+            token_ids, text = self.tokenizer.encode(messages[0]["content"]), messages[0]["content"]
+        else:
+            raise InputError(
+                "dataset.rendered takes text alone, with `pretrained` and no system_prompt or examples."
+            )
+        if not token_ids:
+            raise InputError("the prompt has no tokens.")
+        if (last := max(token_ids)) >= (rows := getattr(self.tokenizer, "embedding_rows", last + 1)):
+            raise InputError(
+                f"the prompt has the token {last} ({self.tokenizer.decode([last])!r}), but the model's "
+                f"embedding has only {rows} rows. Remove that text, or resize the embedding."
+            )
+        return token_ids, text
+
+    def _options(self, messages: list[Message], columns: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self.reading_rules == 1:
+            return self.chat_template_kwargs
+        options = {**self.chat_template_kwargs, **template_options(columns)}
+        if options.get("continue_final_message"):
+            # A row without a started answer gets a new one. The user's own turn is never continued.
+            is_started = messages[-1]["role"] == "assistant"
+            options |= {"continue_final_message": is_started, "add_generation_prompt": not is_started}
+        return options
 
 
 def _encoded(content: str | list[Message], origin: str) -> bytes:
@@ -111,6 +140,8 @@ def prompt_dataset(
     data_dir: str | None = None,
     data_files: Any = None,
     required_columns: Mapping[str, str] | None = None,
+    rendered: bool | None = None,
+    reading_rules: int = 2,
 ) -> PromptDataset:
     """Prompts from a file, a folder or a hub data set. docs/data.md describes each argument.
 
@@ -125,43 +156,53 @@ def prompt_dataset(
         ("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a block of keys"),
         ("column_map", column_map, Mapping | None, "a block such as {solution: answer}"),
         ("max_prompt_tokens", max_prompt_tokens, int | None, "a whole number"),
+        ("split", split, str, "a split's name"),
+        ("name", name, str | None, "a configuration's name"),
+        ("data_dir", data_dir, str | None, "a folder's name"),
+        ("rendered", rendered, bool | None, "true or false"),
     ]:
         if not isinstance(value, kind):
             raise InputError(f"{key} must be {expected}, got {value!r}.")
 
-    template = "{prompt}" if template is None else template
-    fields = template_columns(template)
-    if not fields:
+    if reading_rules not in (1, 2):
+        raise InputError(f"reading_rules must be 1 or 2, got {reading_rules!r}.")
+
+    template, options = "{prompt}" if template is None else template, chat_template_kwargs or {}
+    old_rules = reading_rules == 1
+    pattern = placeholder_pattern(old_rules)
+    if not (names := placeholders(template, pattern)):
         raise InputError(f"template names no column, so all prompts would be equal: {template!r}.")
-    needs = {field: "the run" if field == "prompt" else "dataset.template" for field in fields}
+    if not old_rules and (unclear := latex_arguments(template)):
+        raise InputError(
+            f"template: {{{min(unclear)}}} names a column, even in LaTeX: {unclear[min(unclear)]}."
+        )
+    needs = {
+        n: "the run" if n == "prompt" else "dataset.template" for n in template_columns(template, pattern)
+    }
     mapper = ColumnMapper(
         {**(required_columns or {}), **needs}, {"prompt": prompt_column, **(column_map or {})}
     )
     hub_options = {"name": name, "revision": revision, "data_dir": data_dir, "data_files": data_files}
-    rows = read_rows(source, mapper.stored_names.values(), split, hub_options)
+    wanted = [*mapper.stored_names.values(), *(name for name in names if "." in name)]
+    rows = read_rows(source, wanted, split, hub_options, old_rules)
 
     preamble = [{"role": "system", "content": system_prompt}] if system_prompt else []
-    preamble += read_messages(examples or [])
-    entries = _entries(rows, mapper, template)
-    dataset = PromptDataset(entries, tokenizer, preamble, chat_template_kwargs or {}, max_prompt_tokens)
+    preamble += read_messages(examples or [], old_rules)
+    cue = _answer_cue(tokenizer) if rendered is None and not old_rules else None
+    reader = RowReader(mapper, template, options, old_rules, cue)
+    dataset = PromptDataset(
+        reader.entries(rows), tokenizer, preamble, options, max_prompt_tokens, bool(rendered), reading_rules
+    )
+    dataset.column_digests = reader.column_digests
     if not len(dataset):
         raise InputError(f"{source} holds no prompt ({dataset.num_empty} empty rows).")
     return dataset
 
 
-def _entries(rows: Iterable[tuple[str, Any]], mapper: ColumnMapper, template: str) -> Iterator[Entry]:
-    fields = template_columns(template)
-    for origin, row in rows:
-        try:
-            if not row or (isinstance(row, str) and is_blank(row)):
-                yield origin, "", {}
-                continue
-            columns = mapper(
-                row if isinstance(row, dict) else {mapper.stored_names.get("prompt", "prompt"): row}
-            )
-            prompt = read_prompt(columns.pop("prompt")) if "prompt" in fields else ""
-            if prompt or ("prompt" not in fields and not all(is_blank(columns[field]) for field in fields)):
-                prompt = prompt if template == "{prompt}" else apply_template(template, columns, prompt)
-            yield origin, prompt, columns
-        except InputError as error:
-            raise InputError(f"{origin}: {error}") from None
+def _answer_cue(tokenizer: "ChatTokenizer") -> str | None:
+    """What the chat template puts between a question and its answer, or any thinking before that."""
+    try:
+        _, text = tokenizer.encode_chat([{"role": "user", "content": "Question"}], {})
+    except InputError:  # the template may need this run's options
+        return None
+    return text.rpartition("Question")[2].partition("<think>")[0].strip()

@@ -14,12 +14,13 @@ from torchtune.data import padded_collate
 from torchtune_judges.config import Config
 from torchtune_judges.data.dataset import PromptDataset
 from torchtune_judges.errors import InputError
-from torchtune_judges.records import Prompt
+from torchtune_judges.records import Prompt, TrainerState
 
 log = logging.getLogger(__name__)
 
 # A data set up to this size is tokenized at the start. In a larger one, a prompt is measured in its turn.
 MAX_SCREENED_ROWS = 10_000
+NUM_MEASURED = 1000
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class PromptSplit:
     train_rows: np.ndarray
     held_out: list[Prompt]
     max_prompt_tokens: int
-    longest_prompt: int  # in a large data set, of a sample of the prompts
+    longest_prompt: int  # in a large data set, of those with the most bytes
 
 
 def split_prompts(
@@ -61,7 +62,9 @@ def split_prompts(
 
     rows = np.arange(len(dataset))
     screened = len(dataset) <= MAX_SCREENED_ROWS
-    measured = range(0, len(dataset), 1 if screened else len(dataset) // 1000 + 1)
+    # In a large data set: the prompts with the most bytes, and a sample of all, since tokens differ in size.
+    largest = np.argsort(dataset.prompt_sizes)[-NUM_MEASURED:]
+    measured = rows if screened else np.concatenate([largest, rows[:: len(rows) // NUM_MEASURED + 1]])
     lengths = np.array([len(dataset[row].token_ids) for row in measured])
     if screened:
         rows = rows[lengths <= limit]
@@ -90,7 +93,17 @@ def split_prompts(
             held_out[hashes[row]] = prompt
     train_rows = rows[~np.isin(hashes[rows], np.array(list(held_out), dtype=np.int64))]
     longest_prompt = int(lengths.max(initial=0, where=lengths <= max_prompt_tokens))
+    if not screened and lengths[0] > max_prompt_tokens:  # prompts that were not measured may reach the limit
+        longest_prompt = max_prompt_tokens
     return PromptSplit(dataset, train_rows, list(held_out.values()), max_prompt_tokens, longest_prompt)
+
+
+def check_enough_prompts(split: PromptSplit, cfg: Config) -> None:
+    if not len(split.train_rows):
+        raise InputError(
+            f"eval.num_prompts: holding out {cfg.eval.num_prompts} leaves none of the "
+            f"{len(split.held_out)} distinct prompts to train on. Lower it, or set it to 0."
+        )
 
 
 @dataclass(frozen=True)
@@ -107,11 +120,7 @@ class PromptLoader:
     """Deals out each step's prompts. An epoch's last step is short: no prompt is lost or repeated."""
 
     def __init__(self, split: PromptSplit, cfg: Config, rank: int, world_size: int, start: Position) -> None:
-        if not len(split.train_rows):
-            raise InputError(
-                f"eval.num_prompts: holding out {cfg.eval.num_prompts} leaves none of the "
-                f"{len(split.held_out)} distinct prompts to train on. Lower it, or set it to 0."
-            )
+        check_enough_prompts(split, cfg)
         self.split = split
         self.cfg = cfg
         self.rank = rank
@@ -159,7 +168,10 @@ class PromptLoader:
             if not len(rows):
                 return
             self.position = replace(at, rows_in_epoch=at.rows_in_epoch + len(rows))
-            prompts = [self.split.dataset[row] for row in rows[self.rank :: self.world_size]]
+            epoch = at.epoch + at.rows_in_epoch / len(self.split.train_rows)
+            state = TrainerState(at.step - 1, self.last_step, epoch)
+            own = rows[self.rank :: self.world_size]
+            prompts = [replace(self.split.dataset[row], trainer_state=state) for row in own]
             kept = [prompt for prompt in prompts if len(prompt.token_ids) <= self.split.max_prompt_tokens]
             self.num_dropped += len(prompts) - len(kept)
             yield PromptBatch.collate(kept, self.split.dataset.tokenizer.pad_id)

@@ -1,148 +1,161 @@
 """Streams the rows of a prompt file. Cells keep their written form, which `datasets` would not ensure."""
 
-import csv
-import itertools
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
-from torchtune_judges.data.columns import fold
+from torchtune_judges.data.streams import (
+    MAX_ROW_CHARACTERS,  # noqa: F401 (a released name)
+    OPENERS,
+    READ_ERRORS,
+    Rows,
+    kind_of,
+    open_bytes,
+    open_text,
+    read_lines,
+    too_long,  # noqa: F401 (a released name)
+)
+from torchtune_judges.data.tables import names_any, read_table, read_workbook
 from torchtune_judges.errors import InputError
 
-MAX_ROW_CHARACTERS = 1_000_000
-HEADER_SEARCH_LINES = 20
-
-# A reader gets the columns that the config names. It yields a row's number and the row: a dict, or a bare
-# prompt. In a file of lines, the number is that of the row's first line.
-Rows = Iterator[tuple[int, Any]]
+# A reader gets the columns that the config names.
+Reader = Callable[[Path, Collection[str]], Rows]
 
 
-def too_long(origin: str) -> InputError:
-    return InputError(f"{origin}: a row may hold at most {MAX_ROW_CHARACTERS:,} characters.")
-
-
-def _lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), start=1):
-            if len(line) > MAX_ROW_CHARACTERS + 1:
-                raise too_long(f"{path}, row {number}")
-            yield line
+def _read_bare_lines(path: Path, wanted: Collection[str]) -> Rows:
+    return enumerate((line.removesuffix("\n") for line in read_lines(path)), start=1)
 
 
 def _read_text(path: Path, wanted: Collection[str]) -> Rows:
-    return enumerate((line.removesuffix("\n") for line in _lines(path)), start=1)
+    """A prompt a line, unless the first line is a header, as in a spreadsheet's tab-separated export."""
+    number, first = next(((n, line) for n, line in _read_bare_lines(path, wanted) if line.strip()), (0, ""))
+    cells = [cell.strip('"') for cell in first.split("\t")]
+    if not names_any(cells, wanted):
+        return _read_bare_lines(path, wanted)
+    if len(cells) > 1:
+        return read_table(path, wanted)
+    return (
+        (n, {cells[0]: line}) for n, line in _read_bare_lines(path, wanted) if n > number and line.strip()
+    )
 
 
 def _read_jsonl(path: Path, wanted: Collection[str]) -> Rows:
-    for number, line in enumerate(_lines(path), start=1):
+    for number, line in enumerate(read_lines(path), start=1):
         if line.strip():
             try:
                 yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
-                cause = (
-                    f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                )
                 raise InputError(
-                    f"{path}, row {number}: not JSON ({cause}). Give one object a line."
+                    f"{path}, row {number}: not JSON ({_cause(error)}). Give one object a line."
                 ) from None
 
 
 def _read_json(path: Path, wanted: Collection[str]) -> Rows:
+    with open_text(path) as file:
+        text = file.read()
     try:
-        data = json.loads(path.read_text(encoding="utf-8-sig"))
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data":  # `datasets` and pandas write JSON Lines to .json files
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", "") == "Extra data":  # `datasets` and pandas write JSON Lines to .json files
             return _read_jsonl(path, wanted)
-        raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}).") from None
-    if isinstance(data, dict) and not set(map(fold, data)) & set(map(fold, wanted)):
-        lists = [value for value in data.values() if isinstance(value, list)]
-        data = lists[0] if len(lists) == 1 else data
-    if not isinstance(data, list):
+        raise InputError(f"{path}, line {getattr(error, 'lineno', 1)}: not JSON ({_cause(error)}).") from None
+    rows = _rows_of_object(data, wanted, path) if isinstance(data, dict) else data
+    if not isinstance(rows, list):
         raise InputError(f"{path}: expected a list of rows, or an object that holds one such list.")
-    return enumerate(data, start=1)
+    return enumerate(rows, start=1)
+
+
+def _rows_of_object(data: dict[str, Any], wanted: Collection[str], path: Path) -> Any:
+    """An object may hold a list of rows, be a table in one of pandas' layouts, or be one row."""
+    values = list(data.values())
+    if not names_any(data, wanted):
+        if len(lists := [value for value in values if isinstance(value, list)]) == 1:
+            return lists[0]
+        if {"columns", "data"} <= data.keys() <= {"columns", "data", "index"}:
+            return _zipped(data["columns"], data["data"], path)
+        if values and all(isinstance(value, dict) and names_any(value, wanted) for value in values):
+            return values
+    if values and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
+        return [{name: column[index] for name, column in data.items()} for index in values[0]]
+    # The wanted column of one row may be a list too: its chat.
+    is_chat = any(
+        isinstance(v, list) and v and isinstance(v[0], dict)
+        for k, v in data.items()
+        if names_any([k], wanted)
+    )
+    if names_any(data, wanted) and all(isinstance(value, list) for value in values) and not is_chat:
+        if len(set(map(len, values))) > 1:
+            raise InputError(f"{path}: its columns differ in length.")
+        return _zipped(list(data), list(zip(*values, strict=True)), path)
+    return [data] if names_any(data, wanted) or not any(isinstance(value, list) for value in values) else None
+
+
+def _zipped(names: Any, rows: Any, path: Path) -> list[dict[str, Any]]:
+    try:
+        return [dict(zip(map(str, names), cells, strict=True)) for cells in rows]
+    except (TypeError, ValueError):
+        raise InputError(f'{path}: each row of "data" must have a cell for each of "columns".') from None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg}, column {error.colno}"
+    return "nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
 def _read_parquet(path: Path, wanted: Collection[str]) -> Rows:
-    batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
-    return enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+    with open_bytes(path) as file:
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
 
 
-def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str]:
-    """The header's line index and delimiter: the first line that names a wanted column."""
-    names = set(map(fold, wanted))
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    readings = [
-        (index, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-        for index, line in enumerate(itertools.islice(_lines(path), HEADER_SEARCH_LINES))
-        for delimiter in delimiters
-        if line.strip()
-    ]
-    named = [reading for reading in readings if names & set(map(fold, reading[2]))]
-    # With no such line, the first one is the header, so that the error can list its columns.
-    candidates = named or readings[: len(delimiters)] or [(0, ",", [])]
-    # A line of one cell may be a title, such as "Prompt", with the header just below it.
-    first = [reading for reading in candidates if reading[0] == candidates[0][0]]
-    if max(map(_width, first)) == 1:
-        first += [reading for reading in candidates if reading[0] <= candidates[0][0] + 2]
-    return max(first, key=_width)[:2]
+def _read_arrow(path: Path, wanted: Collection[str]) -> Rows:
+    """pandas writes Arrow's file format, and `datasets` its stream format."""
+    with open_bytes(path) as file:
+        if file.peek(6).startswith(b"ARROW1"):
+            reader = pyarrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(file)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
 
 
-def _width(reading: tuple[int, str, list[str]]) -> int:
-    return sum(map(bool, reading[2]))
-
-
-def _read_table(path: Path, wanted: Collection[str]) -> Rows:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    skipped, delimiter = _find_header(path, wanted)
-    lines = itertools.islice(_lines(path), skipped, None)
-    first = next(lines, "")
-    spaced = f"{delimiter} " in first and not first.startswith(" ")
-    reader = csv.reader(
-        itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
-    )
-    number = skipped + 1
-    try:
-        header = [name.strip() for name in next(reader)]
-        width = max((index + 1 for index, name in enumerate(header) if name), default=0)
-        if repeated := [name for name in header if name and header.count(name) > 1]:
-            raise csv.Error(f'the header names "{repeated[0]}" twice')
-        number = skipped + reader.line_num + 1
-        for cells in reader:
-            if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-                if len(cells) < width or any(map(str.strip, cells[len(header) :])):
-                    raise csv.Error(f"it has {len(cells)} cells, but the header has {width}")
-                yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            number = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, row {number}: {error}. A cell that holds {delimiter!r}, a line break or a quote must "
-            "stand in quotes, with its own quotes doubled."
-        ) from None
-
-
-READERS: dict[str, Callable[[Path, Collection[str]], Rows]] = {
+READERS: dict[str, Reader] = {
     ".jsonl": _read_jsonl,
     ".ndjson": _read_jsonl,
     ".json": _read_json,
-    ".csv": _read_table,
-    ".tsv": _read_table,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".xlsx": read_workbook,
     ".parquet": _read_parquet,
+    ".arrow": _read_arrow,
+    ".feather": _read_arrow,
     ".txt": _read_text,
+}
+# Under reading rules 1.
+OLD_READERS: dict[str, Reader] = {
+    **{kind: READERS[kind] for kind in (".jsonl", ".ndjson", ".json", ".csv", ".parquet")},
+    ".tsv": lambda path, wanted: read_table(path, wanted, always_quoted=True),
+    ".txt": _read_bare_lines,
 }
 
 
-def read_file(path: Path, wanted: Collection[str]) -> Rows:
+def read_file(path: Path, wanted: Collection[str], old_rules: bool = False) -> Rows:
     """The rows of a file, read as its suffix says."""
-    if path.suffix.lower() not in READERS:
-        raise InputError(f"{path}: unknown kind of file. Its name must end in one of {', '.join(READERS)}.")
+    readers = READERS | OLD_READERS if old_rules else READERS
+    if kind_of(path) not in readers:
+        raise InputError(
+            f"{path}: unknown kind of file. Its name must end in one of {', '.join(readers)}, which one of "
+            f"{', '.join(OPENERS)} may follow."
+        )
     try:
-        yield from READERS[path.suffix.lower()](path, wanted)
+        yield from readers[kind_of(path)](path, wanted)
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 10]
         raise InputError(f"{path}: not UTF-8 text, near {near!r}. Save the file as UTF-8.") from None
-    except (OSError, pyarrow.ArrowInvalid) as error:
+    except READ_ERRORS as error:
         raise InputError(f"{path} cannot be read: {error}") from None

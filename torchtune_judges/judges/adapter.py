@@ -1,14 +1,17 @@
 """Lets training call any judge in one way, and checks what it answers."""
 
 import inspect
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torchtune_judges.components import build
-from torchtune_judges.errors import InputError
+from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges.knockout import play_knockouts
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
-from torchtune_judges.judges.threads import checked_index, judge_all, no_grad, uses_gpu
+from torchtune_judges.judges.threads import checked_index, judge_all, no_grad, refuses_threads, uses_gpu
 from torchtune_judges.records import Rollout
 
 TEXT_METHODS = ("run", "judge_all", "judge")
@@ -19,16 +22,19 @@ class TextJudgeAdapter:
 
     def __init__(self, judge: Any) -> None:
         self.inner = judge
+        self.named_parts = {"": judge}
         self.required_columns = required_columns(judge)
         self.batch_method = getattr(judge, "run", None) or getattr(judge, "judge_all", None)
         # A lone `judge` method is called from threads in any case. But on a GPU it might draw random numbers
         # or synchronize while the sampler captures a graph, which CUDA forbids.
         self.thread_safe = getattr(judge, "thread_safe", self.batch_method is None and not uses_gpu())
+        self._one_at_a_time = threading.Lock() if refuses_threads(judge) else nullcontext()
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         differ = [len(set(rollout.texts)) > 1 for rollout in rollouts]
         asked = [rollout for rollout, ask in zip(rollouts, differ, strict=True) if ask]
-        winners = iter(self._winners(asked) if asked else [])
+        with self._one_at_a_time:
+            winners = iter(self._winners(asked) if asked else [])
         return [Verdict("pair", next(winners)) if ask else Verdict("tie") for ask in differ]
 
     def _winners(self, rollouts: Sequence[Rollout]) -> list[int]:
@@ -80,8 +86,12 @@ def judge_rollouts(judge: BatchJudge, rollouts: Sequence[Rollout]) -> list[Judge
     if not ranks_many(judge) and any(len(rollout.completions) > 2 for rollout in rollouts):
         verdicts = play_knockouts(lambda pairs: [j.verdict for j in judge_rollouts(judge, pairs)], rollouts)
     else:
-        with no_grad():
-            verdicts = judge.compare(rollouts)
+        try:
+            with no_grad():
+                verdicts = judge.compare(rollouts)
+        except Exception as error:
+            _name_the_rows(error, rollouts)
+            raise
     _check_count(judge, verdicts, rollouts)
     for rollout, verdict in zip(rollouts, verdicts, strict=True):
         if not isinstance(verdict, Verdict):
@@ -94,7 +104,27 @@ def judge_rollouts(judge: BatchJudge, rollouts: Sequence[Rollout]) -> list[Judge
                 raise InputError(
                     f"{type(judge).__name__}.compare must name a winner and another as the loser."
                 )
-    return list(map(Judgement, rollouts, verdicts))
+    return [_tie_if_equal(Judgement(*both)) for both in zip(rollouts, verdicts, strict=True)]
+
+
+def _tie_if_equal(judgement: Judgement) -> Judgement:
+    """A judge with state or chance may tell two equal completions apart, but they teach nothing."""
+    chosen, rejected = (
+        (c.text, list(c.token_ids), c.finish_reason) for c in (judgement.chosen, judgement.rejected)
+    )
+    if judgement.verdict.outcome != "pair" or chosen != rejected:
+        return judgement
+    return replace(judgement, verdict=replace(judgement.verdict, outcome="tie", winner=None, loser=None))
+
+
+def _name_the_rows(error: Exception, rollouts: Sequence[Rollout]) -> None:
+    """Our own errors name their row already."""
+    if not isinstance(error, InputError | RunError) and not hasattr(error, "__notes__"):
+        text = getattr(error, "judged_prompt", None)
+        prompts = [r.prompt for r in rollouts if r.prompt.text == text] or [r.prompt for r in rollouts]
+        origins = list(dict.fromkeys(prompt.origin for prompt in prompts))
+        more = f", and {len(origins) - 8} more" if len(origins) > 8 else ""
+        error.add_note(f"The judge was judging {'; '.join(origins[:8])}{more}.")
 
 
 def _check_count(judge: Any, answers: Any, rollouts: Sequence[Rollout]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from torchtune_judges.errors import printable
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.judges.threads import check_batch, check_candidates, judge_all, no_grad
 from torchtune_judges.records import Rollout
@@ -56,8 +57,8 @@ class BaseJudge(ABC):
         choices = self.judge_all(prompts, completions, pbar)
         if display and self.rank == 0:
             for prompt, candidates, choice in zip(prompts, completions, choices, strict=True):
-                print(f"Prompt: {prompt}")
+                print(printable(f"Prompt: {prompt}"))
                 for index, candidate in enumerate(candidates):
-                    print(f"  [{index}] {candidate}")
+                    print(printable(f"  [{index}] {candidate}"))
                 print(f"Choice: {choice}\n")
         return choices

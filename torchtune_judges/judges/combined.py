@@ -29,6 +29,7 @@ class _Combined(BaseJudge):
             else as_batch_judge(spec)
             for name, spec in judges.items()
         }
+        self.named_parts = self.judges
         self.required_columns = required_columns(*self.judges.values())
         self.thread_safe = all(map(is_thread_safe, self.judges.values()))
 

@@ -15,6 +15,7 @@ class PreferFinished(BaseJudge):
     def __init__(self, inner: BatchJudge) -> None:
         super().__init__()
         self.inner = inner
+        self.named_parts = {"": inner}
         self.required_columns = required_columns(inner)
         self.ranks_many = ranks_many(inner)
         self.thread_safe = is_thread_safe(inner)
@@ -27,6 +28,15 @@ def _overrule(judgement: Judgement) -> Verdict:
     finished = [completion.finish_reason == "stop" for completion in judgement.rollout.completions]
     if all(finished) or not any(finished):
         return judgement.verdict
-    scores = judgement.verdict.scores or [0] * len(finished)
+    scores = judgement.verdict.scores or [0.0] * len(finished)
     ranking = sorted(range(len(finished)), key=lambda index: (finished[index], scores[index]))
-    return replace(judgement.verdict, outcome="pair", winner=ranking[-1], loser=ranking[0], confidence=1.0)
+    # The scores say the same, for a recipe that learns from them.
+    worst_finished = min(score for score, done in zip(scores, finished, strict=True) if done)
+    best_cut_off = max(score for score, done in zip(scores, finished, strict=True) if not done)
+    if best_cut_off >= worst_finished:
+        penalty = best_cut_off - worst_finished + (max(scores) - min(scores) or 1)
+        scores = [score if done else score - penalty for score, done in zip(scores, finished, strict=True)]
+    winner, loser = ranking[-1], ranking[0]
+    return replace(
+        judgement.verdict, outcome="pair", winner=winner, loser=loser, confidence=1.0, scores=scores
+    )

@@ -19,14 +19,17 @@ def play_knockouts(
     tournaments = [_tournament(len(rollout.completions)) for rollout in rollouts]
     rounds = {index: next(tournament) for index, tournament in enumerate(tournaments)}
     results: dict[int, Verdict] = {}
+    played: list[list[tuple[Match, Verdict]]] = [[] for _ in rollouts]
     while rounds:
         pairs = [_two_of(rollouts[index], match) for index, matches in rounds.items() for match in matches]
         verdicts = iter(compare(pairs))
         for index, matches in list(rounds.items()):
+            own = [next(verdicts) for _ in matches]
+            played[index] += zip(matches, own, strict=True)
             try:
-                rounds[index] = tournaments[index].send([next(verdicts) for _ in matches])
+                rounds[index] = tournaments[index].send(own)
             except StopIteration as end:
-                results[index] = end.value
+                results[index] = _with_details(end.value, played[index], len(rollouts[index].completions))
                 del rounds[index]
     return [results[index] for index in range(len(rollouts))]
 
@@ -62,7 +65,7 @@ def _draw(players: list[int]) -> tuple[list[Match], list[int]]:
 
 
 def _widen(verdict: Verdict, match: Match, size: int) -> Verdict:
-    """A verdict on two completions as one on all, with None for the others' values."""
+    """A verdict on two completions as one on all, with None for the others' scores."""
     if verdict.winner is None:
         return Verdict(verdict.outcome)
 
@@ -74,6 +77,16 @@ def _widen(verdict: Verdict, match: Match, size: int) -> Verdict:
         winner=match[verdict.winner],
         loser=match[1 - verdict.winner],
         scores=None if verdict.scores is None else spread(verdict.scores),
-        rewards={name: spread(values) for name, values in verdict.rewards.items()},
-        extra={name: spread(values) for name, values in verdict.extra.items()},
     )
+
+
+def _with_details(verdict: Verdict, played: Sequence[tuple[Match, Verdict]], size: int) -> Verdict:
+    """Each completion keeps the rewards and columns of its last match, and any flag that a match raised."""
+    details: dict[str, Any] = {"rewards": {}, "extra": {}}
+    for match, result in played:
+        for kind, columns in details.items():
+            for name, values in getattr(result, kind).items():
+                column = columns.setdefault(name, [None] * size)
+                for index, value in zip(match, values, strict=True):
+                    column[index] = True if column[index] is True else value
+    return replace(verdict, **details)

@@ -1,6 +1,7 @@
 """A judge that goes by a weighted sum of rewards."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from torchtune_judges.errors import InputError
@@ -34,6 +35,7 @@ class RewardPairwiseJudge(BaseJudge):
         if margin < 0:
             raise InputError(f"margin must be at least 0, got {margin}.")
         self.rewards = [Reward.from_config(name, spec) for name, spec in rewards.items() if spec is not None]
+        self.named_parts = {reward.name: reward.fn for reward in self.rewards}
         self.margin = margin
         self.thread_safe = all(is_thread_safe(reward.fn) for reward in self.rewards)
         self.required_columns = {
@@ -44,7 +46,9 @@ class RewardPairwiseJudge(BaseJudge):
         }
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
-        samples = [(rollout.prompt, completion) for rollout in rollouts for completion in rollout.completions]
+        # An evaluation passes each completion twice, once in each order. It is scored once.
+        distinct = {(id(r.prompt), id(c)): (r.prompt, c) for r in rollouts for c in r.completions}
+        samples, places = list(distinct.values()), {key: index for index, key in enumerate(distinct)}
         if not samples:
             return []
         values: dict[str, list[float | None]] = {}
@@ -54,19 +58,24 @@ class RewardPairwiseJudge(BaseJudge):
             for name, column in logged.items():
                 extra[name if extra.get(name, column) == column else f"{reward.name}/{name}"] = column
 
-        verdicts, start = [], 0
+        verdicts = []
         for rollout in rollouts:
-            own = slice(start, start := start + len(rollout.completions))
-            verdicts.append(
-                self._verdict({n: v[own] for n, v in values.items()}, {n: v[own] for n, v in extra.items()})
-            )
+            own = [places[id(rollout.prompt), id(completion)] for completion in rollout.completions]
+            rewards, columns = ({n: [v[i] for i in own] for n, v in each.items()} for each in (values, extra))
+            verdicts.append(self._verdict(rollout, rewards, columns))
         return verdicts
 
-    def _verdict(self, values: Mapping[str, list[Any]], extra: Mapping[str, list[Any]]) -> Verdict:
-        terms = [
-            [r.weight * value for value in values[r.name]] for r in self.rewards if None not in values[r.name]
-        ]
-        if not terms:
+    def _verdict(
+        self, rollout: Rollout, values: Mapping[str, list[Any]], extra: Mapping[str, list[Any]]
+    ) -> Verdict:
+        counted = [reward for reward in self.rewards if reward.weight and None not in values[reward.name]]
+        if not counted:
             return Verdict("abstain", rewards=values, extra=extra)
-        scores = [sum(column) for column in zip(*terms, strict=True)]
+        sums = [sum(r.weight * values[r.name][i] for r in counted) for i in range(len(rollout.completions))]
+        # A reward with state or chance may tell equal texts apart, which is no preference.
+        reads_ids = any("completion_ids" in reward.required for reward in counted)
+        keys = [(c.text, tuple(c.token_ids) if reads_ids else ()) for c in rollout.completions]
+        scores = [
+            fmean(total for total, other in zip(sums, keys, strict=True) if other == key) for key in keys
+        ]
         return Verdict.from_scores(scores, self.margin, rewards=values, extra=extra)

@@ -3,18 +3,23 @@
 import asyncio
 import copy
 import inspect
+import logging
 import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchtune_judges.components import build, locate
 from torchtune_judges.errors import InputError, RunError, suggest
+from torchtune_judges.judges.message_list import HINT, MessageList
 from torchtune_judges.records import Completion, Prompt
 from torchtune_judges.rewards.arguments import check_number
 
+log = logging.getLogger(__name__)
+
 Sample = tuple[Prompt, Completion]
+SPEC_KEYS = ("fn", "weight", "format")
 # Keywords that are no column. The last two exist in TRL's trainers, and are accepted for its functions' sake.
 KEYWORDS = (
     "prompts",
@@ -32,6 +37,8 @@ class Reward:
     name: str
     fn: Callable[..., Any]
     weight: float
+    format: str = "messages"  # or "trl", in which a text prompt's completions are text
+    _hinted: list[bool] = field(default_factory=list, repr=False, compare=False)
 
     @classmethod
     def from_config(cls, name: str, spec: Any) -> "Reward":
@@ -39,8 +46,10 @@ class Reward:
         key = f"rewards.{name}"
         if not isinstance(spec, Mapping) or "_component_" in spec:
             spec = {"fn": spec}
-        if unknown := [item for item in spec if item not in ("fn", "weight")]:
-            raise InputError(f"{key}.{unknown[0]}: unknown key. {suggest(unknown[0], ['fn', 'weight'])}")
+        if unknown := [item for item in spec if item not in SPEC_KEYS]:
+            raise InputError(f"{key}.{unknown[0]}: unknown key. {suggest(unknown[0], SPEC_KEYS)}")
+        if (form := spec.get("format", "messages")) not in ("messages", "trl"):
+            raise InputError(f"{key}.format: expected messages or trl, got {form!r}.")
         fn, weight = spec.get("fn"), spec.get("weight", 1.0)
         check_number(f"{key}.weight", weight)
         if isinstance(fn, Mapping):
@@ -49,7 +58,7 @@ class Reward:
             fn = locate(fn, f"{key}.fn")
         if not callable(fn):
             raise InputError(f"{key}.fn: its _component_ must return a function, but returned {fn!r}.")
-        reward = cls(name, fn, weight)
+        reward = cls(name, fn, weight, form)
         if inspect.isclass(fn) or not any(
             p.name in KEYWORDS or p.kind is p.VAR_KEYWORD for p in reward.parameters
         ):
@@ -73,14 +82,22 @@ class Reward:
         """A value per sample, and the columns that the function logged."""
         self._check_inputs(samples)
         extra: dict[str, list[Any]] = {}
+        completions = self._completions(samples)
+        lists = [completion for completion in completions if isinstance(completion, MessageList)]
         try:
-            values = self._call(samples, extra)
+            values = self._call(samples, completions, extra)
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
+            wants_text = (
+                lists and isinstance(error, TypeError | AttributeError) and "MessageList" in str(error)
+            )
             raise RunError(
                 f'Reward "{self.name}" failed on {self._culprit(samples)}: {type(error).__name__}: {error} '
-                f"({place.filename}, line {place.lineno})"
+                f"({place.filename}, line {place.lineno}){f'. {HINT}' if wants_text else ''}"
             ) from error
+        if any(completion.is_mistaken_for_text for completion in lists) and not self._hinted:
+            self._hinted.append(True)
+            log.warning(f'Warning: reward "{self.name}" may always give the same value. {HINT}')
         for label, column in [("returned", values), *((f'logged as "{n}"', c) for n, c in extra.items())]:
             if not isinstance(column, list | tuple) or len(column) != len(samples):
                 got = f"{len(column)} values" if isinstance(column, list | tuple) else repr(column)[:80]
@@ -104,7 +121,15 @@ class Reward:
                         f'{prompt.origin}: no column "{name}", which reward "{self.name}" needs.'
                     )
 
-    def _call(self, samples: Sequence[Sample], extra: dict[str, list[Any]]) -> Any:
+    def _completions(self, samples: Sequence[Sample]) -> list[Any]:
+        return [
+            completion.text
+            if self.format == "trl" and isinstance(prompt.content, str)
+            else MessageList([{"role": "assistant", "content": completion.text}])
+            for prompt, completion in samples
+        ]
+
+    def _call(self, samples: Sequence[Sample], completions: list[Any], extra: dict[str, list[Any]]) -> Any:
         columns = dict.fromkeys(name for prompt, _ in samples for name in prompt.columns)
         kwargs: dict[str, Any] = {
             name: [prompt.columns.get(name) for prompt, _ in samples] for name in columns
@@ -112,15 +137,15 @@ class Reward:
         kwargs |= {
             "prompts": [prompt.content for prompt, _ in samples],
             "rendered_prompts": [prompt.rendered for prompt, _ in samples],
-            "completions": [[{"role": "assistant", "content": completion.text}] for _, completion in samples],
         }
         # Copies, so that a function that edits its input cannot change what is trained on.
         kwargs = {name: list(map(copy.deepcopy, values)) for name, values in kwargs.items()}
         kwargs |= {
+            "completions": list(completions),
             "completion_ids": [list(completion.token_ids) for _, completion in samples],
             "log_extra": lambda name, values: extra.update({name: _as_list(values)}),
             "log_metric": lambda name, value: extra.update({name: [value] * len(samples)}),
-            "trainer_state": None,
+            "trainer_state": samples[0][0].trainer_state,
         }
         if not any(p.kind is p.VAR_KEYWORD for p in self.parameters):
             kwargs = {p.name: kwargs[p.name] for p in self.parameters if p.name in kwargs}
@@ -130,8 +155,9 @@ class Reward:
     def _culprit(self, samples: Sequence[Sample]) -> str:
         """The first row that fails on its own."""
         for prompt in {id(prompt): prompt for prompt, _ in samples}.values():
+            own = [sample for sample in samples if sample[0] is prompt]
             try:
-                self._call([sample for sample in samples if sample[0] is prompt], {})
+                self._call(own, self._completions(own), {})
             except Exception:
                 return prompt.origin
         return f"the batch from {samples[0][0].origin} on"

@@ -33,6 +33,11 @@ def thread_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_THREADS, "judge", cuda.set_device, (cuda.current_device(),))
 
 
+def refuses_threads(judge: Any) -> bool:
+    """Whether a judge, or the object whose method it is, says `thread_safe = False`."""
+    return not getattr(getattr(judge, "__self__", judge), "thread_safe", True)
+
+
 def check_candidates(candidates: Sequence[str]) -> None:
     if isinstance(candidates, str) or len(candidates) < 2:
         raise InputError(f"Each prompt needs a list of at least two candidates, got {candidates!r}.")
@@ -67,6 +72,8 @@ def judge_all(
 ) -> list[int]:
     """The index of the better candidate for each prompt, in the prompts' order.
 
+    The calls come from threads, unless `judge_fn` or its object has `thread_safe = False`.
+
     >>> judge_all(lambda prompt, texts: texts.index(prompt), ["a", "b"], [["a", "b"]] * 2, pbar=False)
     [0, 1]
     """
@@ -74,11 +81,19 @@ def judge_all(
 
     def judge_one(prompt: str, candidates: Sequence[str]) -> int:
         with no_grad():
-            return checked_index(judge_fn(prompt, list(candidates)), len(candidates), prompt)
+            try:
+                answer = judge_fn(prompt, list(candidates))
+            except Exception as error:
+                error.judged_prompt = prompt  # type: ignore[attr-defined]
+                raise
+            return checked_index(answer, len(candidates), prompt)
 
+    tasks = list(zip(prompts, completions, strict=True))
+    if refuses_threads(judge_fn):
+        return [judge_one(*task) for task in tqdm(tasks, "Judging", disable=not (pbar and tasks))]
     pool = thread_pool()
     try:
-        futures = [pool.submit(judge_one, *task) for task in zip(prompts, completions, strict=True)]
+        futures = [pool.submit(judge_one, *task) for task in tasks]
         for future in tqdm(as_completed(futures), "Judging", len(futures), disable=not (pbar and futures)):
             future.result()
         return [future.result() for future in futures]

@@ -1,10 +1,9 @@
 """A pretrained model before its weights are read, and the Hugging Face folder that it is saved to."""
 
-import copy
 import json
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,15 +13,17 @@ from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
-from torchtune_judges.errors import InputError
+from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import draft_of, publish
 from torchtune_judges.models.architecture import FAMILIES, Architecture
+from torchtune_judges.models.description import copy_description, in_both_dialects
 from torchtune_judges.models.hub import fetch
 from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenizer
 from torchtune_judges.models.weights import LazyWeights
+from torchtune_judges.ownership import DESCRIPTION_FILES
 from torchtune_judges.processes import World
 
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+SMALL_FILES = [*DESCRIPTION_FILES, "model.safetensors.index.json"]
 WEIGHT_FILES = ["model*.safetensors"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -37,27 +38,39 @@ class ModelSource:
     tokenizer: ChatTokenizer
     weights: Callable[[], LazyWeights]
     export_dtype: torch.dtype | None = None  # if not the type that the run computes in
+    stop_ids: frozenset[int] = frozenset()  # the run's, besides the tokenizer's
+    changes: Mapping[str, Any] = field(default_factory=dict)  # where `config` departs from the folder's
+
+    def __post_init__(self) -> None:
+        # A tokenizer can have tokens that were added after the model was made.
+        self.tokenizer.embedding_rows = self.arch.vocab_size  # type: ignore[attr-defined]
 
     def save(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
-        """Writes a Hugging Face folder with these weights. It appears only once it is whole."""
+        """Writes the source's folder with these weights. It appears only once it is whole."""
         draft = draft_of(folder)
         shutil.rmtree(draft, ignore_errors=True)
-        self.save_description(draft, next(iter(weights.values())).dtype)
-        save_torch_state_dict(weights, draft)
-        publish(folder)
+        try:
+            self.save_description(draft, next(iter(weights.values())).dtype)
+            save_torch_state_dict(weights, draft)
+            publish(folder)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise RunError(f"{folder} could not be written: {error}") from error
 
     def save_description(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Writes all of a Hugging Face folder but its weights, which are to be in `dtype`."""
-        config = copy.deepcopy(self.config)
-        config.dtype = dtype
-        config.save_pretrained(folder)
-        self.tokenizer.save(folder)
-        if (generation := self.folder / "generation_config.json").exists():
-            shutil.copyfile(generation, folder / generation.name)
+        changes = {**self.changes, "dtype": str(dtype).removeprefix("torch.")}
+        if "rope_parameters" in changes:
+            changes = in_both_dialects(changes)
+        copy_description(self.folder, folder, changes, self.tokenizer.stop_ids | self.stop_ids)
 
 
 def open_pretrained(
-    name: str, key: str = "pretrained", revision: str | None = None, world: World | None = None
+    name: str,
+    key: str = "pretrained",
+    revision: str | None = None,
+    world: World | None = None,
+    may_untie: bool = True,
 ) -> ModelSource:
     """The model in a folder, or at a hub id.
 
@@ -68,16 +81,35 @@ def open_pretrained(
     try:
         folder = local if is_local else fetch(name, revision, SMALL_FILES, world)
         config = read_config(folder)
+        may_untie = may_untie and config.tie_word_embeddings
+        is_untied = may_untie and is_local and _has_own_output_layer(folder)
+        changes = {"tie_word_embeddings": False} if is_untied else {}
+        config.update(changes)
         arch, tokenizer = Architecture.from_config(config), HuggingFaceTokenizer(folder)
     except InputError as error:
         raise InputError(f'{key}: "{name}": {error}') from None
 
     @cache
     def weights() -> LazyWeights:
+        if is_local:
+            return _open_weights(folder)
         # A snapshot's folder is named after its commit, so the weights belong to the config that was read.
-        return _open_weights(folder if is_local else fetch(name, folder.name, WEIGHT_FILES, world))
+        snapshot = fetch(name, folder.name, WEIGHT_FILES, world)
+        if may_untie and _has_own_output_layer(snapshot):
+            raise InputError(
+                f'{key}: "{name}" has an output layer of its own, though its config says that it is tied. '
+                f"To train it untied, as transformers reads it, name the download: {key}={snapshot}"
+            )
+        return _open_weights(snapshot)
 
-    return ModelSource(folder, config, arch, tokenizer, weights)
+    return ModelSource(folder, config, arch, tokenizer, weights, changes=changes)
+
+
+def _has_own_output_layer(folder: Path) -> bool:
+    """Where the stored one differs from the embedding, transformers does not tie the two."""
+    weights = _tensors_in(folder.glob(WEIGHT_FILES[0]))
+    names = ("lm_head.weight", "model.embed_tokens.weight")
+    return all(name in weights for name in names) and not torch.equal(*(weights[name]() for name in names))
 
 
 def read_config(folder: Path) -> Any:
@@ -85,7 +117,10 @@ def read_config(folder: Path) -> Any:
     path = folder / "config.json"
     if not path.is_file():
         raise InputError("The folder has no config.json.")
-    raw = json.loads(path.read_text(encoding="utf-8"))
+    try:
+        raw = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise InputError(f"Its config.json is not JSON: {error}") from None
     family, [kind, *_] = raw.get("model_type"), raw.get("architectures") or ["ForCausalLM"]
     if family not in FAMILIES or not kind.endswith("ForCausalLM"):
         raise InputError(
@@ -103,13 +138,17 @@ def _open_weights(folder: Path) -> LazyWeights:
         files = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
     else:
         raise InputError(f"{folder} has no model.safetensors. Save the model with save_pretrained().")
+    return _tensors_in(folder / file for file in files)
+
+
+def _tensors_in(paths: Iterable[Path]) -> LazyWeights:
     weights: dict[str, Callable[[], torch.Tensor]] = {}
-    for file in files:
+    for path in paths:
         try:
-            with safe_open(folder / file, "pt") as reader:
-                weights |= {name: partial(_read_tensor, folder / file, name) for name in reader.keys()}  # noqa: SIM118
+            with safe_open(path, "pt") as reader:
+                weights |= {name: partial(_read_tensor, path, name) for name in reader.keys()}  # noqa: SIM118
         except (SafetensorError, FileNotFoundError) as error:
-            raise InputError(f"{folder / file} cannot be read: {error}. Download it again.") from None
+            raise InputError(f"{path} cannot be read: {error}. Download it again.") from None
     return weights
 
 

@@ -1,8 +1,7 @@
 """Turns a conversation into token ids, and sampled ids into text."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,11 +9,12 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from torchtune_judges.errors import InputError
+from torchtune_judges.models.description import as_ids, read_json
 from torchtune_judges.models.helpers import open_helper
+from torchtune_judges.models.special_tokens import BREAK, Guard, answer_tags
 from torchtune_judges.records import Message
 
-# A Unicode noncharacter: it is reserved for a program's own use, so texts do not hold it.
-BREAK = "\ufdd0"
+QUESTION, ANSWER = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}
 
 
 class ChatTokenizer(Protocol):
@@ -30,7 +30,7 @@ class ChatTokenizer(Protocol):
         ...
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """The text, without special tokens."""
+        """The text, with tags such as <think>, but without turn markers, padding and other special tokens."""
         ...
 
     def save(self, folder: Path) -> None: ...
@@ -43,13 +43,31 @@ class HuggingFaceTokenizer:
         if Path(name).is_dir() and not has_tokenizer(Path(name)):
             raise InputError(f"{name} has no tokenizer. Save one there with save_pretrained().")
         self.inner = open_helper(AutoTokenizer.from_pretrained, str(name))
-        self.stop_ids = frozenset({self.inner.eos_token_id, *configured_stop_ids(Path(name))} - {None})
         self.pad_id = self.inner.pad_token_id or 0
         special = {i: token.content for i, token in self.inner.added_tokens_decoder.items() if token.special}
         self._special_ids = set(special)
-        self._special_start = re.compile(
-            "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in special.values()) or "(?!)"
+        self._guard = Guard(special.values())
+        question, after_answer = self._turn_markers()
+        # A base model's EOS ends a document, and is not what its template puts after an answer.
+        end_of_turn = [token for token in after_answer[:1] if token in self.inner.added_tokens_decoder]
+        self.stop_ids = frozenset(
+            {self.inner.eos_token_id, *configured_stop_ids(Path(name)), *end_of_turn} - {None}
         )
+        named = (self.inner.bos_token_id, self.inner.pad_token_id, self.inner.unk_token_id)
+        self.answer_tags = answer_tags(special, {*named, *self.stop_ids, *question})
+        self._hidden_ids = self._special_ids - self.answer_tags
+
+    def _turn_markers(self) -> tuple[list[int], list[int]]:
+        """The ids of a question in the template, and those that follow an answer."""
+        if self.inner.chat_template is not None:
+            with suppress(TemplateError, TypeError, ValueError):  # it may insist on a system turn or on tools
+                question, exchange = (
+                    self.inner.apply_chat_template(chat, tokenize=False)
+                    for chat in ([QUESTION], [QUESTION, ANSWER])
+                )
+                _, answer, after = exchange.rpartition(ANSWER["content"])
+                return self.encode(question), self.encode(after.strip()) if answer else []
+        return [], []
 
     def encode_chat(self, messages: list[Message], options: Mapping[str, Any]) -> tuple[list[int], str]:
         if self.inner.chat_template is None:
@@ -58,13 +76,14 @@ class HuggingFaceTokenizer:
             # Some tokenizers close every text with EOS, but a prompt is to be continued.
             return (ids[:-1] if ids and ids[-1] == self.inner.eos_token_id else ids), text
 
-        # Special-token text in a message must stay text, so it is broken up while the template is applied.
-        guarded = [m | {"content": self._special_start.sub(rf"\g<0>{BREAK}", m["content"])} for m in messages]
+        # Special-token text in a message or a tool's description must stay text.
+        guarded = {
+            key: value if key == "chat_template" or key.endswith("_token") else self._guard(value)
+            for key, value in {"add_generation_prompt": True, **options}.items()
+        }
         try:
-            text = self.inner.apply_chat_template(
-                guarded, tokenize=False, **{"add_generation_prompt": True, **options}
-            )
-        except TemplateError as error:
+            text = self.inner.apply_chat_template(self._guard(messages), tokenize=False, **guarded)
+        except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the model's chat template refuses this conversation: {error}") from None
         ids = self._encode_guarded(text) if BREAK in text else self.encode(text)
         return ids, text.replace(BREAK, "")
@@ -94,7 +113,7 @@ class HuggingFaceTokenizer:
         return ids[0] if len(ids) == 1 else None
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        kept = [token for token in token_ids if token not in self._special_ids]
+        kept = [token for token in token_ids if token not in self._hidden_ids]
         return self.inner.decode(kept, clean_up_tokenization_spaces=False)
 
     def save(self, folder: Path) -> None:
@@ -107,9 +126,12 @@ def has_tokenizer(folder: Path) -> bool:
 
 def configured_stop_ids(folder: Path) -> list[int]:
     """The end tokens in a folder's configs. A chat model often lists its end-of-turn token only there."""
-    ids = []
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        eos = json.loads(path.read_text(encoding="utf-8")).get("eos_token_id") if path.exists() else None
-        if eos is not None:
-            ids += eos if isinstance(eos, list) else [eos]
-    return ids
+    paths = [path for path in (folder / "config.json", folder / "generation_config.json") if path.exists()]
+    return [token for path in paths for token in as_ids(read_json(path).get("eos_token_id"))]
+
+
+def stop_token_id(token: int | str, tokenizer: ChatTokenizer, vocab_size: int) -> int:
+    token_id = tokenizer.token_id(token) if isinstance(token, str) else token
+    if token_id is None or not 0 <= token_id < vocab_size:
+        raise InputError(f"sampling.stop_tokens: {token!r} is not one token of this model.")
+    return token_id

@@ -17,10 +17,11 @@ from torchtune.models.qwen2 import Qwen2RotaryPositionalEmbeddings, qwen2_tune_t
 from transformers import AutoConfig
 
 from torchtune_judges.components import bind, build
+from torchtune_judges.config.migration import resumes_under_old_rules
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.architecture import Architecture
 from torchtune_judges.models.source import DTYPES, ModelSource, open_pretrained, read_config
-from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
+from torchtune_judges.models.tokenizer import HuggingFaceTokenizer, stop_token_id
 from torchtune_judges.models.torchtune_tokenizer import TorchtuneTokenizer
 from torchtune_judges.models.weights import LazyWeights
 from torchtune_judges.processes import World
@@ -40,7 +41,12 @@ STOCK_MODULES = {
 
 def open_model(cfg: Any, world: World | None = None) -> ModelSource:
     """The model that a config names, by `pretrained` or by torchtune's blocks. See `open_pretrained`."""
-    return replace(_open(cfg, world), export_dtype=DTYPES.get(getattr(cfg, "export_dtype", "")))
+    source = _open(cfg, world)
+    stop_tokens = cfg.sampling.stop_tokens if hasattr(cfg, "sampling") else []
+    stop_ids = frozenset(
+        stop_token_id(token, source.tokenizer, source.arch.vocab_size) for token in stop_tokens
+    )
+    return replace(source, export_dtype=DTYPES.get(getattr(cfg, "export_dtype", "")), stop_ids=stop_ids)
 
 
 def _open(cfg: Any, world: World | None) -> ModelSource:
@@ -48,9 +54,8 @@ def _open(cfg: Any, world: World | None) -> ModelSource:
     if cfg.pretrained is not None:
         if blocks:
             raise InputError(f"pretrained: set either this or the {blocks[0]} block. Try pretrained=null.")
-        return open_pretrained(
-            cfg.pretrained, revision=getattr(cfg, "pretrained_revision", None), world=world
-        )
+        revision, may_untie = getattr(cfg, "pretrained_revision", None), not resumes_under_old_rules(cfg)
+        return open_pretrained(cfg.pretrained, "pretrained", revision, world, may_untie)
     if not (cfg.model and cfg.checkpointer):
         raise InputError("pretrained: set a hub id or a folder, or else give model and checkpointer blocks.")
 
@@ -58,7 +63,7 @@ def _open(cfg: Any, world: World | None) -> ModelSource:
     folder = Path(cfg.checkpointer["checkpoint_dir"])
     with torch.device("meta"):
         model = build(cfg.model, "model")
-    config = _describe(model, cfg.model["_component_"], folder)
+    config, changes = _describe(model, cfg.model["_component_"], folder)
     arch = Architecture.from_config(config)
 
     @cache
@@ -71,13 +76,13 @@ def _open(cfg: Any, world: World | None) -> ModelSource:
         return {name: tensor.detach for name, tensor in state.items()}
 
     if cfg.tokenizer is None:
-        return ModelSource(folder, config, arch, HuggingFaceTokenizer(folder), weights)
+        return ModelSource(folder, config, arch, HuggingFaceTokenizer(folder), weights, changes=changes)
     tokenizer = TorchtuneTokenizer(build(cfg.tokenizer, "tokenizer"), folder)
-    return ModelSource(folder, config, arch, tokenizer, weights)
+    return ModelSource(folder, config, arch, tokenizer, weights, changes=changes)
 
 
-def _describe(model: Any, name: str, folder: Path) -> Any:
-    """The folder's transformers config, with every value that the model block decides."""
+def _describe(model: Any, name: str, folder: Path) -> tuple[Any, dict[str, Any]]:
+    """The folder's transformers config with every value that the model block decides, and those values."""
     if foreign := {type(module) for module in model.modules()} - STOCK_MODULES:
         raise InputError(
             f"model: {name} is not supported, as it holds a {min(kind.__name__ for kind in foreign)}. "
@@ -100,8 +105,8 @@ def _describe(model: Any, name: str, folder: Path) -> Any:
             "high_freq_factor": float(rope.high_freq_factor),
             "original_max_position_embeddings": rope.old_context_len,
         }
-    stored.pop("layer_types", None)
-    stored |= {
+    had_layer_types = stored.pop("layer_types", None) is not None
+    changes = {
         "vocab_size": model.tok_embeddings.num_embeddings,
         "num_hidden_layers": len(model.layers),
         "hidden_size": attention.embed_dim,
@@ -114,4 +119,5 @@ def _describe(model: Any, name: str, folder: Path) -> Any:
         "max_position_embeddings": model.max_seq_len,
         "rope_parameters": rope_parameters,
     }
-    return AutoConfig.for_model(**stored)
+    config = AutoConfig.for_model(**stored | changes)
+    return config, changes | ({"layer_types": config.layer_types} if had_layer_types else {})

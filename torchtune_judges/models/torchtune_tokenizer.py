@@ -8,6 +8,7 @@ from typing import Any
 from torchtune.data import Message as TuneMessage
 
 from torchtune_judges.errors import InputError
+from torchtune_judges.models.special_tokens import answer_tags
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer, configured_stop_ids, has_tokenizer
 from torchtune_judges.records import Message
 
@@ -26,9 +27,11 @@ class TorchtuneTokenizer:
         # It would cut a long prompt without a word. dataset.max_prompt_tokens drops and counts instead.
         inner.max_seq_len = None
         self._special: dict[str, int] = getattr(inner, "special_tokens", {})
-        self._hidden_ids = {*self._special.values(), inner.bos_id, inner.eos_id}
         self.pad_id = inner.pad_id or 0
         self.stop_ids = frozenset([*inner.stop_tokens, *configured_stop_ids(folder)])
+        structural = {*self.stop_ids, inner.bos_id, inner.eos_id}
+        self.answer_tags = answer_tags({token: text for text, token in self._special.items()}, structural)
+        self._hidden_ids = {*self._special.values(), inner.bos_id, inner.eos_id} - self.answer_tags
         parameters = inspect.signature(inner.tokenize_messages).parameters
         self._open_ended = {"add_end_tokens" if "add_end_tokens" in parameters else "add_eos": False}
         # Qwen's tokenizers turn special-token text into special tokens, and cannot be told not to.
@@ -39,14 +42,22 @@ class TorchtuneTokenizer:
 
     def encode_chat(self, messages: list[Message], options: Mapping[str, Any]) -> tuple[list[int], str]:
         if options:
-            raise InputError("a torchtune tokenizer takes no dataset.chat_template_kwargs. Use `pretrained`.")
+            raise InputError(
+                f"a torchtune tokenizer takes no {min(options)} for its template. Use `pretrained`."
+            )
         for text in self._reserved:
             if any(text in message["content"] for message in messages):
                 raise InputError(f"this torchtune tokenizer cannot keep {text} as text. Use `pretrained`.")
         turns = [TuneMessage(m["role"].replace("tool", "ipython"), m["content"]) for m in messages]
-        ids, _ = self.inner.tokenize_messages([*turns, TuneMessage("assistant", "")], **self._open_ended)
-        options = {"skip_special_tokens": False} if self._special else {}
-        return ids, self.inner.decode(ids, **options)
+        turns.append(TuneMessage("assistant", ""))
+        if self._special:
+            ids, _ = self.inner.tokenize_messages(turns, **self._open_ended)
+        else:  # Mistral's and Llama 2's would leave the EOS off every answer, and not only off the last
+            ids = self.inner.tokenize_messages(turns)[0][:-1]
+        return ids, self._text(ids)
+
+    def _text(self, ids: list[int]) -> str:
+        return self.inner.decode(ids, **({"skip_special_tokens": False} if self._special else {}))
 
     def token_id(self, token: str) -> int | None:
         ids = [self._special[token]] if token in self._special else self._encode(token)
@@ -55,7 +66,7 @@ class TorchtuneTokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         # A model's output layer can be wider than its tokenizer's vocabulary.
         size = getattr(self.inner, "vocab_size", None) or len(self.inner.encoder)
-        return self.inner.decode([i for i in token_ids if i < size and i not in self._hidden_ids])
+        return self._text([i for i in token_ids if i < size and i not in self._hidden_ids])
 
     def save(self, folder: Path) -> None:
         HuggingFaceTokenizer(self.folder).save(folder)

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.errors import InputError, RunError, printable
 
 POLL_SECONDS = 0.5
 
@@ -30,18 +30,31 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
+def open_store() -> Any:
+    """torchrun's store, which works whatever the processes are busy with. None without torchrun."""
+    if "RANK" not in os.environ:
+        return None
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"torchtune_judges/{attempt}", next(dist.rendezvous("env://"))[0])
+
+
+def describe(error: BaseException) -> str:
+    """Our own errors say all that is needed. Any other comes with its traceback."""
+    if isinstance(error, InputError | RunError):
+        return str(error)
+    return printable("".join(traceback.format_exception(error)).rstrip())
+
+
 class FailureWatch:
     """The first process to count itself in torchrun's store reports. The rest see that, and leave quietly."""
 
     def __init__(self) -> None:
-        self._store: Any = None
+        self._store = open_store()
         self._lifeline: Any = None
         self._done = threading.Event()
         self._threads: list[threading.Thread] = []
         self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        if "RANK" in os.environ:
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            self._store = dist.PrefixStore(f"torchtune_judges/{attempt}", next(dist.rendezvous("env://"))[0])
+        if self._store is not None:
             self._start(self._watch_store)
 
     def _start(self, target: Any) -> None:
@@ -70,7 +83,7 @@ class FailureWatch:
         if self.size > 1:
             # This may be a collective that broke because another process died. Let that be reported first.
             time.sleep(2 * POLL_SECONDS)
-        self._report("".join(traceback.format_exception(error)).rstrip())
+        self._report(describe(error))
 
     def _report(self, message: str) -> NoReturn:
         try:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from torchtune_judges.config import parse_config
 from torchtune_judges.config.reading import read_config
+from torchtune_judges.errors import printable
 from torchtune_judges.processes.failures import FailureWatch, exit_now
 from torchtune_judges.processes.stopping import Stopped
 from torchtune_judges.processes.world import World
@@ -34,9 +35,16 @@ def launch(main: Callable[[Any, World], None], schema: type) -> None:
     dist.destroy_process_group()
 
 
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def _log_to_stderr(world: World) -> None:
     logger = logging.getLogger("torchtune_judges")
-    logger.addHandler(logging.StreamHandler())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable())
+    logger.addHandler(handler)
     logger.propagate = False
     logger.setLevel(logging.INFO if world.is_main else logging.WARNING)
     if not world.is_main:  # all processes read the same prompts

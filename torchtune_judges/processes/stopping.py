@@ -1,25 +1,22 @@
-"""Turns SIGTERM and Ctrl-C into a stop that all processes take at the same point."""
+"""Turns SIGTERM, Ctrl-C or one process's error into a stop that all processes take at the same point."""
 
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from torchtune_judges.processes.failures import exit_now
+import torch.distributed as dist
+
+from torchtune_judges.errors import Diverged
+from torchtune_judges.processes.failures import POLL_SECONDS, describe, exit_now, open_store
+from torchtune_judges.processes.stops import Failed, Failure, Stopped
 from torchtune_judges.processes.world import World
 from torchtune_judges.timing import Stopwatch
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
-
-class Stopped(BaseException):
-    """Raised on every process at once. A judge's `except Exception` does not catch it."""
-
-    def __init__(self, number: int) -> None:
-        self.signal = number
 
 
 class StopSignal:
@@ -31,33 +28,67 @@ class StopSignal:
         self._may_interrupt = False
         self._patient = False
         self._agreed = threading.Event()
+        self._store = open_store() if world.size > 1 else None
+        self._failure = ""  # as the store tells it
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Handles the signals within this block."""
+        """Handles the signals within this block. A `Failed` leaves it as the error that caused it."""
+        self._agreed = threading.Event()
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         old_writer = signal.set_wakeup_fd(writer)
         old_handlers = [signal.signal(number, self._handle) for number in SIGNALS]
-        threading.Thread(target=self._enforce_timeout, args=[reader], daemon=True).start()
+        threading.Thread(target=self._enforce_timeout, args=[reader, self._agreed], daemon=True).start()
+        watch = threading.Thread(target=self._watch_for_failures, daemon=True)
+        watch.start()
+        error = None
         try:
             yield
+        except Failed as failure:
+            error = failure.error
         finally:
+            self._agreed.set()
+            watch.join()
             for number, handler in zip(SIGNALS, old_handlers, strict=True):
                 signal.signal(number, handler)
             signal.set_wakeup_fd(old_writer)
             os.close(writer)
+        if error is not None:
+            raise error
+
+    @contextmanager
+    def sharing_failures(self, is_sound: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """Turns an error on this process into `Failed` on all, if the weights are still worth saving.
+
+        The others' next collective call must then be `World.gather`, which is where they get the news.
+        """
+        try:
+            try:
+                yield
+            except Exception as error:
+                if isinstance(error, Diverged) or not is_sound():
+                    raise
+                self._may_interrupt = False
+                if self._store is not None:
+                    self._store.set("failure", describe(error).encode(errors="backslashreplace"))
+                with suppress(Failed):
+                    self.world.gather(Failure(describe(error)))
+                raise Failed(error) from None
+        except Failed:
             self._agreed.set()
+            raise
 
     @contextmanager
     def abandonable(self) -> Iterator[None]:
-        """Work that a signal ends at once. It must make no collective call, and change no lasting state."""
-        self.check()
-        with suppress(Stopped):
-            self._may_interrupt = True
-            yield
-            self._may_interrupt = False
-        self.check()
+        """Work that a stop ends at once. It must make no collective call, and change no lasting state."""
+        with self.sharing_failures():
+            self.check()
+            with suppress(Stopped):
+                self._may_interrupt = True
+                yield
+                self._may_interrupt = False
+            self.check()
 
     @contextmanager
     def patience(self) -> Iterator[None]:
@@ -82,17 +113,25 @@ class StopSignal:
             self._may_interrupt = False
             raise Stopped(self._received)
 
-    def _enforce_timeout(self, reader: int) -> None:
+    def _watch_for_failures(self) -> None:
+        """Another process's error ends a slow judge here as a signal would."""
+        with suppress(dist.DistError):  # the store ends with its launcher
+            while self._store is not None and not self._agreed.wait(POLL_SECONDS):
+                if self._store.check(["failure"]):
+                    self._failure = self._store.get("failure").decode()
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                    return
+
+    def _enforce_timeout(self, reader: int, agreed: threading.Event) -> None:
         """Python's handler cannot run while its thread is in a collective, but this pipe is written."""
         with open(reader, "rb", buffering=0) as pipe:
             while byte := pipe.read(1):
-                while (
-                    byte[0] in SIGNALS and self.world.size > 1 and not self._agreed.wait(self.timeout_seconds)
-                ):
+                while byte[0] in SIGNALS and self.world.size > 1 and not agreed.wait(self.timeout_seconds):
                     if not self._patient:
                         print(
-                            f"\nNot all processes answered within {self.timeout_seconds:g} s "
-                            "(stop_timeout_seconds), so the last checkpoint stands.",
+                            f"\n{self._failure}\nNot all processes answered within "
+                            f"{self.timeout_seconds:g} s (stop_timeout_seconds), so the last checkpoint "
+                            "stands.",
                             file=sys.stderr,
                         )
-                        exit_now(128 + byte[0])
+                        exit_now(1 if self._failure else 128 + byte[0])

@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from torchtune_judges.errors import InputError
+from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.processes.network import connect
+from torchtune_judges.processes.stops import Failed, Failure
 
 T = TypeVar("T")
 
@@ -90,10 +91,15 @@ class World:
         torch.manual_seed(number)
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in the order of their ranks. It is also a barrier."""
+        """Every process's value, in the order of their ranks. It is also a barrier.
+
+        This is where the others learn that a process has failed: see `StopSignal.sharing_failures`.
+        """
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
+        if failure := next((value for value in values if isinstance(value, Failure)), None):
+            raise Failed(RunError(failure.description))
         return values
 
     def total(self, count: int) -> int:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.judges import BatchJudge, Verdict
 from torchtune_judges.judges.both_orders import judge_both_orders, share_of_first
+from torchtune_judges.judges.state import unchanged_state
 from torchtune_judges.processes import World
-from torchtune_judges.records import Completion, Prompt, Rollout
+from torchtune_judges.records import Completion, Prompt, Rollout, TrainerState
 from torchtune_judges.reporting.run_folder import RunFolder, write_lines
 from torchtune_judges.reporting.statistics import mean, wilson_interval
 from torchtune_judges.sampling import Sampler
@@ -33,7 +35,9 @@ class Evaluator:
         judges: Mapping[str, BatchJudge],
         folder: RunFolder,
         world: World,
+        last_step: int = 0,
     ) -> None:
+        self.last_step = last_step
         self.prompts = prompts
         self.start = start
         self.judges = judges
@@ -47,8 +51,10 @@ class Evaluator:
         guard: AbstractContextManager[Any] | None = None,
     ) -> dict[str, float | None]:
         """The `eval/` metrics. Every process must call this. `guard` encloses sampling and judging."""
-        with guard or nullcontext():
-            sides = zip(self.prompts, sample(), self.start, strict=True)
+        state = TrainerState(step, max(step, self.last_step))
+        with unchanged_state(self.judges.values()), guard or nullcontext():
+            prompts = [replace(prompt, trainer_state=state) for prompt in self.prompts]
+            sides = zip(prompts, sample(), self.start, strict=True)
             rollouts = [Rollout(prompt, (new, old)) for prompt, new, old in sides]
             verdicts = {prefix: judge_both_orders(judge, rollouts) for prefix, judge in self.judges.items()}
 

@@ -11,12 +11,15 @@ from omegaconf import OmegaConf
 from tqdm import tqdm
 
 from torchtune_judges.components import build
-from torchtune_judges.config import Config, public_config
+from torchtune_judges.config import Config
+from torchtune_judges.config.secrets import public_omegaconf
+from torchtune_judges.errors import RunError
+from torchtune_judges.files import replace_text
 from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
 from torchtune_judges.reporting import ties
 from torchtune_judges.reporting.pair_log import judging_metrics, pair_line
-from torchtune_judges.reporting.run_folder import Line, RunFolder, write_lines
+from torchtune_judges.reporting.run_folder import Line, RunFolder, read_lines, write_lines
 from torchtune_judges.reporting.summary import describe_change
 
 
@@ -28,11 +31,10 @@ class Reporter:
         self.logger: Any = None
         self.since_warning: deque[Line] = deque(maxlen=ties.WINDOW)
         if world.is_main:
-            config = OmegaConf.create(_escaped(public_config(cfg)))
-            OmegaConf.save(config, folder.config)
+            replace_text(folder.config, OmegaConf.to_yaml(public_omegaconf(cfg, resolvable=True)))
             if cfg.metric_logger is not None:
                 self.logger = build(cfg.metric_logger, "metric_logger")
-                self.logger.log_config(config)
+                self.logger.log_config(public_omegaconf(cfg, resolvable=False))
         self.bar = tqdm(desc="Training", total=last_step, initial=first_step, disable=not world.is_main)
 
     def log_step(
@@ -86,22 +88,24 @@ class Reporter:
 
     def summarize(self) -> None:
         """Ends a finished run by printing what it changed, and writing its report."""
-        if self.world.is_main:
-            from torchtune_judges.reporting.report import write_report  # matplotlib would slow every start
+        if not self.world.is_main:
+            return
+        from torchtune_judges.reporting.report import write_report  # matplotlib would slow every start
 
-            if "eval/win_rate" in (last := self.folder.last_metrics()):
-                print(f"\n{describe_change(self.folder, last)}\n")
+        self.folder.unfinished.unlink(missing_ok=True)
+        steps = list(read_lines(self.folder.metrics))
+        if steps and "eval/win_rate" in steps[-1]:
+            print(f"\n{describe_change(self.folder, steps[-1])}\n")
+        report, reason = write_report([self.folder.path]), ties.why_untrained(steps)
+        if reason is None:
             print(f"The trained model is in {self.folder.final}")
-            print(f"The report is {write_report([self.folder.path])}")
-
-
-def _escaped(value: Any) -> Any:
-    """Keeps OmegaConf from reading `${` in a resolved value as an interpolation."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+        elif ties.judge_never_answered(steps):
+            raise RunError(
+                f"Nothing was trained, as the judge never answered. {reason}\nThe report is {report}"
+            )
+        else:
+            print(f"Nothing was trained, so {self.folder.final} is the starting model. {reason}")
+        print(f"The report is {report}")
 
 
 def _peak_memory_gib(device: torch.device) -> float:

@@ -14,25 +14,46 @@ def tie_advice(steps: Sequence[Line]) -> str | None:
     recent = [line for line in steps if line["num_prompts"]][-WINDOW:]
     if len(recent) < WINDOW:
         return None
-    rate = {
-        key: fmean(line[f"{key}_rate"] for line in recent)
+    rate = _rates(recent)
+    share = rate["tie"] + rate["abstain"]
+    if share < MOSTLY:
+        return None
+    first, last = recent[0]["step"], recent[-1]["step"]
+    return f"In steps {first} to {last}, {share:.0%} of prompts tied or abstained. {_advice(rate)}"
+
+
+def why_untrained(steps: Sequence[Line]) -> str | None:
+    """For a run in which no step made an update."""
+    if any(line.get("loss") is not None for line in steps):
+        return None
+    if not (judged := [line for line in steps if line["num_prompts"]]):
+        return "No prompt was judged: see the metric dropped_prompts."
+    rate = _rates(judged)
+    return f"Of the prompts, {rate['tie']:.0%} tied and {rate['abstain']:.0%} got no verdict. {_advice(rate)}"
+
+
+def judge_never_answered(steps: Sequence[Line]) -> bool:
+    """Equal texts tie without the judge's word."""
+    judged = [line for line in steps if line["num_prompts"]]
+    no_verdicts = all(not line["num_pairs"] and line["tie_rate"] <= line["identical_rate"] for line in judged)
+    return no_verdicts and any(line["abstain_rate"] for line in judged)
+
+
+def _rates(steps: Sequence[Line]) -> dict[str, float]:
+    return {
+        key: fmean(line[f"{key}_rate"] for line in steps)
         for key in ("tie", "abstain", "identical", "truncated")
     }
-    if rate["tie"] + rate["abstain"] < MOSTLY:
-        return None
+
+
+def _advice(rate: dict[str, float]) -> str:
     if rate["abstain"] > 0.5:
-        advice = (
-            "The judge mostly abstains: the pair log shows why, such as gold answers that it cannot read."
-        )
-    elif rate["identical"] > 0.5:
-        advice = "The samples are mostly identical: raise sampling.temperature, or lower optimizer.lr."
-    elif rate["truncated"] > 0.5:
-        advice = "Most completions are cut off: raise sampling.max_new_tokens, or set prefer_finished=true."
-    else:
-        advice = (
-            "If both samples are mostly wrong, try easier prompts, dataset.examples or a format "
-            "reward. If both are mostly right, try harder prompts."
-        )
-    share = rate["tie"] + rate["abstain"]
-    first, last = recent[0]["step"], recent[-1]["step"]
-    return f"In steps {first} to {last}, {share:.0%} of prompts tied or abstained. {advice}"
+        return "The judge mostly abstains: the pair log shows why, such as gold answers that it cannot read."
+    if rate["identical"] > 0.5:
+        return "The samples are mostly identical: raise sampling.temperature, or lower optimizer.lr."
+    if rate["truncated"] > 0.5:
+        return "Most completions are cut off: raise sampling.max_new_tokens, or set prefer_finished=true."
+    return (
+        "If both samples are mostly wrong, try easier prompts, dataset.examples or a format "
+        "reward. If both are mostly right, try harder prompts."
+    )

@@ -38,9 +38,7 @@ class ModelReward:
         self.batch_size = batch_size
         self.device = device
         self.tokenizer = HuggingFaceTokenizer(model)
-        context = min(
-            self.tokenizer.inner.model_max_length, getattr(config, "max_position_embeddings", 10**9)
-        )
+        context = min(self.tokenizer.inner.model_max_length, _positions(config))
         if max_tokens is not None:
             check_count("max_tokens", max_tokens, at_least=1)
         self.max_tokens = min(max_tokens or context, context)
@@ -131,6 +129,16 @@ class ModelReward:
 
 
 _LOCK = threading.Lock()  # a fast tokenizer must not be used by two threads at once
+
+
+def _positions(config: Any) -> int:
+    """How many tokens the model takes. RoBERTa and its kin count positions from after their padding index."""
+    with torch.device("meta"):
+        embeddings = getattr(
+            AutoModelForSequenceClassification.from_config(config).base_model, "embeddings", None
+        )
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return getattr(config, "max_position_embeddings", 10**9) - (0 if padding is None else padding + 1)
 
 
 def _without_start(chat: list[Message], characters: int) -> list[Message]:

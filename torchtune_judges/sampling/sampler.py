@@ -10,8 +10,9 @@ import torch
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import PromptBatch
-from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.errors import Diverged
 from torchtune_judges.models import Architecture, ChatTokenizer, Decoder
+from torchtune_judges.models.tokenizer import stop_token_id
 from torchtune_judges.records import Completion, Rollout
 from torchtune_judges.sampling.engine import Engine
 from torchtune_judges.sampling.graphs import GraphedSteps
@@ -49,7 +50,9 @@ class Sampler:
         self.tokenizer = tokenizer
         self.cfg = cfg
         self.pace = pace or Pace.for_device(device)
-        self.stop_ids = tokenizer.stop_ids | {_stop_id(token, tokenizer, arch) for token in cfg.stop_tokens}
+        self.stop_ids = tokenizer.stop_ids | {
+            stop_token_id(t, tokenizer, arch.vocab_size) for t in cfg.stop_tokens
+        }
         self.max_rows = cfg.max_batch_size or max_rows
         self.keep_cache = keep_cache
         self.engine = Engine(arch, cfg, device, dtype, compile)
@@ -172,14 +175,7 @@ class Sampler:
     def _completion(self, slots: Slots, slot: int, count: int) -> Completion:
         token_ids, logprobs = slots.tokens[slot, :count].tolist(), slots.logprobs[slot, :count].tolist()
         if not math.isfinite(sum(logprobs)):
-            raise RunError("The policy's logits are not finite. Check its weights, or lower optimizer.lr.")
+            raise Diverged("The policy's logits are not finite. Check its weights, or lower optimizer.lr.")
         if token_ids[-1] in self.stop_ids:
             return Completion(self.tokenizer.decode(token_ids[:-1]), token_ids, "stop", logprobs)
         return Completion(self.tokenizer.decode(token_ids), token_ids, "length", logprobs)
-
-
-def _stop_id(token: int | str, tokenizer: ChatTokenizer, arch: Architecture) -> int:
-    token_id = tokenizer.token_id(token) if isinstance(token, str) else token
-    if token_id is None or not 0 <= token_id < arch.vocab_size:
-        raise InputError(f"sampling.stop_tokens: {token!r} is not one token of this model.")
-    return token_id

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,21 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.files import discard, draft_of, publish
+from torchtune_judges.files import LISTING, discard, draft_of, files_in, publish
+from torchtune_judges.judges.state import State
 from torchtune_judges.models import Decoder, ModelSource, open_pretrained
 from torchtune_judges.models.source import DTYPES
+from torchtune_judges.ownership import list_checkpoints
 from torchtune_judges.processes import World
+from torchtune_judges.training.checksums import altered_files, checksums
 from torchtune_judges.training.followers import Followers
 from torchtune_judges.training.identity import Identity
 from torchtune_judges.training.learner import Learner
 from torchtune_judges.training.sharding import export_model
 
-FORMAT = 1
+log = logging.getLogger(__name__)
+
+FORMAT = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,18 +39,38 @@ class Checkpoint:
     num_updates: int
     num_processes: int
     identity: Identity
+    checksums: dict[str, str | None] = dataclasses.field(default_factory=dict)  # format 1 has none
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
+        if not (path / "checkpoint.json").is_file():
+            raise InputError(f"{path} is no whole checkpoint: it has no checkpoint.json. {_way_back(path)}")
         try:
             record = json.loads((path / "checkpoint.json").read_text(encoding="utf-8"))
-        except (OSError, ValueError) as error:
-            raise InputError(f"{path} is no whole checkpoint: {error}") from None
-        if (version := record.pop("format")) != FORMAT:
-            raise InputError(
-                f"{path} has format {version}, and this version reads {FORMAT}. Upgrade torchtune-judges."
+            if (version := record.pop("format")) <= FORMAT:
+                return cls(path, **record | {"position": Position(**record["position"])})
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _damaged(path, f"checkpoint.json: {_cause(error)}") from None
+        raise InputError(
+            f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade torchtune-judges."
+        )
+
+    def verify(self, world: World) -> None:
+        """Every process must call this."""
+        if altered := altered_files(self.path, self.checksums, world):
+            raise _damaged(self.path, f"{altered[0]} is missing, or fails its checksum")
+
+    def judge_state(self, world: World) -> State:
+        """This process's. With more processes than before, the new ones start from copies."""
+        path = self.path / f"judge_{world.rank % self.num_processes}.pt"
+        if not path.exists():
+            return {}
+        if world.size != self.num_processes and world.is_main:
+            log.warning(
+                f"Each process's judge had a state of its own, and {self.num_processes} became {world.size}."
             )
-        return cls(path, **record | {"position": Position(**record["position"])})
+        place = {f"cuda:{index}": str(world.device) for index in range(self.num_processes)}
+        return self._read(lambda: torch.load(path, place, weights_only=False))
 
     def restore(self, learner: Learner, followers: Followers) -> None:
         """Fills all weights and the optimizer's state. The optimizer's settings stay those of the config."""
@@ -68,7 +94,7 @@ class Checkpoint:
                 raise InputError(
                     f"{self.path} holds low-bit optimizer state, so it needs {self.num_processes} processes."
                 )
-            by_index = torch.load(self.path / f"optimizer_{world.rank}.pt", world.device)
+            by_index = self._read(lambda: torch.load(self.path / f"optimizer_{world.rank}.pt", world.device))
         optimizer.load_state_dict({"state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
         learner.advance_schedule(self.num_updates)
 
@@ -77,25 +103,30 @@ class Checkpoint:
 
         `dtype` is "fp32" or "bf16". By default it is the type of the run's `final/`.
         """
-        source, world = open_pretrained(str(self.path / "model")), World.join("cpu")
+        world = World.join("cpu")
+        self.verify(world)
+        source = open_pretrained(str(self.path / "model"))
         source = dataclasses.replace(source, export_dtype=DTYPES[dtype] if dtype else source.config.dtype)
         policy = Decoder(source.arch, world.device).to_empty(device=world.device)
         self._read(lambda: dcp.load({"policy": _parameters(policy)}, checkpoint_id=self.path))
         export_model(policy, source, folder, world)
+        (folder / LISTING).unlink()  # the copy is the user's, and no run may replace it
 
     def _read(self, action: Any) -> Any:
         try:
             return action()
-        except (OSError, EOFError, dcp.CheckpointException) as error:
-            raise InputError(
-                f"{self.path} is damaged ({_cause(error)}). Move it away to use an older one."
-            ) from None
+        except (Exception, dcp.CheckpointException) as error:  # a damaged pickle can raise anything
+            raise _damaged(self.path, _cause(error)) from None
 
 
-def list_checkpoints(folder: Path) -> list[Path]:
-    """From oldest to newest. A checkpoint has such a name only once it is complete."""
-    steps = {path: path.name.removeprefix("step_") for path in folder.glob("step_*")}
-    return sorted((path for path, step in steps.items() if step.isdigit()), key=lambda path: int(steps[path]))
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged ({cause}). {_way_back(path)}")
+
+
+def _way_back(path: Path) -> str:
+    if older := [other for other in list_checkpoints(path.parent) if other.name < path.name]:
+        return f"Move it away to use {older[-1]}."
+    return "There is no older checkpoint beside it."
 
 
 def save_checkpoint(
@@ -106,6 +137,7 @@ def save_checkpoint(
     position: Position,
     identity: Identity,
     keep: int | None,
+    judge_state: State | None = None,
 ) -> Path:
     """Every process must call this. Older checkpoints go only after this one is complete."""
     world, path = learner.world, folder / f"step_{position.step:06d}"
@@ -118,9 +150,15 @@ def save_checkpoint(
         "identity": identity,
     }
     try:
+        draft.mkdir(parents=True, exist_ok=True)
+        if judge_state:
+            torch.save(judge_state, draft / f"judge_{world.rank}.pt")
         _write_tensors(draft, learner, followers)
         if world.is_main:
             source.save_description(draft / "model", source.export_dtype or world.dtype)
+        names = world.gather(files_in(draft) if world.is_main else set())[0]
+        record["checksums"] = checksums(draft, names, world)
+        if world.is_main:
             (draft / "checkpoint.json").write_text(json.dumps(record, indent=2), encoding="utf-8")
             publish(path)
     except (Exception, dcp.CheckpointException) as error:  # a full disk takes many forms
@@ -142,9 +180,9 @@ def _write_tensors(folder: Path, learner: Learner, followers: Followers) -> None
     state = {name: by_index[index] for index, name in enumerate(parameters) if index in by_index}
     if type(learner.optimizer).__module__.startswith("torchao."):
         # Its quantized blocks cannot be split anew, so each process saves its own.
-        folder.mkdir(parents=True, exist_ok=True)
         torch.save(by_index, folder / f"optimizer_{learner.world.rank}.pt")
         state = {}
+    learner.world.barrier()  # where a process that has failed meanwhile is noticed
     dcp.save({"policy": parameters, "optimizer": state, **followers.state()}, checkpoint_id=folder)
 
 
@@ -165,4 +203,4 @@ def _placeholder(entry: Any, parameter: torch.Tensor) -> Any:
 def _cause(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    return str(error)
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from torchtune_judges.config import Config
+from torchtune_judges.data import PromptDataset
 from torchtune_judges.data.loader import PromptSplit
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import ModelSource
+from torchtune_judges.ownership import RULES_KEY, WEIGHTS_KEY
 from torchtune_judges.processes import World
 
 Identity = dict[str, Any]
+ROWS_KEY, PROMPTS_KEY = "the dataset's number of rows", "the dataset's prompts or columns"
 
 
 def run_identity(cfg: Config, source: ModelSource, split: PromptSplit, world: World) -> Identity:
@@ -22,16 +25,20 @@ def run_identity(cfg: Config, source: ModelSource, split: PromptSplit, world: Wo
     # Another machine may round these differently.
     shape["rope_frequencies"] = f"{shape['rope_frequencies'][-1]:.3e}"
     shape["rope_scale"] = f"{shape['rope_scale']:.4f}"
+    tags = getattr(source.tokenizer, "answer_tags", ())
+    plain_ids = [token for token in range(min(source.arch.vocab_size, 2000)) if token not in tags]
     identity = {
         **{f"the model's {name}": value for name, value in shape.items()},
-        "the pretrained model's weights": _weights_digest(source, world),
-        "the dataset's number of rows": len(dataset),
-        "the dataset's prompts or columns": dataset.fingerprint,
+        WEIGHTS_KEY: _weights_digest(source, world),
+        ROWS_KEY: len(dataset),
+        PROMPTS_KEY: dataset.prompts_digest,
+        **_column_digests(dataset),
+        RULES_KEY: dataset.reading_rules,
         "dataset.system_prompt or dataset.examples": dataset.preamble,
         "dataset.max_prompt_tokens": dataset.max_prompt_tokens,
         "dataset.chat_template_kwargs": dataset.chat_template_kwargs,
         # Not a rendered prompt: some chat templates write today's date into it.
-        "the tokenizer": _digest(source.tokenizer.decode(range(min(source.arch.vocab_size, 2000))).encode()),
+        "the tokenizer": _digest(source.tokenizer.decode(plain_ids).encode()),
         "eval.num_prompts": cfg.eval.num_prompts,
         "seed": cfg.seed,
         "shuffle": cfg.shuffle,
@@ -40,9 +47,27 @@ def run_identity(cfg: Config, source: ModelSource, split: PromptSplit, world: Wo
     return json.loads(json.dumps(identity))
 
 
-def check_same_run(stored: Identity, current: Identity, place: object) -> None:
+def _column_digests(dataset: PromptDataset) -> Identity:
+    return {f"the dataset's column {name!r}": digest for name, digest in dataset.column_digests.items()}
+
+
+def has_the_same_rows(stored: Identity, dataset: PromptDataset) -> bool:
+    """Whether these are that run's rows, though perhaps under another template."""
+    same_prompts = stored[PROMPTS_KEY] in (dataset.prompts_digest, dataset.fingerprint)
+    shared = [digest == stored[key] for key, digest in _column_digests(dataset).items() if key in stored]
+    return stored[ROWS_KEY] == len(dataset) and (same_prompts or (bool(shared) and all(shared)))
+
+
+def check_same_run(
+    stored: Identity, current: Identity, place: object, split: PromptSplit | None = None
+) -> None:
+    """A column may come or go, as another judge may need others."""
+    if RULES_KEY not in stored and split is not None:  # format 1 has one digest of prompts and columns
+        current = current | {PROMPTS_KEY: split.dataset.fingerprint}
     if changes := [
-        f"{key} (was {old!r}, is {current[key]!r})" for key, old in stored.items() if old != current[key]
+        f"{key} (was {old!r}, is {current[key]!r})"
+        for key, old in stored.items()
+        if old != current.get(key, old)
     ]:
         raise InputError(
             f"resume_from_checkpoint: {place} is from a different run. What changed: {'; '.join(changes)}. "

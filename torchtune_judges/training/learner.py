@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtune_judges.components import build
 from torchtune_judges.config import Config
-from torchtune_judges.errors import RunError
+from torchtune_judges.errors import Diverged
 from torchtune_judges.processes import World
 from torchtune_judges.training.optimizers import build_optimizer
 from torchtune_judges.training.rounding import WeightWatch
@@ -57,6 +57,7 @@ class Learner:
         self.optimizer = build_optimizer(cfg.optimizer, policy)
         self.watch = WeightWatch(policy, world)
         self.num_updates = 0
+        self.is_updating = False  # it stays true after an error in an update
         self.scheduler = None
         if cfg.lr_scheduler is not None:
             self.scheduler = build(
@@ -75,6 +76,7 @@ class Learner:
         if not (total := sum(counts)):
             return Update(0, {})
 
+        self.is_updating = True
         # Each pass is a series of collectives. A process that runs out repeats some example with weight 0.
         spare = next(example for example in spares if example is not None)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.world.device))
@@ -89,7 +91,9 @@ class Learner:
 
         parts = self.world.gather({name: value.item() for name, value in sums.items()})
         means = {name: sum(part[name] for part in parts) for name in sums}
-        return Update(total, means | self._step(means["loss"]))
+        means |= self._step(means["loss"])
+        self.is_updating = False
+        return Update(total, means)
 
     def advance_schedule(self, count: int) -> None:
         """A resumed run replays the schedule, which so follows the config as it is now."""
@@ -107,7 +111,7 @@ class Learner:
         metrics = {"grad_norm": norm.item(), "lr": float(self.optimizer.param_groups[0]["lr"])}
         if not (math.isfinite(loss) and math.isfinite(metrics["grad_norm"])):
             self.optimizer.zero_grad()
-            raise RunError(
+            raise Diverged(
                 f"The loss ({loss}) or its gradient's norm ({metrics['grad_norm']}) is not finite, so the "
                 "weights were left as they were. Try a lower optimizer.lr."
             )

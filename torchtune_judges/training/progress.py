@@ -2,16 +2,24 @@
 
 import json
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from torchtune_judges.config import Config
-from torchtune_judges.data import Position
-from torchtune_judges.data.loader import PromptSplit
-from torchtune_judges.errors import InputError
-from torchtune_judges.files import sync
+from torchtune_judges.data import Position, PromptLoader
+from torchtune_judges.data.loader import PromptSplit, check_enough_prompts
+from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.files import replace_text, sync
+from torchtune_judges.judges.state import copy_state, load_state
 from torchtune_judges.models import ModelSource
-from torchtune_judges.processes import World
+from torchtune_judges.ownership import check_nothing_in_the_way, list_checkpoints, stored_identity
+from torchtune_judges.processes import Stopped, StopSignal, World
+from torchtune_judges.processes.stops import Failed
 from torchtune_judges.reporting.run_folder import RunFolder
-from torchtune_judges.training.checkpoints import Checkpoint, list_checkpoints, save_checkpoint
+from torchtune_judges.training.checkpoints import Checkpoint, save_checkpoint
 from torchtune_judges.training.followers import Followers, is_due
 from torchtune_judges.training.identity import check_same_run, run_identity
 from torchtune_judges.training.learner import Learner
@@ -29,60 +37,115 @@ class Progress:
         self.world = world
         self.folder = folder
         self.source = source
+        check_enough_prompts(split, cfg)
         if world.is_main:
             folder.lock()
         world.barrier()
         saved = list_checkpoints(folder.checkpoints) if cfg.resume_from_checkpoint else []
         self.checkpoint = Checkpoint.open(saved[-1]) if saved else None
-        self.position = self.checkpoint.position if self.checkpoint else Position()
-        self._saved_step = self.position.step
+        self._position = self.checkpoint.position if self.checkpoint else Position()
+        self._saved_step = self._tried_step = self.position.step
 
-        # A run that was killed before its first checkpoint may start again.
-        restarts = cfg.resume_from_checkpoint and folder.identity.exists() and not folder.final.exists()
         if self.checkpoint is None:
             if folder.final.resolve() == source.folder.resolve():
                 raise InputError(
                     f"output_dir: this run would delete {folder.final}, the model that it starts from."
                 )
-            if not (cfg.overwrite or restarts):
-                folder.check_unused()
         elif cfg.max_steps is not None and cfg.max_steps < self.position.step:
             raise InputError(f"max_steps: is {cfg.max_steps}, but {self.checkpoint.path} is past that.")
+        check_nothing_in_the_way(folder.path)
+        restarts = self.checkpoint is None and not cfg.overwrite
+        if restarts:
+            folder.check_unused(may_restart=cfg.resume_from_checkpoint)
 
         self.identity = run_identity(cfg, source, split, world)
         if self.checkpoint is not None:
-            check_same_run(self.checkpoint.identity, self.identity, self.checkpoint.path)
-        elif restarts and folder.metrics.exists() and not cfg.overwrite:
-            check_same_run(
-                json.loads(folder.identity.read_text(encoding="utf-8")), self.identity, folder.path
-            )
+            check_same_run(self.checkpoint.identity, self.identity, self.checkpoint.path, split)
+            self.checkpoint.verify(world)
+        elif restarts and folder.metrics.exists():
+            check_same_run(stored_identity(folder.path), self.identity, folder.path, split)
 
-    def begin(self, learner: Learner, followers: Followers) -> None:
+    @property
+    def position(self) -> Position:
+        """After the last whole step. Set it once that step's update is done."""
+        return self._position
+
+    @position.setter
+    def position(self, position: Position) -> None:
+        # The next step may be abandoned after the judge has seen part of it.
+        self._judge_state = copy_state(self._judge)
+        self._position, self._num_updates = position, self._learner.num_updates
+
+    def begin(self, learner: Learner, followers: Followers, judge: Any = None) -> None:
         """Restores the newest checkpoint, if any, and takes the folder back to that step."""
-        self._trained = learner, followers
+        self._learner, self._followers, self._judge = learner, followers, judge
         if self.checkpoint is not None:
             self.checkpoint.restore(learner, followers)
+            load_state(judge, self.checkpoint.judge_state(self.world))
             log.info(f"Resuming from {self.checkpoint.path}")
+        self.position = self._position
         self.world.barrier()
         if self.world.is_main:
             self.folder.rewind(self.position.step)
-            self.folder.identity.write_text(json.dumps(self.identity, indent=2), encoding="utf-8")
+            replace_text(self.folder.identity, json.dumps(self.identity, indent=2))
+            self.folder.unfinished.touch()
         self.world.barrier()
+
+    @contextmanager
+    def safeguard(self, stop: StopSignal, loader: PromptLoader) -> Iterator[None]:
+        """Saves before a signal or an error ends this block, unless the error struck within an update."""
+        with stop.listening():
+            try:
+                with stop.sharing_failures(self._is_between_updates):
+                    yield
+                    self.world.barrier()
+            except Stopped:
+                self.save_on_stop(loader.position.step)
+                raise
+            except RunError as error:
+                raise RunError(f"Step {loader.position.step}: {error}") from error
+
+    def _is_between_updates(self) -> bool:
+        return not self._learner.is_updating and self._learner.num_updates == self._num_updates
 
     def save_if_due(self, is_last: bool) -> None:
         if is_due(self.position.step, self.cfg.save_every_n_steps) or (is_last and self.cfg.save_at_end):
             self.save()
 
-    def save_on_stop(self) -> None:
-        self.save()
-        log.info(f"\nStopped after step {self.position.step}. To go on, set resume_from_checkpoint=true.")
+    def save_on_stop(self, current_step: int | None = None) -> None:
+        """Call it while handling `Stopped`."""
+        cause, step = sys.exception(), self.position.step
+        if not isinstance(cause, Failed):
+            self.save()
+            log.info(f"\nStopped after step {step}. To go on, set resume_from_checkpoint=true.")
+            return
+        try:
+            self.save()
+            outcome = (
+                f"The run is saved as of step {self._saved_step}."
+                if self._saved_step
+                else "Nothing is saved."
+            )
+        except RunError as error:
+            outcome = str(error)
+        place = f"After step {step}" if current_step is None else f"Step {current_step}"
+        cause.explain(place, f"{outcome} To go on, set resume_from_checkpoint=true.")
 
     def save(self) -> None:
-        if self.position.step > self._saved_step:
+        """A save that failed is not tried again."""
+        if self.position.step > self._tried_step:
+            self.world.barrier()  # where a process that has failed meanwhile is noticed
+            self._tried_step = self.position.step
             if self.world.is_main:  # a checkpoint must never be ahead of the logs
-                sync(self.folder.metrics, self.folder.pairs)
-            keep = self.cfg.keep_last_n_checkpoints
+                sync(*filter(Path.exists, (self.folder.metrics, self.folder.pairs)))
             save_checkpoint(
-                self.folder.checkpoints, *self._trained, self.source, self.position, self.identity, keep
+                self.folder.checkpoints,
+                self._learner,
+                self._followers,
+                self.source,
+                self.position,
+                self.identity,
+                self.cfg.keep_last_n_checkpoints,
+                self._judge_state,
             )
             self._saved_step = self.position.step

@@ -12,7 +12,7 @@ from torchtune_judges.judges.llm.question import Backend, Reply, write_question
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.records import Rollout
 from torchtune_judges.rewards.arguments import check_count, check_number
-from torchtune_judges.templates import fill_template, template_columns
+from torchtune_judges.templates import fill_template, latex_arguments, template_columns
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ DEFAULT_RUBRIC = "The better one does what the prompt asks, and is correct and c
 class LLMPairwiseJudge(BaseJudge):
     """Asks `model` which completion better meets `rubric`: at `base_url`, or else in this process.
 
-    It asks in both orders and averages, so a liking for one position cancels. A failed or unreadable reply
+    It asks in both orders and averages, so a liking for one position cancels. A refused or unreadable reply
     is an abstention. `options` go to the back end; docs/judges.md lists them.
     """
 
@@ -47,6 +47,8 @@ class LLMPairwiseJudge(BaseJudge):
         self.margin = margin
         self.max_consecutive_failures = max_consecutive_failures
         self.required_columns = {name: "the rubric" for name in template_columns(rubric) if name != "prompt"}
+        for name, advice in latex_arguments(rubric).items():
+            self.required_columns[name] = f"the rubric ({advice})"
         self.thread_safe = base_url is not None
         # Each back end has imports that the other does without.
         path, args = (

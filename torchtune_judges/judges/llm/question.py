@@ -47,13 +47,16 @@ def write_question(rubric: str, prompt: Prompt, first: str, second: str) -> list
     return [{"role": "user", "content": f"{INSTRUCTIONS.format(rubric=rubric)}\n\n{material}{ask}"}]
 
 
-def read_reply(text: str) -> Reply:
+def read_reply(text: str, is_cut_off: bool = False) -> Reply:
     """The verdict on the reply's first or last line. A label inside a sentence is not guessed at."""
     answer = text.rpartition("</think>")[2]
     lines = [] if "<think>" in answer else [line for line in answer.splitlines() if line.strip()]
-    verdicts = {
-        match[1].lower() for line in lines[:1] + lines[-1:] if (match := VERDICT_LINE.fullmatch(line))
-    }
+    # The last line of a reply that was cut off may be the start of a sentence, such as "A".
+    ends = lines[:1] if is_cut_off else lines[:1] + lines[-1:]
+    verdicts = {match[1].lower() for line in ends if (match := VERDICT_LINE.fullmatch(line))}
+    if not verdicts and is_cut_off:
+        advice = "raise max_tokens, or a reasoning model's max_completion_tokens, in the judge's `request`"
+        return Reply(None, f"the reply was cut off before its verdict; {advice}: {text[-100:]!r}")
     if len(verdicts) != 1:
         return Reply(None, f"unreadable reply: {text[:200]!r}")
     return Reply({"a": 1.0, "b": 0.0, "tie": 0.5}[verdicts.pop()], text[-200:])

@@ -1,14 +1,21 @@
 """Asks an OpenAI-compatible server."""
 
+import itertools
+import json
 import math
 import os
+import re
+import threading
+import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
-from torchtune_judges.errors import InputError
-from torchtune_judges.judges.llm.question import LABELS, Reply, read_reply
-from torchtune_judges.records import Message
+from torchtune_judges.errors import InputError, printable
+from torchtune_judges.judges.llm.outage import Outage, Unavailable
+from torchtune_judges.judges.llm.question import LABELS, Reply, read_reply, write_question
+from torchtune_judges.records import Message, Prompt
 from torchtune_judges.rewards.arguments import check_count, check_number
 
 try:
@@ -17,6 +24,15 @@ except ImportError:
     raise InputError(
         "A judge on a server needs the openai package. In the project's folder, run: pip install '.[llm]'"
     ) from None
+
+# The start of what some model reads as a special token: <|im_end|>, </s>, <end_of_turn>, <<SYS>>, [INST].
+SPECIAL_START = re.compile(
+    r"<(?=[|\uff5c]|\w+\|>|/?\w*_\w*>|/?(?:s|bos|eos|pad|unk|mask|sep|cls|sop|eop|think|SYS|unused\d+)>)"
+    r"|\[(?=/?g?[A-Z][A-Z_]{2,}\])"
+)
+PROBE = write_question(
+    "The shorter one is better.", Prompt("Hi", [{"role": "user", "content": "Hi"}]), "Hi", "Hello"
+)
 
 
 class ServerBackend:
@@ -30,59 +46,133 @@ class ServerBackend:
         max_retries: int = 3,
         logprobs: bool = False,
         request: Mapping[str, Any] | None = None,
+        max_outage_seconds: float = 900.0,
     ) -> None:
         check_count("max_concurrency", max_concurrency, at_least=1)
         check_count("max_retries", max_retries, at_least=0)
         check_number("timeout", timeout)
+        check_number("max_outage_seconds", max_outage_seconds)
         if not str(base_url).startswith(("http://", "https://")):
             raise InputError(f"base_url must start with http:// or https://, got {base_url!r}.")
         if api_key_env != "OPENAI_API_KEY" and api_key_env not in os.environ:
             raise InputError("api_key_env must be the name of an environment variable that is set.")
         self._key = os.environ.get(api_key_env, "").strip()
-        # A local server needs no key, but the client insists on one.
+        # A local server needs no key, but the client insists on one. Its own retries would wait unseen.
         self.client = openai.OpenAI(
-            base_url=base_url, api_key=self._key or "none", timeout=timeout, max_retries=max_retries
+            base_url=base_url, api_key=self._key or "none", timeout=timeout, max_retries=0
         )
         self.model = model
+        self.timeout = timeout
+        self.max_retries = max_retries
         self.logprobs = logprobs
-        one_token = {"max_tokens": 1, "logprobs": True, "top_logprobs": 20}
-        body = {"temperature": 0, **(one_token if logprobs else {"max_tokens": 512}), **(request or {})}
-        self.body = {key: value for key, value in body.items() if value is not None}
+        self.body = _request_body(logprobs, request or {})
+        self.outage = Outage(max_outage_seconds)
         self.threads = ThreadPoolExecutor(max_concurrency, "llm")
 
     def ask(self, questions: Sequence[list[Message]]) -> list[Reply]:
-        replies = self.threads.map(self._ask_one, questions)
-        # Some servers repeat a wrong key in their error.
-        return [
-            Reply(r.first_wins, r.text.replace(self._key, "<secret>") if self._key else r.text)
-            for r in replies
-        ]
+        abandoned = threading.Event()
+        try:
+            return list(self.threads.map(lambda question: self._ask_one(question, abandoned), questions))
+        finally:
+            abandoned.set()
 
-    def _ask_one(self, question: list[Message]) -> Reply:
-        # A server would read text such as <|im_end|> as a special token. A zero-width space prevents that.
-        messages: Any = [
-            message | {"content": message["content"].replace("<|", "<\u200b|")} for message in question
-        ]
+    def _ask_one(self, question: list[Message], abandoned: threading.Event) -> Reply:
+        """It waits out an outage. A question that keeps failing while others are served is given up."""
+        served_meanwhile = 0
+        for attempt in itertools.count():
+            try:
+                return self._request(question)
+            except Unavailable as failure:
+                is_slow = failure.status == 200 and attempt >= self.max_retries
+                if self.max_retries == 0 or is_slow or (served_meanwhile == 2 and failure.status != 429):
+                    self.outage.end()
+                    return Reply(None, str(failure))
+                if attempt >= self.max_retries and failure.status != 429:
+                    served_meanwhile = served_meanwhile + 1 if self._is_serving() else 0
+                if abandoned.wait(self.outage.pause_after(failure, attempt)):
+                    break
+        raise CancelledError
+
+    def _is_serving(self) -> bool:
+        with suppress(Unavailable):
+            self._request(PROBE)
+            return True
+        return False
+
+    def _request(self, question: list[Message]) -> Reply:
+        # A zero-width space keeps such text from being read as a token.
+        messages: Any = [m | {"content": SPECIAL_START.sub("\\g<0>\u200b", m["content"])} for m in question]
+        deadline, body = time.monotonic() + self.timeout, bytearray()
+        create = self.client.chat.completions.with_streaming_response.create
         try:
-            response = self.client.chat.completions.create(
-                model=self.model, messages=messages, extra_body=self.body
-            )
-        except (openai.OpenAIError, ValueError) as error:  # ValueError: a body that is not JSON
-            return Reply(None, f"{type(error).__name__}: {error}")
+            with create(model=self.model, messages=messages, extra_body=self.body) as response:
+                # The client's time-out is for each read, so a reply that trickles would never meet it.
+                for chunk in response.iter_bytes():
+                    body += chunk
+                    if time.monotonic() > deadline:
+                        raise Unavailable(f"timed out: the reply was not whole after {self.timeout:g} s", 200)
+        except openai.APIStatusError as error:
+            cause = self._shown(f"status {error.status_code}: {error.response.text}")
+            if error.status_code in (408, 429) or error.status_code >= 500:
+                raise Unavailable(cause, error.status_code, _retry_after(error.response.headers)) from None
+            self.outage.end()
+            return Reply(None, cause)
+        except Unavailable:
+            raise
+        except Exception as error:  # while a body is read, the errors are those of the client's HTTP library
+            raise Unavailable(self._shown(f"{type(error).__name__}: {error}")) from None
+        self.outage.end()
+        return self._read(self._masked(body.decode(errors="replace")))
+
+    def _read(self, body: str) -> Reply:
         try:
-            choice = response.choices[0]
-            return _read_logprobs(choice) if self.logprobs else read_reply(choice.message.content or "")
-        except (AttributeError, IndexError, KeyError, TypeError):  # the client does not validate what it gets
-            return Reply(None, f"unexpected response: {str(response)[:300]}")
+            choice = json.loads(body)["choices"][0]
+            return _read_logprobs(choice) if self.logprobs else _read_text(choice)
+        except (ValueError, RecursionError, AttributeError, LookupError, TypeError):
+            return Reply(None, self._shown(f"unexpected response: {body}"))
+
+    def _masked(self, text: str) -> str:
+        """Some servers repeat the key. A stand-in such as "x" is no secret, and is left alone."""
+        if len(self._key) < 6:
+            return text
+        return text.replace(self._key, "<secret>").replace(self._key.replace("/", r"\/"), "<secret>")
+
+    def _shown(self, text: str) -> str:
+        return printable(self._masked(text)[:300])
+
+
+def _request_body(logprobs: bool, request: Mapping[str, Any]) -> dict[str, Any]:
+    body: dict[str, Any] = {"logprobs": True, "top_logprobs": 20} if logprobs else {}
+    if request.get("max_completion_tokens") is None:  # a reasoning model takes that, and refuses these two
+        body |= {"temperature": 0, "max_tokens": 1 if logprobs else 512}
+    return {key: value for key, value in {**body, **request}.items() if value is not None}
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
+            return float(value) * unit
+    return None
+
+
+def _content(choice: Any) -> str:
+    content = choice["message"].get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _read_text(choice: Any) -> Reply:
+    return read_reply(_content(choice), is_cut_off=choice.get("finish_reason") == "length")
 
 
 def _read_logprobs(choice: Any) -> Reply:
-    if not choice.logprobs:
+    if not choice.get("logprobs"):
         return Reply(None, "the server sent no log-probs; set logprobs: false")
-    options = choice.logprobs.content[0].top_logprobs
+    options = choice["logprobs"]["content"][0]["top_logprobs"]
     first, second = (
-        sum(math.exp(o.logprob) for o in options if o.token.strip() == label) for label in LABELS
+        sum(math.exp(o["logprob"]) for o in options if o["token"].strip() == label) for label in LABELS
     )
     if not first + second > 0:
-        return Reply(None, f"neither label is among the likeliest tokens: {[o.token for o in options[:5]]}")
-    return Reply(first / (first + second), choice.message.content or "")
+        return Reply(
+            None, f"neither label is among the likeliest tokens: {[o['token'] for o in options[:5]]}"
+        )
+    return Reply(first / (first + second), _content(choice))

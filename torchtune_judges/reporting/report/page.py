@@ -14,6 +14,14 @@ from torchtune_judges.reporting.run_folder import Line, RunFolder, read_lines
 
 MAX_PAIRS = 2000
 MAX_EXAMPLES = 50
+STEP_KEYS = {
+    "num_prompts",
+    "completion_tokens",
+    "tie_rate",
+    "abstain_rate",
+    "identical_rate",
+    "truncated_rate",
+}
 
 
 @dataclass(frozen=True)
@@ -33,12 +41,20 @@ class RunView:
         if not (folder.metrics.exists() or folder.config.exists()):
             raise InputError(f"{folder.path} is no run's folder: it has no metrics.jsonl.")
         steps = list(read_lines(folder.metrics))
+        if incomplete := next((line for line in steps if not line.keys() >= STEP_KEYS), None):
+            if "baseline" in incomplete:
+                raise InputError(
+                    f"{folder.path} is an evaluation, and no run. Its figures are in {folder.metrics}."
+                )
+            raise InputError(
+                f"{folder.metrics} is damaged: the line of step {incomplete['step']} lacks keys."
+            )
         evaluation = next((line for line in reversed(steps) if "eval/win_rate" in line), {})
         samples = [read_lines(folder.samples(step)) for step in (0, evaluation["step"])] if evaluation else []
         num_judged = sum(line["num_prompts"] for line in steps)
         return cls(
             name=name,
-            finished=folder.final.exists(),
+            finished=folder.final.exists() and not folder.unfinished.exists(),
             steps=steps,
             evaluation=evaluation,
             warnings=find_symptoms(steps),

@@ -14,7 +14,19 @@ from math_verify.grader import should_treat_as_complex
 from sympy.core.function import AppliedUndef
 from sympy.logic.boolalg import Boolean
 
-from torchtune_judges.rewards.grading.notation import OR, TEXT, is_wordlike, split_unit, tidy, unwrap_text
+from torchtune_judges.rewards.grading.notation import (
+    OR,
+    TEXT,
+    both_signs,
+    is_wordlike,
+    measurements,
+    spelled_out,
+    split_list,
+    split_unit,
+    tidy,
+    unwrap_text,
+)
+from torchtune_judges.rewards.grading.numeric import surely_differ
 
 # math-verify's own unit removal would turn 2t into 2.
 NORMALIZATION = NormalizationConfig(basic_latex=True, malformed_operators=True, boxed="none")
@@ -26,13 +38,14 @@ LITERAL = re.compile(
     r"-?[\dA-F.]*\d[\dA-F.]*_\{?\d+\}?|\d\d?:\d\d|\d+(?::\d+){2,}|\d+/\d+/\d{4}|\d{4}-\d\d-\d\d"
 )
 NUMBER = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?")
+NAMED_VALUE = re.compile(r"([^=:]*[a-zA-Z][^=:]*)[=:]([^=]+)")
 FRACTION = re.compile(r"(-?)\\frac\{(\d+)\}\{(0*[1-9]\d*)\}")
 
 
 @dataclass(frozen=True)
 class Answer:
     text: str  # as it is logged
-    value: Any  # a sympy object, or a str that equals only itself
+    value: Any  # a sympy object, a str that equals only itself, or a dict of named answers
     unit: str | None = None
     choice: str | None = None  # the letter in "(B) 12"
 
@@ -50,12 +63,32 @@ def read_answer(raw: str, delimited: bool) -> Answer | None:
         is_prose = " " in plain and not delimited and not re.fullmatch(rf"{TEXT}\{{[^{{}}]*\}}", text)
         return None if is_prose else Answer(plain, plain.casefold())
 
+    # With a unit of one letter, as in 2m \times 3m, the letter may be a variable.
+    if (measured := measurements(text)) and (
+        re.search(TEXT, text) or re.search("[a-zA-Z]{2}", text.replace(r"\times", ""))
+    ):
+        return Answer(plain, measured)
     value, unit = split_unit(plain if re.fullmatch(rf"{TEXT}\{{[^{{}}]*\}}", text) else text)
     value = re.sub(rf"{TEXT}\{{([^a-zA-Z{{}}]*)\}}", r"\1", value).strip()
     if LITERAL.fullmatch(value):
         return Answer(plain, re.sub(r"[{}]|^0(?=\d:)", "", value), unit)
     parsed = _parse_math(value)
+    if (parsed is None or isinstance(parsed, str)) and (named := _named_values(text)):
+        return Answer(plain, named)
     return None if parsed is None else Answer(plain, parsed, unit)
+
+
+def _named_values(text: str) -> dict[str, Answer] | None:
+    """As in "area = 6 cm^2, perimeter = 10 cm"."""
+    matches = [NAMED_VALUE.fullmatch(item) for item in split_list(text)]
+    named = {_name(match[1]): read_answer(match[2], False) for match in matches if match}
+    answers = {name: answer for name, answer in named.items() if answer is not None}
+    return answers if len(answers) == len(matches) > 1 else None
+
+
+def _name(text: str) -> str:
+    name = re.sub(r"[{}\s]", "", unwrap_text(text))
+    return name.casefold() if re.fullmatch("[a-zA-Z]{3,}", name) else name
 
 
 def _has_word(text: str) -> bool:
@@ -74,6 +107,8 @@ def _parse_math(text: str) -> Any:
     if fraction := FRACTION.fullmatch(text):
         return sympy.Rational(int(fraction[1] + fraction[2]), int(fraction[3]))
 
+    if r"\pm" in text and len(split_list(re.sub(r"^\\\{(.*)\\\}$", r"\1", text))) > 1:
+        text = both_signs(text)
     if OR.strip() in text:
         parts = [_parse_math(part.strip()) for part in text.split(OR.strip())]
         solvable = all(isinstance(p, Boolean) and len(p.free_symbols) == 1 for p in parts)
@@ -92,7 +127,8 @@ def _parse_math(text: str) -> Any:
     text = re.sub(r"^(-?\d+) +(\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)
     if not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", text):
         text = re.sub(r"\^\s*(?:\{\\circ\}|\\circ)", "", text)
-    text = normalize_latex(text, NORMALIZATION)
+    # The parser lacks \hbar, but knows this letter, which answers hardly use.
+    written, text = text, normalize_latex(re.sub(r"\\hbar\b", r"\\varpi ", text), NORMALIZATION)
     try:
         return latex2sympy(
             text,
@@ -103,7 +139,7 @@ def _parse_math(text: str) -> Any:
     except MemoryError:
         raise
     except Exception:  # the parser reports a syntax error as a bare Exception
-        return None
+        return spelled_out(written)
 
 
 def _as_set(condition: Any) -> Any:
@@ -122,6 +158,11 @@ def same_answer(gold: Answer, answer: Answer) -> bool:
         and re.fullmatch(r"\d+:[1-9]\d", answer.text)
     ):
         return bool(gold.value == sympy.Rational(*answer.text.split(":")))  # a ratio after all
+    if isinstance(gold.value, dict) or isinstance(answer.value, dict):
+        same_names = type(gold.value) is type(answer.value) and gold.value.keys() == answer.value.keys()
+        return same_names and all(
+            same_answer(value, answer.value[name]) for name, value in gold.value.items()
+        )
     if isinstance(gold.value, str) or isinstance(answer.value, str):
         return bool(_spellings(gold) & _spellings(answer))
     if _same_value(gold.value, answer.value):
@@ -165,6 +206,8 @@ def _same_value(gold: Any, answer: Any) -> bool:
         if not all(isinstance(item, sympy.Eq) for item in assignments):
             return False
         gold = sympy.Tuple(*(item.rhs for item in assignments))
+    if gold != answer and surely_differ(gold, answer):
+        return False
     if not verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None):
         return False
     # It also rounds to six places, so that all tiny numbers are equal.

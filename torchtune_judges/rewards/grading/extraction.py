@@ -39,6 +39,16 @@ def boxes(text: str) -> list[Span]:
     return found
 
 
+def is_cut_off(text: str, last: Span) -> bool:
+    """Whether the text ends inside a further answer, which does not just repeat the `last` whole one."""
+    rest = text[last[1] :]
+    opening = re.search(rf"{BOX.pattern}(?:\{{|$)|<answer>(?!.*</answer>)", rest, re.DOTALL)
+    if opening is None or boxes(rest) or re.match(r"\s*\}", rest[opening.end() :]):
+        return False
+    is_withdrawn = CORRECTIONS & set(WORD.findall(rest[: opening.start()].lower()))
+    return bool(is_withdrawn) or not last[2].startswith(rest[opening.end() :].strip())
+
+
 def _closing_brace(text: str, start: int) -> int:
     depth = 0
     for match in BRACE.finditer(text, start):

@@ -1,9 +1,10 @@
 """Grades one completion against one gold. It can hang, so only a worker calls it."""
 
+import re
 from functools import lru_cache
 
 from torchtune_judges.rewards.grading.answers import Answer, read_answer, same_answer
-from torchtune_judges.rewards.grading.extraction import boxes, final_group, statements
+from torchtune_judges.rewards.grading.extraction import boxes, final_group, is_cut_off, statements
 
 # What data sets write where a problem has no answer to check.
 PLACEHOLDERS = {"proof", "notfound", "n/a", "nan", "null", "unknown"}
@@ -29,6 +30,8 @@ def read_gold(gold: str) -> Answer | None:
         # Differing boxes far apart answer several questions, and the last one would be a fragment.
         final, whole = _read_group(final_group(gold, spans), True), _read_group([s[2] for s in spans], True)
         return final if final and whole and same_answer(whole, final) else None
+    # In a gold, this is a unit and no factor.
+    gold = re.sub(r"^\s*([\d.,]+) \(([mglsLh])\)\s*$", r"\1 \\text{\2}", gold)
     spans = statements(gold)
     return _read_group([spans[-1][2] if spans else gold], False)
 
@@ -49,6 +52,8 @@ def grade(gold: str, completion: str) -> tuple[bool, str | None]:
     if boxed := boxes(completion):
         # A box is withdrawn by a later statement of another answer, but not by "the answer is right".
         spans = [span for span in stated if span[0] >= boxed[-1][1] and _is_value(span[2])] or boxed
+    if spans and is_cut_off(completion, spans[-1]):
+        return False, None
     texts = final_group(completion, spans) if spans else [completion]
     expected, answer = read_gold(gold), _read_group(texts, bool(spans))
     if expected is None or answer is None:

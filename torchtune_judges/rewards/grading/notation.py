@@ -19,10 +19,16 @@ SYMBOLS = {
     "≤": r"\le ",
     "≥": r"\ge ",
     "\N{UNION}": r"\cup ",
+    "≠": r"\ne ",
+    "∈": r"\in ",
     "°": r"^\circ ",
     "²": "^2",
     "³": "^3",
 }
+# The set of x such that some inequality holds. One that says where else x lies is not that inequality.
+SET_OF_REALS = (
+    r"^\\\{\s*([a-z])\s*(?:\\in\s*\\mathbb\{R\}\s*)?(?:\\mid|\||:)(?!.*\\in\b)(.*(?:[<>]|\\[lgn]e).*)\\\}$"
+)
 REWRITES: list[tuple[str, Any]] = [
     (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,|\\?\s)(?=\d{3}(?!\d))", ""),  # 10,\!080 and 10{,}080 and 10 080
     (r"\\\$|[$€£¥]|(?<!\\)\\[()\[\]]|^\*\*|\*\*\.?$", ""),  # currency, math mode, bold
@@ -30,10 +36,13 @@ REWRITES: list[tuple[str, Any]] = [
     (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s", " "),
     (r"\\(?:mathbf|boldsymbol)\{([a-z])\}", r" \1"),  # a vector, not a unit
     (r"^\\(?:mathbf|boldsymbol|(?:text)?color\{\w+\})\{([^a-zA-Z].*)\}$", r"\1"),
-    (rf"^\\approx|^{TEXT}\{{[a-zA-Z ]+\}}\s*=|^[A-Z](?=\([^()]*,)", ""),  # labels, as in P(1, 2)
+    (rf"^\\approx|^{TEXT}\{{[a-zA-Z ]+\}}\s*=(?!.*[,;].*=)|^[A-Z](?=\([^()]*,)", ""),  # labels, as in P(1, 2)
     (r"(?<==)\s*-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?$", lambda match: match[0].replace(",", "")),
     (r"(\d*)\.(\d*)\\overline\{(\d+)\}", lambda match: _repeating_decimal(*match.groups())),
-    (r"^\\\{\s*([a-z])\s*(?:\\mid|\||:)(.*[<>].*|.*\\[lg]e.*)\\\}$", r"\2"),  # the set of x such that
+    (SET_OF_REALS, r"\2"),
+    (r"(?<=\d)\.(?=\s*[/*+)},^-])", ""),  # 2./7
+    (r"_(?:\{\\(max|min)\}|\\(max|min)\b)", r"_{\1\2}"),
+    (r"(?<=[\d}%]) +\(([a-zA-Z][a-zA-Z ./]+)\)\.?$", lambda match: _unit_in_brackets(match)),
     (r"\\langle(.*?)\\rangle", r"(\1)"),
     (r"\\varnothing", r"\\emptyset"),
     (r"\\lg(?![a-z])", r"\\log_{10}"),
@@ -129,6 +138,13 @@ def _conjunction(match: re.Match[str]) -> str:
     return OR if "or" in match[0] and re.search(r"[<>]|\\[lg]eq?\b", match.string) else ", "
 
 
+def _unit_in_brackets(match: re.Match[str]) -> str:
+    """As in "9 (plums)". In "2 (ab)" they hold a factor."""
+    first = re.split(r"[ ./]", match[1].lower())[0]
+    is_unit = first in UNITS or (len(first) > 2 and is_wordlike(first) and not re.fullmatch(FUNCTIONS, first))
+    return rf" \text{{{match[1]}}}" if is_unit else match[0]
+
+
 def _repeating_decimal(whole: str, fixed: str, repeated: str) -> str:
     numerator = int(whole + fixed + repeated) - int(whole + fixed or 0)
     return rf"\frac{{{numerator}}}{{{'9' * len(repeated)}{'0' * len(fixed)}}}"
@@ -163,3 +179,43 @@ def split_unit(text: str) -> tuple[str, str | None]:
 def is_wordlike(letters: str) -> bool:
     """Whether a run of letters reads as a word, not as a product such as xyz or abc."""
     return bool(re.search("[aeiou]", letters.lower())) and list(letters) != sorted(set(letters))
+
+
+def split_list(text: str) -> list[str]:
+    """At the commas and semicolons that stand in no bracket."""
+    items, depth = [""], 0
+    for character in text:
+        depth += (character in "([{") - (character in ")]}")
+        if character in ",;" and not depth:
+            items.append("")
+        else:
+            items[-1] += character
+    return [item.strip() for item in items]
+
+
+def both_signs(text: str) -> str:
+    r"""A list in which each item with one \pm stands twice, once with each sign."""
+    items = split_list(re.sub(r"^\\\{(.*)\\\}$", r"\1", text))
+    signs = [("+", "-") if len(re.findall(r"\\pm\b", item)) == 1 else (r"\\pm",) for item in items]
+    return ", ".join(
+        re.sub(r"\\pm\b", sign, item) for item, own in zip(items, signs, strict=True) for sign in own
+    )
+
+
+def measurements(text: str) -> str | None:
+    """Several numbers that each have a known unit, as in 3 ft by 7 ft or 2 h 30 min, in one spelling."""
+    joined = re.sub(r"\\times|\bby\b|\bx\b", "*", unwrap_text(text).lower())
+    parts = re.findall(pattern := r"(\d+(?:\.\d+)?) *([a-z]+)\.? *([*,]?) *", joined)
+    if len(parts) < 2 or re.sub(pattern, "", joined) or not all(unit in UNITS for _, unit, _ in parts):
+        return None
+    return "".join(number + UNITS[unit] + joint for number, unit, joint in parts)
+
+
+def spelled_out(text: str) -> str | None:
+    """For math that the parser cannot read: one spelling of it. None if it is no whole formula."""
+    is_balanced = sum(map(text.count, "([{")) == sum(map(text.count, ")]}"))
+    if not is_balanced or not re.search(r"[a-zA-Z\d]", text) or re.search(r"[-+=*/^_,]$", text):
+        return None
+    text = re.sub(r"\\([lgn]e)q(?:slant)?\b", r"\\\1", text).replace(r"\mid", "|")
+    text = re.sub(r"^(\\\{[^:|]*):", r"\1|", text)
+    return re.sub(r"(?<=[_^])\{(\w)\}", r"\1", text).replace(" ", "")

@@ -14,6 +14,11 @@ from torchtune_judges.rewards.grading.grader import grade, show_gold
 CALLS: dict[str, Callable[..., Any]] = {"show_gold": show_gold, "grade": grade}
 MEMORY_BYTES = 2 * 2**30
 PR_SET_PDEATHSIG = 1
+# The parser builds its tables as it goes, and sympy imports late, which would slow the first real answers.
+WARM_UP = (
+    r"y=c_1e^{-3t}\sin(2t)+\frac{\ln(t^2)}{5}+\cos t",
+    r"\boxed{y=\cos t+\frac{\ln t^2}{5}+c_1\sin(2t)/e^{3t}}",
+)
 
 
 def main() -> None:
@@ -24,6 +29,7 @@ def main() -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     logging.disable(logging.WARNING)
     replies, sys.stdout = sys.stdout, sys.stderr
+    grade(*WARM_UP)
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
         seconds, name, args = json.loads(line)

@@ -1,0 +1,130 @@
+"""Chooses the files of one split and one configuration in a folder. It never passes over a file in silence.
+
+`datasets` has the same split names, but it takes Test.csv for training data, and drops files without a word.
+"""
+
+import glob
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from datasets.data_files import FILES_TO_IGNORE, SPLIT_KEYWORDS, sanitize_patterns
+from huggingface_hub import metadata_load
+from yaml import YAMLError
+
+from torchtune_judges.data.readers import OLD_READERS, READERS
+from torchtune_judges.data.streams import kind_of
+from torchtune_judges.errors import InputError
+
+SPLIT_OF_WORD = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
+WAY_OUT = "Name the files in data_files, as a list or a pattern."
+
+
+def folder_files(
+    folder: Path, split: str, name: str | None = None, data_dir: str | None = None, data_files: Any = None
+) -> list[Path]:
+    """The arguments mean what they do to `datasets.load_dataset`."""
+    if data_files is None and data_dir is None and (config := _configuration(folder, name)):
+        data_files, data_dir = config.get("data_files"), config.get("data_dir")
+    elif name is not None and data_files is None:
+        if not (folder / name).is_dir():
+            raise InputError(f'name: {folder} has no configuration or subfolder "{name}".')
+        folder /= name
+    folder /= data_dir or ""
+    if data_files is None:
+        return _of_split(_data_files(folder, "**/*"), folder, split)
+    patterns = sanitize_patterns(data_files)
+    if split not in patterns:
+        raise InputError(
+            f'split: the files of {folder} have no split "{split}". Splits: {", ".join(patterns)}.'
+        )
+    return [file for pattern in patterns[split] for file in matching_files(folder, pattern)]
+
+
+def matching_files(folder: Path, pattern: str) -> list[Path]:
+    """The file of this name, or else the data files that match it."""
+    named = folder / Path(pattern).expanduser()
+    if files := [named] if named.is_file() else _data_files(folder, str(Path(pattern).expanduser())):
+        return files
+    raise InputError(f"no data file matches {named}. The working folder is {Path.cwd()}.")
+
+
+def old_folder_files(folder: Path, split: str) -> list[Path]:
+    """Under reading rules 1."""
+    words = {
+        file: set(re.split(r"[\W_]+", str(file.relative_to(folder)).lower()))
+        for file in sorted(folder.rglob("*"))
+        if file.suffix.lower() in OLD_READERS
+        and not any(p.startswith(".") for p in file.relative_to(folder).parts)
+    }
+    splits = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+    has_splits = any(splits & found for found in words.values())
+    return [file for file, found in words.items() if split in found or not has_splits]
+
+
+def _configuration(folder: Path, name: str | None) -> Mapping[str, Any] | None:
+    """From the data set card, in a folder that was downloaded from the hub."""
+    try:
+        card = metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None
+    except (ValueError, YAMLError) as error:
+        raise InputError(f"{folder / 'README.md'} has a header that cannot be read: {error}") from None
+    configs = {config.get("config_name", "default"): config for config in (card or {}).get("configs") or []}
+    if not configs or name in configs:
+        return configs.get(name)
+    defaults = [c for key, c in configs.items() if c.get("default") or key == "default" or len(configs) == 1]
+    if name is not None or not defaults:
+        raise InputError(f"name: set it to one of the configurations of {folder}: {', '.join(configs)}.")
+    return defaults[0]
+
+
+def _data_files(folder: Path, pattern: str) -> list[Path]:
+    """Hidden files, notes and a spreadsheet's lock files are none."""
+    paths = sorted(folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True))
+    files = (path for path in paths if kind_of(path) in READERS and path.is_file())
+    notes = re.compile(r"(readme|licen[cs]e|notice|requirements)\.txt$|~\$", re.IGNORECASE)
+    return [file for file in files if file.name not in FILES_TO_IGNORE and not notes.match(file.name)]
+
+
+def _of_split(files: Sequence[Path], folder: Path, split: str) -> list[Path]:
+    if not files:
+        raise InputError(f"{folder} holds no {', '.join(READERS)} file.")
+    words = {file: _words(str(file.relative_to(folder))) for file in files}
+    splits = {
+        file: {SPLIT_OF_WORD[w] for w in found.split() if w in SPLIT_OF_WORD} for file, found in words.items()
+    }
+    own_split = SPLIT_OF_WORD.get(split.lower())
+    chosen = [file for file in files if _words(split) in words[file]]
+    chosen = chosen or [file for file in files if own_split in splits[file]]
+    if not chosen and not any(splits.values()):
+        chosen = list(files)
+    elif not chosen:
+        raise InputError(
+            f'{folder} has no file of the split "{split}" among {_listed(files, folder)}. {WAY_OUT}'
+        )
+    elif own_split is not None:
+        kinds = {kind_of(file) for file in chosen}
+        unclear = [file for file in files if not splits[file] and kind_of(file) in kinds]
+        if unclear := unclear + [file for file in chosen if len(splits[file]) > 1]:
+            raise InputError(
+                f'{folder}: is {_listed(unclear, folder)} of the split "{split}" or not? {WAY_OUT}'
+            )
+        # As in main/train.jsonl beside socratic/train.jsonl.
+        parents = {file.relative_to(folder).parts[0] for file in chosen if file.parent != folder}
+        if len(configurations := sorted(name for name in parents if _words(split) not in _words(name))) > 1:
+            raise InputError(
+                f"name: set it to one of the subfolders of {folder}: {', '.join(configurations)}. {WAY_OUT}"
+            )
+    if len(kinds := {kind_of(file) for file in chosen}) > 1:
+        raise InputError(f"{folder} mixes {' and '.join(sorted(kinds))} files. {WAY_OUT}")
+    return chosen
+
+
+def _words(text: str) -> str:
+    """Between spaces, so that " train " is found in "myTrain1.csv" and not in "constraints.csv"."""
+    return " " + " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", text)).lower() + " "
+
+
+def _listed(files: Sequence[Path], folder: Path) -> str:
+    names = [str(file.relative_to(folder)) for file in files]
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

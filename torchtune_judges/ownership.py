@@ -1,0 +1,103 @@
+"""Decides what in `output_dir` is a run's. Nothing else there is ever deleted or replaced.
+
+A folder holds a run if it has a run's `identity.json` or checkpoints. The logs there are then the run's. In
+`final/` and in a checkpoint, a run owns the files that the folder's listing names.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from torchtune_judges.errors import InputError
+from torchtune_judges.files import LISTING, files_in, list_as_written, written_files
+
+# All of a Hugging Face folder that loading needs, but the weights.
+DESCRIPTION_FILES = [
+    *["config.json", "generation_config.json", "special_tokens_map.json", "added_tokens.json"],
+    *["tokenizer*.json", "tokenizer.model*", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"],
+    *["chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja", "*.tiktoken"],
+    *["configuration_*.py", "modeling_*.py", "tokenization_*.py"],
+]
+MODEL_FILES = [*DESCRIPTION_FILES, "model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+CHECKPOINT_FILES = ["checkpoint.json", ".metadata", "__*.distcp", "optimizer_*.pt", "judge_*.pt"]
+CHECKPOINT_FILES += [f"model/{pattern}" for pattern in DESCRIPTION_FILES]
+LOGS = ("metrics.jsonl", "pairs/pairs.jsonl", "report.html", "identity.json", "config.yaml")
+# Every identity has the first key. One without the second is of format 1, whose folders have no listing.
+WEIGHTS_KEY, RULES_KEY = "the pretrained model's weights", "dataset.reading_rules"
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A JSON object, or an empty one if the file holds none."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
+    """The entries that are named as a run names them, from the oldest step to the newest."""
+    matches = ((re.fullmatch(rf"step_(\d{{6,}}){suffix}", path.name), path) for path in folder.glob("step_*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """From oldest to newest. A checkpoint has such a name only once it is complete."""
+    return [path for path in by_step(folder).values() if is_checkpoint(path)]
+
+
+def is_checkpoint(path: Path) -> bool:
+    """A damaged one counts, so that it is reported and not passed over."""
+    has_record = (path / "checkpoint.json").is_file() and any(path.glob("__*.distcp"))
+    return has_record or "checkpoint.json" in written_files(path) or ".metadata" in written_files(path)
+
+
+def stored_identity(root: Path) -> dict[str, Any]:
+    """That of the run in this folder. It is empty if there is no run."""
+    checkpoints = reversed(list_checkpoints(root / "checkpoints"))
+    identities = [read_record(path / "checkpoint.json").get("identity", {}) for path in checkpoints]
+    return next((one for one in [*identities, read_record(root / "identity.json")] if WEIGHTS_KEY in one), {})
+
+
+def check_nothing_in_the_way(root: Path) -> None:
+    """Refuses a folder in which a run would replace something that no run wrote."""
+    holds_run = bool(stored_identity(root) or list_checkpoints(root / "checkpoints"))
+    logs = [*(root / name for name in LOGS), *by_step(root / "eval", ".jsonl").values()]
+    foreign = [path for path in logs if path.exists() and not (holds_run and _may_be_a_runs(path))]
+    foreign += [path for name in ("final", "checkpoints", "eval", "pairs") if (path := root / name).is_file()]
+    folders = {root / "final": MODEL_FILES} | dict.fromkeys(
+        by_step(root / "checkpoints").values(), CHECKPOINT_FILES
+    )
+    unlisted = _unlisted_folders(root)
+    for folder, patterns in folders.items():
+        if folder not in unlisted:
+            own = written_files(folder) if holds_run else set()
+            foreign += [folder / name for name in sorted(files_in(folder, patterns) - own)]
+    if foreign:
+        raise InputError(
+            f"output_dir: a run would replace {foreign[0]}, which no run in that folder wrote. "
+            "Move it, or choose another output_dir."
+        )
+
+
+def adopt_unlisted(root: Path) -> None:
+    """Gives a listing to each folder that a run wrote in format 1."""
+    for folder, patterns in _unlisted_folders(root).items():
+        list_as_written(folder, files_in(folder, patterns))
+
+
+def _unlisted_folders(root: Path) -> dict[Path, list[str]]:
+    folders = dict.fromkeys(list_checkpoints(root / "checkpoints"), CHECKPOINT_FILES)
+    identity = read_record(root / "identity.json")
+    if WEIGHTS_KEY in identity and RULES_KEY not in identity:
+        folders[root / "final"] = MODEL_FILES
+    return {path: names for path, names in folders.items() if path.is_dir() and not (path / LISTING).exists()}
+
+
+def _may_be_a_runs(path: Path) -> bool:
+    """A user's config is often called config.yaml too. A run's spells out every key, the rarest included."""
+    if path.name != "config.yaml":
+        return True
+    text = path.read_bytes()
+    return not text or (b"\nstop_timeout_seconds:" in text and b"\nlog_every_n_steps:" in text)
