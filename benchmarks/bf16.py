@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from omegaconf import OmegaConf
-from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
+from torchtune_judges.recipes.online_dpo_distributed import OnlineDPO
 
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.processes import World
@@ -35,9 +35,9 @@ def shortening(dtype: str, seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder, patch.object(F, "linear", widened_linear):
         keys = {"output_dir": folder, "dtype": dtype, "seed": seed, "save_at_end": False}
         cfg = parse_config(OmegaConf.merge(OmegaConf.load(QUICKSTART), keys), Config)  # type: ignore[arg-type]
-        recipe = OnlineDPORecipe(cfg, World.join(cfg.device, cfg.dtype))
+        recipe = OnlineDPO(cfg, World.join(cfg.device, cfg.dtype))
         recipe.train()
-        last = recipe.folder.last_metrics()
+        last = recipe.run.folder.last_metrics()
     before, after = last["eval/start/completion_tokens"], last["eval/completion_tokens"]
     moved = last.get("weights_moved")
     print(f"{dtype}, seed {seed}: {before:.1f} to {after:.1f} tokens, weights_moved {moved}", flush=True)

@@ -1,7 +1,8 @@
 """Compares two models on held-out prompts: win rate, length and rewards.
 
-It takes a training config. By default it compares that run's `final/` with the model that it started from, on
-the prompts that it held out. `eval.model` and `eval.baseline` name other models, and `eval.judge` a judge.
+It takes a training config, or a fork's. By default it compares that run's `final/` with the model that it
+started from, on the prompts that it held out. `eval.model` and `eval.baseline` name other models, and
+`eval.judge` a judge.
 
     tune run torchtune_judges/recipes/evaluate --config my.yaml eval.baseline=another/model
 """
@@ -10,12 +11,14 @@ import dataclasses
 import itertools
 import re
 from pathlib import Path
+from typing import ClassVar
 
 from omegaconf import OmegaConf
 
-from torchtune_judges.components import Block, build
+from torchtune_judges.components import Block
 from torchtune_judges.config import Config, EvalConfig
 from torchtune_judges.config.secrets import public_omegaconf
+from torchtune_judges.data import build_dataset
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import build_judge, required_columns
 from torchtune_judges.models import Decoder, ModelSource, open_model, open_pretrained
@@ -23,8 +26,8 @@ from torchtune_judges.models.weights import load_weights
 from torchtune_judges.processes import World, launch
 from torchtune_judges.records import Completion, Prompt
 from torchtune_judges.reporting.evaluation import Evaluator, sample_held_out
-from torchtune_judges.reporting.run_folder import RunFolder, write_lines
 from torchtune_judges.reporting.summary import describe_change
+from torchtune_judges.run_folder import RunFolder, write_lines
 from torchtune_judges.sampling import Sampler
 from torchtune_judges.training import choose_kernels
 from torchtune_judges.training.held_out import unseen_prompts
@@ -38,6 +41,9 @@ class ComparisonConfig(EvalConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(Config):
+    takes_any_recipes_config: ClassVar[bool] = True
+    unused_blocks: ClassVar[tuple[str, ...]] = ("loss", "optimizer", "lr_scheduler", "metric_logger")
+
     eval: ComparisonConfig = dataclasses.field(default_factory=ComparisonConfig)
     optimizer: Block = dataclasses.field(default_factory=dict)
 
@@ -87,8 +93,7 @@ def main(cfg: EvaluateConfig, world: World) -> None:
 
     # Each model reads the same rows through its own tokenizer and chat template.
     datasets = [
-        build(cfg.dataset, "dataset", source.tokenizer, required_columns=required_columns(judge))
-        for source in (model, baseline)
+        build_dataset(cfg.dataset, source.tokenizer, required_columns(judge)) for source in (model, baseline)
     ]
     context = min(model.arch.context, baseline.arch.context)
     runs = [model.folder.parent, RunFolder(cfg.output_dir).path, baseline.folder.parent]
@@ -96,7 +101,7 @@ def main(cfg: EvaluateConfig, world: World) -> None:
     own_prompts = [datasets[0][prompt.row] for prompt in prompts]
 
     label = "_vs_".join(re.sub(r"[^\w.-]", "_", "_".join(Path(name).parts[-2:])) for name in names)
-    folder = RunFolder(world.gather(new_folder(cfg, label) if world.is_main else Path())[0])
+    folder = RunFolder(world.from_main(new_folder(cfg, label) if world.is_main else Path()))
     evaluator = Evaluator(prompts, sample(baseline, prompts, cfg, world, 0), {"": judge}, folder, world)
     metrics = evaluator.evaluate(1, lambda: sample(model, own_prompts, cfg, world, 1))
     if world.is_main:

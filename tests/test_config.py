@@ -1,13 +1,19 @@
 import dataclasses
 import re
+from pathlib import Path
 
 import pytest
+import torchtune
 from omegaconf import OmegaConf
+from torchtune.config._parse import TuneRecipeArgumentParser
+from torchtune.config._utils import _merge_yaml_and_cli_args
 
-from tests.runs import ROOT
-from torchtune_judges.config import Config, parse_config, public_config, setting
+from tests.runs import ROOT, write_jsonl
+from torchtune_judges.config import Config, OnlineConfig, parse_config, public_config, setting
+from torchtune_judges.config.loading import load_config
 from torchtune_judges.config.reading import read_config
-from torchtune_judges.errors import InputError
+from torchtune_judges.config.secrets import public_omegaconf
+from torchtune_judges.errors import InputError, Mistakes
 
 
 @pytest.fixture
@@ -102,3 +108,105 @@ def test_the_manual_lists_exactly_the_keys(new_run):
     for name, value in vars(cfg).items():
         keys |= {f"{name}.{key}" for key in vars(value)} if dataclasses.is_dataclass(value) else {name}
     assert documented == keys
+
+
+def refusal(config, schema=Config):
+    with pytest.raises(Mistakes) as found:
+        load_config(OmegaConf.create(config), schema)
+    return {message.partition(":")[0]: message for message in found.value.messages}
+
+
+def test_all_mistakes_are_reported_at_once(new_run):
+    overrides = ["epochs=x", "sampling.temperature=0", "sampling.top_k=1", "eval.every=2", "seed=${none}"]
+    overrides += [
+        "judge.unt=tokens",
+        "judge.goal=1",
+        "optimizer.lr=-1",
+        "optimizer.rate=1",
+        "dataset.sauce=1",
+    ]
+    assert refusal(new_run().set(*overrides).config).keys() == {one.partition("=")[0] for one in overrides}
+
+
+def test_torchtunes_own_dpo_config_gets_one_message_and_then_trains_its_prompts(new_run, tmp_path):
+    config = OmegaConf.load(
+        Path(torchtune.__file__).parent.parent / "recipes/configs/llama3_1/8B_full_dpo.yaml"
+    )
+    messages = refusal(config)
+    meaningless = {"ref_checkpointer", "log_peak_memory_stats", "enable_activation_offloading"}
+    assert messages.keys() == {*meaningless, "seed", "judge"}
+    assert all("means nothing here, so remove it" in messages[key] for key in meaningless)
+    assert "such as 0" in messages["seed"] and "For example" in messages["judge"]
+    assert "Did you mean" not in str(messages)
+
+    chats = [[{"role": "user", "content": f"Q{i}"}, {"role": "assistant", "content": "A"}] for i in range(12)]
+    path = write_jsonl(tmp_path / "pairs.jsonl", [{"chosen": chat, "rejected": chat} for chat in chats])
+    dataset = {"_component_": "torchtune.datasets.preference_dataset", "source": "json", "data_files": path}
+    dataset |= {"new_system_prompt": "S", "cache_dir": str(tmp_path / "cache")}
+    run = new_run(dataset=dataset, shuffle=False).train()
+    expected = [[{"role": "system", "content": "S"}, chat[0]] for chat in chats]
+    assert [pair["conversation"] for pair in run.pairs] == expected
+
+
+class Buffer:
+    """No dataclass."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    steps: int = setting(1, at_least=1)
+
+
+class LongerStage(Stage):
+    warm_up: bool = False
+
+
+class Undecorated(OnlineConfig):
+    first: LongerStage | None = None
+    stages: list[Stage] = dataclasses.field(default_factory=list)
+    clip: tuple[float, float] = (0.2, 0.2)
+    notes: Path | None = None
+
+
+def test_a_forks_keys_may_be_blocks_lists_tuples_and_paths_without_a_decorator(new_run):
+    keys = {"first": {"warm_up": True}, "stages": [{"steps": 2}], "clip": [1, 0.5], "notes": "a/b"}
+    cfg = parse_config(new_run(**keys).config, Undecorated)
+    assert (cfg.first, cfg.stages, cfg.clip, cfg.notes) == (
+        LongerStage(warm_up=True),
+        [Stage(2)],
+        (1.0, 0.5),
+        Path("a/b"),
+    )
+    assert parse_config(public_omegaconf(cfg, resolvable=True), Undecorated) == cfg
+
+    wrong = {"first": {"warmup": True}, "stages": [{}, {"steps": 0}], "clip": [1], "notes": 3, "loss": {}}
+    assert list(refusal(new_run(**wrong).config, Undecorated).values()) == [
+        'first.warmup: unknown key. Did you mean "warm_up"?',
+        "stages.1.steps: must be at least 1, got 0.",
+        "clip: expected a list of 2: a number, a number, got [1].",
+        "notes: expected a path or null, got 3.",
+        "loss: it means nothing here, so remove it. "
+        "It is online DPO's, and this recipe computes a loss of its own.",
+    ]
+
+
+def test_a_field_that_no_yaml_can_fill_is_named(new_run):
+    class Mine(Config):
+        buffer: Buffer | None = None
+
+    with pytest.raises(InputError, match=r"Mine has a field that no YAML can fill: .*Buffer"):
+        parse_config(new_run().config, Mine)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "seed=3 sampling.top_k=None shuffle=False optimizer.betas=[0.9,0.8] dataset.template='{prompt}!'",
+        "judge=my.Judge ~judge.unit ~eval.num_prompts checkpointer.max_filename=00004 base=${seed}",
+    ],
+)
+def test_overrides_mean_what_they_mean_to_torchtune(new_run, overrides):
+    run = new_run()
+    run.command()
+    argv = ["--config", str(run.folder / "config.yaml"), *overrides.split()]
+    assert read_config(argv) == _merge_yaml_and_cli_args(*TuneRecipeArgumentParser().parse_known_args(argv))

@@ -8,12 +8,16 @@ from pathlib import Path
 
 from benchmarks.memory_table import table
 from tests.runs import ENV, ROOT, TUNE, write_jsonl
+from torchtune_judges import train
 from torchtune_judges.cli import main
 
 # In this order, each page finds the files that the earlier ones made. gpus.md needs GPUs.
 PAGES = [
     "README.md",
-    *(f"docs/{n}.md" for n in ("first-run", "configuration", "resuming", "runs", "judges", "rewards")),
+    *(
+        f"docs/{n}.md"
+        for n in ("first-run", "configuration", "resuming", "runs", "judges", "rewards", "python")
+    ),
 ]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,6 +26,8 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    tiny = [f"pretrained={model}", "sampling.max_new_tokens=8", "device=cpu"]
+    monkeypatch.setattr("torchtune_judges.train", lambda *args, **keys: train(*args, *tiny, **keys))
     Path("prompts.csv").write_text("prompt\n" + "".join(f"Question {i}?\n" for i in range(50)))
     write_jsonl(Path("pairs.jsonl"), [{"prompt": "p", "chosen": "a", "rejected": "bb"}])
     for page in PAGES:
@@ -37,13 +43,7 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
                 if words[0] == "torchtune-judges":
                     main(words[1:])
                 elif words[0] == "tune":
-                    command = [
-                        *TUNE,
-                        *words[2:],
-                        f"pretrained={model}",
-                        "sampling.max_new_tokens=8",
-                        "device=cpu",
-                    ]
+                    command = [*TUNE, *words[2:], *tiny]
                     result = subprocess.run(command, env=ENV, capture_output=True, text=True)
                     assert result.returncode == 0, f"{page}: {words}: {result.stderr}"
     made = ["runs/first/report.html", "my_model/config.json", "runs/smollm2_135m_length/comparison.html"]

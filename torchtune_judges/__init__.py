@@ -1,7 +1,10 @@
 """Online DPO for torchtune. Importing this package does not load torch."""
 
+import logging
 from pathlib import Path
 
+from torchtune_judges.api import TrainingResult, train
+from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges import (
     LengthPairwiseJudge,
     LLMPairwiseJudge,
@@ -14,16 +17,23 @@ from torchtune_judges.judges import (
 )
 
 __all__ = [
+    "InputError",
     "LLMPairwiseJudge",
     "LengthPairwiseJudge",
     "PairwiseJudge",
     "PriorityPairwiseJudge",
     "RewardPairwiseJudge",
+    "RunError",
+    "TrainingResult",
     "Verdict",
     "VotePairwiseJudge",
     "judge_all",
+    "train",
 ]
 
 # A wheel holds recipes/ and configs/ inside the package. A clone has them beside it.
 if not (Path(__file__).parent / "recipes").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
+
+# torchtune imports torchao, which would warn of compiled extensions that nothing here uses.
+logging.getLogger("torchao").addFilter(lambda record: "cpp extensions" not in record.getMessage())

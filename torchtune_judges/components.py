@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchtune_judges.errors import InputError, suggest
+from torchtune_judges.errors import InputError, Mistakes, suggest
 
 Block = dict[str, Any]
 
@@ -48,12 +48,12 @@ def bind(block: Any, key: str, *args: Any, **offered: Any) -> tuple[Callable[...
 
     if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         known = list(signature.parameters)[len(args) :]
-        for name in kwargs:
-            if name not in known:
-                raise InputError(
-                    f"{key}.{name}: {block['_component_']} has no such key. {suggest(name, known)} "
-                    f"If it is left from another component, add '~{key}.{name}' to the command line."
-                )
+        if unknown := [name for name in kwargs if name not in known]:
+            raise Mistakes(
+                f"{key}.{name}: {block['_component_']} has no such key. {suggest(name, known)} "
+                f"If it is left from another component, add '~{key}.{name}' to the command line."
+                for name in unknown
+            )
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:

@@ -19,6 +19,19 @@ class InputError(_Message, ValueError):
     """A mistake in a config, a file, an argument or a judge's answer."""
 
 
+class Mistakes(InputError):
+    """Several at once, so that one launch is enough to learn of them all."""
+
+    def __init__(self, messages: Iterable[str]) -> None:
+        self.messages = list(dict.fromkeys(messages))
+        listing = "".join(f"\n- {message}" for message in self.messages)
+        count = len(self.messages)
+        super().__init__(self.messages[0] if count == 1 else f"There are {count} mistakes:{listing}")
+
+    def __reduce__(self) -> tuple[type, tuple[list[str]]]:
+        return Mistakes, (self.messages,)
+
+
 class RunError(_Message, RuntimeError):
     """A run that cannot go on, such as one whose judge does not answer."""
 

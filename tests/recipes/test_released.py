@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 from omegaconf import OmegaConf
+from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
 
+from tests.fakes import ByColumn
 from tests.runs import RECIPE, ROOT, Run, assert_same_run
 
 RELEASED = ROOT / "tests/fixtures/released_921b989"
@@ -38,3 +40,26 @@ def test_a_copy_of_the_released_grpo_fork_trains(tmp_path, model):
     run.tune(*keys, "judge.rewards.correct.fn=tests.fakes.brevity", "kl_weight=0.1", recipe="grpo.py")
     assert [line["grad_norm"] > 0 for line in run.metrics] == [True, True]
     assert run.weights
+
+
+def test_a_subclass_of_the_released_class_keeps_its_attributes_and_hooks(new_run):
+    class Mine(OnlineDPORecipe):
+        def set_up_without_weights(self):
+            super().set_up_without_weights()
+            assert not hasattr(self, "policy")
+            self.judge = ByColumn()
+
+        def load_weights(self):
+            super().load_weights()
+            self.evaluated = [self.sampler.engine.model.arch == self.policy.arch]
+
+        def evaluate_if_due(self):
+            self.evaluated.append(self.progress.position.step)
+
+        def finish(self):
+            assert self.evaluated == [True, 0, 1, 2, 3]
+            super().finish()
+
+    assert_same_run(
+        new_run().train(Mine), new_run("plain", judge={"_component_": "tests.fakes.ByColumn"}).train()
+    )

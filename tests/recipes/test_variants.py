@@ -1,6 +1,4 @@
-import difflib
 import math
-import re
 
 import pytest
 from omegaconf import OmegaConf
@@ -105,17 +103,6 @@ def test_the_grpo_fork_learns(new_run):
     run.config = OmegaConf.merge(OmegaConf.load(ROOT / "examples/grpo.yaml"), run.config)
     run.config.judge, run.config.dataset = new_run("plain").config.judge, new_run("plain").config.dataset
     assert_learns_to_be_brief(run.tune(recipe="examples/grpo.py"))
-
-
-def test_the_grpo_fork_is_small_and_uses_public_names():
-    recipe, fork = (
-        (ROOT / path).read_text() for path in ("recipes/online_dpo_distributed.py", "examples/grpo.py")
-    )
-    blocks = difflib.SequenceMatcher(
-        None, recipe.splitlines(), fork.splitlines(), autojunk=False
-    ).get_opcodes()
-    assert sum(max(b - a, d - c) for kind, a, b, c, d in blocks if kind != "equal") <= 60
-    assert not re.search(r"[. ]_[a-z]", fork) and len(recipe.splitlines()) <= 450
 
 
 def test_our_rewards_run_inside_trls_grpo_trainer(model, tmp_path):

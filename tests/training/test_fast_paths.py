@@ -19,6 +19,7 @@ def test_compiled_layers_match_and_do_not_recompile_for_new_lengths(
 ):
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "aot_eager" if device == "cpu" else "inductor")
     keys = {"judge": BY_COLUMN, "optimizer": SGD, "max_steps": 6, "device": device, "dtype": "fp32"}
+    keys["kernels"] = "torch"  # the compiler fuses only what has no kernel
     plain, fast = new_run("plain", **keys).train(), new_run("fast", compile=True, **keys).train()
     assert fast.pairs == plain.pairs
     assert_same_weights(fast.weights, plain.weights, atol=1e-5)

@@ -89,6 +89,9 @@ def test_products_of_ever_new_shapes_do_not_pile_up_memory():
     script = """
 import psutil, torch
 from torchtune_judges.models.linear import onednn_linear
+from torchtune_judges.processes import cpu
+cpu._set_allocator = lambda **limits: None
+cpu.tune_for_cpu()
 x, weight = torch.randn(700, 64), torch.randn(256, 64)
 for rows in range(700, 100, -1):
     onednn_linear(x[:rows], weight)

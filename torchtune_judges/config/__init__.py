@@ -1,7 +1,15 @@
 """The keys of a config, and the checks on them."""
 
 from torchtune_judges.config.parsing import parse_config, setting
-from torchtune_judges.config.schema import Config, EvalConfig, SamplingConfig
+from torchtune_judges.config.schema import Config, EvalConfig, OnlineConfig, SamplingConfig
 from torchtune_judges.config.secrets import public_config
 
-__all__ = ["Config", "EvalConfig", "SamplingConfig", "parse_config", "public_config", "setting"]
+__all__ = [
+    "Config",
+    "EvalConfig",
+    "OnlineConfig",
+    "SamplingConfig",
+    "parse_config",
+    "public_config",
+    "setting",
+]

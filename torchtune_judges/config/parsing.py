@@ -1,102 +1,140 @@
-"""Turns a YAML config into typed settings, and names the key of each mistake."""
+"""Turns a YAML config into typed settings, and names the key of each mistake. pydantic does the checking."""
 
 import dataclasses
+import difflib
+import logging
 import math
-import operator
 import re
-import types
 import typing
-from typing import Any, Literal, TypeVar
+from collections.abc import Collection
+from typing import Any, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic_core import SchemaValidator, ValidationError, core_schema
 
+from torchtune_judges.config.messages import explain, key_paths, schemas_in
 from torchtune_judges.config.secrets import public_config, remember_references  # noqa: F401 (a released name)
-from torchtune_judges.errors import InputError, suggest
+from torchtune_judges.errors import InputError, Mistakes
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
-TYPE_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    list: "a list",
-    dict: "a block of keys",
-    types.NoneType: "null",
-}
+BOUNDS = {"at_least": "ge", "above": "gt", "at_most": "le"}
 
 
 def setting(default: Any, **bounds: float) -> Any:
     """A dataclass field whose value must be `at_least`, `above` or `at_most` some number."""
-    return dataclasses.field(default=default, metadata=bounds)
+    return dataclasses.field(
+        default=default, metadata={BOUNDS[name]: bound for name, bound in bounds.items()}
+    )
 
 
 def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) -> T:
-    """The config as an instance of the dataclass `schema`. `ignore_others` passes other top-level keys."""
-    try:
-        values: Any = OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    # A top-level key that others refer to as ${key} is a variable, not a misspelling.
-    variables = set(re.findall(r"\$\{(\w+)", str(OmegaConf.to_container(raw))))
-    variables |= values.keys() if ignore_others else set()
-    variables -= typing.get_type_hints(schema).keys()
+    """The config as an instance of the dataclass `schema`. `ignore_others` passes other top-level keys.
+
+    If there are mistakes, it raises them all together.
+    """
+    validator = _validator(schema)
+    values, mistakes = resolve(raw)
     remember_references(OmegaConf.to_container(raw), values)
-    return _parse_section({key: value for key, value in values.items() if key not in variables}, schema, "")
+    others = values.keys() - typing.get_type_hints(schema).keys()
+    for key in others if ignore_others else _harmless(others, raw, schema):
+        del values[key]
 
-
-def _parse_section(values: Any, schema: Any, prefix: str) -> Any:
-    if not isinstance(values, dict):
-        raise InputError(f"{prefix[:-1]}: expected a block of keys, got {values!r}.")
-    hints = typing.get_type_hints(schema)
-    for key in values:
-        if key not in hints:
-            raise InputError(f"{prefix}{key}: unknown key. {suggest(str(key), _key_paths(schema))}")
-    parsed = {}
-    for field in dataclasses.fields(schema):
-        key = prefix + field.name
-        if field.name in values:
-            parsed[field.name] = _parse_value(values[field.name], hints[field.name], key)
-            _check_bounds(parsed[field.name], field.metadata, key)
-        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
-            raise InputError(f"{key}: this key is required.")
-    return schema(**parsed)
-
-
-def _key_paths(schema: Any) -> list[str]:
-    paths = []
-    for name, hint in typing.get_type_hints(schema).items():
-        paths.append(name)
-        if dataclasses.is_dataclass(hint):
-            paths += [f"{name}.{path}" for path in _key_paths(hint)]
-    return paths
-
-
-def _parse_value(value: Any, hint: Any, key: str) -> Any:
-    if dataclasses.is_dataclass(hint):
-        return _parse_section(value, hint, f"{key}.")
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    expected: list[str] = []
-    for option in typing.get_args(hint) if is_union else [hint]:
-        kind = typing.get_origin(option) or option
-        if kind is Literal:
-            if value in typing.get_args(option):
-                return value
-            expected += map(str, typing.get_args(option))
-        elif kind is list and type(value) is list:
-            return [_parse_value(item, typing.get_args(option)[0], key) for item in value]
-        elif kind is float and (type(value) is int or value == "inf"):  # torchtune's clip_grad_norm: inf
-            return float(value)
-        elif type(value) is kind and not (kind is float and math.isnan(value)):
-            return value
+    # The checks that span several keys need them all, so a second pass has defaults for the wrong ones.
+    for _ in range(2):
+        try:
+            parsed = validator.validate_python(values)
+        except ValidationError as failure:
+            for error in failure.errors():
+                mistakes = mistakes | explain(error, schema) | mistakes
+            for key in mistakes:
+                _remove(values, key)
         else:
-            expected.append(TYPE_NAMES[kind])
-    raise InputError(f"{key}: expected {' or '.join(expected)}, got {value!r}.")
+            break
+    if mistakes:
+        raise Mistakes(mistakes.values())
+    return parsed
 
 
-def _check_bounds(value: Any, bounds: typing.Mapping[str, float], key: str) -> None:
-    if value is not None and not all(BOUNDS[name](value, bound) for name, bound in bounds.items()):
-        allowed = " and ".join(f"{name.replace('_', ' ')} {bound}" for name, bound in bounds.items())
-        raise InputError(f"{key}: must be {allowed}, got {value}.")
+def resolve(raw: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values with each `${...}` filled in, and a message for each top-level key that is left out."""
+    values, mistakes = {}, {}
+    for key in map(str, raw):
+        try:
+            value = raw[key]
+            is_container = OmegaConf.is_config(value)
+            values[key] = (
+                OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if is_container else value
+            )
+        except OmegaConfBaseException as error:
+            mistakes[key] = f"{error.full_key or key}: {str(error).splitlines()[0]}"
+    return values, mistakes
+
+
+def _harmless(others: Collection[str], raw: DictConfig, schema: Any) -> set[str]:
+    """Of the keys that the schema lacks, those that are no mistake."""
+    # A key that others refer to as ${key} is a variable.
+    variables = set(re.findall(r"\$\{(\w+)", str(OmegaConf.to_container(raw)))) & set(others)
+    if not getattr(schema, "takes_any_recipes_config", False):
+        return variables
+    foreign = {key for key in others if not difflib.get_close_matches(key, key_paths(schema), cutoff=0.85)}
+    if foreign - variables:
+        log.warning(f"Another recipe's keys play no part here: {', '.join(sorted(foreign - variables))}")
+    return variables | foreign
+
+
+def _remove(values: Any, key: str) -> None:
+    first, _, rest = key.partition(".")
+    if isinstance(values, dict) and first in values:
+        if rest:
+            _remove(values[first], rest)
+        else:
+            del values[first]
+
+
+def _validator(schema: Any) -> SchemaValidator:
+    try:
+        _decorate(schema)
+        return SchemaValidator(_tightened(TypeAdapter(schema).core_schema))
+    except (PydanticUserError, NameError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"The config class {schema.__name__} has a field that no YAML can fill: {cause}"
+        ) from None
+
+
+def _decorate(schema: Any) -> None:
+    """Without its own `@dataclass`, a subclass's new keys would be no fields."""
+    if "__dataclass_fields__" not in vars(schema):
+        dataclasses.dataclass(frozen=schema.__dataclass_params__.frozen, kw_only=True)(schema)
+    for hint in typing.get_type_hints(schema).values():
+        for nested in schemas_in(hint):
+            if nested is not schema:
+                _decorate(nested)
+
+
+def _tightened(node: Any) -> Any:
+    """pydantic's description of a type, changed to refuse unknown keys, and "1" or true for a number.
+
+    Its strict mode would also refuse a block for a dataclass, a list for a tuple, and text for a path.
+    """
+    if isinstance(node, list):
+        return [_tightened(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: item if key in ("default", "metadata") else _tightened(item) for key, item in node.items()}
+    if node.get("type") == "dataclass-args":
+        return node | {"extra_behavior": "forbid"}
+    if node.get("type") == "float":
+        return core_schema.no_info_before_validator_function(_read_float, node | {"strict": True})
+    return node | {"strict": True} if node.get("type") in ("int", "bool", "str") else node
+
+
+def _read_float(value: Any) -> Any:
+    """YAML reads torchtune's `clip_grad_norm: inf` as text. NaN becomes text, and so is refused."""
+    if isinstance(value, float) and math.isnan(value):
+        return "nan"
+    return math.inf if value == "inf" else value

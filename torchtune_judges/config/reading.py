@@ -1,29 +1,76 @@
-"""Reads a YAML file and its command-line overrides, by torchtune's rules."""
+"""Reads a YAML file and its command-line overrides, by torchtune's rules but without loading torch."""
 
+import argparse
 import os
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import yaml
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from torchtune.config._parse import TuneRecipeArgumentParser
-from torchtune.config._utils import _merge_yaml_and_cli_args
 
 from torchtune_judges.errors import InputError
 
 
 def read_config(argv: list[str]) -> DictConfig:
-    """From `--config FILE key=value ...`. This is torchtune's `config.parse`, with its errors as messages.
+    """From `--config FILE key=value ...`. With `--config none`, or no such flag, the overrides are all."""
+    parser = argparse.ArgumentParser(usage="%(prog)s --config FILE [key=value ...]")
+    parser.add_argument("--config", default="none")
+    args, overrides = parser.parse_known_args(argv)
+    return with_overrides({} if args.config == "none" else args.config, overrides)
 
-    With `--config none`, or with no `--config`, the overrides are all there is.
-    """
-    if not any(word.startswith("--config") for word in argv):
-        argv = ["--config", "none", *argv]
-    argv = [os.devnull if pair == ("--config", "none") else pair[1] for pair in pairwise(["", *argv])]
+
+def with_overrides(
+    config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str]
+) -> DictConfig:
+    """`key=value` sets a key, or the `_component_` of a top-level block. `~key` removes one."""
     try:
-        return _merge_yaml_and_cli_args(*TuneRecipeArgumentParser().parse_known_args(argv))
-    except (OSError, ValueError, TypeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        loaded: object
+        if isinstance(config, Mapping):
+            loaded = OmegaConf.create(config if isinstance(config, DictConfig) else dict(config))
+        else:
+            loaded = OmegaConf.load(os.path.expanduser(config))
+        if not isinstance(loaded, DictConfig):
+            raise ValueError("it must be a block of keys, and is a list.")
+        values: Any = OmegaConf.to_container(loaded)
+        for override in overrides:
+            if override.startswith("~"):
+                _remove(values, override[1:].partition("=")[0])
+        assignments = [
+            _assignment(override, values) for override in overrides if not override.startswith("~")
+        ]
+        merged: Any = OmegaConf.merge(values, OmegaConf.from_dotlist(assignments))
+        return merged
+    except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(
             f"The config or an override cannot be read: {error}\n"
             """An override is key=value. A value with braces needs two pairs of quotes: 'key="{a} {b}"'."""
         ) from None
+
+
+def _assignment(override: str, values: Mapping[str, Any]) -> str:
+    key, equals, value = override.partition("=")
+    if not equals or key.startswith("-"):
+        raise ValueError(f"got {override}")
+    if value == "None":
+        value = "null"
+    if (
+        isinstance(values.get(key), dict)
+        and "_component_" in values[key]
+        and value != "null"
+        and value[:1] != "{"
+    ):
+        key += "._component_"
+    # Its leading zeros are part of a file's name.
+    return f"{key}=!!str {value}" if "max_filename" in key else f"{key}={value}"
+
+
+def _remove(values: Any, key: str) -> None:
+    """A block that this leaves empty goes too."""
+    first, _, rest = key.partition(".")
+    if not isinstance(values, dict) or first not in values:
+        raise ValueError(f"there is no key {key} to remove.")
+    if rest:
+        _remove(values[first], rest)
+    if not rest or not values[first]:
+        del values[first]

@@ -1,4 +1,7 @@
-"""Every config key, with its default and range. docs/configuration.md says what each one does."""
+"""Every config key, with its default and range. docs/configuration.md says what each one does.
+
+The top-level keys come in groups, each for one part of a run. A part is typed to take only its own group.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +10,7 @@ from typing import Literal
 from torchtune_judges.components import Block
 from torchtune_judges.config.migration import resumes_under_old_rules
 from torchtune_judges.config.parsing import setting
-from torchtune_judges.errors import InputError
+from torchtune_judges.errors import Mistakes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,73 +43,103 @@ class EvalConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
-    """The training recipe's keys. A fork adds its own in a subclass."""
+class StepKeys:
+    """What a step is made of. Several parts need these."""
 
-    output_dir: str
-    overwrite: bool = False
+    batch_size: int = setting(4, at_least=1)
+    gradient_accumulation_steps: int = setting(1, at_least=1)
+    seed: int = setting(0, at_least=0)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
 
+
+@dataclass(frozen=True, kw_only=True)
+class ModelKeys:
     pretrained: str | None = None
     pretrained_revision: str | None = None
     model: Block | None = None
     tokenizer: Block | None = None
     checkpointer: Block | None = None
+    export_dtype: Literal["fp32", "bf16"] | None = None
 
+
+@dataclass(frozen=True, kw_only=True)
+class DataKeys(StepKeys):
     dataset: Block
-    judge: Block
-    prefer_finished: bool = False
-    judge_while_sampling: bool | None = None
-    sampling: SamplingConfig = field(default_factory=SamplingConfig)
-    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
-
-    loss: Block = field(default_factory=lambda: {"_component_": "torchtune.rlhf.loss.DPOLoss"})
-    optimizer: Block
-    lr_scheduler: Block | None = None
-    clip_grad_norm: float | None = setting(None, above=0)
-
-    batch_size: int = setting(4, at_least=1)
-    gradient_accumulation_steps: int = setting(1, at_least=1)
     epochs: int = setting(1, at_least=1)
     max_steps: int | None = setting(None, at_least=1)
     max_steps_per_epoch: int | None = setting(None, at_least=1)
     shuffle: bool = True
-    seed: int = setting(0, at_least=0)
 
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeKeys:
+    judge: Block
+    prefer_finished: bool = False
+    judge_while_sampling: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateKeys(StepKeys):
+    optimizer: Block
+    lr_scheduler: Block | None = None
+    clip_grad_norm: float | None = setting(None, above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineKeys(StepKeys):
     device: Literal["cpu", "cuda"] | None = None
     dtype: Literal["fp32", "bf16"] | None = None
-    export_dtype: Literal["fp32", "bf16"] | None = None
     kernels: Literal["torch", "triton"] | None = None
     enable_activation_checkpointing: bool = False
     micro_batch_tokens: int | None = setting(None, at_least=1)
     check_memory: bool = True
     compile: bool = False
-
     hybrid_sharding: bool = False
     collective_timeout_seconds: float = setting(3600.0, above=0)
 
+
+@dataclass(frozen=True, kw_only=True)
+class OutputKeys:
+    output_dir: str
+    overwrite: bool = False
     resume_from_checkpoint: bool = False
     save_every_n_steps: int | None = setting(None, at_least=1)
     save_at_end: bool = True
     keep_last_n_checkpoints: int | None = setting(2, at_least=1)
     stop_timeout_seconds: float = setting(15.0, above=0)
-
     metric_logger: Block | None = None
     log_every_n_steps: int = setting(1, at_least=1)
 
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
+    """What any online trainer needs. A fork with a loss of its own adds its keys in a subclass."""
+
     def __post_init__(self) -> None:
-        if self.sampling.num_samples < 2:
-            raise InputError("sampling.num_samples: a pair takes at least 2, got 1.")
-        if self.sampling.min_pairs and self.max_steps is None:
-            raise InputError(
-                "max_steps: must be set with sampling.min_pairs, since steps then differ in size."
-            )
-        if self.sampling.temperature == 0:
-            raise InputError("sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.")
-        if self.sampling.top_k == 1:
-            raise InputError("sampling.top_k: at 1 all samples are equal, so none can win. Try 50, or null.")
+        sampling = self.sampling
+        checks = {
+            "sampling.num_samples: a judge needs at least 2 to compare, got 1.": sampling.num_samples < 2,
+            "sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.": sampling.temperature
+            == 0,
+            "sampling.top_k: at 1 all samples are equal, so none can win. Try 50, or null.": sampling.top_k
+            == 1,
+            "max_steps: must be set with sampling.min_pairs, since steps then differ in size.": (
+                sampling.min_pairs and self.max_steps is None
+            ),
+        }
+        if mistakes := [message for message, applies in checks.items() if applies]:
+            raise Mistakes(mistakes)
         has_rules = re.fullmatch(
             r"torchtune_judges\..*\.prompt_dataset", str(self.dataset.get("_component_"))
         )
         if has_rules and resumes_under_old_rules(self):
             self.dataset.setdefault("reading_rules", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(OnlineConfig):
+    """Online DPO's keys. A fork that keeps `loss` adds its own in a subclass of this."""
+
+    loss: Block = field(default_factory=lambda: {"_component_": "torchtune.rlhf.loss.DPOLoss"})

@@ -1,6 +1,7 @@
 """A config as it may be stored or sent to a logger: without passwords, keys or the environment's values."""
 
 import dataclasses
+import enum
 import os
 import re
 from collections.abc import Iterator
@@ -45,8 +46,10 @@ def public_config(value: Any) -> Any:
             else public_config(item)
             for key, item in value.items()
         }
-    if isinstance(value, list):
+    if isinstance(value, list | tuple | set):
         return [public_config(item) for item in value]
+    if isinstance(value, os.PathLike | enum.Enum):
+        value = value.value if isinstance(value, enum.Enum) else os.fspath(value)
     if not isinstance(value, str):
         return value
     return _REFERENCES.get(value) or re.sub(r"(?<=://)[^/@\s]+@", "<secret>@", value)

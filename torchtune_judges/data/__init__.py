@@ -1,6 +1,27 @@
 """From prompt files to batches of token ids."""
 
-from torchtune_judges.data.dataset import PromptDataset, prompt_dataset
-from torchtune_judges.data.loader import Position, PromptBatch, PromptLoader, split_prompts
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Position", "PromptBatch", "PromptDataset", "PromptLoader", "prompt_dataset", "split_prompts"]
+from torchtune_judges.data.dataset import PromptDataset, prompt_dataset
+from torchtune_judges.data.torchtune_datasets import build_dataset
+
+if TYPE_CHECKING:
+    from torchtune_judges.data.loader import Position, PromptBatch, PromptLoader, split_prompts
+
+__all__ = [
+    "Position",
+    "PromptBatch",
+    "PromptDataset",
+    "PromptLoader",
+    "build_dataset",
+    "prompt_dataset",
+    "split_prompts",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The loader imports torch, which checking a `dataset` block must not wait for."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.loader"), name)

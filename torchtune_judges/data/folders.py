@@ -9,15 +9,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from datasets.data_files import FILES_TO_IGNORE, SPLIT_KEYWORDS, sanitize_patterns
-from huggingface_hub import metadata_load
+import huggingface_hub
 from yaml import YAMLError
 
 from torchtune_judges.data.readers import OLD_READERS, READERS
 from torchtune_judges.data.streams import kind_of
 from torchtune_judges.errors import InputError
 
-SPLIT_OF_WORD = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
+SPLIT_OF_WORD = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+# What `datasets` writes beside the data, notes, and a spreadsheet's lock files.
+NO_DATA = re.compile(
+    r"(config|dataset_infos?|dataset_dict)\.json$|(readme|licen[cs]e|notice|requirements)\.txt$|~\$",
+    re.IGNORECASE,
+)
 WAY_OUT = "Name the files in data_files, as a list or a pattern."
 
 
@@ -34,6 +42,8 @@ def folder_files(
     folder /= data_dir or ""
     if data_files is None:
         return _of_split(_data_files(folder, "**/*"), folder, split)
+    from datasets.data_files import sanitize_patterns  # it takes a second
+
     patterns = sanitize_patterns(data_files)
     if split not in patterns:
         raise InputError(
@@ -66,7 +76,9 @@ def old_folder_files(folder: Path, split: str) -> list[Path]:
 def _configuration(folder: Path, name: str | None) -> Mapping[str, Any] | None:
     """From the data set card, in a folder that was downloaded from the hub."""
     try:
-        card = metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None
+        card = (
+            huggingface_hub.metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None
+        )
     except (ValueError, YAMLError) as error:
         raise InputError(f"{folder / 'README.md'} has a header that cannot be read: {error}") from None
     configs = {config.get("config_name", "default"): config for config in (card or {}).get("configs") or []}
@@ -79,11 +91,10 @@ def _configuration(folder: Path, name: str | None) -> Mapping[str, Any] | None:
 
 
 def _data_files(folder: Path, pattern: str) -> list[Path]:
-    """Hidden files, notes and a spreadsheet's lock files are none."""
     paths = sorted(folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True))
-    files = (path for path in paths if kind_of(path) in READERS and path.is_file())
-    notes = re.compile(r"(readme|licen[cs]e|notice|requirements)\.txt$|~\$", re.IGNORECASE)
-    return [file for file in files if file.name not in FILES_TO_IGNORE and not notes.match(file.name)]
+    return [
+        path for path in paths if kind_of(path) in READERS and path.is_file() and not NO_DATA.match(path.name)
+    ]
 
 
 def _of_split(files: Sequence[Path], folder: Path, split: str) -> list[Path]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torchtune.data import padded_collate
 
-from torchtune_judges.config import Config
+from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data.dataset import PromptDataset
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Prompt, TrainerState
@@ -98,7 +98,7 @@ def split_prompts(
     return PromptSplit(dataset, train_rows, list(held_out.values()), max_prompt_tokens, longest_prompt)
 
 
-def check_enough_prompts(split: PromptSplit, cfg: Config) -> None:
+def check_enough_prompts(split: PromptSplit, cfg: DataKeys) -> None:
     if not len(split.train_rows):
         raise InputError(
             f"eval.num_prompts: holding out {cfg.eval.num_prompts} leaves none of the "
@@ -119,7 +119,9 @@ class Position:
 class PromptLoader:
     """Deals out each step's prompts. An epoch's last step is short: no prompt is lost or repeated."""
 
-    def __init__(self, split: PromptSplit, cfg: Config, rank: int, world_size: int, start: Position) -> None:
+    def __init__(
+        self, split: PromptSplit, cfg: DataKeys, rank: int, world_size: int, start: Position
+    ) -> None:
         check_enough_prompts(split, cfg)
         self.split = split
         self.cfg = cfg

@@ -6,8 +6,6 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import datasets
-
 from torchtune_judges.data.bundled import BUNDLED
 from torchtune_judges.data.folders import folder_files, matching_files, old_folder_files
 from torchtune_judges.data.readers import READERS, read_file
@@ -45,6 +43,8 @@ def _parts(
             raise InputError(f'split: {path} has no split "{split}". Splits: {", ".join(splits)}.')
         path, source = path / split, str(path / split)
     if (path / "state.json").exists():
+        import datasets  # it takes a second, and most sources do without it
+
         return [(source, enumerate(datasets.load_from_disk(path), start=1))]
     if (files := _local_files(source, split, options, old_rules)) is not None:
         if files != [path]:
@@ -53,6 +53,8 @@ def _parts(
         return [(str(file), read_file(file, wanted, old_rules)) for file in files]
     if kind_of(path) in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
         raise InputError(f'source "{source}" does not exist. The working folder is {Path.cwd()}.')
+    import datasets
+
     try:
         return [(source, enumerate(datasets.load_dataset(source, split=split, **options), start=1))]
     except OSError as error:

@@ -74,8 +74,18 @@ def ranks_many(judge: Any) -> bool:
     return getattr(judge, "ranks_many", False)
 
 
+class GivenJudge(dict[str, Any]):
+    """A config block for a judge that exists already. It reads as the name of that judge's class."""
+
+    def __init__(self, judge: Any) -> None:
+        super().__init__(_component_=f"{type(judge).__module__}.{type(judge).__qualname__}")
+        self.judge = as_batch_judge(judge)
+
+
 def build_judge(block: Any, key: str = "judge", rank: int = 0) -> BatchJudge:
     """The judge that a config block names. A constructor that takes `rank` gets it."""
+    if isinstance(block, GivenJudge):
+        return block.judge
     return as_batch_judge(build(block, key, rank=rank))
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from torchtune_judges.components import build, locate
 from torchtune_judges.errors import InputError, RunError, suggest
 from torchtune_judges.judges.message_list import HINT, MessageList
+from torchtune_judges.judges.threads import thread_pool
 from torchtune_judges.records import Completion, Prompt
 from torchtune_judges.rewards.arguments import check_number
 
@@ -150,7 +151,13 @@ class Reward:
         if not any(p.kind is p.VAR_KEYWORD for p in self.parameters):
             kwargs = {p.name: kwargs[p.name] for p in self.parameters if p.name in kwargs}
         values = self.fn(**kwargs)
-        return _as_list(asyncio.run(values) if inspect.iscoroutine(values) else values)
+        if inspect.iscoroutine(values):
+            # In a notebook, this thread has an event loop running already.
+            pool = thread_pool()
+            result = pool.submit(asyncio.run, values)
+            pool.shutdown(wait=False)
+            values = result.result()
+        return _as_list(values)
 
     def _culprit(self, samples: Sequence[Sample]) -> str:
         """The first row that fails on its own."""

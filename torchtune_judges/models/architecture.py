@@ -32,6 +32,21 @@ class Architecture:
     rope_frequencies: tuple[float, ...]
     rope_scale: float
 
+    @property
+    def layer_parameters(self) -> int:
+        """Those of one layer's matrices."""
+        return self.dim * (2 * (self.num_heads + self.num_kv_heads) * self.head_dim + 3 * self.mlp_dim)
+
+    @property
+    def embedding_parameters(self) -> int:
+        """With the output layer's."""
+        return self.vocab_size * self.dim * (1 if self.tied_embeddings else 2)
+
+    @property
+    def num_parameters(self) -> int:
+        """Without the few of norms and biases."""
+        return self.num_layers * self.layer_parameters + self.embedding_parameters
+
     @classmethod
     def from_config(cls, config: Any) -> "Architecture":
         """Reads a transformers config of one of the supported families."""

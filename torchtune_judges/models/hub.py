@@ -1,13 +1,21 @@
 """Downloads a model's files from the hub, which hears from one process however many there are."""
 
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.processes import World
+
+
+class _LateBar(tqdm):
+    """It shows only after two seconds, and so never for files that are in the cache."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 2})
 
 
 def fetch(name: str, revision: str | None, patterns: list[str], world: World | None) -> Path:
@@ -15,7 +23,9 @@ def fetch(name: str, revision: str | None, patterns: list[str], world: World | N
     try:
         listing = None
         if world is None or world.is_main:
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+            folder = Path(
+                snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_LateBar)
+            )
             files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
             listing = folder.name, list(filter_repo_objects(files, allow_patterns=patterns))
         if world is not None:

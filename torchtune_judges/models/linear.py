@@ -3,7 +3,6 @@
 torch gives those to MKL, which leaves AVX-512 unused on AMD's processors.
 """
 
-import os
 from typing import Any
 
 import torch
@@ -12,11 +11,6 @@ from torch import Tensor, nn
 
 # Below this many multiplications, oneDNN's set-up costs more than it saves.
 LARGE_PRODUCT = 2**26
-
-# torch and oneDNN each keep a kernel for the last 1,024 shapes. Our token counts rarely repeat, so that would
-# only pin gigabytes of heap. One pass needs about 30. Both read their variable at the first product.
-os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
 
 def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:

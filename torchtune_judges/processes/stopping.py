@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -35,11 +35,17 @@ class StopSignal:
     def listening(self) -> Iterator[None]:
         """Handles the signals within this block. A `Failed` leaves it as the error that caused it."""
         self._agreed = threading.Event()
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
-        old_writer = signal.set_wakeup_fd(writer)
-        old_handlers = [signal.signal(number, self._handle) for number in SIGNALS]
-        threading.Thread(target=self._enforce_timeout, args=[reader, self._agreed], daemon=True).start()
+        handlers = ExitStack()
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            reader, writer = os.pipe()
+            os.set_blocking(writer, False)
+            timer = threading.Thread(target=self._enforce_timeout, args=[reader, self._agreed], daemon=True)
+            timer.start()
+            handlers.callback(timer.join)
+            handlers.callback(os.close, writer)
+            handlers.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+            for number in SIGNALS:
+                handlers.callback(signal.signal, number, signal.signal(number, self._handle))
         watch = threading.Thread(target=self._watch_for_failures, daemon=True)
         watch.start()
         error = None
@@ -50,10 +56,7 @@ class StopSignal:
         finally:
             self._agreed.set()
             watch.join()
-            for number, handler in zip(SIGNALS, old_handlers, strict=True):
-                signal.signal(number, handler)
-            signal.set_wakeup_fd(old_writer)
-            os.close(writer)
+            handlers.close()
         if error is not None:
             raise error
 
@@ -107,7 +110,7 @@ class StopSignal:
 
     def _handle(self, number: int, frame: Any) -> None:
         if number == self._received == signal.SIGINT and self.world.size == 1:  # a second Ctrl-C
-            exit_now(128 + number)
+            raise KeyboardInterrupt
         self._received = self._received or number
         if self._may_interrupt:
             self._may_interrupt = False

@@ -1,8 +1,6 @@
 """The processes of a run. Without torchrun there is one, in a group of its own, so no code has two paths."""
 
-import ctypes
 import os
-import platform
 import random
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -15,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.processes.cpu import tune_for_cpu
 from torchtune_judges.processes.network import connect
 from torchtune_judges.processes.stops import Failed, Failure
 
@@ -42,8 +41,8 @@ class World:
         device = _pick_device(device_type)
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         compute = torch.bfloat16 if dtype == "bf16" or (dtype is None and has_bf16) else torch.float32
-        if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-            _keep_freed_memory()
+        if device.type == "cpu":
+            tune_for_cpu()
         # Python objects travel over gloo, which leaves the GPUs' streams alone.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if "RANK" in os.environ:
@@ -102,6 +101,19 @@ class World:
             raise Failed(RunError(failure.description))
         return values
 
+    def gather_on_main(self, value: T) -> list[T]:
+        """As `gather` on the main process. The others receive nothing, and get an empty list."""
+        if self.size == 1:
+            return [value]
+        self.barrier()  # where a process that has failed meanwhile is noticed
+        values: list[Any] = [None] * self.size
+        dist.gather_object(value, values if self.is_main else None, dst=0)
+        return values if self.is_main else []
+
+    def from_main(self, value: T) -> T:
+        """The main process's value, on all."""
+        return self.gather(value)[0]
+
     def total(self, count: int) -> int:
         return sum(self.gather(count))
 
@@ -122,11 +134,3 @@ def _pick_device(device_type: str | None) -> torch.device:
     # cuDNN's attention builds a plan for each exact shape, and our shapes change with every step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", local_rank)
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns each large freed tensor to the kernel, so the next one faults in page by page."""
-    m_trim_threshold, m_mmap_max = -1, -4
-    libc = ctypes.CDLL(None)
-    libc.mallopt(m_mmap_max, 0)
-    libc.mallopt(m_trim_threshold, -1)

@@ -11,8 +11,8 @@ from torchtune_judges.judges.both_orders import judge_both_orders, share_of_firs
 from torchtune_judges.judges.state import unchanged_state
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout, TrainerState
-from torchtune_judges.reporting.run_folder import RunFolder, write_lines
 from torchtune_judges.reporting.statistics import mean, wilson_interval
+from torchtune_judges.run_folder import RunFolder, write_lines
 from torchtune_judges.sampling import Sampler
 
 
@@ -58,17 +58,17 @@ class Evaluator:
             rollouts = [Rollout(prompt, (new, old)) for prompt, new, old in sides]
             verdicts = {prefix: judge_both_orders(judge, rollouts) for prefix, judge in self.judges.items()}
 
-        rollouts = sorted(self.world.gather_lists(rollouts), key=lambda rollout: rollout.prompt.row)
+        parts = self.world.gather_on_main((rollouts, verdicts))
         metrics: dict[str, float | None] = {}
-        for side, (name, at) in enumerate([("eval/", step), ("eval/start/", 0)]):
-            metrics |= {
-                name + key: value for key, value in _lengths([r.completions[side] for r in rollouts]).items()
-            }
-            if self.world.is_main:
+        if self.world.is_main:
+            rollouts = sorted((r for own, _ in parts for r in own), key=lambda rollout: rollout.prompt.row)
+            for side, (name, at) in enumerate([("eval/", step), ("eval/start/", 0)]):
+                lengths = _lengths([rollout.completions[side] for rollout in rollouts])
+                metrics |= {name + key: value for key, value in lengths.items()}
                 write_lines(self.folder.samples(at), [_sample_line(r, side) for r in rollouts], mode="w")
-        for prefix, own in verdicts.items():
-            metrics |= _judge_metrics(prefix, self.world.gather_lists(own))
-        return metrics
+            for prefix in self.judges:
+                metrics |= _judge_metrics(prefix, [both for _, own in parts for both in own[prefix]])
+        return self.world.from_main(metrics)
 
 
 def _sample_line(rollout: Rollout, side: int) -> dict[str, Any]:

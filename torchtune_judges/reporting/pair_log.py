@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchtune_judges.judges import Judgement
-from torchtune_judges.reporting.run_folder import Line
 from torchtune_judges.reporting.statistics import mean
+from torchtune_judges.run_folder import Line
 
 OPTIONAL_KEYS = ("rewards", "extra")
 

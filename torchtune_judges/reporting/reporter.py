@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from tqdm import tqdm
 
 from torchtune_judges.components import build
-from torchtune_judges.config import Config
+from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.errors import RunError
 from torchtune_judges.files import replace_text
@@ -19,12 +19,14 @@ from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
 from torchtune_judges.reporting import ties
 from torchtune_judges.reporting.pair_log import judging_metrics, pair_line
-from torchtune_judges.reporting.run_folder import Line, RunFolder, read_lines, write_lines
 from torchtune_judges.reporting.summary import describe_change
+from torchtune_judges.run_folder import Line, RunFolder, read_lines, write_lines
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, cfg: Config, world: World, first_step: int, last_step: int) -> None:
+    def __init__(
+        self, folder: RunFolder, cfg: OutputKeys, world: World, first_step: int, last_step: int
+    ) -> None:
         self.folder = folder
         self.cfg = cfg
         self.world = world
@@ -43,7 +45,7 @@ class Reporter:
         """Takes this process's judgements and the whole step's metrics. Every process must call this."""
         costs = {key: value for key, value in metrics.items() if key.startswith("seconds/")}
         costs["peak_memory_gib"] = _peak_memory_gib(self.world.device)
-        parts = self.world.gather((judgements, num_dropped, costs))
+        parts = self.world.gather_on_main((judgements, num_dropped, costs))
         if not self.world.is_main:
             return
         everyone = sorted((j for part in parts for j in part[0]), key=lambda j: j.rollout.prompt.row)
@@ -71,7 +73,7 @@ class Reporter:
     def lacks_evaluation(self, step: int) -> bool:
         """Whether the log ends at this step, without `eval/` keys. Every process must call this."""
         last = self.folder.last_metrics() if self.world.is_main else {}
-        return self.world.gather(last.get("step") == step and "eval/win_rate" not in last)[0]
+        return self.world.from_main(last.get("step") == step and "eval/win_rate" not in last)
 
     def log_evaluation(self, step: int, metrics: Line) -> None:
         if self.world.is_main:

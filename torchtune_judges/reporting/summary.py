@@ -1,10 +1,42 @@
-"""An evaluation as text for the terminal."""
+"""A run's start, and an evaluation, as text for the terminal."""
 
 import textwrap
 
-from torchtune_judges.reporting.run_folder import Line, RunFolder, read_lines
+import torch
+
+from torchtune_judges.config.schema import ModelKeys
+from torchtune_judges.data import PromptLoader
+from torchtune_judges.kernels import Kernels
+from torchtune_judges.models import ModelSource
+from torchtune_judges.processes import World
+from torchtune_judges.run_folder import Line, RunFolder, read_lines
+from torchtune_judges.training.memory import GIB, MemoryPlan, device_capacity
 
 NUM_EXAMPLES = 3
+
+
+def describe_start(
+    cfg: ModelKeys,
+    world: World,
+    source: ModelSource,
+    loader: PromptLoader,
+    plan: MemoryPlan,
+    kernels: Kernels,
+) -> str:
+    device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
+    dtype = "bf16" if world.dtype == torch.bfloat16 else "fp32"
+    kind = "torch" if kernels.is_plain("decode_attention") and kernels.is_plain("add_norm") else "triton"
+    split, done = loader.split, loader.start.step
+    capacity = device_capacity(world.device) / GIB
+    rows = {
+        "model": f"{cfg.pretrained or source.folder}, {source.arch.num_parameters / 1e6:,.1f}M parameters",
+        "device": f"{world.size} x {device}, {dtype}, {kind} kernels",
+        "rows": f"{len(split.train_rows):,} to train on, {len(split.held_out):,} held out",
+        "steps": f"{loader.last_step:,} of up to {loader.step_rows:,} prompts"
+        + (f", {done:,} done" if done else ""),
+        "memory": f"about {plan.peak_bytes / GIB:.1f} of {capacity:.1f} GiB a process",
+    }
+    return "\n".join(f"{name:>8}: {text}" for name, text in rows.items())
 
 
 def describe_change(folder: RunFolder, metrics: Line) -> str:

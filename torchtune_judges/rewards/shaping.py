@@ -28,7 +28,8 @@ def think_format_reward(completions: Sequence[Any], **kwargs: Any) -> list[float
     prompts = kwargs.get("rendered_prompts") or [""] * len(texts)
     check_lists(completions=texts, rendered_prompts=prompts)
     whole = [
-        "<think>" * p.rstrip().endswith("<think>") + text for p, text in zip(prompts, texts, strict=True)
+        "<think>" + text if p.rstrip().endswith("<think>") else text
+        for p, text in zip(prompts, texts, strict=True)
     ]
     return [float(t.startswith("<think>") and t.count("<think>") == 1 and "</think>" in t) for t in whole]
 

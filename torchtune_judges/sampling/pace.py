@@ -1,5 +1,6 @@
 """How coarsely the sampler schedules. A CPU does exact work; a GPU trades some for few syncs and graphs."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +21,7 @@ class Pace:
         return 1 << (live - 1).bit_length() if self.round_rows else live
 
     def span(self, filled: int) -> int:
-        return -(-filled // self.span_multiple) * self.span_multiple
+        return math.ceil(filled / self.span_multiple) * self.span_multiple
 
 
 CPU_PACE = Pace(tokens_per_check=1, span_multiple=1, round_rows=False, prefill_tokens=2048)

@@ -95,7 +95,7 @@ class Bench:
 
 
 def take_steps(recipe: Any, count: int) -> None:
-    for step, batches in islice(recipe.loader, count):
+    for step, batches in islice(recipe.run.loader, count):
         recipe.train_step(step, batches)
 
 
@@ -111,7 +111,7 @@ def open_bench(
         own = tempfile.mkdtemp(prefix="selfcheck_", dir=parent) if world.is_main else ""
     except OSError as error:
         raise InputError(f"output_dir: cannot be written: {error}") from None
-    folder = Path(world.gather(own)[0])
+    folder = Path(world.from_main(own))
     try:
         if not all(world.gather(folder.is_dir())):
             raise InputError(f"output_dir: not every node sees {folder}. Name a folder that all share.")

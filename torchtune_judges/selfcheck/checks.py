@@ -64,18 +64,18 @@ def graph_capture(bench: Bench) -> Iterator[Result]:
         return
     recipe = bench.recipe(bench.config(bench.quick_work, "graphs"))
     eager_cfg = dataclasses.replace(recipe.cfg.sampling, cuda_graphs=False)
-    eager = Sampler(recipe.source.arch, recipe.source.tokenizer, eager_cfg, world.device, world.dtype)
-    eager.load_weights(recipe.policy)
-    [batch] = next(iter(recipe.loader))[1]
+    eager = Sampler(recipe.run.source.arch, recipe.run.source.tokenizer, eager_cfg, world.device, world.dtype)
+    eager.load_weights(recipe.run.policy)
+    [batch] = next(iter(recipe.run.loader))[1]
     replayed, expected = (
         [c.token_ids for rollout in sampler.sample(batch, (0, 0)) for c in rollout.completions]
-        for sampler in (recipe.sampler, eager)
+        for sampler in (recipe.run.sampler, eager)
     )
     same = sum(ours == plain for ours, plain in zip(replayed, expected, strict=True))
     finding = f"{same} of {len(expected)} completions are as without graphs"
-    if not recipe.sampler.uses_graphs:
+    if not recipe.run.sampler.uses_graphs:
         finding = "a graph failed; see the warning"
-    yield Result(recipe.sampler.uses_graphs and same == len(expected), finding)
+    yield Result(recipe.run.sampler.uses_graphs and same == len(expected), finding)
 
 
 def sharded_step(bench: Bench) -> Iterator[Result]:
@@ -83,7 +83,7 @@ def sharded_step(bench: Bench) -> Iterator[Result]:
     world = bench.world
     recipe = bench.recipe(bench.config(bench.quick_work, "step", optimizer=LARGE_STEP))
     pairs, before = _sample_pairs(recipe), _weights(recipe)
-    recipe.learner.update(pairs, recipe.loss_step)
+    recipe.run.learner.update(pairs, recipe.loss_step)
     after = _weights(recipe)
 
     model = AutoModelForCausalLM.from_pretrained(recipe.cfg.pretrained, dtype=torch.float32).to(world.device)
@@ -103,11 +103,11 @@ def weight_sync(bench: Bench) -> Iterator[Result]:
     recipe = bench.recipe(bench.config(bench.quick_work, "sync", optimizer=LARGE_STEP))
 
     def sample_and_step() -> float:
-        return recipe.learner.update(_sample_pairs(recipe), recipe.loss_step).metrics["sampler_gap"]
+        return recipe.run.learner.update(_sample_pairs(recipe), recipe.loss_step).metrics["sampler_gap"]
 
     sample_and_step()
     stale = sample_and_step()
-    recipe.sampler.load_weights(recipe.policy)
+    recipe.run.sampler.load_weights(recipe.run.policy)
     fresh = sample_and_step()
     passed = fresh <= min(MAX_SAMPLER_GAP[bench.world.dtype], stale / 4)
     yield Result(passed, f"sampler_gap is {fresh:.1e} after a sync, and {stale:.1e} without")
@@ -117,7 +117,7 @@ def save_and_resume(bench: Bench) -> Iterator[Result]:
     cfg = bench.config(bench.quick_work, "resume", resume_from_checkpoint=True)
     saved = bench.recipe(cfg)
     take_steps(saved, 2)
-    saved.progress.save()
+    saved.run.progress.save()
     resumed = bench.recipe(cfg)
     ours, expected = _state(resumed), _state(saved)
     same = sum(torch.equal(tensor, expected[name]) for name, tensor in ours.items())
@@ -126,20 +126,20 @@ def save_and_resume(bench: Bench) -> Iterator[Result]:
 
 
 def _sample_pairs(recipe: Any) -> list[Pair]:
-    step, [batch] = next(iter(recipe.loader))
+    step, [batch] = next(iter(recipe.run.loader))
     return recipe.prompts_to_preferences(batch, step).pairs
 
 
 def _weights(recipe: Any) -> dict[str, Tensor]:
-    parts = (to_hf(*item, recipe.source.arch) for item in whole_weights(recipe.policy, torch.float32))
+    parts = (to_hf(*item, recipe.run.source.arch) for item in whole_weights(recipe.run.policy, torch.float32))
     return {name: tensor for part in parts for name, tensor in part.items()}
 
 
 def _state(recipe: Any) -> dict[str, Tensor]:
     """The weights and the optimizer's state, unsharded."""
-    moments = recipe.learner.optimizer.state_dict()["state"]
+    moments = recipe.run.learner.optimizer.state_dict()["state"]
     state = {f"{index}.{key}": value for index, values in moments.items() for key, value in values.items()}
-    return dict(whole_weights(recipe.policy.state_dict() | dict(sorted(state.items())), torch.float32))
+    return dict(whole_weights(recipe.run.policy.state_dict() | dict(sorted(state.items())), torch.float32))
 
 
 def _flat(tensors: Mapping[str, Tensor]) -> Tensor:

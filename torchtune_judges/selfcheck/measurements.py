@@ -28,12 +28,12 @@ def memory_and_speed(bench: Bench) -> Iterator[Result]:
         return recipe
 
     recipe, peak = _with_peak_bytes(warm_up, world.device)
-    planned = recipe.plan.peak_bytes
+    planned = recipe.run.plan.peak_bytes
     finding = f"{peak / GIB:.2f} GiB of tensors at the peak, {planned / GIB:.2f} planned"
     yield Result(peak <= planned + WORKSPACES[world.device.type], finding, "memory")
 
     take_steps(recipe, 2)
-    step: dict[str, float] = world.gather(recipe.folder.last_metrics() if world.is_main else {})[0]
+    step: dict[str, float] = world.from_main(recipe.run.folder.last_metrics() if world.is_main else {})
     floor = measure_floor(work, world.device.type, world.dtype)
     tokens = 2 * step["num_pairs"] * step["completion_tokens"]
     finding = (

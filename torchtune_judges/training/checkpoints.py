@@ -156,7 +156,7 @@ def save_checkpoint(
         _write_tensors(draft, learner, followers)
         if world.is_main:
             source.save_description(draft / "model", source.export_dtype or world.dtype)
-        names = world.gather(files_in(draft) if world.is_main else set())[0]
+        names = world.from_main(files_in(draft) if world.is_main else set())
         record["checksums"] = checksums(draft, names, world)
         if world.is_main:
             (draft / "checkpoint.json").write_text(json.dumps(record, indent=2), encoding="utf-8")

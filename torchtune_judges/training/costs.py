@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchtune_judges.config import Config
+from torchtune_judges.config import OnlineConfig
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import Architecture
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
@@ -46,7 +46,7 @@ class Costs:
     def estimate(
         cls,
         arch: Architecture,
-        cfg: Config,
+        cfg: OnlineConfig,
         world: World,
         has_reference: bool = True,
         kernels: Kernels | None = None,
@@ -59,10 +59,8 @@ class Costs:
 
         width = world.dtype.itemsize
         q_dim, kv_dim = arch.num_heads * arch.head_dim, 2 * arch.num_kv_heads * arch.head_dim
-        layer = arch.dim * (2 * q_dim + kv_dim + 3 * arch.mlp_dim)
+        layer, embeddings, parameters = arch.layer_parameters, arch.embedding_parameters, arch.num_parameters
         head = arch.vocab_size * arch.dim
-        embeddings = head if arch.tied_embeddings else 2 * head
-        parameters = arch.num_layers * layer + embeddings
         shard = parameters / world.shards
 
         reference = (width if cfg.reference.sync_every_n_steps is None else 4) if has_reference else 0

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from torchtune_judges.config import Config
+from torchtune_judges.config.schema import StepKeys
 from torchtune_judges.models import Decoder
 from torchtune_judges.sampling import Sampler
 
@@ -19,7 +19,7 @@ def is_due(step: int, every: int | None) -> bool:
 class Followers:
     """Every process must call each method, since loading the sampler gathers shards."""
 
-    def __init__(self, cfg: Config, policy: Decoder, reference: Decoder | None, sampler: Sampler) -> None:
+    def __init__(self, cfg: StepKeys, policy: Decoder, reference: Decoder | None, sampler: Sampler) -> None:
         self.cfg = cfg
         self.policy = policy
         self.reference = reference

@@ -4,18 +4,18 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchtune_judges.config import Config
+from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data import PromptDataset, split_prompts
 from torchtune_judges.errors import InputError
 from torchtune_judges.ownership import stored_identity
 from torchtune_judges.records import Message, Prompt
-from torchtune_judges.reporting.run_folder import RunFolder, read_lines
+from torchtune_judges.run_folder import RunFolder, read_lines
 from torchtune_judges.training.identity import has_the_same_rows
 
 log = logging.getLogger(__name__)
 
 
-def unseen_prompts(dataset: PromptDataset, cfg: Config, context: int, runs: Sequence[Path]) -> list[Prompt]:
+def unseen_prompts(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Sequence[Path]) -> list[Prompt]:
     """On a run's own data, those that it held out. In any case none that is in the log of one of `runs`."""
     wanted, seed = cfg.eval.num_prompts, cfg.seed
     identities = {run: identity for run in runs if (identity := stored_identity(run))}

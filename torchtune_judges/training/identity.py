@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchtune_judges.config import Config
+from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptDataset
 from torchtune_judges.data.loader import PromptSplit
 from torchtune_judges.errors import InputError
@@ -19,7 +19,7 @@ Identity = dict[str, Any]
 ROWS_KEY, PROMPTS_KEY = "the dataset's number of rows", "the dataset's prompts or columns"
 
 
-def run_identity(cfg: Config, source: ModelSource, split: PromptSplit, world: World) -> Identity:
+def run_identity(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, world: World) -> Identity:
     """Contents, not paths, so files may move. Checkpoints store this: a key's value must keep its meaning."""
     dataset, shape = split.dataset, dataclasses.asdict(source.arch)
     # Another machine may round these differently.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 
-from torchtune_judges.config import Config, SamplingConfig
+from torchtune_judges.config.schema import MachineKeys, SamplingConfig
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.kernels import PLAIN, Kernels
 from torchtune_judges.models import Architecture
@@ -27,11 +27,11 @@ class Comparison:
     finding: str
 
 
-def wants_triton(cfg: Config, world: World) -> bool:
+def wants_triton(cfg: MachineKeys, world: World) -> bool:
     return cfg.kernels == "triton" or (cfg.kernels is None and world.device.type == "cuda")
 
 
-def choose_kernels(arch: Architecture, cfg: Config, world: World) -> Kernels:
+def choose_kernels(arch: Architecture, cfg: MachineKeys, world: World) -> Kernels:
     """The same on all processes, each of which must call this."""
     if not wants_triton(cfg, world):
         return PLAIN

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from torchtune_judges.components import build
-from torchtune_judges.config import Config
+from torchtune_judges.config.schema import UpdateKeys
 from torchtune_judges.errors import Diverged
 from torchtune_judges.processes import World
 from torchtune_judges.training.optimizers import build_optimizer
@@ -43,7 +43,7 @@ class Learner:
     def __init__(
         self,
         policy: nn.Module,
-        cfg: Config,
+        cfg: UpdateKeys,
         world: World,
         num_steps: int,
         max_tokens: int,
@@ -80,7 +80,8 @@ class Learner:
         # Each pass is a series of collectives. A process that runs out repeats some example with weight 0.
         spare = next(example for example in spares if example is not None)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.world.device))
-        for micro_batch in micro_batches + [[]] * (max(rounds) - len(micro_batches)):
+        for round_number in range(max(rounds)):
+            micro_batch = micro_batches[round_number] if round_number < len(micro_batches) else []
             before_pass()
             share = len(micro_batch) / total
             metrics = loss_step(micro_batch or [spare])

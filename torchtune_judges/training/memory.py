@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from torchtune_judges.config import Config
+from torchtune_judges.config import OnlineConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import Architecture
@@ -41,7 +41,7 @@ def device_capacity(device: torch.device) -> float:
 
 def plan_memory(
     arch: Architecture,
-    cfg: Config,
+    cfg: OnlineConfig,
     world: World,
     longest_prompt: int,
     has_reference: bool = True,
@@ -84,7 +84,7 @@ def plan_memory(
     return MemoryPlan(tokens, rows, keep_cache, peak, costs.padding_cost)
 
 
-def _remedies(cfg: Config, world: World) -> list[str]:
+def _remedies(cfg: OnlineConfig, world: World) -> list[str]:
     remedies = {
         "more GPUs (--nproc_per_node)": True,
         "enable_activation_checkpointing=true": not cfg.enable_activation_checkpointing,

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torchtune_judges.config import Config
+from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import Position, PromptLoader
 from torchtune_judges.data.loader import PromptSplit, check_enough_prompts
 from torchtune_judges.errors import InputError, RunError
@@ -18,7 +18,7 @@ from torchtune_judges.models import ModelSource
 from torchtune_judges.ownership import check_nothing_in_the_way, list_checkpoints, stored_identity
 from torchtune_judges.processes import Stopped, StopSignal, World
 from torchtune_judges.processes.stops import Failed
-from torchtune_judges.reporting.run_folder import RunFolder
+from torchtune_judges.run_folder import RunFolder
 from torchtune_judges.training.checkpoints import Checkpoint, save_checkpoint
 from torchtune_judges.training.followers import Followers, is_due
 from torchtune_judges.training.identity import check_same_run, run_identity
@@ -31,7 +31,7 @@ class Progress:
     """Making one checks that the run may use its folder. Nothing there changes before `begin`."""
 
     def __init__(
-        self, cfg: Config, world: World, folder: RunFolder, source: ModelSource, split: PromptSplit
+        self, cfg: OnlineConfig, world: World, folder: RunFolder, source: ModelSource, split: PromptSplit
     ) -> None:
         self.cfg = cfg
         self.world = world

@@ -6,7 +6,7 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torchtune.training import set_activation_checkpointing
 
-from torchtune_judges.config import Config
+from torchtune_judges.config.schema import MachineKeys
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import Decoder, ModelSource
 from torchtune_judges.models.decoder import Layer
@@ -16,7 +16,9 @@ from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.rounding import scatter_within_bf16
 
 
-def load_policy(source: ModelSource, cfg: Config, world: World, kernels: Kernels | None = None) -> Decoder:
+def load_policy(
+    source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels | None = None
+) -> Decoder:
     """Weights in fp32, which compute in `world.dtype`. In bf16, most of a small update would round away."""
     model = Decoder(source.arch, world.device, kernels or choose_kernels(source.arch, cfg, world))
     if cfg.enable_activation_checkpointing:
@@ -24,14 +26,16 @@ def load_policy(source: ModelSource, cfg: Config, world: World, kernels: Kernels
     return _shard_and_load(model, source, cfg, world)
 
 
-def load_reference(source: ModelSource, cfg: Config, world: World, kernels: Kernels | None = None) -> Decoder:
+def load_reference(
+    source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels | None = None
+) -> Decoder:
     """Frozen weights in `world.dtype`, or in fp32 if they are to follow the policy in small steps."""
     dtype = world.dtype if cfg.reference.sync_every_n_steps is None else torch.float32
     model = Decoder(source.arch, world.device, kernels or choose_kernels(source.arch, cfg, world))
     return _shard_and_load(model.to(dtype).requires_grad_(False), source, cfg, world)
 
 
-def _shard_and_load(model: Decoder, source: ModelSource, cfg: Config, world: World) -> Decoder:
+def _shard_and_load(model: Decoder, source: ModelSource, cfg: MachineKeys, world: World) -> Decoder:
     if cfg.compile:
         model.compile_layers()
     is_rounded = model.embedding.weight.dtype != world.dtype

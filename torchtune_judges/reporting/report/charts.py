@@ -2,13 +2,14 @@
 
 import base64
 import io
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from torchtune_judges.reporting.run_folder import Line
+from torchtune_judges.run_folder import Line
 
 MAX_POINTS = 400
 DASHES = ["-", "--", ":", "-."]
@@ -83,7 +84,7 @@ def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Lin
 
 def _points(lines: Sequence[Line], key: str) -> tuple[list[float], list[float]]:
     """Steps and values. A long run is averaged in windows. A held-out curve begins at step 0."""
-    width = -(-len(lines) // MAX_POINTS)
+    width = math.ceil(len(lines) / MAX_POINTS)
     windows = [lines[start : start + width] for start in range(0, len(lines), width)]
     points = [(window[-1]["step"], sum(line[key] for line in window) / len(window)) for window in windows]
     if key.startswith("eval/"):

@@ -1,6 +1,7 @@
 """Reads runs' folders, finished or not, and fills in the page."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import jinja2
 from torchtune_judges.errors import InputError
 from torchtune_judges.reporting.report.charts import draw_charts
 from torchtune_judges.reporting.report.symptoms import find_symptoms
-from torchtune_judges.reporting.run_folder import Line, RunFolder, read_lines
+from torchtune_judges.run_folder import Line, RunFolder, read_lines
 
 MAX_PAIRS = 2000
 MAX_EXAMPLES = 50
@@ -59,7 +60,7 @@ class RunView:
             evaluation=evaluation,
             warnings=find_symptoms(steps),
             examples=list(zip(*samples, strict=False))[:MAX_EXAMPLES],
-            pairs=list(read_lines(folder.pairs, every=max(1, -(-num_judged // MAX_PAIRS)))),
+            pairs=list(read_lines(folder.pairs, every=max(1, math.ceil(num_judged / MAX_PAIRS)))),
             num_judged=num_judged,
             config=folder.config.read_text(encoding="utf-8") if folder.config.exists() else "",
         )

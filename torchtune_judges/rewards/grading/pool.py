@@ -79,6 +79,12 @@ class _Worker:
         )
         raise _GaveUp
 
+    def stop(self) -> None:
+        self.thread.shutdown(cancel_futures=True)
+        if self._process is not None:
+            with self._process:  # which closes its pipes, and waits for it
+                self._process.kill()
+
     def _start(self) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "torchtune_judges.rewards.grading.worker"],
@@ -104,6 +110,13 @@ def _workers() -> list[_Worker]:
                 raise InputError(f"{WORKERS_VARIABLE} must be a whole number of at least 1, got {count!r}.")
             _workers_by_process[os.getpid()] = [_Worker() for _ in range(int(count))]
         return _workers_by_process[os.getpid()]
+
+
+def stop_workers() -> None:
+    """The next call to `grade_all` starts new ones."""
+    with _lock:
+        for worker in _workers_by_process.pop(os.getpid(), []):
+            worker.stop()
 
 
 def _gold_text(cell: Any) -> str:

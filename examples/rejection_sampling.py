@@ -1,0 +1,75 @@
+"""Rejection-sampling finetuning, forked from the online DPO recipe. Diff the two to see the whole change.
+
+Each step samples completions from the policy, lets a judge choose, and imitates each winner.
+To fork it, change `examples` (what to train on) and `loss_step` (how). docs/forking.md shows how.
+
+    tune run examples/rejection_sampling.py --config examples/rejection_sampling.yaml
+"""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from torchtune_judges.config import OnlineConfig
+from torchtune_judges.data import PromptBatch
+from torchtune_judges.judges import judge_stream
+from torchtune_judges.processes import World, launch
+from torchtune_judges.run import Run
+from torchtune_judges.training import Preferences, Weighted, WeightedBatch
+
+
+class RejectionSampling:
+    def __init__(self, cfg: OnlineConfig, world: World) -> None:
+        self.cfg = cfg
+        self.run = Run(cfg, world, needs_reference=False)
+
+    def train(self) -> None:
+        with self.run.saving_on_stop():
+            self.run.evaluate_if_due()  # makes up for an evaluation that a stop cut short
+            for step, batches in self.run.loader:
+                self.train_step(step, batches)
+                self.run.save_if_due()
+                self.run.evaluate_if_due()
+
+    def train_step(self, step: int, batches: Iterator[PromptBatch]) -> None:
+        self.run.begin_step(step)
+        judged, examples = [], []
+        for batch in batches:  # just one, unless `sampling.min_pairs` asks for more examples
+            with self.run.interruptible():
+                preferences = self.prompts_to_preferences(batch, step)
+                examples += self.examples(preferences)
+            judged.append(preferences)
+            if self.run.world.total(len(examples)) >= self.cfg.sampling.min_pairs:
+                break
+        update = self.run.update(examples, self.loss_step)
+        self.run.sync_weights(step)
+        self.run.end_step(step, judged, update)
+
+    def prompts_to_preferences(self, batch: PromptBatch, step: int) -> Preferences:
+        """Samples completions for prompts that torchtune's `padded_collate` has batched, and judges them."""
+        rollouts = self.run.sampler.stream(batch, seed=(self.cfg.seed, step))
+        waves = self.run.clock.each("sample", rollouts)
+        with self.run.clock.phase("judge"):
+            return Preferences(judge_stream(self.run.judge, waves, self.cfg.judge_while_sampling))
+
+    def examples(self, preferences: Preferences) -> list[Weighted]:
+        """What to train on: each prompt's best completion, if the judge named a winner."""
+        return [Weighted(pair.prompt_ids, pair.chosen) for pair in preferences.pairs]
+
+    def loss_step(self, examples: Sequence[Weighted]) -> dict[str, Tensor]:
+        """The loss of a micro-batch, and other values to log. Each is averaged over the step's examples."""
+        batch = WeightedBatch.collate(examples, self.run.world.device)
+        temperature = self.cfg.sampling.temperature
+        policy = self.run.policy(batch.scoring, temperature)
+        metrics = {"loss": batch.mean_per_row(-policy)}
+        return metrics | {"sampler_gap": batch.sampler_gap(policy)}
+
+
+def main(cfg: OnlineConfig, world: World) -> None:
+    recipe = RejectionSampling(cfg, world)
+    recipe.train()
+    recipe.run.finish()
+
+
+if __name__ == "__main__":
+    launch(main, OnlineConfig)

@@ -1,0 +1,60 @@
+"""`train`, the recipe as a function."""
+
+import dataclasses
+import os
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.judges.adapter import GivenJudge
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingResult:
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+    final: Path
+
+
+def train(
+    config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, judge: Any = None, recipe: Any = None
+) -> TrainingResult:
+    """Trains in this process, as `tune run` would with this config and these `key=value` overrides.
+
+    `judge` is an object that takes the place of the config's block. `recipe` is a fork's class.
+    It raises `InputError` or `RunError`, or `KeyboardInterrupt`, and leaves the process as it was.
+    """
+    # Here, so that importing the package stays quick.
+    from torchtune_judges.borrowing import borrowed_process
+    from torchtune_judges.config import Config
+    from torchtune_judges.config.loading import load_config
+    from torchtune_judges.config.reading import with_overrides
+
+    schema = Config if recipe is None else typing.get_type_hints(recipe.__init__).get("cfg", Config)
+    try:
+        with borrowed_process():
+            raw = with_overrides(config, overrides)
+            if judge is None:
+                return _run(load_config(raw, schema), recipe)
+            raw.judge = dict(block := GivenJudge(judge))
+            return _run(dataclasses.replace(load_config(raw, schema, given=("judge",)), judge=block), recipe)
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+        raise RunError(f"{type(error).__name__}: {error}{notes}") from error
+
+
+def _run(cfg: Any, recipe: Any) -> TrainingResult:
+    from torchtune_judges.processes.in_process import single_world
+    from torchtune_judges.recipes.online_dpo_distributed import OnlineDPO
+    from torchtune_judges.run_folder import RunFolder, read_lines
+
+    with single_world(cfg) as world:
+        trainer = (recipe or OnlineDPO)(cfg, world)
+        trainer.train()
+        trainer.run.finish()
+        del trainer  # so that its memory can be given back
+    folder = RunFolder(cfg.output_dir)
+    return TrainingResult(list(read_lines(folder.metrics)), folder.final)

@@ -1,0 +1,87 @@
+"""Single completions to train on, for a loss that needs no pairs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from torchtune_judges.models import ScoringBatch
+from torchtune_judges.models.packing import IGNORE_INDEX
+from torchtune_judges.records import Completion
+
+PromptAndCompletion = tuple[Sequence[int], Completion]
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A completion with a number for the loss, such as its score or its advantage."""
+
+    prompt_ids: Sequence[int]
+    completion: Completion
+    weight: float = 1.0
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.prompt_ids) + len(self.completion.token_ids)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The completions of one prompt."""
+
+    members: list[Weighted]
+
+    def standardized(self) -> list[Weighted]:
+        """With weights of mean 0 and standard deviation 1."""
+        weights = [member.weight for member in self.members]
+        mean, deviation = fmean(weights), stdev(weights) or 1.0
+        return [replace(member, weight=(member.weight - mean) / deviation) for member in self.members]
+
+
+def ids_and_labels(prompt_ids: Sequence[int], completion: Completion) -> tuple[list[int], list[int]]:
+    return [*prompt_ids, *completion.token_ids], [IGNORE_INDEX] * len(prompt_ids) + [*completion.token_ids]
+
+
+def pad(rows: Sequence[Sequence[float]], value: int = 0) -> Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
+
+
+@dataclass(frozen=True)
+class CompletionBatch:
+    """A micro-batch with one completion a row."""
+
+    scoring: ScoringBatch
+    sampler_logprobs: Tensor  # [rows, longest completion], 0 past a row's end
+
+    @staticmethod
+    def of(rows: Sequence[PromptAndCompletion], device: torch.device) -> "CompletionBatch":
+        input_ids, labels = zip(*(ids_and_labels(*row) for row in rows), strict=True)
+        scoring = ScoringBatch.from_labels(pad(input_ids), pad(labels, IGNORE_INDEX), device)
+        return CompletionBatch(scoring, pad([completion.logprobs for _, completion in rows]).to(device))
+
+    @property
+    def lengths(self) -> Tensor:
+        """Completion tokens per row."""
+        return self.scoring.mask.sum(dim=1)
+
+    def mean_per_row(self, values: Tensor) -> Tensor:
+        """Of `values` [rows, longest completion], over each row's own tokens."""
+        return (values * self.scoring.mask).sum(dim=1) / self.lengths
+
+    def sampler_gap(self, logprobs: Tensor) -> Tensor:
+        """Per row, the mean distance between a token's log-prob here and in the sampler."""
+        return self.mean_per_row((logprobs - self.sampler_logprobs).abs())
+
+
+@dataclass(frozen=True)
+class WeightedBatch(CompletionBatch):
+    weights: Tensor  # [rows, 1]
+
+    @classmethod
+    def collate(cls, examples: Sequence[Weighted], device: torch.device) -> "WeightedBatch":
+        batch = cls.of([(example.prompt_ids, example.completion) for example in examples], device)
+        weights = torch.tensor([[example.weight] for example in examples], dtype=torch.float32, device=device)
+        return cls(batch.scoring, batch.sampler_logprobs, weights)
