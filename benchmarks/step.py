@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import multiprocessing
+import re
 import subprocess
 import sys
 import tempfile
@@ -69,6 +70,8 @@ def run(trainer: str, work: Workload, args: argparse.Namespace, folder: Path) ->
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         return f"failed with status {result.returncode}: {result.stderr[-600:]}"
+    for warning in re.findall("WARNING: .*", result.stderr):  # such as a fast path that fell back
+        print(warning, flush=True)
     return [json.loads(line) for line in (folder / trainer / "metrics.jsonl").read_text().splitlines()]
 
 

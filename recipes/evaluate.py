@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 
 from torchtune_judges.components import Block
 from torchtune_judges.config import Config, EvalConfig
+from torchtune_judges.config.migration import has_old_rules_for, keep_old_rules
 from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.data import build_dataset
 from torchtune_judges.errors import InputError
@@ -91,12 +92,16 @@ def main(cfg: EvaluateConfig, world: World) -> None:
     else:
         baseline = open_model(cfg, world)
 
+    runs = [model.folder.parent, RunFolder(cfg.output_dir).path, baseline.folder.parent]
+    if any(has_old_rules_for(run, cfg.dataset) for run in runs):
+        for source in (model, baseline):
+            keep_old_rules(source.tokenizer)
+
     # Each model reads the same rows through its own tokenizer and chat template.
     datasets = [
         build_dataset(cfg.dataset, source.tokenizer, required_columns(judge)) for source in (model, baseline)
     ]
     context = min(model.arch.context, baseline.arch.context)
-    runs = [model.folder.parent, RunFolder(cfg.output_dir).path, baseline.folder.parent]
     prompts = unseen_prompts(datasets[1], cfg, context, runs)[world.rank :: world.size]
     own_prompts = [datasets[0][prompt.row] for prompt in prompts]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from torch.nn.modules.module import register_module_forward_hook
 
 from torchtune_judges import Verdict
+from torchtune_judges.data import prompt_dataset
 from torchtune_judges.models import linear
 
 
@@ -146,3 +147,7 @@ class BrokenLogger:
 
     def close(self):
         pass
+
+
+def own_dataset(tokenizer, source):
+    return prompt_dataset(tokenizer, source)

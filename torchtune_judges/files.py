@@ -43,7 +43,7 @@ def publish(path: Path) -> None:
     names = files_in(draft)
     list_as_written(draft, names)
     sync(*draft.rglob("*"), draft)
-    if in_the_way := (files_in(path) - written_files(path)) & names:
+    if not path.is_symlink() and (in_the_way := (files_in(path) - written_files(path)) & names):
         raise FileExistsError(f"{path / min(in_the_way)} is in the way, and no run wrote it")
     discard(path)
     if path.exists():  # it holds a user's files, which are never moved. A checkpoint's record comes last.
@@ -59,7 +59,9 @@ def publish(path: Path) -> None:
 def discard(path: Path) -> None:
     """Deletes what was published there."""
     written = written_files(path)
-    if path.is_dir() and not path.is_symlink() and written == files_in(path):
+    if path.is_symlink():  # what it leads to belongs elsewhere
+        path.unlink()
+    elif path.is_dir() and written == files_in(path):
         doomed = path.with_name(f".{path.name}.old.partial")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(path.rename(doomed))

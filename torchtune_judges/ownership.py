@@ -84,7 +84,8 @@ def check_nothing_in_the_way(root: Path) -> None:
 def adopt_unlisted(root: Path) -> None:
     """Gives a listing to each folder that a run wrote in format 1."""
     for folder, patterns in _unlisted_folders(root).items():
-        list_as_written(folder, files_in(folder, patterns))
+        if not folder.is_symlink():
+            list_as_written(folder, files_in(folder, patterns))
 
 
 def _unlisted_folders(root: Path) -> dict[Path, list[str]]:

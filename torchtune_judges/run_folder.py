@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import discard, remove_drafts, replace_text
-from torchtune_judges.ownership import adopt_unlisted, by_step, list_checkpoints
+from torchtune_judges.ownership import adopt_unlisted, by_step, list_checkpoints, read_record
 
 Line = dict[str, Any]
 
@@ -57,9 +57,17 @@ class RunFolder:
                 f"resume_from_checkpoint: {moved[0]} is a checkpoint, but is not named as one, such as "
                 "checkpoints/step_000002. Rename it to go on from it, or set overwrite=true to start anew."
             )
+        elif self.metrics.exists() and (step := read_record(self.unfinished).get("saved_step")):
+            raise InputError(
+                f"resume_from_checkpoint: the run saved step {step}, but {self.checkpoints} no longer has it. "
+                "Put it back to go on from it, or set overwrite=true to start anew."
+            )
+
+    def mark_unfinished(self, saved_step: int) -> None:
+        replace_text(self.unfinished, json.dumps({"saved_step": saved_step}))
 
     def _renamed_checkpoints(self) -> list[Path]:
-        records = [*self.path.glob("*/checkpoint.json"), *self.path.glob("checkpoints*/**/checkpoint.json")]
+        records = [*self.path.glob("*/checkpoint.json"), *self.path.glob("checkpoints*/*/checkpoint.json")]
         return sorted(path.parent for path in records if not path.parent.name.endswith(".partial"))
 
     def lock(self) -> None:

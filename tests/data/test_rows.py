@@ -134,3 +134,8 @@ def test_an_impossible_count_is_refused_before_the_download(new_run, monkeypatch
     monkeypatch.setattr("torchtune_judges.models.source._open_weights", None)
     with pytest.raises(InputError, match=message):
         new_run().set(override).recipe()
+
+
+@pytest.mark.parametrize("text", ['[{"name": "Bo", "role": "admin"}]', '[{"from": "a", "to": {"value": 1}}]'])
+def test_json_that_is_no_chat_is_a_text_prompt(read, text):
+    assert read({"prompt": text})[0].content == text

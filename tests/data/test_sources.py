@@ -27,6 +27,7 @@ WRITERS = {
     "a.jsonl.zst": lambda path: path.write_bytes(pyarrow.compress(JSONL.encode(), "zstd", asbytes=True)),
     "a.tsv": partial(FRAME.to_csv, sep="\t"),
     "a.txt": partial(FRAME.to_csv, sep="\t", index=False),
+    "commas.txt": partial(FRAME.to_csv, index=False),
     "a.xlsx": partial(FRAME.to_excel, startrow=2),
     "a.feather": FRAME.to_feather,
     "a.parquet": FRAME.to_parquet,
@@ -80,8 +81,10 @@ def test_quotes_in_tab_separated_text(load):
         ("a.jsonl", '{"prompt": "p", "x": ' + "[" * 400 + "]" * 400 + "}", "row 1: .* at most 50 deep"),
         ("a.csv", "prompt\n\"[{'role': 'user', 'content': oops}]\"", "row 2: this looks like a chat"),
         ("*.csv", None, "no data file matches"),
+        ("a.json", '{"prompt": "Title", "rows": [{"prompt": "a"}]}', 'hold the rows in "rows"'),
+        ("a.txt", "question\tanswer\nWhy?\t1\n", "Columns: question, answer"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_bad_file_is_refused(load, name, content, message):
     with pytest.raises(InputError, match=message):
@@ -102,6 +105,11 @@ configs:
         ("train1 train2 test1", {}, "train1 train2"),
         ("myTrain Test constraints/Val", {}, "myTrain"),
         ("train/a train/b test/a", {}, "train/a train/b"),
+        ("trainset testset training_more", {}, "training_more trainset"),
+        ("train/2024/a train/2025/a", {"name": "default"}, "train/2024/a train/2025/a"),
+        ("train part2.ndjson", {}, InputError("is part2.ndjson of the split")),
+        ("data/main/train data/other/train", {}, InputError("name: .* data/main, data/other")),
+        ("train other/train", {}, InputError("name: .* other")),
         ("train dev", {"split": "validation"}, "dev"),
         ("train_sft-0 train_gen-0", {"split": "train_sft"}, "train_sft-0"),
         ("part-0 part-1.gz 2024/a", {}, "2024/a part-0 part-1.gz"),
@@ -142,6 +150,8 @@ def test_a_pattern_and_a_formats_name_read_local_files(load, source, tmp_path):
     for name, row in zip("ab", ROWS, strict=True):
         (tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
     by_format = prompt_dataset(source.tokenizer, "json", data_files=str(tmp_path / "?.jsonl"))
+    (tmp_path / "both.txt").write_text(JSONL)
+    assert contents(prompt_dataset(source.tokenizer, "json", data_files=str(tmp_path / "both.txt"))) == CLEAN
     assert contents(load("*.jsonl")) == contents(by_format) == CLEAN
 
 

@@ -23,6 +23,7 @@ PLACES = [
 SHAPES = {
     "odd": {"dim": 75, "mlp_dim": 333, "num_heads": 7, "num_kv_heads": 1, "head_dim": 24, "vocab_size": 2311},
     "normed": {"dim": 1100, "num_heads": 6, "num_kv_heads": 3, "head_dim": 80, "qk_norm": True},
+    "usual": {"dim": 1536, "num_heads": 12, "num_kv_heads": 2, "head_dim": 128},
     "ungrouped": {"dim": 4100, "num_heads": 2, "num_kv_heads": 2, "head_dim": 8, "qk_norm": True},
 }
 FILTERS = [

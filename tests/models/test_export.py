@@ -71,4 +71,8 @@ def test_an_answers_tags_stay_in_its_text_and_turn_markers_do_not(tmp_path):
     tokenizer.add_tokens([AddedToken(text, special=True) for text in kept + hidden])
     tokenizer.save_pretrained(tmp_path)
     ids = tokenizer.convert_tokens_to_ids([*hidden, *kept, "<|im_end|>", "<|endoftext|>"])
-    assert open_pretrained(str(tmp_path)).tokenizer.decode(ids) == "".join(kept)
+    ours = open_pretrained(str(tmp_path)).tokenizer
+    assert ours.decode(ids) == "".join(kept)
+    for role, count in [("assistant", 2), ("user", 1)]:  # the template writes one itself
+        encoded, _ = ours.encode_chat([{"role": role, "content": "<think>"}], {})
+        assert encoded.count(tokenizer.convert_tokens_to_ids("<think>")) == count

@@ -9,13 +9,16 @@ import time
 import pytest
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file
+from torchtune_judges.recipes import evaluate
 from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
 
 from tests.fake_server import prefer_shorter
 from tests.recipes.test_resume import KEYS, saved_steps
 from tests.runs import ROOT, Run, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
 from torchtune_judges.cli import main
+from torchtune_judges.config import parse_config
 from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.processes import World
 
 COUNTING = {
     "_component_": "torchtune_judges.RewardPairwiseJudge",
@@ -39,6 +42,11 @@ def test_likewise_when_it_raises_on_one_of_two_processes(new_run):
     assert run.result.stderr.split("Root Cause")[0].count("Error: Step 3: Reward") == 1
     assert saved_steps(run) == ["2"]
     assert_same_run(run.tune(processes=2), new_run("whole", judge=COUNTING, **RESUMES).tune(processes=2))
+
+
+def test_a_state_that_cannot_be_saved_costs_only_itself(new_run, monkeypatch, caplog):
+    monkeypatch.setattr("tests.fakes.Counting.state_dict", lambda self: {"rule": lambda: 0})
+    assert saved_steps(new_run(judge=COUNTING).train()) == ["3"] and "cannot be pickled" in caplog.text
 
 
 def test_evaluation_leaves_a_rewards_state_alone(new_run):
@@ -215,8 +223,12 @@ def test_a_run_of_format_1_keeps_the_rows_that_it_began_with(tmp_path):
     path.write_text(json.dumps(record))
 
     run = Run(folder, folder / "model", **KEYS).set(f"dataset.source={folder / 'data'}")
+    run.set("dataset._component_=tests.fakes.own_dataset")
     for steps in (3, 4):
         assert run.set(f"max_steps={steps}").train().pairs[-1]["prompt"] in texts
+    with pytest.raises(InputError, match="held only 2"):
+        run.set("eval.num_prompts=3", "resume_from_checkpoint=false")
+        evaluate.main(parse_config(run.config, evaluate.EvaluateConfig), World.join("cpu"))
     with pytest.raises(InputError, match=r"is part1\.jsonl of the split"):
         run.set("resume_from_checkpoint=false", "overwrite=true").train()
 

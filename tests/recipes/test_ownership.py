@@ -98,13 +98,34 @@ def test_a_finished_run_of_format_1_can_be_overwritten(tmp_path):
 
 def test_a_value_from_the_environment_is_stored_as_its_reference(new_run, monkeypatch, tmp_path):
     monkeypatch.setenv("MY_KEY", "hunter2")
+    monkeypatch.setenv("MY_HOST", "example")
+    beside = {"url": "http://me:hunter2@${oc.env:MY_HOST}/v1", "api_key": "hunter2-${oc.env:MY_HOST}"}
     options = {"openai_key": "${oc.env:MY_KEY}", "headers": ["Bearer ${mine}"], "text": r"\${kept}"}
     logger = {
         "_component_": "torchtune.training.metric_logging.DiskLogger",
         "log_dir": str(tmp_path / "logs"),
     }
-    judge = {"_component_": "tests.fakes.TakesAnything", **options}
+    judge = {"_component_": "tests.fakes.TakesAnything", **options, **beside}
     run = new_run(judge=judge, mine="${oc.env:MY_KEY}", metric_logger=logger).train(report=True)
     assert not any(b"hunter2" in content for content in snapshot(tmp_path).values())
     stored = OmegaConf.load(run.output / "config.yaml").judge
     assert (stored.openai_key, stored.headers, stored.text) == ("hunter2", ["Bearer hunter2"], "${kept}")
+
+
+def test_nothing_is_deleted_through_a_link(new_run):
+    other, run = new_run("other", max_steps=2).train(), new_run(max_steps=5, save_every_n_steps=1)
+    (run.output / "checkpoints").mkdir(parents=True)
+    for name in ("checkpoints/step_000002", "final"):
+        (run.output / name).symlink_to(other.output / name)
+    before = snapshot(other.output)
+    assert len(run.set("resume_from_checkpoint=true").train().metrics) == 3
+    assert snapshot(other.output) == before
+
+
+def test_checkpoints_that_were_moved_away_are_missed(new_run, tmp_path):
+    run = new_run(resume_from_checkpoint=True)
+    run.recipe().train()
+    (run.output / "checkpoints").rename(tmp_path / "elsewhere")
+    with pytest.raises(InputError, match="the run saved step 3"):
+        run.train()
+    assert len(run.metrics) == 3

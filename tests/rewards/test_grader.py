@@ -114,7 +114,8 @@ CASES = [
     (r"\text{no solution}", ["No solution"], ["solution"]),
     (r"\text{(C)}", ["C", "(C)", r"\textbf{(C)}\ 12"], ["B", "B, C"]),
     (r"\textbf{(B)}\ 12", ["12", "B"], ["(A) 12", "13"]),
-    ("9 (plums)", ["9", "9 plums", "9 (plums)"], ["8", "9 (or more)", "9 (ab)"]),
+    ("9 (plums)", ["9", "9 plums", "9 (plums)"], ["8", "9 (or more)", "9 (ab)", "9 (theta)", "9 (sinx)"]),
+    *[(f"5 ({unit})", ["5"], ["6"]) for unit in ("DVDs", "cm2", "°C", "$", "T-shirts", "boy")],
     ("2.5 (m)", ["2.5", r"2.5 \text{ m}"], [r"2.5 \text{ km}"]),
     ("$12 (square feet)", ["12"], ["144"]),
     (
@@ -207,6 +208,8 @@ def test_a_gold_that_cannot_be_read_whole_gives_none(gold):
         (r"\boxed{7} Wait, that is wrong. It is \boxed{1", 0),
         (r"\boxed{7} Wait, that is wrong. It is \boxed{", 0),
         (r"\boxed{7} On second thought, \boxed{\frac{1}{", 0),
+        (r"\boxed{7}. I use \boxed{} here. Wait, wrong. \boxed{5", 0),
+        (r"\boxed{7}, and not in <answer> tags", 1),
         ("<answer>7</answer> No: <answer>5", 0),
         (r"\boxed{7}. So the result is \boxed{7", 1),
         ("", 0),

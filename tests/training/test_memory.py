@@ -27,7 +27,7 @@ def plan(name, gib=79, processes=1, **keys):
 
 
 def test_a_tight_run_gets_a_smaller_micro_batch_then_gives_up_its_cache():
-    roomy, tight, tighter = (plan("1.5b-long", gib) for gib in (200, 79, 50))
+    roomy, tight, tighter = (plan("1.5b-long", gib) for gib in (200, 62, 45))
     assert roomy.micro_batch_tokens > tight.micro_batch_tokens >= 512 + 2 * 1024
     assert (tight.keep_cache, tighter.keep_cache) == (True, False)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchtune_judges.data.columns import ColumnMapper, fold
-from torchtune_judges.data.conversation import MESSAGE_KEYS, is_blank, read_chat, read_messages, read_prompt
+from torchtune_judges.data.conversation import is_blank, is_message, read_chat, read_messages, read_prompt
 from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
@@ -127,9 +127,7 @@ def _conversation(
 def _side(cell: Any) -> list[Message]:
     """One of the two, as a chat: from text, messages, or a "Human: ... Assistant: ..." transcript."""
     cell = read_chat(cell)
-    if isinstance(message := from_text(cell), dict) and (
-        cell is message or any(k <= message.keys() for k in MESSAGE_KEYS)
-    ):
+    if is_message(message := from_text(cell)) or isinstance(cell, dict):
         cell = [message]
     if isinstance(cell, list):
         return read_messages(cell or [{"role": "assistant", "content": ""}])

@@ -3,12 +3,10 @@
 The top-level keys come in groups, each for one part of a run. A part is typed to take only its own group.
 """
 
-import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from torchtune_judges.components import Block
-from torchtune_judges.config.migration import resumes_under_old_rules
 from torchtune_judges.config.parsing import setting
 from torchtune_judges.errors import Mistakes
 
@@ -131,11 +129,6 @@ class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, Outp
         }
         if mistakes := [message for message, applies in checks.items() if applies]:
             raise Mistakes(mistakes)
-        has_rules = re.fullmatch(
-            r"torchtune_judges\..*\.prompt_dataset", str(self.dataset.get("_component_"))
-        )
-        if has_rules and resumes_under_old_rules(self):
-            self.dataset.setdefault("reading_rules", 1)
 
 
 @dataclass(frozen=True, kw_only=True)

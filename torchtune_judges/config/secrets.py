@@ -41,7 +41,7 @@ def public_config(value: Any) -> Any:
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {
-            key: _REFERENCES.get(item, "<secret>")
+            key: _masked(item)
             if isinstance(item, str) and SECRET_KEY.search(str(key))
             else public_config(item)
             for key, item in value.items()
@@ -52,7 +52,18 @@ def public_config(value: Any) -> Any:
         value = value.value if isinstance(value, enum.Enum) else os.fspath(value)
     if not isinstance(value, str):
         return value
-    return _REFERENCES.get(value) or re.sub(r"(?<=://)[^/@\s]+@", "<secret>@", value)
+    written = _REFERENCES.get(value, value)
+    masked = re.sub(r"(?<=://)[^/@\s]+(?=@)", lambda match: _unless_reference(match[0]), written)
+    return Reference(masked) if isinstance(written, Reference) else masked
+
+
+def _masked(secret: str) -> str:
+    return _unless_reference(_REFERENCES.get(secret, ""))
+
+
+def _unless_reference(text: str) -> str:
+    """Literal text beside a reference may be the secret part."""
+    return text if re.fullmatch(r"(\$\{oc\.env:\w+\}:?)+", text) else "<secret>"
 
 
 def public_omegaconf(settings: Any, resolvable: bool) -> DictConfig:

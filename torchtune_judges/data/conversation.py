@@ -16,7 +16,9 @@ ROLES = {
     **{"human": "user", "developer": "system"},
 }
 MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
-STORED_CHAT = re.compile(r"""\s*\[\s*\{(?=.*['"](?:role|from)['"]\s*:).*\}\s*\]\s*""", re.DOTALL)
+STORED_CHAT = re.compile(
+    r"""\s*\[\s*\{(?=.*['"](?:role|from)['"]\s*:)(?=.*['"](?:content|value)['"]\s*:).*\}\s*\]\s*""", re.DOTALL
+)
 # These would change what transformers returns or runs, and not what the template is given.
 NOT_FOR_A_ROW = re.compile(r"chat_template|conversation|tokenize.*|return_.*|.*_token")
 
@@ -27,9 +29,15 @@ def is_blank(value: Any) -> bool:
 
 def read_chat(value: Any) -> Any:
     """The list in a cell that spells out a chat as text. Any other cell as it is."""
-    if isinstance(value, str) and STORED_CHAT.fullmatch(value) and isinstance(value := from_text(value), str):
+    if not (isinstance(value, str) and STORED_CHAT.fullmatch(value)):
+        return value
+    if isinstance(items := from_text(value), str):
         raise InputError(f"this looks like a chat, but is neither JSON nor Python: {value[:80]!r}.")
-    return value
+    return items if is_message(items[0]) else value
+
+
+def is_message(item: Any) -> bool:
+    return isinstance(item, dict) and any(keys <= item.keys() for keys in MESSAGE_KEYS)
 
 
 def read_prompt(value: Any, continued: bool = False, old_rules: bool = False) -> str | list[Message]:
@@ -52,7 +60,7 @@ def read_messages(items: list[Any], old_rules: bool = False) -> list[Message]:
     """OpenAI's or ShareGPT's messages, as dicts of `role`, `content` and whatever else they hold."""
     messages = []
     for item in items:
-        if not isinstance(item, dict) or not any(keys <= item.keys() for keys in MESSAGE_KEYS):
+        if not is_message(item):
             raise InputError(f"a message needs role and content, or from and value, got {repr(item)[:80]}.")
         role = str(item.get("role", item.get("from"))).strip().lower()
         if role not in ROLES:

@@ -141,7 +141,7 @@ def prompt_dataset(
     data_files: Any = None,
     required_columns: Mapping[str, str] | None = None,
     rendered: bool | None = None,
-    reading_rules: int = 2,
+    reading_rules: int | None = None,
 ) -> PromptDataset:
     """Prompts from a file, a folder or a hub data set. docs/data.md describes each argument.
 
@@ -164,6 +164,7 @@ def prompt_dataset(
         if not isinstance(value, kind):
             raise InputError(f"{key} must be {expected}, got {value!r}.")
 
+    reading_rules = reading_rules or int(getattr(tokenizer, "reading_rules", 2))  # see `keep_old_rules`
     if reading_rules not in (1, 2):
         raise InputError(f"reading_rules must be 1 or 2, got {reading_rules!r}.")
 

@@ -6,6 +6,7 @@
 import glob
 import re
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+SPLIT_OF_WORD |= {word + end: split for word, split in SPLIT_OF_WORD.items() for end in ("set", "data")}
 # What `datasets` writes beside the data, notes, and a spreadsheet's lock files.
 NO_DATA = re.compile(
     r"(config|dataset_infos?|dataset_dict)\.json$|(readme|licen[cs]e|notice|requirements)\.txt$|~\$",
@@ -35,10 +37,10 @@ def folder_files(
     """The arguments mean what they do to `datasets.load_dataset`."""
     if data_files is None and data_dir is None and (config := _configuration(folder, name)):
         data_files, data_dir = config.get("data_files"), config.get("data_dir")
-    elif name is not None and data_files is None:
-        if not (folder / name).is_dir():
+    elif name not in (None, "default") and data_files is None:
+        if not (folder / str(name)).is_dir():
             raise InputError(f'name: {folder} has no configuration or subfolder "{name}".')
-        folder /= name
+        folder /= str(name)
     folder /= data_dir or ""
     if data_files is None:
         return _of_split(_data_files(folder, "**/*"), folder, split)
@@ -105,8 +107,10 @@ def _of_split(files: Sequence[Path], folder: Path, split: str) -> list[Path]:
         file: {SPLIT_OF_WORD[w] for w in found.split() if w in SPLIT_OF_WORD} for file, found in words.items()
     }
     own_split = SPLIT_OF_WORD.get(split.lower())
-    chosen = [file for file in files if _words(split) in words[file]]
-    chosen = chosen or [file for file in files if own_split in splits[file]]
+    # Beside test.csv, eval.csv is a split of its own. Training takes all that could be meant, or asks.
+    named = [file for file in files if _words(split) in words[file]]
+    alike = [file for file in files if own_split in splits[file]]
+    chosen = alike if own_split == "train" or not named else named
     if not chosen and not any(splits.values()):
         chosen = list(files)
     elif not chosen:
@@ -114,21 +118,30 @@ def _of_split(files: Sequence[Path], folder: Path, split: str) -> list[Path]:
             f'{folder} has no file of the split "{split}" among {_listed(files, folder)}. {WAY_OUT}'
         )
     elif own_split is not None:
-        kinds = {kind_of(file) for file in chosen}
-        unclear = [file for file in files if not splits[file] and kind_of(file) in kinds]
+        kinds = set(map(_family, chosen))
+        unclear = [file for file in files if not splits[file] and _family(file) in kinds]
         if unclear := unclear + [file for file in chosen if len(splits[file]) > 1]:
             raise InputError(
                 f'{folder}: is {_listed(unclear, folder)} of the split "{split}" or not? {WAY_OUT}'
             )
         # As in main/train.jsonl beside socratic/train.jsonl.
-        parents = {file.relative_to(folder).parts[0] for file in chosen if file.parent != folder}
-        if len(configurations := sorted(name for name in parents if _words(split) not in _words(name))) > 1:
-            raise InputError(
-                f"name: set it to one of the subfolders of {folder}: {', '.join(configurations)}. {WAY_OUT}"
-            )
-    if len(kinds := {kind_of(file) for file in chosen}) > 1:
+        parents = {_without_splits(file.parent.relative_to(folder)) for file in chosen}
+        if len(parents) > 1:
+            listing = ", ".join(sorted(parents))
+            raise InputError(f"name: set it to one of the subfolders of {folder}: {listing}. {WAY_OUT}")
+    if len(kinds := set(map(_family, chosen))) > 1:
         raise InputError(f"{folder} mixes {' and '.join(sorted(kinds))} files. {WAY_OUT}")
     return chosen
+
+
+def _family(file: Path) -> str:
+    return kind_of(file).replace(".ndjson", ".jsonl")
+
+
+def _without_splits(folder: Path) -> str:
+    """Up to the first part that names a split. What lies below that is all of the split."""
+    names_no_split = (not SPLIT_OF_WORD.keys() & set(_words(part).split()) for part in folder.parts)
+    return str(Path(*folder.parts[: sum(takewhile(bool, names_no_split))]))
 
 
 def _words(text: str) -> str:

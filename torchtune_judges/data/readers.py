@@ -1,6 +1,7 @@
 """Streams the rows of a prompt file. Cells keep their written form, which `datasets` would not ensure."""
 
 import json
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -33,14 +34,15 @@ def _read_bare_lines(path: Path, wanted: Collection[str]) -> Rows:
 def _read_text(path: Path, wanted: Collection[str]) -> Rows:
     """A prompt a line, unless the first line is a header, as in a spreadsheet's tab-separated export."""
     number, first = next(((n, line) for n, line in _read_bare_lines(path, wanted) if line.strip()), (0, ""))
-    cells = [cell.strip('"') for cell in first.split("\t")]
-    if not names_any(cells, wanted):
+    cells = re.split(r"[\t,;|]", first.replace('"', ""))
+    # Words between tabs are a header whatever they say, so that a missing column is reported.
+    is_header = all(re.fullmatch(r"\s*[\w.-]*\s*", cell) for cell in cells) and "\t" in first
+    if not (is_header or (names_any(cells, wanted) and all(len(cell.split()) <= 3 for cell in cells))):
         return _read_bare_lines(path, wanted)
     if len(cells) > 1:
         return read_table(path, wanted)
-    return (
-        (n, {cells[0]: line}) for n, line in _read_bare_lines(path, wanted) if n > number and line.strip()
-    )
+    rest = ((n, line) for n, line in _read_bare_lines(path, wanted) if n > number and line.strip())
+    return ((n, {cells[0]: line}) for n, line in rest)
 
 
 def _read_jsonl(path: Path, wanted: Collection[str]) -> Rows:
@@ -79,6 +81,11 @@ def _rows_of_object(data: dict[str, Any], wanted: Collection[str], path: Path) -
             return _zipped(data["columns"], data["data"], path)
         if values and all(isinstance(value, dict) and names_any(value, wanted) for value in values):
             return values
+    for key, value in data.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict) and names_any(value[0], wanted):
+            raise InputError(
+                f'{path}: the object could be one row, or hold the rows in "{key}". Save a list of rows.'
+            )
     if values and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
         return [{name: column[index] for name, column in data.items()} for index in values[0]]
     # The wanted column of one row may be a list too: its chat.
@@ -144,16 +151,17 @@ OLD_READERS: dict[str, Reader] = {
 }
 
 
-def read_file(path: Path, wanted: Collection[str], old_rules: bool = False) -> Rows:
-    """The rows of a file, read as its suffix says."""
+def read_file(path: Path, wanted: Collection[str], old_rules: bool = False, kind: str | None = None) -> Rows:
+    """The rows of a file, read as its suffix says, or the suffix `kind`."""
     readers = READERS | OLD_READERS if old_rules else READERS
-    if kind_of(path) not in readers:
+    kind = kind_of(path) if kind is None or (kind, kind_of(path)) == (".json", ".jsonl") else kind
+    if kind not in readers:
         raise InputError(
             f"{path}: unknown kind of file. Its name must end in one of {', '.join(readers)}, which one of "
             f"{', '.join(OPENERS)} may follow."
         )
     try:
-        yield from readers[kind_of(path)](path, wanted)
+        yield from readers[kind](path, wanted)
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 10]
         raise InputError(f"{path}: not UTF-8 text, near {near!r}. Save the file as UTF-8.") from None

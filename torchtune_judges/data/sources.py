@@ -15,7 +15,7 @@ from torchtune_judges.errors import InputError, suggest
 log = logging.getLogger(__name__)
 
 # As in `load_dataset("csv", data_files=...)`.
-FORMAT_NAMES = ("json", "csv", "parquet", "arrow", "text")
+FORMAT_NAMES = {"json": ".json", "csv": ".csv", "parquet": ".parquet", "arrow": ".arrow", "text": ".txt"}
 MAX_LISTED_FILES = 20
 
 
@@ -50,7 +50,8 @@ def _parts(
         if files != [path]:
             more = f" and {len(files) - MAX_LISTED_FILES} more" if len(files) > MAX_LISTED_FILES else ""
             log.info(f"Reading {', '.join(map(str, files[:MAX_LISTED_FILES]))}{more}")
-        return [(str(file), read_file(file, wanted, old_rules)) for file in files]
+        kind = None if path.exists() else FORMAT_NAMES.get(source)
+        return [(str(file), read_file(file, wanted, old_rules, kind)) for file in files]
     if kind_of(path) in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
         raise InputError(f'source "{source}" does not exist. The working folder is {Path.cwd()}.')
     import datasets

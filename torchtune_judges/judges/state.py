@@ -1,11 +1,16 @@
 """The state of judges and rewards that have `state_dict` and `load_state_dict`."""
 
 import copy
+import logging
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+log = logging.getLogger(__name__)
+
 State = dict[str, Any]
+PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 
 
 def stateful_parts(judge: Any, path: str = "") -> dict[str, Any]:
@@ -22,7 +27,19 @@ def stateful_parts(judge: Any, path: str = "") -> dict[str, Any]:
 
 
 def copy_state(judge: Any) -> State:
-    return {key: copy.deepcopy(_changing(part)) for key, part in stateful_parts(judge).items()}
+    """Without a part whose state cannot be copied. `check_state` tells the user."""
+    state = {}
+    for key, part in stateful_parts(judge).items():
+        with suppress(*PICKLING_ERRORS):
+            state[key] = pickle.loads(pickle.dumps(_changing(part)))
+    return state
+
+
+def check_state(judge: Any) -> None:
+    if lost := stateful_parts(judge).keys() - copy_state(judge).keys():
+        log.warning(
+            f"Warning: the state_dict of {', '.join(sorted(lost))} cannot be pickled, and is not saved."
+        )
 
 
 def load_state(judge: Any, state: Mapping[str, Any]) -> None:

@@ -28,7 +28,7 @@ WEIGHT_FILES = ["model*.safetensors"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ModelSource:
     """Opening one is quick, so a config can be checked before `weights()` downloads or reads anything."""
 

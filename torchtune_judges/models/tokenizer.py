@@ -56,6 +56,7 @@ class HuggingFaceTokenizer:
         named = (self.inner.bos_token_id, self.inner.pad_token_id, self.inner.unk_token_id)
         self.answer_tags = answer_tags(special, {*named, *self.stop_ids, *question})
         self._hidden_ids = self._special_ids - self.answer_tags
+        self._answer_guard = Guard(special[token] for token in self._hidden_ids)
 
     def _turn_markers(self) -> tuple[list[int], list[int]]:
         """The ids of a question in the template, and those that follow an answer."""
@@ -81,8 +82,10 @@ class HuggingFaceTokenizer:
             key: value if key == "chat_template" or key.endswith("_token") else self._guard(value)
             for key, value in {"add_generation_prompt": True, **options}.items()
         }
+        # In an answer, a tag such as <think> is the model's own token.
+        chat = [(self._answer_guard if m["role"] == "assistant" else self._guard)(m) for m in messages]
         try:
-            text = self.inner.apply_chat_template(self._guard(messages), tokenize=False, **guarded)
+            text = self.inner.apply_chat_template(chat, tokenize=False, **guarded)
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the model's chat template refuses this conversation: {error}") from None
         ids = self._encode_guarded(text) if BREAK in text else self.encode(text)

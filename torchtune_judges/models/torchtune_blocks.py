@@ -4,7 +4,6 @@ The model block decides the architecture and the checkpointer supplies the weigh
 exported is derived from the block, so `final/` computes what was trained.
 """
 
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from torchtune.models.qwen2 import Qwen2RotaryPositionalEmbeddings, qwen2_tune_t
 from transformers import AutoConfig
 
 from torchtune_judges.components import bind, build
-from torchtune_judges.config.migration import resumes_under_old_rules
+from torchtune_judges.config.migration import keep_old_rules, resumes_under_old_rules
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.architecture import Architecture
 from torchtune_judges.models.source import DTYPES, ModelSource, open_pretrained, read_config
@@ -42,11 +41,13 @@ STOCK_MODULES = {
 def open_model(cfg: Any, world: World | None = None) -> ModelSource:
     """The model that a config names, by `pretrained` or by torchtune's blocks. See `open_pretrained`."""
     source = _open(cfg, world)
+    if resumes_under_old_rules(cfg):
+        keep_old_rules(source.tokenizer)
     stop_tokens = cfg.sampling.stop_tokens if hasattr(cfg, "sampling") else []
-    stop_ids = frozenset(
-        stop_token_id(token, source.tokenizer, source.arch.vocab_size) for token in stop_tokens
-    )
-    return replace(source, export_dtype=DTYPES.get(getattr(cfg, "export_dtype", "")), stop_ids=stop_ids)
+    rows = source.arch.vocab_size
+    source.stop_ids = frozenset(stop_token_id(token, source.tokenizer, rows) for token in stop_tokens)
+    source.export_dtype = DTYPES.get(getattr(cfg, "export_dtype", ""))
+    return source
 
 
 def _open(cfg: Any, world: World | None) -> ModelSource:

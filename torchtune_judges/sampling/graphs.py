@@ -47,13 +47,17 @@ class GraphedSteps:
             torch.testing.assert_close(list(self.state), after, atol=1e-3, rtol=0, equal_nan=True)
         except (RuntimeError, AssertionError) as error:
             self.failure = str(error).splitlines()[0]
-            log.warning(f"WARNING: a CUDA graph failed, so sampling goes on slowly without: {self.failure}")
+            log.warning(
+                f"WARNING: a CUDA graph failed, so sampling goes on slowly without: {self.failure}\n"
+                "If other errors follow, start again with sampling.cuda_graphs=false."
+            )
         self._restore(after)
 
     def _capture(self, step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
         # "thread_local" lets NCCL's watchdog and a judge's threads use CUDA meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(self._stream), capturing:  # a capture that fails would not leave the stream
             step()
         return graph.replay
 

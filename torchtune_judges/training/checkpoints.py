@@ -106,7 +106,7 @@ class Checkpoint:
         world = World.join("cpu")
         self.verify(world)
         source = open_pretrained(str(self.path / "model"))
-        source = dataclasses.replace(source, export_dtype=DTYPES[dtype] if dtype else source.config.dtype)
+        source.export_dtype = DTYPES[dtype] if dtype else source.config.dtype
         policy = Decoder(source.arch, world.device).to_empty(device=world.device)
         self._read(lambda: dcp.load({"policy": _parameters(policy)}, checkpoint_id=self.path))
         export_model(policy, source, folder, world)

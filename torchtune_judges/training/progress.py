@@ -13,7 +13,7 @@ from torchtune_judges.data import Position, PromptLoader
 from torchtune_judges.data.loader import PromptSplit, check_enough_prompts
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import replace_text, sync
-from torchtune_judges.judges.state import copy_state, load_state
+from torchtune_judges.judges.state import check_state, copy_state, load_state
 from torchtune_judges.models import ModelSource
 from torchtune_judges.ownership import check_nothing_in_the_way, list_checkpoints, stored_identity
 from torchtune_judges.processes import Stopped, StopSignal, World
@@ -88,7 +88,7 @@ class Progress:
         if self.world.is_main:
             self.folder.rewind(self.position.step)
             replace_text(self.folder.identity, json.dumps(self.identity, indent=2))
-            self.folder.unfinished.touch()
+            self.folder.mark_unfinished(self.position.step)
         self.world.barrier()
 
     @contextmanager
@@ -136,6 +136,7 @@ class Progress:
         if self.position.step > self._tried_step:
             self.world.barrier()  # where a process that has failed meanwhile is noticed
             self._tried_step = self.position.step
+            check_state(self._judge)
             if self.world.is_main:  # a checkpoint must never be ahead of the logs
                 sync(*filter(Path.exists, (self.folder.metrics, self.folder.pairs)))
             save_checkpoint(
@@ -149,3 +150,5 @@ class Progress:
                 self._judge_state,
             )
             self._saved_step = self.position.step
+            if self.world.is_main:
+                self.folder.mark_unfinished(self._saved_step)

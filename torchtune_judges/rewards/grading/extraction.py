@@ -42,11 +42,13 @@ def boxes(text: str) -> list[Span]:
 def is_cut_off(text: str, last: Span) -> bool:
     """Whether the text ends inside a further answer, which does not just repeat the `last` whole one."""
     rest = text[last[1] :]
-    opening = re.search(rf"{BOX.pattern}(?:\{{|$)|<answer>(?!.*</answer>)", rest, re.DOTALL)
-    if opening is None or boxes(rest) or re.match(r"\s*\}", rest[opening.end() :]):
+    # A tag that prose only mentions is followed by a word.
+    opening = r"<answer>(?!.*</answer>| [a-z]{2})"
+    found = re.search(rf"{BOX.pattern}(?:\{{(?!\s*\}})|$)|{opening}", rest, re.DOTALL)
+    if found is None or boxes(rest):
         return False
-    is_withdrawn = CORRECTIONS & set(WORD.findall(rest[: opening.start()].lower()))
-    return bool(is_withdrawn) or not last[2].startswith(rest[opening.end() :].strip())
+    is_withdrawn = CORRECTIONS & set(WORD.findall(rest[: found.start()].lower()))
+    return bool(is_withdrawn) or not last[2].startswith(rest[found.end() :].strip())
 
 
 def _closing_brace(text: str, start: int) -> int:

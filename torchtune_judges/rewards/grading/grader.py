@@ -5,9 +5,11 @@ from functools import lru_cache
 
 from torchtune_judges.rewards.grading.answers import Answer, read_answer, same_answer
 from torchtune_judges.rewards.grading.extraction import boxes, final_group, is_cut_off, statements
+from torchtune_judges.rewards.grading.notation import NOT_UNITS, UNITS
 
 # What data sets write where a problem has no answer to check.
 PLACEHOLDERS = {"proof", "notfound", "n/a", "nan", "null", "unknown"}
+COUNTED = re.compile(r"\s*(\$?-?[\d.,/]+) \((\$|%|°[CF]?|[mglsLh]|[a-zA-Z][a-zA-Z ./'-]+\d?)\)\s*")
 MAX_ANSWER_CHARACTERS = 1000
 
 
@@ -30,8 +32,9 @@ def read_gold(gold: str) -> Answer | None:
         # Differing boxes far apart answer several questions, and the last one would be a fragment.
         final, whole = _read_group(final_group(gold, spans), True), _read_group([s[2] for s in spans], True)
         return final if final and whole and same_answer(whole, final) else None
-    # In a gold, this is a unit and no factor.
-    gold = re.sub(r"^\s*([\d.,]+) \(([mglsLh])\)\s*$", r"\1 \\text{\2}", gold)
+    # In a gold, what follows a plain number in brackets is its unit, whatever it looks like.
+    if (counted := COUNTED.fullmatch(gold)) and not NOT_UNITS & set(counted[2].lower().split()):
+        gold = rf"{counted[1]} \text{{{counted[2]}}}" if counted[2].lower() in UNITS else counted[1]
     spans = statements(gold)
     return _read_group([spans[-1][2] if spans else gold], False)
 

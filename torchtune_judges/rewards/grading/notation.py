@@ -5,6 +5,9 @@ from typing import Any
 
 TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it)|operatorname)\s*"
 FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|exp"
+SYMBOL_NAMES = (
+    rf"(?:{FUNCTIONS})[a-z]?|alpha|beta|gamma|delta|epsilon|theta|lambda|rho|sigma|tau|phi|psi|omega"
+)
 OR = r" \lor "
 SYMBOLS = {
     "\N{MINUS SIGN}": "-",
@@ -141,7 +144,9 @@ def _conjunction(match: re.Match[str]) -> str:
 def _unit_in_brackets(match: re.Match[str]) -> str:
     """As in "9 (plums)". In "2 (ab)" they hold a factor."""
     first = re.split(r"[ ./]", match[1].lower())[0]
-    is_unit = first in UNITS or (len(first) > 2 and is_wordlike(first) and not re.fullmatch(FUNCTIONS, first))
+    is_unit = first in UNITS or (
+        len(first) > 2 and is_wordlike(first) and not re.fullmatch(SYMBOL_NAMES, first)
+    )
     return rf" \text{{{match[1]}}}" if is_unit else match[0]
 
 
