@@ -59,7 +59,7 @@ class RunFolder:
             )
         elif self.metrics.exists() and (step := read_record(self.unfinished).get("saved_step")):
             raise InputError(
-                f"resume_from_checkpoint: the run saved step {step}, but {self.checkpoints} no longer has it. "
+                f"resume_from_checkpoint: the run saved step {step}, but {self.checkpoints} lacks it. "
                 "Put it back to go on from it, or set overwrite=true to start anew."
             )
 

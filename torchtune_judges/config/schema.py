@@ -117,17 +117,18 @@ class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, Outp
 
     def __post_init__(self) -> None:
         sampling = self.sampling
-        checks = {
-            "sampling.num_samples: a judge needs at least 2 to compare, got 1.": sampling.num_samples < 2,
-            "sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.": sampling.temperature
-            == 0,
-            "sampling.top_k: at 1 all samples are equal, so none can win. Try 50, or null.": sampling.top_k
-            == 1,
-            "max_steps: must be set with sampling.min_pairs, since steps then differ in size.": (
-                sampling.min_pairs and self.max_steps is None
-            ),
-        }
-        if mistakes := [message for message, applies in checks.items() if applies]:
+        mistakes = []
+        if sampling.num_samples < 2:
+            mistakes.append("sampling.num_samples: a judge needs at least 2 to compare, got 1.")
+        if sampling.temperature == 0:
+            mistakes.append("sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.")
+        if sampling.top_k == 1:
+            mistakes.append("sampling.top_k: at 1 all samples are equal, so none can win. Try 50, or null.")
+        if sampling.min_pairs and self.max_steps is None:
+            mistakes.append(
+                "max_steps: must be set with sampling.min_pairs, since steps then differ in size."
+            )
+        if mistakes:
             raise Mistakes(mistakes)
 
 

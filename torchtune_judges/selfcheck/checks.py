@@ -21,7 +21,8 @@ from torchtune_judges.training import Pair
 from torchtune_judges.training.kernel_choice import compare_with_plain, import_fused, wants_triton
 
 # So large a step that a sampler which missed it is far off.
-LARGE_STEP = {"_component_": "torch.optim.SGD", "lr": 1.0}
+LEARNING_RATE = 0.1
+LARGE_STEP = {"_component_": "torch.optim.SGD", "lr": LEARNING_RATE}
 MAX_UPDATE_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 MAX_SAMPLER_GAP = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 
@@ -92,7 +93,9 @@ def sharded_step(bench: Bench) -> Iterator[Result]:
         margin = _logprob(model, pair, pair.chosen.token_ids) - _logprob(model, pair, pair.rejected.token_ids)
         # The reference is the same model, without a gradient.
         (-F.logsigmoid(0.1 * (margin - margin.detach())) / len(all_pairs)).backward()
-    expected = _flat({name: parameter.grad.cpu() for name, parameter in model.named_parameters()})
+    expected = LEARNING_RATE * _flat(
+        {name: parameter.grad.cpu() for name, parameter in model.named_parameters()}
+    )
     error = float((_flat(before) - _flat(after) - expected).norm() / expected.norm())
     yield Result(
         error <= MAX_UPDATE_ERROR[world.dtype], f"the update is off by {error:.1e} from transformers'"
@@ -127,7 +130,7 @@ def save_and_resume(bench: Bench) -> Iterator[Result]:
 
 def _sample_pairs(recipe: Any) -> list[Pair]:
     step, [batch] = next(iter(recipe.run.loader))
-    return recipe.prompts_to_preferences(batch, step).pairs
+    return [Pair(r.prompt.token_ids, *r.completions) for r in recipe.run.sampler.sample(batch, (0, step))]
 
 
 def _weights(recipe: Any) -> dict[str, Tensor]:
