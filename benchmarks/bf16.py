@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from omegaconf import OmegaConf
-from torchtune_judges.recipes.online_dpo_distributed import OnlineDPO
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.processes import World
@@ -35,7 +35,7 @@ def shortening(dtype: str, seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder, patch.object(F, "linear", widened_linear):
         keys = {"output_dir": folder, "dtype": dtype, "seed": seed, "save_at_end": False}
         cfg = parse_config(OmegaConf.merge(OmegaConf.load(QUICKSTART), keys), Config)  # type: ignore[arg-type]
-        recipe = OnlineDPO(cfg, World.join(cfg.device, cfg.dtype))
+        recipe = Recipe(cfg, World.join(cfg.device, cfg.dtype))
         recipe.train()
         last = recipe.run.folder.last_metrics()
     before, after = last["eval/start/completion_tokens"], last["eval/completion_tokens"]

@@ -1,6 +1,6 @@
 """GRPO (arXiv 2402.03300), forked from the online DPO recipe. Diff the two files to see the whole change.
 
-Each step samples completions from the policy, has a judge score them, and trains on their advantages.
+Each step samples completions from the policy, has a judge compare them, and trains on the result at once.
 To fork it, change `examples` (what to train on) and `loss_step` (how). docs/forking.md shows how.
 
     tune run examples/grpo.py --config examples/grpo.yaml
@@ -24,7 +24,7 @@ class Config(OnlineConfig):
     kl_weight: float = setting(0.0, at_least=0)
 
 
-class GRPO:
+class Recipe:
     def __init__(self, cfg: Config, world: World) -> None:
         self.cfg = cfg
         self.run = Run(cfg, world, needs_reference=cfg.kl_weight > 0)
@@ -70,9 +70,8 @@ class GRPO:
             reference = self.run.reference(batch.scoring, temperature) if self.run.reference else None
         policy = self.run.policy(batch.scoring, temperature)
         ratio, advantage = (policy - batch.sampler_logprobs).exp(), batch.weights
-        losses = -torch.minimum(
-            ratio * advantage, ratio.clamp(1 - self.cfg.clip, 1 + self.cfg.clip) * advantage
-        )
+        clipped = ratio.clamp(1 - self.cfg.clip, 1 + self.cfg.clip)
+        losses = -torch.minimum(ratio * advantage, clipped * advantage)
         if reference is not None:
             losses = losses + self.cfg.kl_weight * ((reference - policy).exp() - (reference - policy) - 1)
         metrics = {"loss": batch.mean_per_row(losses)}
@@ -80,7 +79,7 @@ class GRPO:
 
 
 def main(cfg: Config, world: World) -> None:
-    recipe = GRPO(cfg, world)
+    recipe = Recipe(cfg, world)
     recipe.train()
     recipe.run.finish()
 

@@ -1,6 +1,6 @@
 """Rejection-sampling finetuning, forked from the online DPO recipe. Diff the two to see the whole change.
 
-Each step samples completions from the policy, lets a judge choose, and imitates each winner.
+Each step samples completions from the policy, has a judge compare them, and trains on the result at once.
 To fork it, change `examples` (what to train on) and `loss_step` (how). docs/forking.md shows how.
 
     tune run examples/rejection_sampling.py --config examples/rejection_sampling.yaml
@@ -18,8 +18,12 @@ from torchtune_judges.run import Run
 from torchtune_judges.training import Preferences, Weighted, WeightedBatch
 
 
-class RejectionSampling:
-    def __init__(self, cfg: OnlineConfig, world: World) -> None:
+class Config(OnlineConfig):
+    """It has no keys of its own, and none of DPO's."""
+
+
+class Recipe:
+    def __init__(self, cfg: Config, world: World) -> None:
         self.cfg = cfg
         self.run = Run(cfg, world, needs_reference=False)
 
@@ -65,11 +69,11 @@ class RejectionSampling:
         return metrics | {"sampler_gap": batch.sampler_gap(policy)}
 
 
-def main(cfg: OnlineConfig, world: World) -> None:
-    recipe = RejectionSampling(cfg, world)
+def main(cfg: Config, world: World) -> None:
+    recipe = Recipe(cfg, world)
     recipe.train()
     recipe.run.finish()
 
 
 if __name__ == "__main__":
-    launch(main, OnlineConfig)
+    launch(main, Config)

@@ -1,6 +1,6 @@
 """Online DPO: a full finetune on one process or many.
 
-Each step samples completions from the policy, lets a judge choose, and trains on those pairs.
+Each step samples completions from the policy, has a judge compare them, and trains on the result at once.
 To fork it, change `examples` (what to train on) and `loss_step` (how). docs/forking.md shows how.
 
     tune run --nproc_per_node 8 torchtune_judges/recipes/online_dpo_distributed --config my.yaml
@@ -21,7 +21,7 @@ from torchtune_judges.run import Run
 from torchtune_judges.training import Pair, PairBatch, Preferences
 
 
-class OnlineDPO:
+class Recipe:
     def __init__(self, cfg: Config, world: World) -> None:
         self.cfg = cfg
         self.loss = build_loss(cfg.loss)
@@ -74,11 +74,11 @@ class OnlineDPO:
         return metrics | {"sampler_gap": batch.sampler_gap(policy)}
 
 
-OnlineDPORecipe = with_parts_as_attributes(OnlineDPO)  # for older subclasses; a fork can drop this line
+OnlineDPORecipe = with_parts_as_attributes(Recipe)  # for older subclasses; a fork can drop this line
 
 
 def main(cfg: Config, world: World) -> None:
-    recipe = OnlineDPO(cfg, world)
+    recipe = Recipe(cfg, world)
     recipe.train()
     recipe.run.finish()
 

@@ -5,7 +5,7 @@ It downloads nothing, and exits with status 1 if a check fails. `tune run` insis
     tune run --nproc_per_node 8 torchtune_judges/recipes/selfcheck --config none
 """
 
-from torchtune_judges.recipes.online_dpo_distributed import OnlineDPO
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from torchtune_judges.errors import RunError
 from torchtune_judges.processes import World, launch
@@ -26,7 +26,7 @@ CHECKS = {
 
 def main(cfg: SelfcheckConfig, world: World) -> None:
     table = Table(world)
-    with open_bench(cfg, world, OnlineDPO) as bench:
+    with open_bench(cfg, world, Recipe) as bench:
         for name, check in CHECKS.items():
             table.run(name, check(bench))
     table.close()

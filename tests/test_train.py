@@ -9,7 +9,7 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 from omegaconf import OmegaConf
 
-from examples.grpo import GRPO
+from examples import grpo
 from tests.runs import ENV, assert_same_run
 from torchtune_judges import InputError, RunError, Verdict, train
 
@@ -32,7 +32,7 @@ def test_it_takes_a_forks_class_a_file_and_any_thread(new_run):
     run = new_run(clip=0.1)
     run.command()
     with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(train, run.folder / "config.yaml", recipe=GRPO).result()
+        result = pool.submit(train, run.folder / "config.yaml", recipe=grpo.Recipe).result()
     assert len(result.metrics) == 3 and "margin" not in result.metrics[0]
 
 

@@ -48,11 +48,11 @@ def train(
 
 def _run(cfg: Any, recipe: Any) -> TrainingResult:
     from torchtune_judges.processes.in_process import single_world
-    from torchtune_judges.recipes.online_dpo_distributed import OnlineDPO
+    from torchtune_judges.recipes.online_dpo_distributed import Recipe
     from torchtune_judges.run_folder import RunFolder, read_lines
 
     with single_world(cfg) as world:
-        trainer = (recipe or OnlineDPO)(cfg, world)
+        trainer = (recipe or Recipe)(cfg, world)
         trainer.train()
         trainer.run.finish()
         del trainer  # so that its memory can be given back

@@ -1,5 +1,6 @@
 """Signals, crashes and several nodes, through the real launcher."""
 
+import multiprocessing
 import socket
 import subprocess
 import sys
@@ -112,3 +113,13 @@ mesh = World(4, 6, torch.device("cpu"), torch.float32, replicas=2, timeout_secon
 print({t.seconds for t in seen}, [dist.get_process_group_ranks(g) for g in mesh.get_all_groups()])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "{77} [[1, 4], [3, 4, 5]]\n"
+
+
+def test_a_run_ends_though_its_judge_has_forked_a_process_that_lives_on(new_run, monkeypatch):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60], daemon=True)
+    monkeypatch.setattr("tests.fakes.Scripted.dawdle", lambda self: child.start())
+    run = new_run(judge=scripted("dawdle", on_rank=0))
+    monkeypatch.chdir(run.folder)
+    run.train()
+    assert child.is_alive()
+    child.kill()

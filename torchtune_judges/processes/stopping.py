@@ -17,6 +17,7 @@ from torchtune_judges.processes.world import World
 from torchtune_judges.timing import Stopwatch
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
+END = b"\0"  # no signal has this number
 
 
 class StopSignal:
@@ -41,8 +42,9 @@ class StopSignal:
             os.set_blocking(writer, False)
             timer = threading.Thread(target=self._enforce_timeout, args=[reader, self._agreed], daemon=True)
             timer.start()
-            handlers.callback(timer.join)
             handlers.callback(os.close, writer)
+            handlers.callback(timer.join)
+            handlers.callback(os.write, writer, END)  # closing is not enough if a judge has forked
             handlers.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
             for number in SIGNALS:
                 handlers.callback(signal.signal, number, signal.signal(number, self._handle))
@@ -128,7 +130,7 @@ class StopSignal:
     def _enforce_timeout(self, reader: int, agreed: threading.Event) -> None:
         """Python's handler cannot run while its thread is in a collective, but this pipe is written."""
         with open(reader, "rb", buffering=0) as pipe:
-            while byte := pipe.read(1):
+            while (byte := pipe.read(1)) != END:
                 while byte[0] in SIGNALS and self.world.size > 1 and not agreed.wait(self.timeout_seconds):
                     if not self._patient:
                         print(

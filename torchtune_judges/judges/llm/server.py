@@ -122,7 +122,9 @@ class ServerBackend:
         except Exception as error:  # while a body is read, the errors are those of the client's HTTP library
             raise Unavailable(self._shown(f"{type(error).__name__}: {error}")) from None
         self.outage.end()
-        return self._read(self._masked(body.decode(errors="replace")))
+        # A stand-in key such as "x" is no secret, and masking it would spoil the JSON.
+        text = body.decode(errors="replace")
+        return self._read(self._masked(text) if len(self._key) > 5 else text)
 
     def _read(self, body: str) -> Reply:
         try:
@@ -132,8 +134,8 @@ class ServerBackend:
             return Reply(None, self._shown(f"unexpected response: {body}"))
 
     def _masked(self, text: str) -> str:
-        """Some servers repeat the key. A stand-in such as "x" is no secret, and is left alone."""
-        if len(self._key) < 6:
+        """Some servers repeat the key."""
+        if not self._key:
             return text
         return text.replace(self._key, "<secret>").replace(self._key.replace("/", r"\/"), "<secret>")
 
