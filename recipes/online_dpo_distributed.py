@@ -16,7 +16,7 @@ from torchtune_judges.data import PromptBatch
 from torchtune_judges.judges import judge_stream
 from torchtune_judges.losses import build_loss
 from torchtune_judges.processes import World, launch
-from torchtune_judges.released import with_parts_as_attributes
+from torchtune_judges.released import OnlineDPORecipe  # noqa: F401 (a fork can drop this line)
 from torchtune_judges.run import Run
 from torchtune_judges.training import Pair, PairBatch, Preferences
 
@@ -72,9 +72,6 @@ class Recipe:
         if reference is not None:
             metrics["kl"] = (policy - reference).sum(dim=1)
         return metrics | {"sampler_gap": batch.sampler_gap(policy)}
-
-
-OnlineDPORecipe = with_parts_as_attributes(Recipe)  # for older subclasses; a fork can drop this line
 
 
 def main(cfg: Config, world: World) -> None:

@@ -11,9 +11,11 @@ from unittest.mock import patch
 import torch
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
-from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
+import torchtune_judges.run
 from torchtune_judges.config import Config, parse_config
+from torchtune_judges.losses import build_loss
 from torchtune_judges.processes import World
 
 ROOT = Path(__file__).parent.parent
@@ -23,6 +25,14 @@ ENV = os.environ | {
     "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
     "OMP_NUM_THREADS": "1",
 }
+
+
+class Trainer(Recipe, torchtune_judges.run.Run):
+    """The shipped recipe as its own run, so that a test can override a method of either."""
+
+    def __init__(self, cfg, world):
+        self.run, self.loss = self, build_loss(cfg.loss)
+        torchtune_judges.run.Run.__init__(self, cfg, world, self.loss.needs_reference)
 
 
 def write_jsonl(path, rows):
@@ -66,11 +76,11 @@ class Run:
         self.config = OmegaConf.merge(self.config, OmegaConf.from_dotlist(list(overrides)))
         return self
 
-    def recipe(self, kind=OnlineDPORecipe):
+    def recipe(self, kind=Trainer):
         cfg = parse_config(self.config, Config)
         return kind(cfg, World.join(cfg.device, cfg.dtype))
 
-    def train(self, kind=OnlineDPORecipe, report=False):
+    def train(self, kind=Trainer, report=False):
         recipe = self.recipe(kind)
         recipe.train()
         # Drawing the charts takes longer than training does.

@@ -1,15 +1,20 @@
 import dataclasses
+import enum
+import math
 import re
 from pathlib import Path
+from typing import Any
 
+import numpy
 import pytest
 import torchtune
 from omegaconf import OmegaConf
 from torchtune.config._parse import TuneRecipeArgumentParser
 from torchtune.config._utils import _merge_yaml_and_cli_args
+from torchtune_judges.recipes.evaluate import EvaluateConfig
 
 from tests.runs import ROOT, write_jsonl
-from torchtune_judges.config import Config, OnlineConfig, parse_config, public_config, setting
+from torchtune_judges.config import Config, OnlineConfig, parse_config, public_config, reading, setting
 from torchtune_judges.config.loading import load_config
 from torchtune_judges.config.reading import read_config
 from torchtune_judges.config.secrets import public_omegaconf
@@ -190,12 +195,61 @@ def test_a_forks_keys_may_be_blocks_lists_tuples_and_paths_without_a_decorator(n
     ]
 
 
-def test_a_field_that_no_yaml_can_fill_is_named(new_run):
-    class Mine(Config):
-        buffer: Buffer | None = None
+class Mode(enum.Enum):
+    FAST = "fast"
+    SLOW = "slow"
 
-    with pytest.raises(InputError, match=r"Mine has a field that no YAML can fill: .*Buffer"):
-        parse_config(new_run().config, Mine)
+
+class Middle(Config):
+    a: int = setting(1, at_least=0.5, at_most=math.inf)
+
+
+class Unusual(Middle):
+    buffer: Buffer | None = Buffer()
+    mode: Mode = Mode.FAST
+    tags: list[str] = []  # noqa: RUF012
+    widths: tuple[float, float] = setting((1.0, 2.0), above=0)
+    count: int = dataclasses.field(
+        default=1, metadata={"at_least": 1, "help": "Any other entry is left alone."}
+    )
+    biases: dict[str, Any] = {}  # noqa: RUF012
+    stages: dict[str, Stage] = {}  # noqa: RUF012
+
+
+def test_a_forks_class_may_have_any_fields_and_each_mistake_names_its_key(new_run):
+    cfg = parse_config(new_run(a=3, tags=["x"], biases={1: 2}, widths=[3, 4]).config, Unusual)
+    assert (cfg.a, cfg.tags, cfg.biases, cfg.widths) == (3, ["x"], {1: 2}, (3, 4))
+    assert parse_config(public_omegaconf(cfg, resolvable=True), Unusual) == cfg
+
+    wrong = {"a": 0, "buffer": {}, "mode": "c", "widths": [1, 0], "count": 0, "lr": 1}
+    wrong |= {"stages": {"one": {"step": 2}, "steps": {"steps": 0}, "two": 3}}
+    assert list(refusal(new_run(**wrong).config, Unusual).values()) == [
+        "a: must be at least 0.5 and at most inf, got 0.",
+        "buffer: no YAML can fill a Buffer. If it describes a block, make it a dataclass.",
+        "mode: expected fast or slow, got 'c'.",
+        "widths: must be above 0, got (1.0, 0.0).",
+        "count: must be at least 1, got 0.",
+        'stages.one.step: unknown key. Did you mean "steps"?',
+        "stages.steps.steps: must be at least 1, got 0.",
+        "stages.two: expected a block of keys, got 3.",
+        "lr: rename it to optimizer.lr.",
+    ]
+
+
+def test_evaluate_takes_any_forks_keys_but_none_of_its_own_misspelt(new_run, caplog):
+    config = new_run(mode="a", seeds=[1], loss="grpo").set("sampling.boost=2", "eval.num_prompts=2").config
+    assert load_config(config, EvaluateConfig).eval.num_prompts == 2
+    assert "mode, sampling.boost, seeds" in caplog.text
+    config.eval.num_promts = 3
+    assert refusal(config, EvaluateConfig).keys() == {"eval.num_promts"}
+
+
+def test_a_dict_may_hold_paths_and_numpys_numbers():
+    given = {"output_dir": Path("a"), "optimizer": {"lr": numpy.float64(0.5), "betas": numpy.array([0.5, 1])}}
+    assert reading.with_overrides(given, []) == {
+        "output_dir": "a",
+        "optimizer": {"lr": 0.5, "betas": [0.5, 1]},
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """`torchtune_judges.train`, for a caller that lives on."""
 
+import gc
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from jupyter_client.manager import start_new_kernel
 from omegaconf import OmegaConf
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from examples import grpo
 from tests.runs import ENV, assert_same_run
@@ -55,6 +58,24 @@ def test_an_error_or_a_signal_saves_and_frees_the_folder(new_run, act, error):
     with pytest.raises(error) as kept:
         train(run.config, judge=Acts())
     assert kept.value and "Resuming from" in run.tune("resume_from_checkpoint=true").result.stderr
+
+
+def test_an_error_that_is_kept_does_not_keep_the_models(new_run):
+    class Fails(Recipe):
+        def loss_step(self, pairs):
+            policies.append(weakref.ref(self.run.policy))
+            raise ValueError("no")
+
+    policies = []
+    with pytest.raises(RunError, match="ValueError: no") as kept:
+        train(new_run().config, recipe=Fails)
+    gc.collect()
+    assert kept.value and policies[0]() is None
+
+
+def test_a_judges_class_in_place_of_an_object_is_refused(new_run):
+    with pytest.raises(InputError, match=r"pass an object, Alphabetical\(\)"):
+        train(new_run().config, judge=Alphabetical)
 
 
 def test_three_mistakes_are_refused_together_before_torch_loads(new_run):

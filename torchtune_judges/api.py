@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import traceback
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,11 +40,19 @@ def train(
                 return _run(load_config(raw, schema), recipe)
             raw.judge = dict(block := GivenJudge(judge))
             return _run(dataclasses.replace(load_config(raw, schema, given=("judge",)), judge=block), recipe)
-    except (InputError, RunError):
-        raise
-    except Exception as error:
+    except BaseException as error:
+        _let_go_of_models(error)
+        if isinstance(error, InputError | RunError) or not isinstance(error, Exception):
+            raise
         notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
         raise RunError(f"{type(error).__name__}: {error}{notes}") from error
+
+
+def _let_go_of_models(error: BaseException | None) -> None:
+    """A notebook keeps the last error, and through its frames the run. A second try needs that memory."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _run(cfg: Any, recipe: Any) -> TrainingResult:
@@ -54,7 +63,7 @@ def _run(cfg: Any, recipe: Any) -> TrainingResult:
     with single_world(cfg) as world:
         trainer = (recipe or Recipe)(cfg, world)
         trainer.train()
-        trainer.run.finish()
+        (trainer if hasattr(trainer, "finish") else trainer.run).finish()  # the first, in older forks
         del trainer  # so that its memory can be given back
     folder = RunFolder(cfg.output_dir)
     return TrainingResult(list(read_lines(folder.metrics)), folder.final)

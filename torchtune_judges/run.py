@@ -124,6 +124,7 @@ class Run:
         return self.stop.abandonable()
 
     def begin_step(self, step: int) -> None:
+        """Starts the step's clock, and seeds the libraries that a judge or a loss may draw from."""
         self.clock.restart()
         self.world.seed_libraries(self.cfg.seed, step)
 
@@ -146,16 +147,18 @@ class Run:
         )
 
     def save_if_due(self) -> None:
+        """A checkpoint is due at the config's interval, and after the last step."""
         with self.stop.patience():
             self.progress.save_if_due(is_last=self.loader.finished)
 
     def evaluate_if_due(self) -> None:
+        """Call it after saving, so that a judge that fails here costs no training."""
         step = self.progress.position.step
         is_time = self.loader.finished or is_due(step, self.cfg.eval.every_n_steps)
         if self.cfg.eval.num_prompts and is_time and self.reporter.lacks_evaluation(step):
             with self.followers.newest_weights():
                 metrics = self.evaluator.evaluate(
-                    step, lambda: self.sample_held_out(step), self.interruptible()
+                    step, lambda: self.sample_held_out(step), self.stop.abandonable()
                 )
             self.reporter.log_evaluation(step, metrics)
 

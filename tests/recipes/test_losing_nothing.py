@@ -10,11 +10,10 @@ import pytest
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file
 from torchtune_judges.recipes import evaluate
-from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
 
 from tests.fake_server import prefer_shorter
 from tests.recipes.test_resume import KEYS, saved_steps
-from tests.runs import ROOT, Run, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.runs import ROOT, Run, Trainer, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
 from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
 from torchtune_judges.errors import InputError, RunError
@@ -73,7 +72,7 @@ def test_a_logger_that_fails_on_the_main_process_alone_is_saved_from(new_run):
 
 @pytest.mark.parametrize("place", ["learner.optimizer.step", "followers.after_step"])
 def test_a_step_that_is_half_done_is_not_saved(new_run, place):
-    class Breaks(OnlineDPORecipe):
+    class Breaks(Trainer):
         def train_step(self, step, batches):
             if step == 2:
                 owner = self.followers if "followers" in place else self.learner.optimizer

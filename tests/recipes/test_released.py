@@ -51,6 +51,7 @@ def test_a_subclass_of_the_released_class_keeps_its_attributes_and_hooks(new_run
 
         def load_weights(self):
             super().load_weights()
+            self.run = self.examples = self.update = self.interruptible = "names that were free"
             self.evaluated = [self.sampler.engine.model.arch == self.policy.arch]
 
         def evaluate_if_due(self):

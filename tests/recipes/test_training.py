@@ -7,9 +7,8 @@ import datasets
 import pytest
 import torch
 from omegaconf import OmegaConf
-from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
 
-from tests.runs import assert_same_weights
+from tests.runs import Trainer, assert_same_weights
 from tests.tiny import load_hf, plain_dpo_loss, write_model
 from torchtune_judges.errors import InputError
 
@@ -43,7 +42,7 @@ def test_the_sampled_ids_of_the_winning_pairs_are_what_is_trained_on(new_run, tm
     """Random bytes do not survive decoding, and the config asks for dropout, which must stay off."""
     seen = []
 
-    class Recording(OnlineDPORecipe):
+    class Recording(Trainer):
         def prompts_to_preferences(self, batch, step):
             preferences = super().prompts_to_preferences(batch, step)
             seen.append([judgement.rollout for judgement in preferences.judgements])

@@ -1,10 +1,9 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
 
 from tests.recipes.test_resume import KEYS, crashed_copy
-from tests.runs import assert_same_run, assert_same_weights
+from tests.runs import Trainer, assert_same_run, assert_same_weights
 from tests.tiny import load_hf, write_tokenizer
 from tests.training.test_update import hf_weights
 from torchtune_judges.cli import main
@@ -84,7 +83,7 @@ def test_a_small_step_moves_the_bf16_model_as_far_as_the_fp32_one(new_run, on_th
 def test_final_holds_the_weights_that_were_evaluated(new_run, on_the_grid, tmp_path):
     evaluated = {}
 
-    class Watched(OnlineDPORecipe):
+    class Watched(Trainer):
         def sample_held_out(self, step):
             for name, weight in self.sampler.engine.model.state_dict().items():
                 evaluated.update(to_hf(name, weight, self.source.arch))

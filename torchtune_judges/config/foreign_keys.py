@@ -28,6 +28,8 @@ ADVICE = {
     **dict.fromkeys(["collate_fn", "dataloader", "log_level", "low_cpu_ram", "quantizer"], NO_MEANING),
     "max_generated_tokens": "rename it to sampling.max_new_tokens.",
     "stop_token_ids": "rename it to sampling.stop_tokens.",
+    **dict.fromkeys(["lr", "learning_rate"], "rename it to optimizer.lr."),
+    "beta": "rename it to loss.beta.",
     "num_steps": "rename it to max_steps.",
     "penalise_no_eos": "rename it to prefer_finished.",
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import enum
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,8 @@ from typing import Any, Literal
 from torchtune_judges.config.foreign_keys import ADVICE, ADVICE_ON_NULL
 from torchtune_judges.errors import InputError, Mistakes
 
-BOUND_WORDS = {"ge": "at least", "gt": "above", "le": "at most"}
+UNKNOWN_KEY = "unexpected_keyword_argument"
+UNIONS = (typing.Union, types.UnionType)
 TYPE_WORDS = {
     bool: "true or false",
     int: "a whole number",
@@ -30,18 +32,17 @@ def explain(error: Mapping[str, Any], schema: Any) -> dict[str, str]:
     if isinstance(cause, InputError):
         messages = cause.messages if isinstance(cause, Mistakes) else [str(cause)]
         return {message.partition(":")[0]: message for message in messages}
-    key, section, field = _locate(error["loc"], schema)
-    if error["type"] == "unexpected_keyword_argument":
+    key, section, hint = _locate(error["loc"], schema)
+    if error["type"] == UNKNOWN_KEY:
         problem = ADVICE.get(key) or f"unknown key. {_nearest(str(error['loc'][-1]), section)}"
-    elif error["type"] == "missing" and field is not None and error["loc"][-1] == field.name:
+    elif error["type"] == "missing" and isinstance(error["loc"][-1], str):
         problem = "this key is required." + (f" For example, {EXAMPLES[key]}" if key in EXAMPLES else "")
-    elif field is None or error["type"] == "value_error":
-        problem = error["msg"]
-    elif error["type"].startswith(("greater_than", "less_than")) and field.metadata:
-        allowed = " and ".join(f"{BOUND_WORDS[name]} {bound}" for name, bound in field.metadata.items())
-        problem = f"must be {allowed}, got {error['input']}."
+    elif error["type"] == "is_instance_of":
+        problem = f"no YAML can fill a {error['ctx']['class']}. If it describes a block, make it a dataclass."
+    elif cause is not None or hint is None:
+        problem = str(cause or error["msg"])
     else:
-        problem = f"expected {_words(typing.get_type_hints(section)[field.name])}, got {error['input']!r}."
+        problem = f"expected {_words(hint)}, got {error['input']!r}."
         problem += f" {ADVICE_ON_NULL[key]}" if error["input"] is None and key in ADVICE_ON_NULL else ""
     return {key: f"{key or 'the config'}: {problem}"}
 
@@ -64,18 +65,21 @@ def key_paths(schema: Any) -> list[str]:
 
 
 def _locate(location: tuple[int | str, ...], schema: Any) -> tuple[str, Any, Any]:
-    """The key, the dataclass that it is in, and its field there. A location may go on into a union."""
-    names: list[str] = []
-    section, inner = schema, schema
-    field: Any = None
+    """The key, the dataclass that it is in, and its type. A location may go on into a union."""
+    names, section, hint = [], schema, schema
     for name in location:
-        if inner is None:
+        options = typing.get_args(hint) if typing.get_origin(hint) in UNIONS else [hint]
+        kind, block = options[0], next(schemas_in(hint), None)
+        if typing.get_origin(kind) is dict and len(options) <= 2:
+            hint = typing.get_args(kind)[1]
+        elif block is None:
             break
+        elif isinstance(name, int):  # a place in a list
+            hint = block
+        else:
+            section, hint = block, typing.get_type_hints(block).get(name)
         names.append(str(name))
-        if not isinstance(name, int):  # which is a place in a list
-            section, field = inner, next((one for one in dataclasses.fields(inner) if one.name == name), None)
-            inner = field and next(schemas_in(typing.get_type_hints(section)[field.name]), None)
-    return ".".join(names), section, field
+    return ".".join(names), section, hint
 
 
 def _nearest(name: str, section: Any) -> str:
@@ -88,10 +92,12 @@ def _nearest(name: str, section: Any) -> str:
 
 def _words(hint: Any) -> str:
     kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if kind in (typing.Union, types.UnionType):
+    if kind in UNIONS:
         return " or ".join(map(_words, arguments))
     if kind is Literal:
         return " or ".join(map(str, arguments))
+    if isinstance(kind, enum.EnumType):
+        return " or ".join(str(member.value) for member in kind.__members__.values())  # type: ignore[var-annotated]
     if kind is tuple and arguments and ... not in arguments:
         return f"a list of {len(arguments)}: {', '.join(map(_words, arguments))}"
     if kind in (list, tuple, set):

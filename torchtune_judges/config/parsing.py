@@ -1,34 +1,28 @@
-"""Turns a YAML config into typed settings, and names the key of each mistake. pydantic does the checking."""
+"""Turns a YAML config into typed settings, and names the key of each mistake."""
 
 import dataclasses
-import difflib
 import logging
-import math
 import re
 import typing
-from collections.abc import Collection
 from typing import Any, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import PydanticUserError, TypeAdapter
-from pydantic_core import SchemaValidator, ValidationError, core_schema
+from pydantic_core import SchemaValidator, ValidationError
 
-from torchtune_judges.config.messages import explain, key_paths, schemas_in
+from torchtune_judges.config.messages import UNKNOWN_KEY, explain
 from torchtune_judges.config.secrets import public_config, remember_references  # noqa: F401 (a released name)
-from torchtune_judges.errors import InputError, Mistakes
+from torchtune_judges.config.validation import BOUNDS, validator_of  # noqa: F401
+from torchtune_judges.errors import Mistakes
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-BOUNDS = {"at_least": "ge", "above": "gt", "at_most": "le"}
 
 
 def setting(default: Any, **bounds: float) -> Any:
     """A dataclass field whose value must be `at_least`, `above` or `at_most` some number."""
-    return dataclasses.field(
-        default=default, metadata={BOUNDS[name]: bound for name, bound in bounds.items()}
-    )
+    return dataclasses.field(default=default, metadata=bounds)
 
 
 def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) -> T:
@@ -36,12 +30,14 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
 
     If there are mistakes, it raises them all together.
     """
-    validator = _validator(schema)
+    validator = validator_of(schema)
     values, mistakes = resolve(raw)
     remember_references(OmegaConf.to_container(raw), values)
     others = values.keys() - typing.get_type_hints(schema).keys()
-    for key in others if ignore_others else _harmless(others, raw, schema):
+    for key in others if ignore_others else _variables(raw) & others:
         del values[key]
+    if getattr(schema, "takes_any_recipes_config", False):
+        _drop_other_recipes_keys(values, schema, validator)
 
     # The checks that span several keys need them all, so a second pass has defaults for the wrong ones.
     for _ in range(2):
@@ -49,7 +45,8 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
             parsed = validator.validate_python(values)
         except ValidationError as failure:
             for error in failure.errors():
-                mistakes = mistakes | explain(error, schema) | mistakes
+                for key, message in explain(error, schema).items():
+                    mistakes.setdefault(key, message)
             for key in mistakes:
                 _remove(values, key)
         else:
@@ -74,16 +71,23 @@ def resolve(raw: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:
     return values, mistakes
 
 
-def _harmless(others: Collection[str], raw: DictConfig, schema: Any) -> set[str]:
-    """Of the keys that the schema lacks, those that are no mistake."""
-    # A key that others refer to as ${key} is a variable.
-    variables = set(re.findall(r"\$\{(\w+)", str(OmegaConf.to_container(raw)))) & set(others)
-    if not getattr(schema, "takes_any_recipes_config", False):
-        return variables
-    foreign = {key for key in others if not difflib.get_close_matches(key, key_paths(schema), cutoff=0.85)}
-    if foreign - variables:
-        log.warning(f"Another recipe's keys play no part here: {', '.join(sorted(foreign - variables))}")
-    return variables | foreign
+def _variables(raw: DictConfig) -> set[str]:
+    """A top-level key that others refer to as ${key} is no misspelling."""
+    return set(re.findall(r"\$\{(\w+)", str(OmegaConf.to_container(raw))))
+
+
+def _drop_other_recipes_keys(values: dict[str, Any], schema: Any, validator: SchemaValidator) -> None:
+    """Any unknown key may be a fork's, so it only gets a warning. Those under `eval` stay mistakes."""
+    for key in schema.unused_blocks:
+        values.pop(key, None)
+    try:
+        validator.validate_python(values)
+    except ValidationError as failure:
+        unknown = [error["loc"] for error in failure.errors() if error["type"] == UNKNOWN_KEY]
+        if foreign := sorted(".".join(map(str, key)) for key in unknown if key[0] != "eval"):
+            log.warning(f"Unknown keys, taken for another recipe's, play no part here: {', '.join(foreign)}")
+        for key in foreign:
+            _remove(values, key)
 
 
 def _remove(values: Any, key: str) -> None:
@@ -93,48 +97,3 @@ def _remove(values: Any, key: str) -> None:
             _remove(values[first], rest)
         else:
             del values[first]
-
-
-def _validator(schema: Any) -> SchemaValidator:
-    try:
-        _decorate(schema)
-        return SchemaValidator(_tightened(TypeAdapter(schema).core_schema))
-    except (PydanticUserError, NameError, TypeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(
-            f"The config class {schema.__name__} has a field that no YAML can fill: {cause}"
-        ) from None
-
-
-def _decorate(schema: Any) -> None:
-    """Without its own `@dataclass`, a subclass's new keys would be no fields."""
-    if "__dataclass_fields__" not in vars(schema):
-        dataclasses.dataclass(frozen=schema.__dataclass_params__.frozen, kw_only=True)(schema)
-    for hint in typing.get_type_hints(schema).values():
-        for nested in schemas_in(hint):
-            if nested is not schema:
-                _decorate(nested)
-
-
-def _tightened(node: Any) -> Any:
-    """pydantic's description of a type, changed to refuse unknown keys, and "1" or true for a number.
-
-    Its strict mode would also refuse a block for a dataclass, a list for a tuple, and text for a path.
-    """
-    if isinstance(node, list):
-        return [_tightened(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    node = {key: item if key in ("default", "metadata") else _tightened(item) for key, item in node.items()}
-    if node.get("type") == "dataclass-args":
-        return node | {"extra_behavior": "forbid"}
-    if node.get("type") == "float":
-        return core_schema.no_info_before_validator_function(_read_float, node | {"strict": True})
-    return node | {"strict": True} if node.get("type") in ("int", "bool", "str") else node
-
-
-def _read_float(value: Any) -> Any:
-    """YAML reads torchtune's `clip_grad_norm: inf` as text. NaN becomes text, and so is refused."""
-    if isinstance(value, float) and math.isnan(value):
-        return "nan"
-    return math.inf if value == "inf" else value

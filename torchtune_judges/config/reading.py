@@ -27,7 +27,7 @@ def with_overrides(
     try:
         loaded: object
         if isinstance(config, Mapping):
-            loaded = OmegaConf.create(config if isinstance(config, DictConfig) else dict(config))
+            loaded = OmegaConf.create(_plain(config))
         else:
             loaded = OmegaConf.load(os.path.expanduser(config))
         if not isinstance(loaded, DictConfig):
@@ -46,6 +46,17 @@ def with_overrides(
             f"The config or an override cannot be read: {error}\n"
             """An override is key=value. A value with braces needs two pairs of quotes: 'key="{a} {b}"'."""
         ) from None
+
+
+def _plain(value: Any) -> Any:
+    """Paths and NumPy's numbers become what YAML would have."""
+    if isinstance(value, Mapping) and not isinstance(value, DictConfig):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _assignment(override: str, values: Mapping[str, Any]) -> str:

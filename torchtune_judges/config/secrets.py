@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import os
 import re
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ SECRET_KEY = re.compile(
     r"|authorization|(api|auth|access|hf|hub)[_-]token)$|^(token|key)$",
     re.IGNORECASE,
 )
+# What YAML can hold. A fork's field with any other default is left out.
+PLAIN = (str, int, float, types.NoneType, dict, list, tuple, set, os.PathLike, enum.Enum)
 
 
 class Reference(str):
@@ -39,6 +42,11 @@ def public_config(value: Any) -> Any:
     """Parsed settings as plain data, without the values of keys such as `api_key` or a URL's password."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = {
+            key: item
+            for key, item in value.items()
+            if isinstance(item, PLAIN) or dataclasses.is_dataclass(item)
+        }
     if isinstance(value, dict):
         return {
             key: _masked(item)

@@ -78,6 +78,8 @@ class GivenJudge(dict[str, Any]):
     """A config block for a judge that exists already. It reads as the name of that judge's class."""
 
     def __init__(self, judge: Any) -> None:
+        if isinstance(judge, type):
+            raise InputError(f"judge: pass an object, {judge.__name__}(), and not its class.")
         super().__init__(_component_=f"{type(judge).__module__}.{type(judge).__qualname__}")
         self.judge = as_batch_judge(judge)
 

@@ -26,6 +26,8 @@ from torchtune_judges.training.learner import Learner
 
 log = logging.getLogger(__name__)
 
+RESUME = "To go on, set resume_from_checkpoint=true."
+
 
 class Progress:
     """Making one checks that the run may use its folder. Nothing there changes before `begin`."""
@@ -117,19 +119,15 @@ class Progress:
         cause, step = sys.exception(), self.position.step
         if not isinstance(cause, Failed):
             self.save()
-            log.info(f"\nStopped after step {step}. To go on, set resume_from_checkpoint=true.")
+            log.info(f"\nStopped after step {step}. {RESUME}")
             return
         try:
             self.save()
-            outcome = (
-                f"The run is saved as of step {self._saved_step}."
-                if self._saved_step
-                else "Nothing is saved."
-            )
+            outcome = f"The run is saved as of step {self._saved_step}." if self._saved_step else ""
         except RunError as error:
             outcome = str(error)
         place = f"After step {step}" if current_step is None else f"Step {current_step}"
-        cause.explain(place, f"{outcome} To go on, set resume_from_checkpoint=true.")
+        cause.explain(place, f"{outcome} {RESUME}" if outcome else "Nothing is saved.")
 
     def save(self) -> None:
         """A save that failed is not tried again."""
