@@ -26,17 +26,21 @@ from torchtune.training import set_activation_checkpointing
 from benchmarks.launches import GPU_KERNELS, instead_of_launching
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import Config, SamplingConfig
+from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import PLAIN, Kernels
-from torchtune_judges.models import Architecture, Decoder, ScoringBatch
+from torchtune_judges.models import Decoder, ScoringBatch
 from torchtune_judges.models.decoder import Layer
+from torchtune_judges.models.frozen import FrozenDecoder
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
+from torchtune_judges.models.lora import AdaptedDecoder, AdaptedLinear
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion
 from torchtune_judges.sampling.pace import GPU_PACE
 from torchtune_judges.sampling.slots import Slots
 from torchtune_judges.training import Pair, PairBatch, plan_memory
+from torchtune_judges.training.adapters import shard_adapters
 from torchtune_judges.training.learner import split_examples
 from torchtune_judges.training.memory import GIB, MemoryPlan
 from torchtune_judges.training.sharding import shard
@@ -46,7 +50,7 @@ CPU = torch.device("cpu")
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """On 80 GB GPUs in bf16, with AdamW."""
+    """In bf16, with AdamW."""
 
     shape: str
     processes: int
@@ -56,6 +60,8 @@ class Case:
     pairs: int = 32
     prompt_tokens: int = 512
     new_tokens: int = 256
+    lora: LoraConfig | None = None
+    gib: float = 79.2
 
     def draw_pairs(self) -> list[Pair]:
         """If uneven, one prompt is as long as can be, and the rest from a quarter of that up."""
@@ -99,15 +105,43 @@ def imagined_gpus(processes: int) -> Iterator[World]:
     dist.destroy_process_group()
 
 
-def fake_model(arch: Architecture, kernels: Kernels, dtype: torch.dtype) -> Decoder:
+def with_fake_parameters(model: Any, dtype: torch.dtype) -> Any:
     """It learns if it is in fp32. `to_empty` cannot swap fake tensors, so they are put in one by one."""
-    model = Decoder(arch, CPU, kernels)
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False)):
             setattr(
                 module, name, torch.nn.Parameter(torch.empty(meta.shape, dtype=dtype), dtype.itemsize == 4)
             )
     return model
+
+
+def fake_models(case: Case, kernels: Kernels, world: World) -> tuple[list[Decoder], list[torch.Tensor]]:
+    """The policy, the reference and the sampler's model, and the tensors of theirs that are no parameters."""
+    arch, others = SHAPES[case.shape].arch, []
+    if case.lora is None:
+        dtypes = (torch.float32, world.dtype, world.dtype)
+        policy, reference, sampler = (
+            with_fake_parameters(Decoder(arch, CPU, kernels), dtype) for dtype in dtypes
+        )
+    else:
+        with patch("torchtune_judges.models.frozen.read_stacked", lambda name, shape, _: torch.empty(shape)):
+            reference = FrozenDecoder(arch, {}, CPU, world.dtype, kernels, case.lora.quantize_base)
+        dtypes = (torch.float32, world.dtype)
+        policy, sampler = (
+            with_fake_parameters(AdaptedDecoder(reference, case.lora), dtype) for dtype in dtypes
+        )
+        for module in (module for module in sampler.modules() if isinstance(module, AdaptedLinear)):
+            module.keep_factor()
+            others.append(module._kept_factor)
+        others += reference.tensors.values()
+    if case.checkpointing:
+        set_activation_checkpointing(policy, {Layer})
+    if case.lora is not None:
+        shard_adapters(policy, world, learns=True)
+    else:
+        for model in [policy, reference] if case.processes > 1 else [policy]:
+            shard(model, world)
+    return [policy, reference, sampler], others
 
 
 def trace_step(case: Case, plan: MemoryPlan, kernels: Kernels) -> int:
@@ -124,13 +158,7 @@ def trace_step(case: Case, plan: MemoryPlan, kernels: Kernels) -> int:
         assert packed.runs  # likewise
 
     with imagined_gpus(case.processes) as world, FakeTensorMode(allow_non_fake_inputs=True):
-        policy, reference, sampler = (
-            fake_model(arch, kernels, dtype) for dtype in (torch.float32, world.dtype, world.dtype)
-        )
-        if case.checkpointing:
-            set_activation_checkpointing(policy, {Layer})
-        for model in [policy, reference] if case.processes > 1 else [policy]:
-            shard(model, world)
+        (policy, reference, sampler), others = fake_models(case, kernels, world)
         optimizer = torch.optim.AdamW(policy.parameters(), fused=True)
         for weight in policy.parameters():
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
@@ -138,7 +166,7 @@ def trace_step(case: Case, plan: MemoryPlan, kernels: Kernels) -> int:
 
         tracker = MemTracker()
         tracker.track_external(
-            *policy.parameters(), *reference.parameters(), *sampler.parameters(), optimizer
+            *policy.parameters(), *reference.parameters(), *sampler.parameters(), *others, optimizer
         )
         tracker._mod_tracker.register_user_hooks = lambda *hooks: None  # its module hooks trip on FSDP
         with tracker:
@@ -164,13 +192,16 @@ def planned_and_traced(case: Case) -> tuple[float, float] | None:
         judge={},
         optimizer={"_component_": "torch.optim.AdamW"},
         batch_size=case.pairs,
+        lora=case.lora,
         sampling=SamplingConfig(max_new_tokens=case.new_tokens),
         enable_activation_checkpointing=case.checkpointing,
     )
     kernels = GPU_KERNELS if case.kernels == "triton" else PLAIN
     gpu = World(0, case.processes, torch.device("cuda"), torch.bfloat16)
     try:
-        plan = plan_memory(SHAPES[case.shape].arch, cfg, gpu, case.prompt_tokens, True, 79.2 * GIB, kernels)
+        plan = plan_memory(
+            SHAPES[case.shape].arch, cfg, gpu, case.prompt_tokens, True, case.gib * GIB, kernels
+        )
     except InputError:
         return None
     return plan.peak_bytes / GIB, trace_step(case, plan, kernels) / GIB
@@ -182,9 +213,12 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", default=sizes)
     parser.add_argument("--kernels", choices=["triton", "torch"], default="triton")
     parser.add_argument("--processes", nargs="+", type=int, default=[1, 8, 32])
+    parser.add_argument("--lora", choices=["bf16", "nf4"], help="adapters of rank 16 on such a base")
+    parser.add_argument("--gib", type=float, default=79.2, help="of each GPU")
     args = parser.parse_args()
+    lora = LoraConfig(quantize_base=args.lora == "nf4") if args.lora else None
     for values in itertools.product(args.shapes, args.processes, (False, True), (False, True)):
-        case = Case(*values, args.kernels)
+        case = Case(*values, args.kernels, lora=lora, gib=args.gib)
         if result := planned_and_traced(case):
             planned, traced = result
             print(

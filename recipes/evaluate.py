@@ -22,16 +22,15 @@ from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.data import build_dataset
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import build_judge, required_columns
-from torchtune_judges.models import Decoder, ModelSource, open_model, open_pretrained
-from torchtune_judges.models.weights import load_weights
+from torchtune_judges.models import ModelSource, open_model, open_pretrained
 from torchtune_judges.processes import World, launch
 from torchtune_judges.records import Completion, Prompt
 from torchtune_judges.reporting.evaluation import Evaluator, sample_held_out
 from torchtune_judges.reporting.summary import describe_change
 from torchtune_judges.run_folder import RunFolder, write_lines
 from torchtune_judges.sampling import Sampler
-from torchtune_judges.training import choose_kernels
 from torchtune_judges.training.held_out import unseen_prompts
+from torchtune_judges.training.sharding import load_for_sampling
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,9 +57,7 @@ def sample(
     source: ModelSource, prompts: list[Prompt], cfg: EvaluateConfig, world: World, stream: int
 ) -> list[Completion]:
     """One model is in memory at a time."""
-    kernels = choose_kernels(source.arch, cfg, world)
-    model = Decoder(source.arch, world.device, kernels).to(world.dtype).to_empty(device=world.device)
-    load_weights(model, source.weights())
+    model = load_for_sampling(source, cfg, world)
     sampler = Sampler(
         source.arch, source.tokenizer, cfg.sampling, world.device, world.dtype, compile=cfg.compile
     )
@@ -83,7 +80,7 @@ def main(cfg: EvaluateConfig, world: World) -> None:
     key, block = ("eval.judge", cfg.eval.judge) if cfg.eval.judge else ("judge", cfg.judge)
     judge = build_judge(block, key, world.rank)
     names = [
-        cfg.eval.model or str(RunFolder(cfg.output_dir).final),
+        cfg.eval.model or str(RunFolder(cfg.output_dir).result),
         cfg.eval.baseline or cfg.pretrained or "start",
     ]
     model = open_pretrained(names[0], "eval.model", world=world)
@@ -92,7 +89,11 @@ def main(cfg: EvaluateConfig, world: World) -> None:
     else:
         baseline = open_model(cfg, world)
 
-    runs = [model.folder.parent, RunFolder(cfg.output_dir).path, baseline.folder.parent]
+    runs = [
+        (model.adapter or model).folder.parent,
+        RunFolder(cfg.output_dir).path,
+        (baseline.adapter or baseline).folder.parent,
+    ]
     if any(has_old_rules_for(run, cfg.dataset) for run in runs):
         for source in (model, baseline):
             keep_old_rules(source.tokenizer)

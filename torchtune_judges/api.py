@@ -15,7 +15,7 @@ from torchtune_judges.judges.adapter import GivenJudge
 @dataclasses.dataclass(frozen=True)
 class TrainingResult:
     metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
-    final: Path
+    final: Path  # `final/`, or `adapter/` if none was merged
 
 
 def train(
@@ -66,4 +66,4 @@ def _run(cfg: Any, recipe: Any) -> TrainingResult:
         (trainer if hasattr(trainer, "finish") else trainer.run).finish()  # the first, in older forks
         del trainer  # so that its memory can be given back
     folder = RunFolder(cfg.output_dir)
-    return TrainingResult(list(read_lines(folder.metrics)), folder.final)
+    return TrainingResult(list(read_lines(folder.metrics)), folder.result)

@@ -6,9 +6,14 @@ A published folder lists its own files. Only those are ever deleted, so what a u
 import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from safetensors import SafetensorError
+
+from torchtune_judges.errors import RunError
 
 LISTING = ".written.json"
 
@@ -56,6 +61,20 @@ def publish(path: Path) -> None:
     sync(path.parent)
 
 
+@contextmanager
+def publishing(path: Path) -> Iterator[Path]:
+    """Yields an empty draft to fill, which then takes the folder's place."""
+    draft = draft_of(path)
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        publish(path)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise RunError(f"{path} could not be written: {error}") from error
+
+
 def discard(path: Path) -> None:
     """Deletes what was published there."""
     written = written_files(path)
@@ -70,7 +89,7 @@ def discard(path: Path) -> None:
             (path / name).unlink()
 
 
-def remove_drafts(folder: Path, names: Iterable[str] = ("final", "step_[0-9]*")) -> None:
+def remove_drafts(folder: Path, names: Iterable[str] = ("final", "adapter", "step_[0-9]*")) -> None:
     """Of the folders with these names."""
     for name in names:
         for path in [*folder.glob(f".{name}.partial"), *folder.glob(f".{name}.old.partial")]:

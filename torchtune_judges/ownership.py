@@ -20,6 +20,7 @@ DESCRIPTION_FILES = [
     *["configuration_*.py", "modeling_*.py", "tokenization_*.py"],
 ]
 MODEL_FILES = [*DESCRIPTION_FILES, "model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 CHECKPOINT_FILES = ["checkpoint.json", ".metadata", "__*.distcp", "optimizer_*.pt", "judge_*.pt"]
 CHECKPOINT_FILES += [f"model/{pattern}" for pattern in DESCRIPTION_FILES]
 LOGS = ("metrics.jsonl", "pairs/pairs.jsonl", "report.html", "identity.json", "config.yaml")
@@ -60,7 +61,7 @@ def stored_identity(root: Path) -> dict[str, Any]:
     return next((one for one in [*identities, read_record(root / "identity.json")] if WEIGHTS_KEY in one), {})
 
 
-def check_nothing_in_the_way(root: Path) -> None:
+def check_nothing_in_the_way(root: Path, writes_adapter: bool = False) -> None:
     """Refuses a folder in which a run would replace something that no run wrote."""
     holds_run = bool(stored_identity(root) or list_checkpoints(root / "checkpoints"))
     logs = [*(root / name for name in LOGS), *by_step(root / "eval", ".jsonl").values()]
@@ -69,6 +70,8 @@ def check_nothing_in_the_way(root: Path) -> None:
     folders = {root / "final": MODEL_FILES} | dict.fromkeys(
         by_step(root / "checkpoints").values(), CHECKPOINT_FILES
     )
+    if writes_adapter:
+        folders[root / "adapter"] = ADAPTER_FILES
     unlisted = _unlisted_folders(root)
     for folder, patterns in folders.items():
         if folder not in unlisted:

@@ -30,6 +30,7 @@ from torchtune_judges.training import (
     load_reference,
     plan_memory,
 )
+from torchtune_judges.training.adapters import check_lora
 from torchtune_judges.training.learner import E, LossStep
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class Run:
             }
 
         self.source = open_model(cfg, world)
+        check_lora(self.source, cfg.lora)
         arch, tokenizer = self.source.arch, self.source.tokenizer
         dataset = build_dataset(cfg.dataset, tokenizer, required_columns(*self.eval_judges.values()))
         split = split_prompts(
@@ -98,7 +100,9 @@ class Run:
         cfg, world, plan, last_step = self.cfg, self.world, self.plan, self.loader.last_step
         self.policy = load_policy(self.source, cfg, world, self.kernels)
         self.reference = (
-            load_reference(self.source, cfg, world, self.kernels) if self.needs_reference else None
+            load_reference(self.source, cfg, world, self.kernels, self.policy)
+            if self.needs_reference
+            else None
         )
         self.learner = Learner(self.policy, cfg, world, last_step, plan.micro_batch_tokens, plan.padding_cost)
         self.followers = Followers(cfg, self.policy, self.reference, self.sampler)

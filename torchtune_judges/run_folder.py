@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.files import discard, remove_drafts, replace_text
+from torchtune_judges.files import discard, remove_drafts, replace_text, written_files
 from torchtune_judges.ownership import adopt_unlisted, by_step, list_checkpoints, read_record
 
 Line = dict[str, Any]
@@ -29,8 +29,15 @@ class RunFolder:
         self.identity = self.path / "identity.json"
         self.report = self.path / "report.html"
         self.final = self.path / "final"
+        self.adapter = self.path / "adapter"
         self.unfinished = self.path / ".unfinished"  # from a run's start until its `final/` is written
         self._lock: IO[str] | None = None
+
+    @property
+    def result(self) -> Path:
+        """`final/`, or the adapter of a run that merged none."""
+        is_adapter_alone = written_files(self.adapter) and not (self.final / "config.json").exists()
+        return self.adapter if is_adapter_alone else self.final
 
     def samples(self, step: int) -> Path:
         """The held-out samples after a step. Step 0 is the starting model."""
@@ -38,10 +45,10 @@ class RunFolder:
 
     def check_unused(self, may_restart: bool = False) -> None:
         """With `may_restart`, the logs of a run that ended before its first checkpoint do not count."""
-        has_final = (self.final / "config.json").exists()
+        has_final = self.result == self.adapter or (self.final / "config.json").exists()
         if not may_restart:
             logs = [path for path in (self.metrics, self.pairs) if path.exists()]
-            if found := logs + list_checkpoints(self.checkpoints) + ([self.final] if has_final else []):
+            if found := logs + list_checkpoints(self.checkpoints) + ([self.result] if has_final else []):
                 raise InputError(
                     f"output_dir: {self.path} holds another run's {found[0].name}. "
                     "Set resume_from_checkpoint=true to continue that run, or overwrite=true to delete it."
@@ -49,7 +56,7 @@ class RunFolder:
         elif has_final:
             raise InputError(
                 f"output_dir: {self.path} holds another run, which is finished and has no checkpoint. To "
-                f"train further, set pretrained={self.final} and another output_dir. To delete the run, set "
+                f"train further, set pretrained={self.result} and another output_dir. To delete the run, set "
                 "overwrite=true."
             )
         elif self.metrics.exists() and (moved := self._renamed_checkpoints()):
@@ -98,6 +105,8 @@ class RunFolder:
         if step == 0:
             for folder in (*list_checkpoints(self.checkpoints), self.final):
                 discard(folder)
+            if written_files(self.adapter):
+                discard(self.adapter)
             for path in (self.report, self.metrics, self.pairs):
                 path.unlink(missing_ok=True)
         else:

@@ -10,7 +10,7 @@ ADVICE = {
     "enable_activation_offloading": f"{NO_MEANING} To save memory, set enable_activation_checkpointing.",
     "optimizer_in_bwd": f"{NO_MEANING} To save memory, use torchao.optim.AdamW8bit.",
     "fsdp_cpu_offload": f"{NO_MEANING} To save memory, use torchao.optim.AdamW8bit.",
-    "save_adapter_weights_only": f"{NO_MEANING} A run is a full finetune.",
+    "save_adapter_weights_only": f"{NO_MEANING} For an adapter alone, set lora.merge=false.",
     "profiler": f"{NO_MEANING} The metrics seconds/<phase> say where a step's time goes.",
     **dict.fromkeys(
         ["ac_mode", "ac_option"], f"{NO_MEANING} enable_activation_checkpointing covers each layer."

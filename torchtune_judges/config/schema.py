@@ -41,6 +41,14 @@ class EvalConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    rank: int = setting(16, at_least=1, at_most=1024)
+    alpha: float = setting(32.0, above=0)
+    quantize_base: bool = False
+    merge: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepKeys:
     """What a step is made of. Several parts need these."""
 
@@ -89,6 +97,7 @@ class UpdateKeys(StepKeys):
 class MachineKeys(StepKeys):
     device: Literal["cpu", "cuda"] | None = None
     dtype: Literal["fp32", "bf16"] | None = None
+    lora: LoraConfig | None = None
     kernels: Literal["torch", "triton"] | None = None
     enable_activation_checkpointing: bool = False
     micro_batch_tokens: int | None = setting(None, at_least=1)

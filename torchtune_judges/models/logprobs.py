@@ -46,14 +46,15 @@ class _TokenLogprobs(torch.autograd.Function):
         return picked.sum(dim=0) - normalizer
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         hidden, weight, targets, normalizer = ctx.saved_tensors
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for words in _slices(hidden, weight):
             grad_logits = ctx.kernels.logit_gradient(
                 linear(hidden, weight[words]), targets - words.start, ctx.temperature, normalizer, grad
             )
             grad_hidden += linear(grad_logits, weight[words].T)
-            grad_weight[words] = linear(grad_logits.T, hidden.T)
+            if grad_weight is not None:
+                grad_weight[words] = linear(grad_logits.T, hidden.T)
         return grad_hidden.to(hidden.dtype), grad_weight, None, None, None

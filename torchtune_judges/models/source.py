@@ -1,7 +1,6 @@
 """A pretrained model before its weights are read, and the Hugging Face folder that it is saved to."""
 
 import json
-import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -13,8 +12,10 @@ from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
-from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.files import draft_of, publish
+from torchtune_judges.errors import InputError
+from torchtune_judges.files import publishing
+from torchtune_judges.models.adapter_folder import CONFIG as ADAPTER_CONFIG
+from torchtune_judges.models.adapter_folder import StoredAdapter
 from torchtune_judges.models.architecture import FAMILIES, Architecture
 from torchtune_judges.models.description import copy_description, in_both_dialects
 from torchtune_judges.models.hub import fetch
@@ -40,22 +41,23 @@ class ModelSource:
     export_dtype: torch.dtype | None = None  # if not the type that the run computes in
     stop_ids: frozenset[int] = frozenset()  # the run's, besides the tokenizer's
     changes: Mapping[str, Any] = field(default_factory=dict)  # where `config` departs from the folder's
+    hub_id: str | None = None
+    adapter: StoredAdapter | None = None  # to lay over these weights
 
     def __post_init__(self) -> None:
         # A tokenizer can have tokens that were added after the model was made.
         self.tokenizer.embedding_rows = self.arch.vocab_size  # type: ignore[attr-defined]
 
+    @property
+    def origin(self) -> tuple[str, str | None]:
+        """The name and the revision under which the model can be found from anywhere."""
+        return (self.hub_id, self.folder.name) if self.hub_id else (str(self.folder.resolve()), None)
+
     def save(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
         """Writes the source's folder with these weights. It appears only once it is whole."""
-        draft = draft_of(folder)
-        shutil.rmtree(draft, ignore_errors=True)
-        try:
+        with publishing(folder) as draft:
             self.save_description(draft, next(iter(weights.values())).dtype)
             save_torch_state_dict(weights, draft)
-            publish(folder)
-        except (OSError, SafetensorError) as error:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise RunError(f"{folder} could not be written: {error}") from error
 
     def save_description(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Writes all of a Hugging Face folder but its weights, which are to be in `dtype`."""
@@ -72,13 +74,20 @@ def open_pretrained(
     world: World | None = None,
     may_untie: bool = True,
 ) -> ModelSource:
-    """The model in a folder, or at a hub id.
+    """The model in a folder or at a hub id, or the base of the adapter in a folder.
 
     With a `world`, one process asks the hub for all. Each must then call this, and later `weights()`.
     """
     local = Path(name).expanduser()
     is_local = local.is_dir()
     try:
+        if (local / ADAPTER_CONFIG).is_file() and not any(local.glob(WEIGHT_FILES[0])):
+            adapter = StoredAdapter.open(local)
+            if Path(adapter.base, ADAPTER_CONFIG).is_file():
+                raise InputError(f"Its base model, {adapter.base}, is an adapter too.")
+            source = open_pretrained(adapter.base, "its base model", adapter.revision, world, may_untie)
+            source.adapter = adapter
+            return source
         folder = local if is_local else fetch(name, revision, SMALL_FILES, world)
         config = read_config(folder)
         may_untie = may_untie and config.tie_word_embeddings
@@ -102,7 +111,9 @@ def open_pretrained(
             )
         return _open_weights(snapshot)
 
-    return ModelSource(folder, config, arch, tokenizer, weights, changes=changes)
+    return ModelSource(
+        folder, config, arch, tokenizer, weights, changes=changes, hub_id=None if is_local else name
+    )
 
 
 def _has_own_output_layer(folder: Path) -> bool:

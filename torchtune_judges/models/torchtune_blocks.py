@@ -87,7 +87,7 @@ def _describe(model: Any, name: str, folder: Path) -> tuple[Any, dict[str, Any]]
     if foreign := {type(module) for module in model.modules()} - STOCK_MODULES:
         raise InputError(
             f"model: {name} is not supported, as it holds a {min(kind.__name__ for kind in foreign)}. "
-            "Supported: torchtune's Llama, Mistral and Qwen2 models, without LoRA."
+            "Supported: torchtune's Llama, Mistral and Qwen2 models, with a `lora` block for LoRA."
         )
     try:
         stored = read_config(folder).to_dict()

@@ -35,19 +35,32 @@ def hf_names(name: str) -> list[str]:
     return [f"{prefix}{part}.{kind}" for part in HF_MODULES[module]]
 
 
+def output_sizes(name: str, total: int, arch: Architecture) -> list[int]:
+    """The rows of each tensor that a parameter stacks."""
+    if ".qkv." in name and not name.endswith("lora_A"):
+        return [count * arch.head_dim for count in (arch.num_heads, arch.num_kv_heads, arch.num_kv_heads)]
+    count = len(hf_names(name))
+    return [total // count] * count
+
+
+def read_stacked(name: str, shape: torch.Size, weights: LazyWeights) -> Tensor:
+    parts = hf_names(name)
+    if missing := [part for part in parts if part not in weights]:
+        raise InputError(f"The model's files lack the tensor {missing[0]}, which its config calls for.")
+    whole = torch.cat([weights[part]() for part in parts])
+    if whole.shape != shape:
+        raise InputError(
+            f"{' + '.join(parts)} has the shape {tuple(whole.shape)} in the model's files, "
+            f"but its config calls for {tuple(shape)}."
+        )
+    return whole
+
+
 @torch.no_grad()
 def load_weights(model: Decoder, weights: LazyWeights) -> None:
     """Fills the model, or this process's shard of it. There is no collective call."""
     for name, parameter in model.named_parameters():
-        parts = hf_names(name)
-        if missing := [part for part in parts if part not in weights]:
-            raise InputError(f"The model's files lack the tensor {missing[0]}, which its config calls for.")
-        whole = torch.cat([weights[part]() for part in parts])
-        if whole.shape != parameter.shape:
-            raise InputError(
-                f"{' + '.join(parts)} has the shape {tuple(whole.shape)} in the model's files, "
-                f"but its config calls for {tuple(parameter.shape)}."
-            )
+        whole = read_stacked(name, parameter.shape, weights)
         if isinstance(parameter, DTensor):
             whole = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
         parameter.copy_(whole)
@@ -63,9 +76,5 @@ def whole_weights(model: Decoder | Mapping[str, Tensor], dtype: torch.dtype) -> 
 
 def to_hf(name: str, weight: Tensor, arch: Architecture) -> dict[str, Tensor]:
     """Splits one whole parameter into Hugging Face's tensors, on the CPU."""
-    names = hf_names(name)
-    if ".qkv." in name:
-        parts = weight.split([n * arch.head_dim for n in (arch.num_heads, *[arch.num_kv_heads] * 2)])
-    else:
-        parts = weight.chunk(len(names))
-    return {key: part.to("cpu", copy=True) for key, part in zip(names, parts, strict=True)}
+    parts = weight.split(output_sizes(name, len(weight), arch))
+    return {key: part.to("cpu", copy=True) for key, part in zip(hf_names(name), parts, strict=True)}

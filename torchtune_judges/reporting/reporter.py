@@ -100,13 +100,13 @@ class Reporter:
             print(f"\n{describe_change(self.folder, steps[-1])}\n")
         report, reason = write_report([self.folder.path]), ties.why_untrained(steps)
         if reason is None:
-            print(f"The trained model is in {self.folder.final}")
+            print(f"The trained model is in {self.folder.result}")
         elif ties.judge_never_answered(steps):
             raise RunError(
                 f"Nothing was trained, as the judge never answered. {reason}\nThe report is {report}"
             )
         else:
-            print(f"Nothing was trained, so {self.folder.final} is the starting model. {reason}")
+            print(f"Nothing was trained, so {self.folder.result} is the starting model. {reason}")
         print(f"The report is {report}")
 
 

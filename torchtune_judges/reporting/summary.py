@@ -4,7 +4,7 @@ import textwrap
 
 import torch
 
-from torchtune_judges.config.schema import ModelKeys
+from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelSource
@@ -16,7 +16,7 @@ NUM_EXAMPLES = 3
 
 
 def describe_start(
-    cfg: ModelKeys,
+    cfg: OnlineConfig,
     world: World,
     source: ModelSource,
     loader: PromptLoader,
@@ -28,8 +28,9 @@ def describe_start(
     kind = "torch" if kernels.is_plain("decode_attention") and kernels.is_plain("add_norm") else "triton"
     split, done = loader.split, loader.start.step
     capacity = device_capacity(world.device) / GIB
+    lora = f", LoRA of rank {cfg.lora.rank}" if cfg.lora else ""
     rows = {
-        "model": f"{cfg.pretrained or source.folder}, {source.arch.num_parameters / 1e6:,.1f}M parameters",
+        "model": f"{cfg.pretrained or source.folder}, {source.arch.num_parameters / 1e6:,.1f}M parameters{lora}",
         "device": f"{world.size} x {device}, {dtype}, {kind} kernels",
         "rows": f"{len(split.train_rows):,} to train on, {len(split.held_out):,} held out",
         "steps": f"{loader.last_step:,} of up to {loader.step_rows:,} prompts"

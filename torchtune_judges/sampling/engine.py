@@ -1,6 +1,6 @@
 """The sampler's copy of the model, with its two passes: prefill and decode."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.models import Architecture, Decoder
 from torchtune_judges.models.linear import has_onednn
+from torchtune_judges.models.lora import AdaptedDecoder, AdaptedLinear
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.sampling.linear import PrepackedLinear
@@ -30,23 +31,45 @@ class Engine:
                 if isinstance(module, nn.Linear):
                     self.model.set_submodule(name, PrepackedLinear())
             self._prepacked_output = self.model.output or PrepackedLinear()
-        self.model.to_empty(device=device)
 
     def load(self, policy: Decoder | Mapping[str, Tensor]) -> None:
         """Copies the policy's weights. On a GPU that happens in place, so captured graphs see them.
 
         It computes with the policy's kernels too, so that sampling and training round alike.
         """
+        if isinstance(policy, AdaptedDecoder) and not isinstance(self.model, AdaptedDecoder):
+            self.model = (
+                AdaptedDecoder(self._share(policy.base), policy.lora).to(self.dtype).requires_grad_(False)
+            )
+        if any(parameter.is_meta for parameter in self.model.parameters()):
+            self.model.to_empty(device=self.device)
         if isinstance(policy, Decoder):
             self.model.kernels = policy.kernels.with_compiler() if self.compile else policy.kernels
-        for name, weight in whole_weights(policy, self.dtype):
+        self._fill(whole_weights(policy, self.dtype))
+        for module in self.model.modules():
+            if isinstance(module, AdaptedLinear):
+                module.keep_factor()
+
+    def _share(self, base: Any) -> Decoder:
+        """The frozen model under the adapters. Only a CPU has a copy of its matrices, which is prepacked."""
+        if self._prepacked_output is None or base.is_quantized:
+            self._prepacked_output = None
+            return base
+        for path, module in list(self.model.named_modules()):
+            if hasattr(module, "weight") and not isinstance(module, PrepackedLinear):
+                self.model.set_submodule(path, base.get_submodule(path))
+        self._fill(base.tensors.items())
+        return self.model
+
+    def _fill(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, weight in weights:
             path, _, kind = name.rpartition(".")
             if isinstance(module := self.model.get_submodule(path), PrepackedLinear):
                 module.load(kind, weight)
             else:
-                module.get_parameter(kind).copy_(weight)
-        if self._prepacked_output is not None and self.model.output is None:
-            self._prepacked_output.load("weight", self.model.embedding.weight)
+                getattr(module, kind).copy_(weight)
+            if path == "embedding" and self._prepacked_output is not None and self.model.output is None:
+                self._prepacked_output.load("weight", weight)
 
     @torch.inference_mode()
     def prefill(self, slots: Slots, rows: slice, tokens: Tensor, lengths: Tensor) -> None:

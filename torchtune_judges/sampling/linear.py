@@ -22,5 +22,8 @@ class PrepackedLinear(nn.Module):
         else:
             self.bias = value.clone()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        """As `FrozenLinear`."""
+        if addend is not None:
+            return onednn_linear(x, self.weight).add_(addend)
         return onednn_linear(x, self.weight, self.bias)

@@ -13,10 +13,13 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.files import LISTING, discard, draft_of, files_in, publish
+from torchtune_judges.files import LISTING, discard, draft_of, files_in, publish, publishing
 from torchtune_judges.judges.state import State
 from torchtune_judges.models import Decoder, ModelSource, open_pretrained
+from torchtune_judges.models.adapter_folder import write_adapter_config, write_adapter_weights
+from torchtune_judges.models.lora import AdaptedDecoder
 from torchtune_judges.models.source import DTYPES
+from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.ownership import list_checkpoints
 from torchtune_judges.processes import World
 from torchtune_judges.training.checksums import altered_files, checksums
@@ -101,16 +104,32 @@ class Checkpoint:
     def export(self, folder: Path, dtype: str | None = None) -> None:
         """Writes the policy as a Hugging Face folder, in one process and from the checkpoint alone.
 
-        `dtype` is "fp32" or "bf16". By default it is the type of the run's `final/`.
+        A LoRA run's checkpoint gives its adapter. `dtype` is "fp32" or "bf16", and by default the run's own.
         """
         world = World.join("cpu")
         self.verify(world)
         source = open_pretrained(str(self.path / "model"))
         source.export_dtype = DTYPES[dtype] if dtype else source.config.dtype
-        policy = Decoder(source.arch, world.device).to_empty(device=world.device)
-        self._read(lambda: dcp.load({"policy": _parameters(policy)}, checkpoint_id=self.path))
-        export_model(policy, source, folder, world)
+        if (self.path / "adapter").exists():
+            self._export_adapter(source, folder)
+        else:
+            policy = Decoder(source.arch, world.device).to_empty(device=world.device)
+            self._read(lambda: dcp.load({"policy": _parameters(policy)}, checkpoint_id=self.path))
+            export_model(policy, source, folder, world)
         (folder / LISTING).unlink()  # the copy is the user's, and no run may replace it
+
+    def _export_adapter(self, source: ModelSource, folder: Path) -> None:
+        stored = self._read(lambda: dcp.FileSystemReader(self.path).read_metadata()).state_dict_metadata
+        adapters = {
+            key.removeprefix("policy."): torch.empty(entry.size)
+            for key, entry in stored.items()
+            if key.startswith("policy.")
+        }
+        self._read(lambda: dcp.load({"policy": adapters}, checkpoint_id=self.path))
+        with publishing(folder) as draft:
+            shutil.copytree(self.path / "adapter", draft, dirs_exist_ok=True)
+            rounded = dict(whole_weights(adapters, source.export_dtype or torch.float32))
+            write_adapter_weights(draft, rounded, source.arch)
 
     def _read(self, action: Any) -> Any:
         try:
@@ -156,6 +175,8 @@ def save_checkpoint(
         _write_tensors(draft, learner, followers)
         if world.is_main:
             source.save_description(draft / "model", source.export_dtype or world.dtype)
+            if isinstance(learner.policy, AdaptedDecoder):
+                write_adapter_config(draft / "adapter", learner.policy.lora, *source.origin)
         names = world.from_main(files_in(draft) if world.is_main else set())
         record["checksums"] = checksums(draft, names, world)
         if world.is_main:

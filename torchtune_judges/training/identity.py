@@ -40,6 +40,7 @@ def run_identity(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, wor
         # Not a rendered prompt: some chat templates write today's date into it.
         "the tokenizer": _digest(source.tokenizer.decode(plain_ids).encode()),
         "eval.num_prompts": cfg.eval.num_prompts,
+        "lora": cfg.lora and {key: value for key, value in vars(cfg.lora).items() if key != "merge"},
         "seed": cfg.seed,
         "shuffle": cfg.shuffle,
         "optimizer": cfg.optimizer["_component_"].rpartition(".")[2],
@@ -64,6 +65,7 @@ def check_same_run(
     """A column may come or go, as another judge may need others."""
     if RULES_KEY not in stored and split is not None:  # format 1 has one digest of prompts and columns
         current = current | {PROMPTS_KEY: split.dataset.fingerprint}
+    stored = {"lora": None} | stored
     if changes := [
         f"{key} (was {old!r}, is {current[key]!r})"
         for key, old in stored.items()
@@ -77,7 +79,7 @@ def check_same_run(
 
 def _weights_digest(source: ModelSource, world: World) -> str:
     """The processes share the reading."""
-    weights = source.weights()
+    weights = {**source.weights(), **(source.adapter.weights() if source.adapter else {})}
     names = sorted(weights)[world.rank :: world.size]
     own = [(name, _digest(weights[name]().flatten().view(torch.uint8).numpy())) for name in names]
     return _digest(repr(sorted(world.gather_lists(own))).encode())

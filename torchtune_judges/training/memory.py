@@ -58,7 +58,7 @@ def plan_memory(
     step_prompts = cfg.batch_size * cfg.gradient_accumulation_steps
     eval_prompts = math.ceil(cfg.eval.num_prompts / world.size)
     prefill_tokens = min(pace.prefill_tokens, max(step_prompts, eval_prompts) * longest_prompt)
-    prefill = max(prefill_tokens, longest_prompt) * costs.per_prefill_token
+    prefill = max(prefill_tokens, longest_prompt) * costs.per_prefill_token + costs.unpacking
     row_bytes = pace.span(longest_prompt + sampling.max_new_tokens) * costs.per_cache_entry
     rows = sampling.max_batch_size or min(MAX_SAMPLER_ROWS[kind], int(0.9 * (free - prefill) / row_bytes))
     rows = max(rows, sampling.num_samples)
@@ -87,6 +87,8 @@ def plan_memory(
 def _remedies(cfg: OnlineConfig, world: World) -> list[str]:
     remedies = {
         "more GPUs (--nproc_per_node)": True,
+        "lora.rank=16": cfg.lora is None,
+        "lora.quantize_base=true": cfg.lora is not None and not cfg.lora.quantize_base,
         "enable_activation_checkpointing=true": not cfg.enable_activation_checkpointing,
         "hybrid_sharding=false": world.replicas > 1,
         "dtype=bf16": world.dtype == torch.float32,

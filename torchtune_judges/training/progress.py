@@ -49,13 +49,15 @@ class Progress:
         self._saved_step = self._tried_step = self.position.step
 
         if self.checkpoint is None:
-            if folder.final.resolve() == source.folder.resolve():
-                raise InputError(
-                    f"output_dir: this run would delete {folder.final}, the model that it starts from."
-                )
+            inputs = [source.folder, *([source.adapter.folder] if source.adapter else [])]
+            for path in (folder.final, folder.adapter):
+                if path.resolve() in map(Path.resolve, inputs):
+                    raise InputError(
+                        f"output_dir: this run would delete {path}, the model that it starts from."
+                    )
         elif cfg.max_steps is not None and cfg.max_steps < self.position.step:
             raise InputError(f"max_steps: is {cfg.max_steps}, but {self.checkpoint.path} is past that.")
-        check_nothing_in_the_way(folder.path)
+        check_nothing_in_the_way(folder.path, writes_adapter=cfg.lora is not None)
         restarts = self.checkpoint is None and not cfg.overwrite
         if restarts:
             folder.check_unused(may_restart=cfg.resume_from_checkpoint)

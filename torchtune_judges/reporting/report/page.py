@@ -55,7 +55,7 @@ class RunView:
         num_judged = sum(line["num_prompts"] for line in steps)
         return cls(
             name=name,
-            finished=folder.final.exists() and not folder.unfinished.exists(),
+            finished=folder.result.exists() and not folder.unfinished.exists(),
             steps=steps,
             evaluation=evaluation,
             warnings=find_symptoms(steps),

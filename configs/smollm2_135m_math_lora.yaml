@@ -1,0 +1,53 @@
+# SmolLM2-135M learns two-digit sums through LoRA adapters. Runs on two CPU cores.
+#
+#   tune run torchtune_judges/recipes/online_dpo_distributed --config smollm2_135m_math_lora.yaml
+
+output_dir: runs/smollm2_135m_math_lora
+pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+
+lora:
+  rank: 16
+  alpha: 32
+  quantize_base: false
+  merge: true
+
+dataset:
+  _component_: torchtune_judges.data.prompt_dataset
+  source: bundled:sums
+  system_prompt: You do math.
+  # Without an example the model never writes a box, and every pair ties.
+  examples:
+    - {role: user, content: "What is 10 + 10?"}
+    - {role: assistant, content: '10 + 10 = 20. \boxed{20}'}
+
+judge:
+  _component_: torchtune_judges.judges.RewardPairwiseJudge
+  rewards:
+    correct:
+      fn: torchtune_judges.rewards.accuracy_reward
+
+sampling:
+  num_samples: 4
+  max_new_tokens: 24
+  temperature: 1.0
+
+loss:
+  _component_: torchtune.rlhf.loss.DPOLoss
+  beta: 0.1
+
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 1e-4
+
+batch_size: 6
+gradient_accumulation_steps: 1
+epochs: 1
+max_steps: 20
+seed: 0
+
+save_every_n_steps: null
+resume_from_checkpoint: false
+
+eval:
+  every_n_steps: null
+  num_prompts: 128

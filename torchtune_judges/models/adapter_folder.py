@@ -1,0 +1,96 @@
+"""Reads and writes an adapter in PEFT's format, which vLLM loads too."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.errors import InputError
+from torchtune_judges.models.architecture import Architecture
+from torchtune_judges.models.weights import to_hf
+from torchtune_judges.ownership import ADAPTER_FILES, read_record
+
+CONFIG, WEIGHTS = ADAPTER_FILES
+TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+STORED_NAME = re.compile(
+    rf"base_model\.model\.(model\.layers\..*\.(?:{'|'.join(TARGETS)})\.lora_[AB])\.weight"
+)
+# Each makes an adapter compute something else than a plain one.
+UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+
+
+@dataclass(frozen=True)
+class StoredAdapter:
+    folder: Path
+    base: str
+    revision: str | None
+    lora: LoraConfig
+
+    @classmethod
+    def open(cls, folder: Path) -> "StoredAdapter":
+        config = read_record(folder / CONFIG)
+        if config.get("peft_type") != "LORA" or not all(
+            map(config.get, ("base_model_name_or_path", "r", "lora_alpha"))
+        ):
+            raise InputError(f"Its {CONFIG} must describe a LoRA adapter, and name its base model.")
+        if unsupported := list(filter(config.get, UNSUPPORTED)):
+            raise InputError(
+                f"An adapter with {unsupported[0]} is not supported. Merge it into its base first."
+            )
+        alpha = config["lora_alpha"] * (math.sqrt(config["r"]) if config.get("use_rslora") else 1)
+        lora = LoraConfig(rank=config["r"], alpha=alpha)
+        return cls(folder, config["base_model_name_or_path"], config.get("revision"), lora)
+
+    def weights(self) -> dict[str, Any]:
+        """As `LazyWeights`, named after the Hugging Face modules that they adapt."""
+        try:
+            tensors = load_file(self.folder / WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{self.folder / WEIGHTS} cannot be read: {error}") from None
+        weights = {}
+        for name, tensor in tensors.items():
+            if not (match := STORED_NAME.fullmatch(name)):
+                raise InputError(
+                    f"{self.folder} has {name}, but only the layers' projections can be adapted."
+                )
+            weights[match[1]] = tensor.detach
+        return weights
+
+    def check_continued_by(self, lora: LoraConfig | None) -> None:
+        if lora is None or lora.rank != self.lora.rank or not math.isclose(lora.alpha, self.lora.alpha):
+            raise InputError(
+                f"lora: {self.folder} is an adapter. To go on from it, set lora.rank={self.lora.rank} and "
+                f"lora.alpha={self.lora.alpha:.12g}. For a full finetune, start from a merged model."
+            )
+
+
+def write_adapter_config(folder: Path, lora: LoraConfig, base: str, revision: str | None) -> None:
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": TARGETS,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def write_adapter_weights(folder: Path, adapters: Mapping[str, Tensor], arch: Architecture) -> None:
+    """From the decoder's whole, stacked parameters."""
+    parts = (item for name, stacked in adapters.items() for item in to_hf(name, stacked, arch).items())
+    save_file(
+        {f"base_model.model.{name}.weight": part for name, part in parts}, folder / WEIGHTS, {"format": "pt"}
+    )
