@@ -87,12 +87,20 @@ def run_trl(cfg: Any) -> None:
         "save_strategy": "no",
         "report_to": [],
     }
+    adapters = None
+    if cfg.lora:
+        from peft import LoraConfig
+
+        adapters = LoraConfig(
+            r=cfg.lora.rank, lora_alpha=cfg.lora.alpha, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
     Trainer(
         model=AutoModelForCausalLM.from_pretrained(cfg.pretrained, dtype=torch.float32),
         reward_funcs=first_wins,
         args=OnlineDPOConfig(**settings | dict(cfg.trl)),
         train_dataset=Dataset.from_list(read_prompts(cfg)),
         processing_class=AutoTokenizer.from_pretrained(cfg.pretrained, padding_side="left"),
+        peft_config=adapters,
         callbacks=[Clock()],
     ).train()
 

@@ -39,6 +39,7 @@ def make_config(work: Workload, args: argparse.Namespace, folder: Path, trainer:
         "sampling": {"max_new_tokens": work.new_tokens},
         "loss": {"_component_": "torchtune.rlhf.loss.DPOLoss", "beta": BETA},
         "optimizer": {"_component_": "torch.optim.AdamW", "lr": LEARNING_RATE},
+        "lora": {"rank": 16, "alpha": 32, "merge": False} if args.lora else None,
         "batch_size": work.prompts,
         "max_steps": 1 + args.steps,
         "save_at_end": False,
@@ -100,6 +101,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--prompts", type=int, help="prompts a step, in place of the workload's")
     parser.add_argument("--rows", type=int, default=0, help="the least number of rows in the data set")
+    parser.add_argument("--lora", action="store_true", help="train adapters, and give TRL PEFT's")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for our recipe")
     parser.add_argument(
         "--trl", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for TRL's config"
@@ -108,9 +110,9 @@ def main() -> None:
 
     work = WORKLOADS[args.work]
     # torchtune's `generate` would need masks and positions for padded prompts.
-    args.trainers = args.trainers or (TRAINERS[:2] if work.uneven else TRAINERS)
-    if work.uneven and "torchtune" in args.trainers:
-        parser.error("the torchtune peer takes only even work")
+    args.trainers = args.trainers or (TRAINERS[:2] if work.uneven or args.lora else TRAINERS)
+    if (work.uneven or args.lora) and "torchtune" in args.trainers:
+        parser.error("the torchtune peer takes only even work, without LoRA")
     work = dataclasses.replace(work, prompts=args.prompts or work.prompts)
     floor = in_child(
         measure_floor, work, args.device, torch.bfloat16 if args.device == "cuda" else torch.float32

@@ -29,7 +29,7 @@ from torchtune_judges.config import Config, SamplingConfig
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import PLAIN, Kernels
-from torchtune_judges.models import Decoder, ScoringBatch
+from torchtune_judges.models import Architecture, Decoder, ScoringBatch
 from torchtune_judges.models.decoder import Layer
 from torchtune_judges.models.frozen import FrozenDecoder
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
@@ -115,9 +115,11 @@ def with_fake_parameters(model: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-def fake_models(case: Case, kernels: Kernels, world: World) -> tuple[list[Decoder], list[torch.Tensor]]:
+def fake_models(
+    case: Case, arch: Architecture, kernels: Kernels, world: World
+) -> tuple[list[Decoder], list[torch.Tensor]]:
     """The policy, the reference and the sampler's model, and the tensors of theirs that are no parameters."""
-    arch, others = SHAPES[case.shape].arch, []
+    others = []
     if case.lora is None:
         dtypes = (torch.float32, world.dtype, world.dtype)
         policy, reference, sampler = (
@@ -158,7 +160,7 @@ def trace_step(case: Case, plan: MemoryPlan, kernels: Kernels) -> int:
         assert packed.runs  # likewise
 
     with imagined_gpus(case.processes) as world, FakeTensorMode(allow_non_fake_inputs=True):
-        (policy, reference, sampler), others = fake_models(case, kernels, world)
+        (policy, reference, sampler), others = fake_models(case, arch, kernels, world)
         optimizer = torch.optim.AdamW(policy.parameters(), fused=True)
         for weight in policy.parameters():
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}

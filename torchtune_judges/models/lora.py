@@ -50,7 +50,7 @@ def second_factor(lora_b: Tensor, outputs: list[int], scale: float) -> Tensor:
 
 
 class AdaptedDecoder(Decoder):
-    """Shares the weights of a frozen `base`. Its parameters, which start on the meta device, are the adapters."""
+    """Shares the weights of a frozen `base`. Its parameters are the adapters, on the meta device at first."""
 
     def __init__(self, base: Decoder, lora: LoraConfig) -> None:
         super().__init__(base.arch, base.frequencies.device, base.kernels)
@@ -72,7 +72,7 @@ def count_parameters(arch: Architecture, rank: int) -> int:
 
 
 def fresh_adapters(model: AdaptedDecoder, seed: int) -> LazyWeights:
-    """Under Hugging Face's names. B is 0, so the model starts as its base. A depends on the seed and its name."""
+    """Under Hugging Face's names. B is 0, so the model starts as its base. A is seeded by its name."""
 
     def uniform(name: str, inputs: int) -> Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))

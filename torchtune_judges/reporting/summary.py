@@ -28,9 +28,10 @@ def describe_start(
     kind = "torch" if kernels.is_plain("decode_attention") and kernels.is_plain("add_norm") else "triton"
     split, done = loader.split, loader.start.step
     capacity = device_capacity(world.device) / GIB
-    lora = f", LoRA of rank {cfg.lora.rank}" if cfg.lora else ""
+    size = f"{source.arch.num_parameters / 1e6:,.1f}M parameters"
+    size += f", LoRA of rank {cfg.lora.rank}" if cfg.lora else ""
     rows = {
-        "model": f"{cfg.pretrained or source.folder}, {source.arch.num_parameters / 1e6:,.1f}M parameters{lora}",
+        "model": f"{cfg.pretrained or source.folder}, {size}",
         "device": f"{world.size} x {device}, {dtype}, {kind} kernels",
         "rows": f"{len(split.train_rows):,} to train on, {len(split.held_out):,} held out",
         "steps": f"{loader.last_step:,} of up to {loader.step_rows:,} prompts"

@@ -1,6 +1,6 @@
 """Builds the policy and the reference of a LoRA run on one frozen model, and exports them.
 
-Each process holds that model whole, as its sampler would need a whole one anyway. Only the adapters are sharded.
+Each process holds that model whole, as its sampler needs a whole one anyway. Only the adapters are sharded.
 """
 
 from pathlib import Path

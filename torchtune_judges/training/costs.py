@@ -83,9 +83,7 @@ class Costs:
             if cfg.lora
             else _whole(arch, cfg, world, has_reference)
         )
-        if (
-            cfg.lora is not None
-        ):  # a layer's low-rank activations, and the update that joins the widest product
+        if cfg.lora:  # a layer's low-rank activations, and the update that joins the widest product
             at_output += 0 if checkpoints else arch.num_layers * 7 * cfg.lora.rank
             at_layers += layers_saved * 7 * cfg.lora.rank + arch.mlp_dim
         return cls(

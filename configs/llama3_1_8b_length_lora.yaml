@@ -1,0 +1,61 @@
+# Llama 3.1 8B learns to answer briefly through LoRA adapters, on one GPU of 40 GB.
+# With lora.quantize_base=true, 24 GB is enough.
+#
+#   tune run torchtune_judges/recipes/online_dpo_distributed --config llama3_1_8b_length_lora.yaml
+#
+# These settings are a starting point: they have not been run on a GPU.
+# The model is gated: accept its licence on the hub, then run `hf auth login`.
+
+output_dir: runs/llama3_1_8b_length_lora
+pretrained: meta-llama/Llama-3.1-8B-Instruct
+
+lora:
+  rank: 16
+  alpha: 32
+  quantize_base: false
+  merge: false
+
+dataset:
+  _component_: torchtune_judges.data.prompt_dataset
+  source: trl-lib/ultrafeedback-prompt
+  prompt_column: prompt
+  max_prompt_tokens: 512
+
+judge:
+  _component_: torchtune_judges.judges.LengthPairwiseJudge
+  objective: shorter
+
+sampling:
+  max_new_tokens: 512
+  temperature: 1.0
+
+loss:
+  _component_: torchtune.rlhf.loss.DPOLoss
+  beta: 0.1
+
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 1e-5
+  weight_decay: 0.0
+
+lr_scheduler:
+  _component_: torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup
+  num_warmup_steps: 10
+
+batch_size: 16
+gradient_accumulation_steps: 2
+clip_grad_norm: 1.0
+enable_activation_checkpointing: true
+max_steps: 200
+seed: 0
+
+save_every_n_steps: 50
+resume_from_checkpoint: false
+
+eval:
+  every_n_steps: 25
+  num_prompts: 128
+
+metric_logger:
+  _component_: torchtune.training.metric_logging.DiskLogger
+  log_dir: ${output_dir}/logs
