@@ -47,13 +47,15 @@ def test_a_run_that_cannot_fit_is_refused_with_what_would_help():
         ("qwen2.5-0.5b", 1, False, False, "triton"),
         ("qwen2.5-0.5b", 32, False, True, "torch"),
         ("llama3.1-8b", 8, True, True, "triton"),
+        ("qwen2.5-0.5b", 8, True, True, "triton", "lora"),
     ],
     ids=str,
 )
 def test_the_plan_is_at_most_15_percent_above_the_traced_peak_and_never_below(case):
     pytest.importorskip("triton")
     # The trace needs a process group of its own.
-    script = f"from benchmarks.traced_memory import *; print(*planned_and_traced(Case(*{case})))"
+    arguments = f"*{case[:5]}, lora={'LoraConfig()' if 'lora' in case else None}"
+    script = f"from benchmarks.traced_memory import *; print(*planned_and_traced(Case({arguments})))"
     planned, traced = map(float, subprocess.check_output([sys.executable, "-c", script], env=ENV).split())
     assert traced <= planned <= 1.15 * traced
 
@@ -67,22 +69,21 @@ def test_micro_batches_keep_to_both_limits_and_lose_no_pair(new_run):
 
 
 def test_resident_memory_is_flat_over_200_steps(new_run):
-    recipe, resident = (
-        new_run(max_steps=200, epochs=20, judge={"_component_": "tests.fakes.ByColumn"}).recipe(),
-        {},
-    )
-    log_step = recipe.reporter.log_step
+    recipe = new_run(max_steps=200, epochs=20, judge={"_component_": "tests.fakes.ByColumn"}).recipe()
+    log_step, resident, objects = recipe.reporter.log_step, {}, {}
 
     def measure(step, *args):
         log_step(step, *args)
         if step in (40, 200):
+            resident[step] = psutil.Process().memory_info().rss
+        if step in (39, 200):  # outside those two readings, since the list itself takes megabytes
             gc.collect()
-            resident[step] = psutil.Process().memory_info().rss, len(gc.get_objects())
+            objects[step] = len(gc.get_objects())
 
     recipe.reporter.log_step = measure
     recipe.train()
-    assert resident[200][0] - resident[40][0] < 4 * 2**20
-    assert resident[200][1] - resident[40][1] < 160
+    assert resident[200] - resident[40] < 4 * 2**20
+    assert objects[200] - objects[39] < 160
 
 
 def test_products_of_ever_new_shapes_do_not_pile_up_memory():
