@@ -1,13 +1,14 @@
 import gc
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
 from benchmarks.workloads import SHAPES, WORKLOADS
-from tests.runs import ENV
+from tests.runs import ENV, Run
 from tests.training.test_update import random_pairs
 from torchtune_judges.config import Config, SamplingConfig
 from torchtune_judges.errors import InputError
@@ -68,8 +69,9 @@ def test_micro_batches_keep_to_both_limits_and_lose_no_pair(new_run):
     assert all(len(batch) <= 3 and sum(pair.num_tokens for pair in batch) <= 50 for batch in seen)
 
 
-def test_resident_memory_is_flat_over_200_steps(new_run):
-    recipe = new_run(max_steps=200, epochs=20, judge={"_component_": "tests.fakes.ByColumn"}).recipe()
+def print_growth_over_200_steps(folder, model):
+    run = Run(Path(folder), model, max_steps=200, epochs=20, judge={"_component_": "tests.fakes.ByColumn"})
+    recipe = run.recipe()
     log_step, resident, objects = recipe.reporter.log_step, {}, {}
 
     def measure(step, *args):
@@ -82,8 +84,17 @@ def test_resident_memory_is_flat_over_200_steps(new_run):
 
     recipe.reporter.log_step = measure
     recipe.train()
-    assert resident[200] - resident[40] < 4 * 2**20
-    assert objects[200] - objects[39] < 160
+    print(resident[200] - resident[40], objects[200] - objects[39])
+
+
+def test_resident_memory_is_flat_over_200_steps(tmp_path, model):
+    # In a process of its own: here, it would touch more and more of the heap that earlier tests have freed.
+    script = f"import sys, {__name__} as test; test.print_growth_over_200_steps(*sys.argv[1:])"
+    output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "run", model], env=ENV)
+    resident, objects = map(int, output.split()[-2:])
+    print(resident, objects)
+    assert resident < 4 * 2**20
+    assert objects < 160
 
 
 def test_products_of_ever_new_shapes_do_not_pile_up_memory():
