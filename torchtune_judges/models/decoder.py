@@ -19,6 +19,7 @@ from torchtune_judges.models.architecture import Architecture
 from torchtune_judges.models.linear import Linear
 from torchtune_judges.models.logprobs import token_logprobs
 from torchtune_judges.models.packing import ScoringBatch
+from torchtune_judges.models.released_layer import ReleasedLayer
 
 # (layer index, q [tokens, heads, head_dim], keys then values [tokens, 2 * kv_heads, head_dim]) -> like q
 Attend = Callable[[int, Tensor, Tensor], Tensor]
@@ -35,7 +36,7 @@ class Pass:
     cache: Tensor | None
 
 
-class Layer(nn.Module):
+class Layer(ReleasedLayer):
     def __init__(self, arch: Architecture, index: int) -> None:
         super().__init__()
         self.arch = arch

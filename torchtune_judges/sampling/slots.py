@@ -68,6 +68,16 @@ class Slots:
         cache, positions = self.cache[:, rows, :, :span], self.position[rows, 0]
         return lambda layer, q, kv: kernels.decode_attention(q, cache[layer], positions)
 
+    def decode_inputs(self, rows: slice, span: int) -> tuple[Tensor, Tensor, Attend]:
+        """A released call, for a model that is given no cache: tokens, positions, and `attend`."""
+        positions, read = self.position[rows, 0].clone(), self.decode_attention(rows, span, PLAIN)
+
+        def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+            self.cache[layer, rows][torch.arange(len(kv)), :, positions] = kv
+            return read(layer, q, kv)
+
+        return self.last_token[rows, 0].clone(), positions, attend
+
     def next_noise(self, rows: slice) -> Tensor:
         return self.noise[rows].gather(1, self.count[rows, :, None].expand(-1, 1, 2)).squeeze(1)
 

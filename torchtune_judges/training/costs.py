@@ -29,15 +29,15 @@ class Costs:
     """
 
     resident: float  # policy, optimizer state, reference and the sampler's copy
-    output_layer: float  # gradients, gathered weights and a chunk of logits
-    per_output_token: float  # the saved activations
     backward: float  # at the last layers: gradients, gathered weights and a layer's whole gradients
     per_token: float  # the saved activations, and those of the layer at work
-    backward_end: float  # gradients, with the embeddings' whole ones on their way to the shards
     per_cache_entry: float
-    per_prefill_token: float
-    unpacking: float  # of one quantized matrix
-    padding_cost: float  # of a token's worth of padding in attention, as a share of `per_token`
+    output_layer: float = 0  # gradients, gathered weights and a chunk of logits
+    per_output_token: float = 1  # the saved activations
+    backward_end: float = 0  # gradients, with the embeddings' whole ones on their way to the shards
+    per_prefill_token: float = 0
+    unpacking: float = 0  # of one quantized matrix
+    padding_cost: float = 0  # of a token's worth of padding in attention, as a share of `per_token`
 
     def training(self, tokens: int) -> float:
         """Beside `resident`, for a micro-batch of this size."""
