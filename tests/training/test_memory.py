@@ -13,6 +13,7 @@ from tests.training.test_update import random_pairs
 from torchtune_judges.config import Config, SamplingConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.processes import World
+from torchtune_judges.processes.cpu import tune_for_cpu
 from torchtune_judges.training.memory import GIB, plan_memory
 
 ADAMW = {"_component_": "torch.optim.AdamW"}
@@ -77,6 +78,7 @@ def print_growth_over_200_steps(folder, model):
     def measure(step, *args):
         log_step(step, *args)
         if step in (40, 200):
+            tune_for_cpu()  # gives free pages back, which come and go by megabytes
             resident[step] = psutil.Process().memory_info().rss
         if step in (39, 200):  # outside those two readings, since the list itself takes megabytes
             gc.collect()
