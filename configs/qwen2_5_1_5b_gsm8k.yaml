@@ -26,6 +26,7 @@ prefer_finished: true
 
 sampling:
   num_samples: 4
+  pairs_per_prompt: 4
   max_new_tokens: 512
   temperature: 1.0
 
@@ -41,6 +42,7 @@ optimizer:
 lr_scheduler:
   _component_: torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup
   num_warmup_steps: 10
+lr_scheduler_counts: steps
 
 batch_size: 8
 gradient_accumulation_steps: 2

@@ -45,6 +45,7 @@ judge:
 
 sampling:
   num_samples: 4
+  pairs_per_prompt: 4
   max_new_tokens: 2048
   temperature: 1.0
 
@@ -60,6 +61,7 @@ optimizer:
 lr_scheduler:
   _component_: torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup
   num_warmup_steps: 10
+lr_scheduler_counts: steps
 
 batch_size: 8
 gradient_accumulation_steps: 2

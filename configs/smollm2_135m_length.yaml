@@ -46,3 +46,5 @@ resume_from_checkpoint: false
 eval:
   every_n_steps: null
   num_prompts: 32
+  # Greedy, since at temperature 1 a model this small often strays, trained or not.
+  sampling: {temperature: 0}

@@ -22,12 +22,14 @@ judge:
 
 sampling:
   num_samples: 4
+  pairs_per_prompt: 4
   max_new_tokens: 24
   temperature: 1.0
 
 loss:
-  _component_: torchtune.rlhf.loss.DPOLoss
+  _component_: torchtune_judges.losses.DPOLoss
   beta: 0.1
+  nll_weight: 0.5
 
 optimizer:
   _component_: torch.optim.AdamW

@@ -1,15 +1,20 @@
 """Compares two models on held-out prompts: win rate, length and rewards.
 
 It takes a training config, or a fork's. By default it compares that run's `final/` with the model that it
-started from, on the prompts that it held out. `eval.model` and `eval.baseline` name other models, and
-`eval.judge` a judge.
+started from, on the prompts that it held out. `eval.model` and `eval.baseline` name other models,
+adapters or checkpoints, and `eval.judge` a judge.
 
     tune run torchtune_judges/recipes/evaluate --config my.yaml eval.baseline=another/model
 """
 
 import dataclasses
+import gc
 import itertools
 import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,17 +25,23 @@ from torchtune_judges.config import Config, EvalConfig
 from torchtune_judges.config.migration import has_old_rules_for, keep_old_rules
 from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.data import build_dataset
-from torchtune_judges.errors import InputError
-from torchtune_judges.judges import build_judge, required_columns
+from torchtune_judges.data.validation import validation_block, validation_split
+from torchtune_judges.environments import EnvironmentSpec
+from torchtune_judges.environments.episodes import Episodes
+from torchtune_judges.errors import InputError, Mistakes
+from torchtune_judges.files import written_files
+from torchtune_judges.judges import BatchJudge, build_judge, required_columns
 from torchtune_judges.models import ModelSource, open_model, open_pretrained
 from torchtune_judges.processes import World, launch
 from torchtune_judges.records import Completion, Prompt
-from torchtune_judges.reporting.evaluation import Evaluator, sample_held_out
+from torchtune_judges.reporting.evaluation import Evaluator, sample_evaluation
+from torchtune_judges.reporting.report import write_evaluation_report
 from torchtune_judges.reporting.summary import describe_change
 from torchtune_judges.run_folder import RunFolder, write_lines
-from torchtune_judges.sampling import Sampler
-from torchtune_judges.training.held_out import unseen_prompts
+from torchtune_judges.training.checkpoints import Checkpoint
+from torchtune_judges.training.held_out import evaluation_seed, unseen_prompts
 from torchtune_judges.training.sharding import load_for_sampling
+from torchtune_judges.training.stored_models import in_process, on_servers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,19 +62,91 @@ class EvaluateConfig(Config):
         """Training's checks do not apply: here, greedy sampling is fine."""
         if not self.eval.num_prompts:
             raise InputError("eval.num_prompts: must be at least 1 to evaluate.")
+        if mistakes := self.eval_sampling_mistakes():
+            raise Mistakes(mistakes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contestant:
+    name: str
+    source: ModelSource
+    run: Path  # the folder of the run that wrote it, if any did
+    is_start: bool = False
+
+
+@contextmanager
+def opened(name: str | None, key: str, cfg: EvaluateConfig, world: World) -> Iterator[Contestant]:
+    """A model, an adapter or a checkpoint. With no name, it is the one that the config starts from."""
+    if name is None:
+        source = open_model(cfg, world)
+        yield Contestant(cfg.pretrained or "start", source, (source.adapter or source).folder.parent, True)
+    elif not any((Path(name).expanduser() / file).exists() for file in ("checkpoint.json", ".metadata")):
+        source = open_pretrained(name, key, world=world, trust_remote_code=cfg.trust_remote_code)
+        yield Contestant(name, source, (source.adapter or source).folder.parent)
+    else:
+        path, parent = Path(name).expanduser().resolve(), RunFolder(cfg.output_dir).path
+        parent.mkdir(parents=True, exist_ok=True)
+        scratch = world.from_main(tempfile.mkdtemp(prefix=".export-", dir=parent) if world.is_main else "")
+        try:
+            Checkpoint.open(path).export(
+                Path(scratch, "model"),
+                "fp32" if world.dtype.itemsize == 4 else "bf16",
+                cfg.trust_remote_code,
+                world,
+            )
+            world.barrier()
+            source = open_pretrained(
+                f"{scratch}/model", key, world=world, trust_remote_code=cfg.trust_remote_code
+            )
+            yield Contestant(name, source, path.parent.parent)
+        finally:
+            if world.is_main:
+                shutil.rmtree(scratch)
 
 
 def sample(
-    source: ModelSource, prompts: list[Prompt], cfg: EvaluateConfig, world: World, stream: int
-) -> list[Completion]:
+    contestant: Contestant,
+    prompts: list[Prompt],
+    cfg: EvaluateConfig,
+    world: World,
+    seed: int,
+    episodes: Episodes | None,
+) -> list[Sequence[Completion]]:
     """One model is in memory at a time."""
-    model = load_for_sampling(source, cfg, world)
-    sampler = Sampler(
-        source.arch, source.tokenizer, cfg.sampling, world.device, world.dtype, compile=cfg.compile
-    )
-    sampler.load_weights(model)
-    del model
-    return sample_held_out(sampler, prompts, cfg.seed, stream)
+    gc.collect()  # a model with adapters refers to itself
+    source = contestant.source
+    if cfg.sampling.server is None:
+        model = load_for_sampling(source, cfg, world, as_base=contestant.is_start)
+        sampler = in_process(model, source, cfg, world, episodes)
+        return sample_evaluation(sampler, prompts, seed, cfg.eval_sampling)
+    longest = max(world.gather_lists([len(prompt.token_ids) for prompt in prompts]))
+    as_started = contestant.is_start and bool(cfg.lora)
+    with on_servers(source, cfg, world, longest, as_started, episodes) as sampler:
+        return sample_evaluation(sampler, prompts, seed, cfg.eval_sampling)
+
+
+def choose_prompts(
+    model: ModelSource,
+    baseline: ModelSource,
+    cfg: EvaluateConfig,
+    judge: BatchJudge,
+    runs: list[Path],
+    environment: EnvironmentSpec | None,
+) -> tuple[list[Prompt], list[Prompt]]:
+    """The same rows for each model, through its own tokenizer and chat template."""
+    if any(has_old_rules_for(run, cfg.dataset) for run in runs):
+        for source in (model, baseline):
+            keep_old_rules(source.tokenizer)
+    context, needs = min(model.arch.max_length, baseline.arch.max_length), required_columns(judge)
+    if cfg.eval.dataset is None:
+        block = cfg.dataset
+        dataset = build_dataset(block, baseline.tokenizer, needs, environment=environment)
+        prompts = unseen_prompts(dataset, cfg, context, runs)
+    else:
+        block, seed = validation_block(cfg), evaluation_seed(cfg, runs)
+        prompts = validation_split(cfg, baseline.tokenizer, context, needs, seed, environment).held_out
+    dataset = build_dataset(block, model.tokenizer, needs, environment=environment)
+    return [dataset[prompt.row] for prompt in prompts], prompts
 
 
 def new_folder(cfg: EvaluateConfig, label: str) -> Path:
@@ -79,42 +162,42 @@ def new_folder(cfg: EvaluateConfig, label: str) -> Path:
 def main(cfg: EvaluateConfig, world: World) -> None:
     key, block = ("eval.judge", cfg.eval.judge) if cfg.eval.judge else ("judge", cfg.judge)
     judge = build_judge(block, key, world.rank)
-    names = [
-        cfg.eval.model or str(RunFolder(cfg.output_dir).result),
-        cfg.eval.baseline or cfg.pretrained or "start",
-    ]
-    model = open_pretrained(names[0], "eval.model", world=world)
-    if cfg.eval.baseline:
-        baseline = open_pretrained(cfg.eval.baseline, "eval.baseline", world=world)
-    else:
-        baseline = open_model(cfg, world)
+    environment = EnvironmentSpec(cfg.environment) if cfg.environment else None
+    own = RunFolder(cfg.output_dir)
+    # The adapter is what was sampled. In bf16, the merged model would lose most of its update.
+    name = cfg.eval.model or str(own.adapter if cfg.lora and written_files(own.adapter) else own.result)
+    with (
+        opened(name, "eval.model", cfg, world) as model,
+        opened(cfg.eval.baseline, "eval.baseline", cfg, world) as baseline,
+    ):
+        runs = [model.run, own.path, baseline.run]
+        seed = evaluation_seed(cfg, runs)
+        own_episodes, episodes = (
+            Episodes(environment, one.source.tokenizer, one.source.arch.max_length) if environment else None
+            for one in (model, baseline)
+        )
+        chosen = choose_prompts(model.source, baseline.source, cfg, judge, runs, environment)
+        own_prompts, prompts = (each[world.rank :: world.size] for each in chosen)
 
-    runs = [
-        (model.adapter or model).folder.parent,
-        RunFolder(cfg.output_dir).path,
-        (baseline.adapter or baseline).folder.parent,
-    ]
-    if any(has_old_rules_for(run, cfg.dataset) for run in runs):
-        for source in (model, baseline):
-            keep_old_rules(source.tokenizer)
-
-    # Each model reads the same rows through its own tokenizer and chat template.
-    datasets = [
-        build_dataset(cfg.dataset, source.tokenizer, required_columns(judge)) for source in (model, baseline)
-    ]
-    context = min(model.arch.context, baseline.arch.context)
-    prompts = unseen_prompts(datasets[1], cfg, context, runs)[world.rank :: world.size]
-    own_prompts = [datasets[0][prompt.row] for prompt in prompts]
-
-    label = "_vs_".join(re.sub(r"[^\w.-]", "_", "_".join(Path(name).parts[-2:])) for name in names)
-    folder = RunFolder(world.from_main(new_folder(cfg, label) if world.is_main else Path()))
-    evaluator = Evaluator(prompts, sample(baseline, prompts, cfg, world, 0), {"": judge}, folder, world)
-    metrics = evaluator.evaluate(1, lambda: sample(model, own_prompts, cfg, world, 1))
+        words = ("_".join(Path(one.name).parts[-2:]) for one in (model, baseline))
+        label = re.sub(r"[^\w.-]", "_", "_vs_".join(words))
+        folder = RunFolder(world.from_main(new_folder(cfg, label) if world.is_main else Path()))
+        start = sample(baseline, prompts, cfg, world, seed, episodes)
+        evaluator = Evaluator(prompts, start, {"": judge}, folder, world)
+        metrics = evaluator.evaluate(1, lambda: sample(model, own_prompts, cfg, world, seed, own_episodes))
     if world.is_main:
-        line = {"step": 1, "model": names[0], "baseline": names[1], "judge": block["_component_"], **metrics}
+        line = {
+            "step": 1,
+            "model": model.name,
+            "baseline": baseline.name,
+            "judge": block["_component_"],
+            **metrics,
+        }
         write_lines(folder.metrics, [line])
-        print(f"before: {names[1]}\nafter:  {names[0]}\n\n{describe_change(folder, line)}\n")
-        print(f"The samples and figures are in {folder.path}")
+        print(f"before: {baseline.name}\nafter:  {model.name}\n\n{describe_change(folder, line)}\n")
+        print(
+            f"The samples and figures are in {folder.path}\nThe report is {write_evaluation_report(folder)}"
+        )
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def export_checkpoint(args: argparse.Namespace) -> None:
 
     if args.destination.exists() and any(args.destination.iterdir()):
         raise InputError(f"{args.destination} is not empty. Choose another folder.")
-    Checkpoint.open(args.checkpoint).export(args.destination.resolve(), args.dtype)
+    Checkpoint.open(args.checkpoint).export(args.destination.resolve(), args.dtype, args.trust_remote_code)
     print(f"The model is in {args.destination}")
 
 
@@ -60,6 +60,14 @@ def audit(args: argparse.Namespace) -> None:
     run_audit(args.config, args.pairs, args.overrides, args.json)
 
 
+def preview(args: argparse.Namespace) -> None:
+    from torchtune_judges.preview.command import run_preview
+
+    if min(args.prompts, args.nproc_per_node) < 1:
+        raise InputError("--prompts and --nproc_per_node must be at least 1.")
+    run_preview(args.config, args.overrides, args.json, args.prompts, args.nproc_per_node)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="torchtune-judges", description="Online DPO for torchtune.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -72,10 +80,21 @@ def main(argv: list[str] | None = None) -> None:
     cp.add_argument("--force", action="store_true", help="replace an existing file")
     cp.set_defaults(run=copy_file)
 
+    look = commands.add_parser(
+        "preview", help="sample and judge a few prompts of a config, and write nothing"
+    )
+    look.add_argument("--config", required=True, help="a run's YAML file")
+    look.add_argument("--json", action="store_true", help="print only JSON, with rates from 0 to 1")
+    look.add_argument("--prompts", type=int, default=16, help="how many to sample (16)")
+    look.add_argument("--nproc_per_node", type=int, default=1, help="the processes to plan for (1)")
+    look.add_argument("overrides", nargs="*", metavar="key=value")
+    look.set_defaults(run=preview)
+
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="such as RUN_DIR/checkpoints/step_000100")
     export.add_argument("destination", type=Path)
     export.add_argument("--dtype", choices=["bf16", "fp32"], help="by default, that of the run's final/")
+    export.add_argument("--trust-remote-code", action="store_true", help="run the Python files of the model")
     export.set_defaults(run=export_checkpoint)
 
     page = commands.add_parser("report", help="write a run's report.html, or compare several runs")
@@ -94,7 +113,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # argparse cannot place overrides that follow a flag, as in `audit PAIRS --config C key=value`.
     args, rest = parser.parse_known_args(argv)
-    if rest and (args.run is not audit or any(word.startswith("-") for word in rest)):
+    if rest and (args.run not in (audit, preview) or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.overrides = getattr(args, "overrides", []) + rest
     try:

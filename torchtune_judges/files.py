@@ -6,7 +6,7 @@ A published folder lists its own files. Only those are ever deleted, so what a u
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -51,8 +51,8 @@ def publish(path: Path) -> None:
     if not path.is_symlink() and (in_the_way := (files_in(path) - written_files(path)) & names):
         raise FileExistsError(f"{path / min(in_the_way)} is in the way, and no run wrote it")
     discard(path)
-    if path.exists():  # it holds a user's files, which are never moved. A checkpoint's record comes last.
-        for name in [LISTING, *sorted(names, key=lambda name: name == "checkpoint.json")]:
+    if path.exists():  # it holds a user's files, which are never moved. Its own record comes last.
+        for name in [LISTING, *sorted(names, key=lambda name: name in ("checkpoint.json", "best.json"))]:
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(draft / name, path / name)
         shutil.rmtree(draft)
@@ -62,13 +62,15 @@ def publish(path: Path) -> None:
 
 
 @contextmanager
-def publishing(path: Path) -> Iterator[Path]:
-    """Yields an empty draft to fill, which then takes the folder's place."""
+def publishing(path: Path, notes: Mapping[str, str] | None = None) -> Iterator[Path]:
+    """Yields a draft to fill, which then takes the folder's place. `notes` are text files to add, by name."""
     draft = draft_of(path)
     shutil.rmtree(draft, ignore_errors=True)
     try:
         draft.mkdir(parents=True)
         yield draft
+        for name, text in (notes or {}).items():
+            (draft / name).write_text(text, encoding="utf-8")
         publish(path)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(draft, ignore_errors=True)
@@ -89,7 +91,7 @@ def discard(path: Path) -> None:
             (path / name).unlink()
 
 
-def remove_drafts(folder: Path, names: Iterable[str] = ("final", "adapter", "step_[0-9]*")) -> None:
+def remove_drafts(folder: Path, names: Iterable[str] = ("final", "adapter", "best", "step_[0-9]*")) -> None:
     """Of the folders with these names."""
     for name in names:
         for path in [*folder.glob(f".{name}.partial"), *folder.glob(f".{name}.old.partial")]:

@@ -17,11 +17,22 @@ DESCRIPTION_FILES = [
     *["config.json", "generation_config.json", "special_tokens_map.json", "added_tokens.json"],
     *["tokenizer*.json", "tokenizer.model*", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"],
     *["chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja", "*.tiktoken"],
+    *["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"],
     *["configuration_*.py", "modeling_*.py", "tokenization_*.py"],
 ]
 MODEL_FILES = [*DESCRIPTION_FILES, "model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
-CHECKPOINT_FILES = ["checkpoint.json", ".metadata", "__*.distcp", "optimizer_*.pt", "judge_*.pt"]
+BEST_RECORD = "best.json"
+UNTRAINED = "untrained.safetensors"
+CHECKPOINT_FILES = [
+    UNTRAINED,
+    "checkpoint.json",
+    ".metadata",
+    "__*.distcp",
+    "optimizer_*.pt",
+    "judge_*.pt",
+    "ahead_*.json",
+]
 CHECKPOINT_FILES += [f"model/{pattern}" for pattern in DESCRIPTION_FILES]
 LOGS = ("metrics.jsonl", "pairs/pairs.jsonl", "report.html", "identity.json", "config.yaml")
 # Every identity has the first key. One without the second is of format 1, whose folders have no listing.
@@ -61,7 +72,7 @@ def stored_identity(root: Path) -> dict[str, Any]:
     return next((one for one in [*identities, read_record(root / "identity.json")] if WEIGHTS_KEY in one), {})
 
 
-def check_nothing_in_the_way(root: Path, writes_adapter: bool = False) -> None:
+def check_nothing_in_the_way(root: Path, writes_adapter: bool = False, writes_best: bool = False) -> None:
     """Refuses a folder in which a run would replace something that no run wrote."""
     holds_run = bool(stored_identity(root) or list_checkpoints(root / "checkpoints"))
     logs = [*(root / name for name in LOGS), *by_step(root / "eval", ".jsonl").values()]
@@ -72,6 +83,9 @@ def check_nothing_in_the_way(root: Path, writes_adapter: bool = False) -> None:
     )
     if writes_adapter:
         folders[root / "adapter"] = ADAPTER_FILES
+    if writes_best:
+        folders[root / "best"] = [*MODEL_FILES, *ADAPTER_FILES, BEST_RECORD]
+    foreign += [folder for folder in folders if folder.is_file()]
     unlisted = _unlisted_folders(root)
     for folder, patterns in folders.items():
         if folder not in unlisted:

@@ -1,10 +1,12 @@
 """What passes from the data set to the sampler, and on to the judge."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 Message = dict[str, Any]
+# Only an episode runs out of turns or of context.
+FinishReason = Literal["stop", "length", "turns", "context"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,14 @@ class Prompt:
     row: int = 0  # index in the data set; it seeds the samples
     origin: str = "the prompt"  # for messages, as in "prompts.jsonl, row 41"
     trainer_state: TrainerState = TrainerState()  # when the prompt was drawn
+    part: str | None = None  # of a mixture
+    repeat: int = 0  # earlier draws of this row in this step, with a mixture or `skip_tied`
+    template_options: Mapping[str, Any] = field(default_factory=dict)  # those that it was rendered with
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """What to sort a step's prompts by."""
+        return self.row, self.repeat
 
     @property
     def text(self) -> str:
@@ -35,14 +45,56 @@ class Prompt:
         return next(message["content"] for message in reversed(self.messages) if message["role"] == "user")
 
 
+@dataclass
+class Episode:
+    """What a completion of several turns has, besides the tokens that were sampled."""
+
+    messages: list[Message] = field(default_factory=list)  # all after the prompt; the last is the assistant's
+    inserts: list[tuple[int, list[int]]] = field(default_factory=list)  # ids, after so many sampled ones
+    observation: str = ""  # what the environment added to the prompt
+    prompt_ids: Sequence[int] | None = None  # with that observation
+    num_characters: int = 0  # that the policy wrote
+    num_errors: int = 0  # among the tools' results
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # the environment's own
+    environment: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def num_turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
+    def num_calls(self) -> int:
+        return sum(len(message.get("tool_calls", ())) for message in self.messages)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The environment stays in its own process."""
+        return vars(self) | {"environment": None}
+
+
 @dataclass(frozen=True)
 class Completion:
-    """One sample. Its ids include the stop token, and its text holds no turn marker or padding."""
+    """One sample. Its ids include the stop token, and its text holds no turn marker or padding.
+
+    For an episode, the ids are those that the policy sampled in all its turns, and the text is a transcript.
+    """
 
     text: str
     token_ids: Sequence[int] = ()
-    finish_reason: Literal["stop", "length"] = "stop"
+    finish_reason: FinishReason = "stop"
     logprobs: Sequence[float] = ()  # the sampler's, at its temperature, before top-k, top-p and min-p
+    episode: Episode | None = None
+
+    @property
+    def num_characters(self) -> int:
+        """Those that the policy wrote."""
+        return len(self.text) if self.episode is None else self.episode.num_characters
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(replace(self, episode=self.episode and replace(self.episode, environment=None)))
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Completion":
+        return cls(**{**fields, "episode": fields["episode"] and Episode(**fields["episode"])})
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+
+import torch
 
 from torchtune_judges.config import OnlineConfig
-from torchtune_judges.data import PromptLoader, build_dataset, split_prompts
-from torchtune_judges.judges import BatchJudge, PreferFinished, build_judge, required_columns
-from torchtune_judges.models import open_model
+from torchtune_judges.data import PromptLoader
+from torchtune_judges.inputs import Inputs
 from torchtune_judges.processes import StopSignal, World
-from torchtune_judges.records import Completion
-from torchtune_judges.reporting.evaluation import Evaluator, sample_held_out
+from torchtune_judges.reporting.evaluation import Evaluator, HeldOutSamples, sample_evaluation
 from torchtune_judges.reporting.reporter import Reporter
 from torchtune_judges.reporting.summary import describe_start
 from torchtune_judges.run_folder import RunFolder
-from torchtune_judges.sampling import Sampler
+from torchtune_judges.sampling.builders import build_sampler
+from torchtune_judges.sampling.servers import ServerSampler
 from torchtune_judges.timing import Stopwatch
 from torchtune_judges.training import (
     Followers,
@@ -30,8 +31,9 @@ from torchtune_judges.training import (
     load_reference,
     plan_memory,
 )
-from torchtune_judges.training.adapters import check_lora
 from torchtune_judges.training.learner import E, LossStep
+from torchtune_judges.training.lookahead import Lookahead, sampler_lag
+from torchtune_judges.training.server_checks import check_gap, check_servers
 
 log = logging.getLogger(__name__)
 
@@ -49,51 +51,44 @@ class Run:
         self.folder = RunFolder(cfg.output_dir)
         self.clock = Stopwatch(world.device)
         self.stop = StopSignal(world, cfg.stop_timeout_seconds, self.clock)
+        self._lookahead: Lookahead | None = None
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self.folder.unlock)
         try:
             self.set_up_without_weights()
             self.load_weights()
         except BaseException:
-            self.folder.unlock()
+            self._cleanup.close()
             raise
 
     def set_up_without_weights(self) -> None:
         """Whatever can be refused comes first, so that a mistake costs seconds."""
         cfg, world = self.cfg, self.world
         check_components(cfg, world)
-        judge = build_judge(cfg.judge, rank=world.rank)
-        self.judge: BatchJudge = PreferFinished(judge) if cfg.prefer_finished else judge
-        self.eval_judges = {"": judge}
-        if cfg.eval.judge is not None:
-            self.eval_judges = {
-                "": build_judge(cfg.eval.judge, "eval.judge", world.rank),
-                "training_judge/": judge,
-            }
-
-        self.source = open_model(cfg, world)
-        check_lora(self.source, cfg.lora)
-        arch, tokenizer = self.source.arch, self.source.tokenizer
-        dataset = build_dataset(cfg.dataset, tokenizer, required_columns(*self.eval_judges.values()))
-        split = split_prompts(
-            dataset, cfg.eval.num_prompts, cfg.seed, arch.context, cfg.sampling.max_new_tokens
-        )
+        inputs = Inputs.read(cfg, world)
+        self.judge, self.eval_judges, self.source = inputs.judge, inputs.eval_judges, inputs.source
+        self._best_model = inputs.best
+        arch, split = self.source.arch, inputs.split
         self.held_out = split.held_out[world.rank :: world.size]
 
         self.kernels = choose_kernels(arch, cfg, world)
         self.plan = plan_memory(
             arch, cfg, world, split.longest_prompt, self.needs_reference, kernels=self.kernels
         )
-        self.sampler = Sampler(
-            arch,
-            tokenizer,
-            cfg.sampling,
-            world.device,
-            world.dtype,
-            max_rows=self.plan.sampler_rows,
-            keep_cache=self.plan.keep_cache,
-            compile=cfg.compile,
+        self.sampler = build_sampler(
+            self.source,
+            cfg,
+            world,
+            split.longest_prompt,
+            self.plan.sampler_rows,
+            self.plan.keep_cache,
+            inputs.episodes,
         )
+        self._cleanup.callback(self.sampler.close)
         self.progress = Progress(cfg, world, self.folder, self.source, split)
-        self.loader = PromptLoader(split, cfg, world.rank, world.size, self.progress.position)
+        self.loader = PromptLoader(
+            split, cfg, world.rank, world.size, self.progress.position, self.progress.ties
+        )
         log.info(describe_start(cfg, world, self.source, self.loader, self.plan, self.kernels))
 
     def load_weights(self) -> None:
@@ -107,11 +102,20 @@ class Run:
         self.learner = Learner(self.policy, cfg, world, last_step, plan.micro_batch_tokens, plan.padding_cost)
         self.followers = Followers(cfg, self.policy, self.reference, self.sampler)
 
+        if isinstance(self.sampler, ServerSampler):
+            self.sampler.settle()
+            check_servers(self.sampler, self.policy, self.loader.split.some_prompt(), world)
+
         # Until a checkpoint is restored, the policy is the starting model.
         start = self.sample_held_out(0)
         self.evaluator = Evaluator(self.held_out, start, self.eval_judges, self.folder, world, last_step)
         self.progress.begin(self.learner, self.followers, self.judge)
         self.reporter = Reporter(self.folder, cfg, world, self.progress.position.step, last_step)
+        if cfg.sampling.steps_ahead:
+            stored = self.progress.checkpoint.samples_ahead() if self.progress.checkpoint else {}
+            self._lookahead = Lookahead(cfg, world, self.loader, self.sampler, self.judge, stored)
+            self.judge = self.progress.lookahead = self._lookahead
+            self._cleanup.callback(self._lookahead.close)
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
@@ -120,7 +124,7 @@ class Run:
             with closing(self.reporter), self.progress.safeguard(self.stop, self.loader):
                 yield
         except BaseException:
-            self.folder.unlock()
+            self._cleanup.close()
             raise
 
     def interruptible(self) -> AbstractContextManager[None]:
@@ -128,9 +132,16 @@ class Run:
         return self.stop.abandonable()
 
     def begin_step(self, step: int) -> None:
-        """Starts the step's clock, and seeds the libraries that a judge or a loss may draw from."""
+        """Starts the step's clock, seeds the libraries that a judge may draw from, and samples ahead."""
         self.clock.restart()
-        self.world.seed_libraries(self.cfg.seed, step)
+        with self.clock.phase("sync"):
+            self.sampler.settle(self.stop.abandonable)
+        if self._lookahead is None:
+            self.world.seed_libraries(self.cfg.seed, step)
+            return
+        torch.manual_seed(self.world.library_seed(self.cfg.seed, step))  # the judge's thread has the others
+        with self.stop.abandonable(), self.clock.phase("sample"):
+            self._lookahead.run_ahead_of(step)
 
     def update(self, examples: Sequence[E], loss_step: LossStep[E]) -> Update:
         """One optimizer step on the mean loss of all processes' examples, in micro-batches."""
@@ -144,11 +155,22 @@ class Run:
 
     def end_step(self, step: int, judged: Sequence[Preferences], update: Update) -> None:
         """Marks the step as whole, and logs it."""
-        self.progress.position = self.loader.position
         judgements = [judgement for preferences in judged for judgement in preferences.judgements]
-        self.reporter.log_step(
-            step, judgements, self.loader.num_dropped, {**update.metrics, **self.clock.read()}
-        )
+        if self.progress.ties is not None:
+            outcomes = [(one.rollout.prompt.row, bool(one.pairs)) for one in judgements]
+            outcomes += [(row, False) for row in self.loader.dropped_rows]
+            self.progress.ties.note(self.world.gather_lists(outcomes), self.loader.position.epoch)
+        self.progress.position = self.loader.position
+        metrics, lag = {**update.metrics, **self.clock.read()}, sampler_lag(step, self.cfg)
+        if self._lookahead is not None:
+            metrics["lag"] = lag
+            metrics["trainer_idle_seconds"] = metrics["seconds/sample"] + metrics.get("seconds/judge", 0)
+            metrics["sampler_idle_seconds"] = self._lookahead.idle_seconds(metrics["step_seconds"])
+        if isinstance(self.sampler, ServerSampler):
+            metrics["sync_bytes"] = self.sampler.publisher.take_bytes_written()
+        self.reporter.log_step(step, judgements, self.loader.num_dropped, metrics)
+        if isinstance(self.sampler, ServerSampler):
+            check_gap(metrics, self.cfg.sampling, lag)
 
     def save_if_due(self) -> None:
         """A checkpoint is due at the config's interval, and after the last step."""
@@ -160,14 +182,24 @@ class Run:
         step = self.progress.position.step
         is_time = self.loader.finished or is_due(step, self.cfg.eval.every_n_steps)
         if self.cfg.eval.num_prompts and is_time and self.reporter.lacks_evaluation(step):
-            with self.followers.newest_weights():
+            as_of_now = self._lookahead.paused(self.stop.abandonable) if self._lookahead else nullcontext()
+            with as_of_now, self.followers.newest_weights():
+                self.sampler.settle(self.stop.abandonable)
                 metrics = self.evaluator.evaluate(
                     step, lambda: self.sample_held_out(step), self.stop.abandonable()
                 )
-            self.reporter.log_evaluation(step, metrics)
+            # Before the log has it, so that a resumed run evaluates again if this is cut short.
+            with self.stop.patience():
+                best = self._best_model
+                is_best = best is not None and best.consider(
+                    step, metrics, self.policy, self.source, self.world
+                )
+            self.reporter.log_evaluation(step, metrics, is_best)
 
-    def sample_held_out(self, step: int) -> list[Completion]:
-        return sample_held_out(self.sampler, self.held_out, self.cfg.seed, step)
+    def sample_held_out(self, step: int) -> HeldOutSamples:
+        sampling = self.cfg.eval_sampling
+        samples = sample_evaluation(self.sampler, self.held_out, self.cfg.seed, sampling)
+        return samples if sampling.num_samples > 1 else [only for [only] in samples]
 
     def finish(self) -> None:
         """Writes `final/` and the report."""
@@ -176,4 +208,4 @@ class Run:
                 export_model(self.policy, self.source, self.folder.final, self.world)
             self.reporter.summarize()
         finally:
-            self.folder.unlock()
+            self._cleanup.close()

@@ -30,6 +30,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.final = self.path / "final"
         self.adapter = self.path / "adapter"
+        self.best = self.path / "best"
         self.unfinished = self.path / ".unfinished"  # from a run's start until its `final/` is written
         self._lock: IO[str] | None = None
 
@@ -94,8 +95,8 @@ class RunFolder:
         if self._lock is not None:
             self._lock.close()
 
-    def rewind(self, step: int) -> None:
-        """Deletes what a run wrote after this step. Step 0 clears the run.
+    def rewind(self, step: int, keep_best: bool = False) -> None:
+        """Deletes what a run wrote after this step. Step 0 clears the run, with `best/` unless it is kept.
 
         `ownership.check_nothing_in_the_way` must have passed, so that the logs are known to be a run's.
         """
@@ -105,8 +106,8 @@ class RunFolder:
         if step == 0:
             for folder in (*list_checkpoints(self.checkpoints), self.final):
                 discard(folder)
-            if written_files(self.adapter):
-                discard(self.adapter)
+            for folder in filter(written_files, [self.adapter] if keep_best else [self.adapter, self.best]):
+                discard(folder)
             for path in (self.report, self.metrics, self.pairs):
                 path.unlink(missing_ok=True)
         else:

@@ -56,6 +56,15 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
     return parsed
 
 
+def parse_block(values: dict[str, Any], schema: type[T], key: str) -> T:
+    """A block whose keys only its reader knows. `key` is its place in the config."""
+    try:
+        return validator_of(schema).validate_python(values)
+    except ValidationError as failure:
+        messages = (message for error in failure.errors() for message in explain(error, schema).values())
+        raise Mistakes(f"{key}.{message}" for message in messages) from None
+
+
 def resolve(raw: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:
     """The values with each `${...}` filled in, and a message for each top-level key that is left out."""
     values, mistakes = {}, {}

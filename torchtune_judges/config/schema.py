@@ -3,12 +3,30 @@
 The top-level keys come in groups, each for one part of a run. A part is typed to take only its own group.
 """
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torchtune_judges.components import Block
-from torchtune_judges.config.parsing import setting
-from torchtune_judges.errors import Mistakes
+from torchtune_judges.config.parsing import parse_block, setting
+from torchtune_judges.errors import Mistakes, suggest
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    urls: list[str]
+    weights_dir: str | None = None
+    api_key: str | None = None
+    timeout_seconds: float = setting(600.0, above=0)
+    max_outage_seconds: float = setting(600.0, above=0)
+
+    def __post_init__(self) -> None:
+        if not self.urls or not all(re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url) for url in self.urls):
+            raise Mistakes(
+                [f"sampling.server.urls: expected addresses such as http://node1:8000, got {self.urls}."]
+            )
+        if len({url.rstrip("/").removesuffix("/v1") for url in self.urls}) < len(self.urls):
+            raise Mistakes(["sampling.server.urls: a server is named twice."])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +38,22 @@ class SamplingConfig:
     top_p: float = setting(1.0, above=0, at_most=1)
     min_p: float = setting(0.0, at_least=0, at_most=1)
     stop_tokens: list[int | str] = field(default_factory=list)
+    stop_strings: list[str] = field(default_factory=list)
     sync_every_n_steps: int | None = setting(1, at_least=1)
+    pairs_per_prompt: int = setting(1, at_least=1, at_most=256)
+    skip_tied: bool = False
     min_pairs: int = setting(0, at_least=0)
     max_rounds: int = setting(4, at_least=1)
     max_batch_size: int | None = setting(None, at_least=1)
     cuda_graphs: bool = True
+    steps_ahead: int = setting(0, at_least=0, at_most=64)
+    server: ServerConfig | None = None
+
+
+EVAL_SAMPLING_KEYS = [
+    *["num_samples", "max_new_tokens", "temperature", "top_k", "top_p", "min_p"],
+    *["stop_tokens", "stop_strings"],
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +67,10 @@ class EvalConfig:
     num_prompts: int = setting(32, at_least=0)
     every_n_steps: int | None = setting(None, at_least=1)
     judge: Block | None = None
+    dataset: Block | None = None
+    sampling: Block | None = None
+    keep_best: str | None = None
+    minimize: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +82,22 @@ class LoraConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EnvironmentConfig:
+    tools: list[str | Block] = field(default_factory=list)
+    factory: str | Block | None = None
+    user: str | Block | None = None
+    max_turns: int = setting(4, at_least=1)
+    max_added_tokens: int = setting(2048, at_least=1)
+    max_result_characters: int = setting(4000, at_least=1)
+    timeout_seconds: float = setting(60.0, above=0, at_most=86400)
+    patience_seconds: float = setting(0.5, at_least=0, at_most=86400)
+
+    def __post_init__(self) -> None:
+        if not (self.tools or self.factory or self.user):
+            raise Mistakes(["environment: needs tools, a factory or a user. For one turn, leave it out."])
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepKeys:
     """What a step is made of. Several parts need these."""
 
@@ -57,12 +106,14 @@ class StepKeys:
     seed: int = setting(0, at_least=0)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    environment: EnvironmentConfig | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelKeys:
     pretrained: str | None = None
     pretrained_revision: str | None = None
+    trust_remote_code: bool = False
     model: Block | None = None
     tokenizer: Block | None = None
     checkpointer: Block | None = None
@@ -78,6 +129,18 @@ class DataKeys(StepKeys):
     max_steps_per_epoch: int | None = setting(None, at_least=1)
     shuffle: bool = True
 
+    @property
+    def eval_sampling(self) -> SamplingConfig:
+        """`eval.sampling` laid over `sampling`, with one sample a prompt by default."""
+        own = self.eval.sampling or {}
+        if unknown := [key for key in own if key not in EVAL_SAMPLING_KEYS]:
+            raise Mistakes(
+                f"eval.sampling.{key}: unknown key. {suggest(str(key), EVAL_SAMPLING_KEYS)}"
+                for key in unknown
+            )
+        checked = vars(parse_block(own, SamplingConfig, "eval.sampling")) if own else {}
+        return replace(replace(self.sampling, num_samples=1), **{key: checked[key] for key in own})
+
 
 @dataclass(frozen=True, kw_only=True)
 class JudgeKeys:
@@ -90,6 +153,7 @@ class JudgeKeys:
 class UpdateKeys(StepKeys):
     optimizer: Block
     lr_scheduler: Block | None = None
+    lr_scheduler_counts: Literal["updates", "steps"] = "updates"
     clip_grad_norm: float | None = setting(None, above=0)
 
 
@@ -133,12 +197,32 @@ class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, Outp
             mistakes.append("sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.")
         if sampling.top_k == 1:
             mistakes.append("sampling.top_k: at 1 all samples are equal, so none can win. Try 50, or null.")
+        if sampling.pairs_per_prompt > 1 and not 2 < sampling.num_samples <= 256:
+            mistakes.append("sampling.pairs_per_prompt: needs a sampling.num_samples from 3 to 256.")
         if sampling.min_pairs and self.max_steps is None:
             mistakes.append(
                 "max_steps: must be set with sampling.min_pairs, since steps then differ in size."
             )
-        if mistakes:
+        if sampling.min_pairs and sampling.steps_ahead:
+            mistakes.append(
+                "sampling.steps_ahead: cannot go with sampling.min_pairs, under which a step's prompts "
+                "depend on the verdicts of the step before."
+            )
+        if sampling.server and self.lora and self.lora.quantize_base:
+            mistakes.append("lora.quantize_base: cannot go with sampling.server, whose base is not in NF4.")
+        if self.eval.keep_best is not None and not self.eval.num_prompts:
+            mistakes.append("eval.keep_best: needs evaluations, and eval.num_prompts is 0.")
+        if mistakes := mistakes + self.eval_sampling_mistakes():
             raise Mistakes(mistakes)
+
+    def eval_sampling_mistakes(self) -> list[str]:
+        try:
+            sampling = self.eval_sampling
+        except Mistakes as found:
+            return found.messages
+        if sampling.num_samples > 1 and (sampling.temperature == 0 or sampling.top_k == 1):
+            return ["eval.sampling.num_samples: greedy samples are all equal, so take 1."]
+        return []
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from torchtune_judges.data.dataset import PromptDataset, prompt_dataset
+from torchtune_judges.data.mixtures import mixture
 from torchtune_judges.data.torchtune_datasets import build_dataset
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ __all__ = [
     "PromptDataset",
     "PromptLoader",
     "build_dataset",
+    "mixture",
     "prompt_dataset",
     "split_prompts",
 ]

@@ -6,7 +6,8 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torchtune_judges.data.columns import ColumnMapper
@@ -15,6 +16,7 @@ from torchtune_judges.data.rows import Entry, RowReader, placeholder_pattern
 from torchtune_judges.data.sources import read_rows
 from torchtune_judges.data.streams import MAX_ROW_CHARACTERS, too_long
 from torchtune_judges.errors import InputError
+from torchtune_judges.needs import Needs
 from torchtune_judges.records import Message, Prompt
 from torchtune_judges.templates import latex_arguments, placeholders, template_columns
 
@@ -42,7 +44,10 @@ class PromptDataset:
         self.preamble = preamble
         self.chat_template_kwargs = chat_template_kwargs
         self.max_prompt_tokens = max_prompt_tokens
+        # For episodes: from a row's columns to the tools that it is offered
+        self.tools: Callable[[Mapping[str, Any]], list[Any]] | None = None
         self.num_empty = 0
+        self.rows_by_file: Counter[str] = Counter()
         self.prompt_hashes = array("q")  # equal for equal prompts
         self.prompt_sizes = array("i")  # in bytes, which tell the long prompts without tokenizing any
         self._offsets = array("q", [0])
@@ -57,6 +62,7 @@ class PromptDataset:
             if len(prompt) + len(others) > MAX_ROW_CHARACTERS < len(str(content)) + len(str(columns)):
                 raise too_long(origin)
             digest.update(prompt + others)
+            self.rows_by_file[origin.rpartition(", row")[0]] += 1
             self.prompt_hashes.frombytes(hashlib.blake2b(prompt, digest_size=8).digest())
             self.prompt_sizes.append(len(prompt) + len(str(columns.get("tools", ""))))
             self._offsets.append(
@@ -79,14 +85,15 @@ class PromptDataset:
         preamble = [message for message in self.preamble if not (system and message["role"] == "system")]
         messages = system + preamble + own[len(system) :]
         try:
-            token_ids, rendered = self._encode(messages, columns)
+            options = self._options(messages, columns)
+            token_ids, rendered = self._encode(messages, options)
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None
-        return Prompt(content, messages, columns, token_ids, rendered, row, origin)
+        return Prompt(content, messages, columns, token_ids, rendered, row, origin, template_options=options)
 
-    def _encode(self, messages: list[Message], columns: Mapping[str, Any]) -> tuple[list[int], str]:
+    def _encode(self, messages: list[Message], options: Mapping[str, Any]) -> tuple[list[int], str]:
         if not self.rendered:
-            token_ids, text = self.tokenizer.encode_chat(messages, self._options(messages, columns))
+            token_ids, text = self.tokenizer.encode_chat(messages, options)
         elif len(messages) == 1 and hasattr(self.tokenizer, "encode"):
             token_ids, text = self.tokenizer.encode(messages[0]["content"]), messages[0]["content"]
         else:
@@ -103,10 +110,13 @@ class PromptDataset:
         return token_ids, text
 
     def _options(self, messages: list[Message], columns: Mapping[str, Any]) -> Mapping[str, Any]:
-        if self.reading_rules == 1:
-            return self.chat_template_kwargs
-        options = {**self.chat_template_kwargs, **template_options(columns)}
-        if options.get("continue_final_message"):
+        is_plain = self.reading_rules == 1 or self.rendered
+        options = {**self.chat_template_kwargs, **({} if is_plain else template_options(columns))}
+        if self.tools is not None:
+            if self.rendered or options.get("continue_final_message"):
+                raise InputError("environment cannot go with dataset.rendered or continue_final_message.")
+            return options | ({"tools": tools} if (tools := self.tools(columns)) else {})
+        if options.get("continue_final_message") and not is_plain:
             # A row without a started answer gets a new one. The user's own turn is never continued.
             is_started = messages[-1]["role"] == "assistant"
             options |= {"continue_final_message": is_started, "add_generation_prompt": not is_started}
@@ -190,7 +200,7 @@ def prompt_dataset(
     preamble = [{"role": "system", "content": system_prompt}] if system_prompt else []
     preamble += read_messages(examples or [], old_rules)
     cue = _answer_cue(tokenizer) if rendered is None and not old_rules else None
-    reader = RowReader(mapper, template, options, old_rules, cue)
+    reader = RowReader(mapper, template, options, old_rules, cue, Needs(required_columns or {}))
     dataset = PromptDataset(
         reader.entries(rows), tokenizer, preamble, options, max_prompt_tokens, bool(rendered), reading_rules
     )

@@ -1,10 +1,11 @@
-"""Splits prompts into training and held-out ones, and deals each step's prompts to the processes."""
+"""Deals each step's prompts to the processes."""
 
-import logging
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -12,15 +13,11 @@ from torch import Tensor
 from torchtune.data import padded_collate
 
 from torchtune_judges.config.schema import DataKeys
-from torchtune_judges.data.dataset import PromptDataset
-from torchtune_judges.errors import InputError
+from torchtune_judges.data.mixtures import Mixture
+from torchtune_judges.data.splits import PromptSplit, check_enough_prompts
+from torchtune_judges.data.splits import split_prompts as split_prompts  # released from here
+from torchtune_judges.data.tie_record import TieRecord
 from torchtune_judges.records import Prompt, TrainerState
-
-log = logging.getLogger(__name__)
-
-# A data set up to this size is tokenized at the start. In a larger one, a prompt is measured in its turn.
-MAX_SCREENED_ROWS = 10_000
-NUM_MEASURED = 1000
 
 
 @dataclass(frozen=True)
@@ -41,72 +38,6 @@ class PromptBatch:
 
 
 @dataclass(frozen=True)
-class PromptSplit:
-    dataset: PromptDataset
-    train_rows: np.ndarray
-    held_out: list[Prompt]
-    max_prompt_tokens: int
-    longest_prompt: int  # in a large data set, of those with the most bytes
-
-
-def split_prompts(
-    dataset: PromptDataset, num_held_out: int, seed: int, context: int, max_new_tokens: int
-) -> PromptSplit:
-    """Drops overlong prompts and holds some out. No copy of a held-out prompt stays in training."""
-    room = context - max_new_tokens
-    limit = math.inf if dataset.max_prompt_tokens is None else dataset.max_prompt_tokens
-    if room < 1:
-        raise InputError(f"sampling.max_new_tokens: must be below the model's context of {context} tokens.")
-    if dataset.num_empty:
-        log.warning(f"Skipped {dataset.num_empty} rows with an empty prompt.")
-
-    rows = np.arange(len(dataset))
-    screened = len(dataset) <= MAX_SCREENED_ROWS
-    # In a large data set: the prompts with the most bytes, and a sample of all, since tokens differ in size.
-    largest = np.argsort(dataset.prompt_sizes)[-NUM_MEASURED:]
-    measured = rows if screened else np.concatenate([largest, rows[:: len(rows) // NUM_MEASURED + 1]])
-    lengths = np.array([len(dataset[row].token_ids) for row in measured])
-    if screened:
-        rows = rows[lengths <= limit]
-        if not len(rows):
-            raise InputError(
-                f"dataset.max_prompt_tokens: is {limit}, but the shortest prompt has {min(lengths)}."
-            )
-        if lengths[longest := rows[lengths[rows].argmax()]] > room:
-            raise InputError(
-                f"sampling.max_new_tokens: {max_new_tokens} and the {lengths[longest]} prompt tokens of "
-                f"{dataset[longest].origin} exceed the model's context of {context}. "
-                f"Lower it, or set dataset.max_prompt_tokens={room} to drop such prompts."
-            )
-        if dropped := len(dataset) - len(rows):
-            log.warning(
-                f"Dropped {dropped} of {len(dataset)} prompts over dataset.max_prompt_tokens={limit}."
-            )
-    max_prompt_tokens = int(min(limit, room))
-
-    hashes = np.frombuffer(dataset.prompt_hashes, dtype=np.int64)
-    held_out: dict[int, Prompt] = {}
-    for row in map(int, np.random.default_rng(seed).permutation(rows)):
-        if len(held_out) == num_held_out:
-            break
-        if hashes[row] not in held_out and len((prompt := dataset[row]).token_ids) <= max_prompt_tokens:
-            held_out[hashes[row]] = prompt
-    train_rows = rows[~np.isin(hashes[rows], np.array(list(held_out), dtype=np.int64))]
-    longest_prompt = int(lengths.max(initial=0, where=lengths <= max_prompt_tokens))
-    if not screened and lengths[0] > max_prompt_tokens:  # prompts that were not measured may reach the limit
-        longest_prompt = max_prompt_tokens
-    return PromptSplit(dataset, train_rows, list(held_out.values()), max_prompt_tokens, longest_prompt)
-
-
-def check_enough_prompts(split: PromptSplit, cfg: DataKeys) -> None:
-    if not len(split.train_rows):
-        raise InputError(
-            f"eval.num_prompts: holding out {cfg.eval.num_prompts} leaves none of the "
-            f"{len(split.held_out)} distinct prompts to train on. Lower it, or set it to 0."
-        )
-
-
-@dataclass(frozen=True)
 class Position:
     """How far a run has come. It counts rows over all processes, so it holds for any number of them."""
 
@@ -117,20 +48,31 @@ class Position:
 
 
 class PromptLoader:
-    """Deals out each step's prompts. An epoch's last step is short: no prompt is lost or repeated."""
+    """Deals out each step's prompts. An epoch's last step is short, so that no draw is lost."""
 
     def __init__(
-        self, split: PromptSplit, cfg: DataKeys, rank: int, world_size: int, start: Position
+        self,
+        split: PromptSplit,
+        cfg: DataKeys,
+        rank: int,
+        world_size: int,
+        start: Position,
+        ties: TieRecord | None = None,
     ) -> None:
         check_enough_prompts(split, cfg)
         self.split = split
         self.cfg = cfg
         self.rank = rank
         self.world_size = world_size
+        self.ties = ties  # for `sampling.skip_tied`
         self.start = self.position = start
-        self.num_dropped = 0  # in this step, on this process
-        self._order = lru_cache(maxsize=1)(self._shuffled)
+        self.dropped_rows: list[int] = []  # overlong ones, in this step and on this process
+        self._order = lru_cache(maxsize=1)(self._drawn)
         self.step_rows = cfg.batch_size * cfg.gradient_accumulation_steps * world_size
+
+    @property
+    def num_dropped(self) -> int:
+        return len(self.dropped_rows)
 
     def _steps_left_in_epoch(self, at: Position) -> int:
         by_rows = math.ceil((len(self.split.train_rows) - at.rows_in_epoch) / self.step_rows)
@@ -160,10 +102,11 @@ class PromptLoader:
             if not self._steps_left_in_epoch(at):
                 at = Position(at.step, at.epoch + 1)
             self.position = replace(at, step=at.step + 1, steps_in_epoch=at.steps_in_epoch + 1)
-            self.num_dropped = 0
+            self.dropped_rows = []
             yield self.position.step, self._batches()
 
     def _batches(self) -> Iterator[PromptBatch]:
+        draws: Counter[int] = Counter()
         for _ in range(self.cfg.sampling.max_rounds if self.cfg.sampling.min_pairs else 1):
             at = self.position
             rows = self._order(at.epoch)[at.rows_in_epoch : at.rows_in_epoch + self.step_rows]
@@ -172,14 +115,29 @@ class PromptLoader:
             self.position = replace(at, rows_in_epoch=at.rows_in_epoch + len(rows))
             epoch = at.epoch + at.rows_in_epoch / len(self.split.train_rows)
             state = TrainerState(at.step - 1, self.last_step, epoch)
-            own = rows[self.rank :: self.world_size]
-            prompts = [replace(self.split.dataset[row], trainer_state=state) for row in own]
-            kept = [prompt for prompt in prompts if len(prompt.token_ids) <= self.split.max_prompt_tokens]
-            self.num_dropped += len(prompts) - len(kept)
+            prompts = []
+            for index, row in enumerate(rows.tolist()):
+                if index % self.world_size == self.rank:
+                    prompts.append(replace(self.split.dataset[row], trainer_state=state, repeat=draws[row]))
+                draws[row] += 1
+            kept = list(filter(self.split.fits, prompts))
+            self.dropped_rows += [prompt.row for prompt in prompts if not self.split.fits(prompt)]
             yield PromptBatch.collate(kept, self.split.dataset.tokenizer.pad_id)
+
+    def _drawn(self, epoch: int) -> np.ndarray:
+        """The epoch's rows in their order. A row that is drawn in place of another is of the same part."""
+        order, dataset = self._shuffled(epoch), self.split.dataset
+        if self.ties is None:
+            return order
+        order, starts = order.copy(), dataset.starts if isinstance(dataset, Mixture) else [0, len(dataset)]
+        for own in [(start <= order) & (order < end) for start, end in pairwise(starts)]:
+            order[own] = self.ties.redraw(order[own], epoch, self.cfg.seed, self.cfg.shuffle)
+        return order
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         rows = self.split.train_rows
+        if isinstance(self.split.dataset, Mixture):
+            return self.split.dataset.epoch_order(rows, epoch, self.cfg.seed if self.cfg.shuffle else None)
         return (
             np.random.default_rng([self.cfg.seed, epoch, 1]).permutation(rows) if self.cfg.shuffle else rows
         )

@@ -10,6 +10,7 @@ from typing import Any
 from torchtune_judges.data.columns import ColumnMapper, fold
 from torchtune_judges.data.conversation import apply_template, is_blank, read_prompt, template_options
 from torchtune_judges.errors import InputError
+from torchtune_judges.needs import Needs
 from torchtune_judges.nested import checked_depth
 from torchtune_judges.records import Message
 from torchtune_judges.templates import OLD_PLACEHOLDER, PLACEHOLDER, look_up, placeholders
@@ -29,6 +30,7 @@ class RowReader:
     chat_template_kwargs: Mapping[str, Any]
     old_rules: bool
     cue: str | None  # what the chat template puts after a question, if a prompt that holds it is refused
+    needs: Needs | None = None  # for those that depend on the row
     _hashes: dict[str, Any] = field(default_factory=lambda: defaultdict(hashlib.sha256))
 
     def __post_init__(self) -> None:
@@ -46,6 +48,8 @@ class RowReader:
             try:
                 columns = self.mapper(checked_depth(row))
                 prompt = self._prompt(columns)
+                if prompt and self.needs and self.needs.routes:
+                    self.needs.check(columns)
             except InputError as error:
                 raise InputError(f"{origin}: {error}") from None
             if prompt:

@@ -9,6 +9,7 @@ from torchtune_judges.judges.llm import LLMPairwiseJudge
 from torchtune_judges.judges.overlap import judge_stream
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, PairwiseJudge, Verdict
 from torchtune_judges.judges.reward import RewardPairwiseJudge
+from torchtune_judges.judges.routed import RoutedPairwiseJudge
 from torchtune_judges.judges.threads import judge_all
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "PreferFinished",
     "PriorityPairwiseJudge",
     "RewardPairwiseJudge",
+    "RoutedPairwiseJudge",
     "Verdict",
     "VotePairwiseJudge",
     "as_batch_judge",

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges.knockout import play_knockouts
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
 from torchtune_judges.judges.threads import checked_index, judge_all, no_grad, refuses_threads, uses_gpu
+from torchtune_judges.needs import Needs
 from torchtune_judges.records import Rollout
 
 TEXT_METHODS = ("run", "judge_all", "judge")
@@ -23,6 +24,7 @@ class TextJudgeAdapter:
     def __init__(self, judge: Any) -> None:
         self.inner = judge
         self.named_parts = {"": judge}
+        self.reward_names: list[str] = []
         self.required_columns = required_columns(judge)
         self.batch_method = getattr(judge, "run", None) or getattr(judge, "judge_all", None)
         # A lone `judge` method is called from threads in any case. But on a GPU it might draw random numbers
@@ -59,9 +61,17 @@ def as_batch_judge(judge: Any) -> BatchJudge:
     raise InputError(f"{type(judge).__name__} is no judge: it needs a method judge(prompt, candidates).")
 
 
-def required_columns(*judges: Any) -> Mapping[str, str]:
+def required_columns(*judges: Any) -> Needs:
     """The columns that each row must have for these judges, and who needs each."""
-    return {name: user for judge in judges for name, user in getattr(judge, "required_columns", {}).items()}
+    return Needs.of_all(getattr(judge, "required_columns", {}) for judge in judges)
+
+
+def reward_names(judges: Iterable[tuple[str, Any]]) -> list[str] | None:
+    """Of these judges' rewards, each after its judge's prefix. It is None if a judge does not tell."""
+    known = [(prefix, getattr(judge, "reward_names", None)) for prefix, judge in judges]
+    if any(names is None for _, names in known):
+        return None
+    return [prefix + name for prefix, names in known for name in names or ()]
 
 
 def is_thread_safe(judge: Any) -> bool:

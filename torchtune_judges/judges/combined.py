@@ -11,6 +11,7 @@ from torchtune_judges.judges.adapter import (
     is_thread_safe,
     judge_rollouts,
     required_columns,
+    reward_names,
 )
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import Verdict
@@ -18,7 +19,7 @@ from torchtune_judges.records import Rollout
 from torchtune_judges.rewards.arguments import check_number
 
 
-class _Combined(BaseJudge):
+class Combined(BaseJudge):
     def __init__(self, judges: Mapping[str, Any], rank: int = 0) -> None:
         super().__init__(rank)
         if not isinstance(judges, Mapping) or not judges:
@@ -31,6 +32,7 @@ class _Combined(BaseJudge):
         }
         self.named_parts = self.judges
         self.required_columns = required_columns(*self.judges.values())
+        self.reward_names = reward_names((f"{name}/", judge) for name, judge in self.judges.items())
         self.thread_safe = all(map(is_thread_safe, self.judges.values()))
 
 
@@ -46,7 +48,7 @@ def _with_details(verdict: Verdict, parts: Mapping[str, Verdict], size: int) -> 
     return replace(verdict, rewards=rewards, extra=extra)
 
 
-class VotePairwiseJudge(_Combined):
+class VotePairwiseJudge(Combined):
     """Each judge gives its weight, 1 by default, to the completion that it chooses. Equal sums tie."""
 
     def __init__(
@@ -81,7 +83,7 @@ class VotePairwiseJudge(_Combined):
         return _with_details(Verdict.from_scores(sums, confidence=confidence), parts, size)
 
 
-class PriorityPairwiseJudge(_Combined):
+class PriorityPairwiseJudge(Combined):
     """Asks its judges in order. The next one sees only what those before it tied or abstained on."""
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:

@@ -29,6 +29,9 @@ def _overrule(judgement: Judgement) -> Verdict:
     if all(finished) or not any(finished):
         return judgement.verdict
     scores = judgement.verdict.scores or [0.0] * len(finished)
+    if len(finished) > 2 and (judgement.verdict.scores is None or None in scores):  # from a routed knockout
+        winner, loser = judgement.verdict.winner, judgement.verdict.loser
+        scores = [float(index == winner) - float(index == loser) for index in range(len(finished))]
     ranking = sorted(range(len(finished)), key=lambda index: (finished[index], scores[index]))
     # The scores say the same, for a recipe that learns from them.
     worst_finished = min(score for score, done in zip(scores, finished, strict=True) if done)

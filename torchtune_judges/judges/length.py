@@ -16,6 +16,7 @@ class LengthPairwiseJudge(BaseJudge):
     """
 
     ranks_many = True
+    reward_names = ()
 
     def __init__(self, objective: str = "shorter", rank: int = 0, unit: str = "characters") -> None:
         super().__init__(rank)
@@ -32,7 +33,7 @@ class LengthPairwiseJudge(BaseJudge):
 
     def _length(self, completion: Completion) -> int:
         if self.unit == "characters":
-            return len(completion.text)
+            return completion.num_characters
         if completion.text and not completion.token_ids:
             raise InputError(
                 'unit "tokens" counts sampled ids, which a plain text lacks. '

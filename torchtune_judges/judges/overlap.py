@@ -19,7 +19,9 @@ def judge_stream(
     default is the judge's `thread_safe`. Which rollouts share a call never depends on timing.
     """
     if not (is_thread_safe(judge) if overlap is None else overlap):
-        return judge_rollouts(judge, sorted((r for wave in waves for r in wave), key=lambda r: r.prompt.row))
+        return judge_rollouts(
+            judge, sorted((r for wave in waves for r in wave), key=lambda r: r.prompt.place)
+        )
     pool = thread_pool()
     try:
         futures = []
@@ -27,7 +29,9 @@ def judge_stream(
             futures.append(pool.submit(judge_rollouts, judge, wave))
             _raise_first_error(futures, timeout=0)
         _raise_first_error(futures, timeout=None)
-        return sorted((j for future in futures for j in future.result()), key=lambda j: j.rollout.prompt.row)
+        return sorted(
+            (j for future in futures for j in future.result()), key=lambda j: j.rollout.prompt.place
+        )
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

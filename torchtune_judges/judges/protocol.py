@@ -9,6 +9,11 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.records import Completion, Rollout
 
 
+def is_ahead(score: float, other: float, margin: float) -> bool:
+    # Sums such as 0.1 + 0.2 and 0.3 differ by rounding alone, which is no preference.
+    return score - other > margin + 1e-12 * max(abs(score), abs(other))
+
+
 @dataclass(frozen=True)
 class Verdict:
     """A judge's answer on one rollout. Each sequence has one entry per completion, in sampled order."""
@@ -20,6 +25,8 @@ class Verdict:
     rewards: Mapping[str, Sequence[float | None]] = field(default_factory=dict)  # averaged in the metrics
     extra: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # booleans are counted in the metrics
     loser: int | None = None  # needed only among more than two completions
+    margin: float = field(default=0.0, compare=False)  # within which two scores tie
+    more_pairs: Sequence[tuple[int, int]] = ()  # further winners and losers, for `sampling.pairs_per_prompt`
 
     def __post_init__(self) -> None:
         if self.outcome not in ("pair", "tie", "abstain"):
@@ -35,12 +42,10 @@ class Verdict:
         scores = list(map(float, scores))
         if not all(map(math.isfinite, scores)):
             raise InputError(f"A verdict's scores must be finite, got {scores}.")
-        # Sums such as 0.1 + 0.2 and 0.3 differ by rounding alone, which is no preference.
-        rounding = 1e-12 * max(map(abs, scores))
-        if max(scores) - min(scores) <= margin + rounding:
-            return cls("tie", scores=scores, **details)
+        if not is_ahead(max(scores), min(scores), margin):
+            return cls("tie", scores=scores, margin=margin, **details)
         best, worst = scores.index(max(scores)), scores.index(min(scores))
-        return cls("pair", best, scores=scores, loser=worst, **details)
+        return cls("pair", best, scores=scores, loser=worst, margin=margin, **details)
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,11 @@ class Judgement:
         """The indices of chosen and rejected; the sampled order where there is no winner."""
         winner, loser = self.verdict.winner, self.verdict.loser
         return (0, 1) if winner is None else (winner, 1 - winner if loser is None else loser)
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """The indices of each chosen and rejected completion to train on."""
+        return [self.order, *self.verdict.more_pairs] if self.verdict.outcome == "pair" else []
 
     @property
     def chosen(self) -> Completion:

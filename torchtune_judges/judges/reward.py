@@ -1,6 +1,7 @@
 """A judge that goes by a weighted sum of rewards."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -12,11 +13,15 @@ from torchtune_judges.judges.reward_function import KEYWORDS, Reward
 from torchtune_judges.records import Rollout
 from torchtune_judges.rewards.arguments import check_number
 
+log = logging.getLogger(__name__)
+NO_REWARDS = "rewards must map at least one name to {fn: ..., weight: ...}"
+
 
 class RewardPairwiseJudge(BaseJudge):
     r"""The higher sum wins, and sums within `margin` tie.
 
     A reward that gives None for either completion is left out for both. If none is left, the judge abstains.
+    An environment's `get_reward` is one more, of weight 1, and `rewards` may then be left out.
 
     >>> judge = RewardPairwiseJudge({"correct": {"fn": "torchtune_judges.rewards.accuracy_reward"}})
     >>> judge.judge("What is 2 + 2?", [r"\boxed{5}", r"\boxed{4}"], solution=4)
@@ -25,17 +30,18 @@ class RewardPairwiseJudge(BaseJudge):
 
     ranks_many = True
 
-    def __init__(self, rewards: Mapping[str, Any], margin: float = 0.0, rank: int = 0) -> None:
+    def __init__(self, rewards: Mapping[str, Any] | None = None, margin: float = 0.0, rank: int = 0) -> None:
         super().__init__(rank)
-        if not isinstance(rewards, Mapping) or not any(spec is not None for spec in rewards.values()):
-            raise InputError(
-                f"rewards must map at least one name to {{fn: ..., weight: ...}}, got {rewards!r}."
-            )
+        if rewards is None:
+            rewards = {}
+        elif not isinstance(rewards, Mapping) or not any(spec is not None for spec in rewards.values()):
+            raise InputError(f"{NO_REWARDS}, got {rewards!r}.")
         check_number("margin", margin)
         if margin < 0:
             raise InputError(f"margin must be at least 0, got {margin}.")
         self.rewards = [Reward.from_config(name, spec) for name, spec in rewards.items() if spec is not None]
         self.named_parts = {reward.name: reward.fn for reward in self.rewards}
+        self.reward_names = list(self.named_parts)
         self.margin = margin
         self.thread_safe = all(is_thread_safe(reward.fn) for reward in self.rewards)
         self.required_columns = {
@@ -51,7 +57,10 @@ class RewardPairwiseJudge(BaseJudge):
         samples, places = list(distinct.values()), {key: index for index, key in enumerate(distinct)}
         if not samples:
             return []
-        values: dict[str, list[float | None]] = {}
+        given = [completion.episode.rewards if completion.episode else {} for _, completion in samples]
+        values = {name: [own.get(name) for own in given] for one in given for name in one}
+        if not (values or self.rewards):
+            raise InputError(f"{NO_REWARDS}, unless the environment has get_reward.")
         extra: dict[str, list[Any]] = {}
         for reward in self.rewards:
             values[reward.name], logged = reward.score(samples)
@@ -68,14 +77,32 @@ class RewardPairwiseJudge(BaseJudge):
     def _verdict(
         self, rollout: Rollout, values: Mapping[str, list[Any]], extra: Mapping[str, list[Any]]
     ) -> Verdict:
-        counted = [reward for reward in self.rewards if reward.weight and None not in values[reward.name]]
+        weights = dict.fromkeys(values, 1.0) | {reward.name: reward.weight for reward in self.rewards}
+        counted = [name for name, weight in weights.items() if weight and None not in values[name]]
         if not counted:
             return Verdict("abstain", rewards=values, extra=extra)
-        sums = [sum(r.weight * values[r.name][i] for r in counted) for i in range(len(rollout.completions))]
+        sums = [sum(weights[n] * values[n][i] for n in counted) for i in range(len(rollout.completions))]
         # A reward with state or chance may tell equal texts apart, which is no preference.
-        reads_ids = any("completion_ids" in reward.required for reward in counted)
+        reads_ids = any("completion_ids" in r.required for r in self.rewards if r.name in counted)
         keys = [(c.text, tuple(c.token_ids) if reads_ids else ()) for c in rollout.completions]
         scores = [
             fmean(total for total, other in zip(sums, keys, strict=True) if other == key) for key in keys
         ]
         return Verdict.from_scores(scores, self.margin, rewards=values, extra=extra)
+
+
+def check_environment_rewards(judges: Sequence[Any], names: Sequence[str]) -> None:
+    """`names` are those of the environments that have `get_reward`."""
+    summing = [part for judge in judges for part in _parts(judge) if isinstance(part, RewardPairwiseJudge)]
+    if not names and any(not judge.rewards for judge in summing):
+        raise InputError(f"judge: {NO_REWARDS}, unless the environment has get_reward.")
+    if taken := [name for judge in summing for name in judge.reward_names if name in names]:
+        raise InputError(f"judge: rewards.{taken[0]} has the name of the environment's own reward.")
+    if names and not summing:
+        log.warning(f"Warning: only a RewardPairwiseJudge counts the get_reward of {', '.join(names)}.")
+
+
+def _parts(judge: Any) -> Iterator[Any]:
+    yield judge
+    for part in getattr(judge, "named_parts", {}).values():
+        yield from _parts(part)

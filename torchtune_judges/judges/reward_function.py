@@ -14,7 +14,7 @@ from torchtune_judges.components import build, locate
 from torchtune_judges.errors import InputError, RunError, suggest
 from torchtune_judges.judges.message_list import HINT, MessageList
 from torchtune_judges.judges.threads import thread_pool
-from torchtune_judges.records import Completion, Prompt
+from torchtune_judges.records import Completion, Message, Prompt
 from torchtune_judges.rewards.arguments import check_number
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ KEYWORDS = (
     "rendered_prompts",
     "completions",
     "completion_ids",
+    "environments",
     "log_extra",
     "log_metric",
     "trainer_state",
@@ -117,18 +118,22 @@ class Reward:
                     raise InputError(
                         f'Reward "{self.name}" counts tokens. Pass completion_ids, a list per candidate.'
                     )
+                if name == "environments" and completion.episode is None and name not in prompt.columns:
+                    raise InputError(f'Reward "{self.name}" takes environments. Set environment.factory.')
                 if name not in KEYWORDS and name not in prompt.columns:
                     raise InputError(
                         f'{prompt.origin}: no column "{name}", which reward "{self.name}" needs.'
                     )
 
     def _completions(self, samples: Sequence[Sample]) -> list[Any]:
-        return [
-            completion.text
-            if self.format == "trl" and isinstance(prompt.content, str)
-            else MessageList([{"role": "assistant", "content": completion.text}])
-            for prompt, completion in samples
-        ]
+        return [self._completion(*sample) for sample in samples]
+
+    def _completion(self, prompt: Prompt, completion: Completion) -> Any:
+        if completion.episode is not None:
+            return copy.deepcopy(completion.episode.messages)
+        if self.format == "trl" and isinstance(prompt.content, str):
+            return completion.text
+        return MessageList([{"role": "assistant", "content": completion.text}])
 
     def _call(self, samples: Sequence[Sample], completions: list[Any], extra: dict[str, list[Any]]) -> Any:
         columns = dict.fromkeys(name for prompt, _ in samples for name in prompt.columns)
@@ -136,7 +141,7 @@ class Reward:
             name: [prompt.columns.get(name) for prompt, _ in samples] for name in columns
         }
         kwargs |= {
-            "prompts": [prompt.content for prompt, _ in samples],
+            "prompts": [_with_observation(*sample) for sample in samples],
             "rendered_prompts": [prompt.rendered for prompt, _ in samples],
         }
         # Copies, so that a function that edits its input cannot change what is trained on.
@@ -148,6 +153,8 @@ class Reward:
             "log_metric": lambda name, value: extra.update({name: [value] * len(samples)}),
             "trainer_state": samples[0][0].trainer_state,
         }
+        if any(completion.episode for _, completion in samples):
+            kwargs["environments"] = [c.episode and c.episode.environment for _, c in samples]
         if not any(p.kind is p.VAR_KEYWORD for p in self.parameters):
             kwargs = {p.name: kwargs[p.name] for p in self.parameters if p.name in kwargs}
         values = self.fn(**kwargs)
@@ -176,6 +183,17 @@ class Reward:
                 "It must give a finite number, or None for a completion that it cannot score."
             )
         return None if value is None else float(value)
+
+
+def _with_observation(prompt: Prompt, completion: Completion) -> str | list[Message]:
+    if completion.episode is None or not (observation := completion.episode.observation):
+        return prompt.content
+    if isinstance(prompt.content, str):
+        return prompt.content + observation
+    return [
+        *prompt.content[:-1],
+        prompt.content[-1] | {"content": prompt.content[-1]["content"] + observation},
+    ]
 
 
 def _as_list(values: Any) -> Any:

@@ -25,12 +25,12 @@ def uses_gpu() -> bool:
     return torch is not None and torch.cuda.is_initialized()
 
 
-def thread_pool() -> ThreadPoolExecutor:
+def thread_pool(size: int = MAX_THREADS) -> ThreadPoolExecutor:
     """Its threads use the caller's GPU. A new thread would start on GPU 0, in every process."""
     if not uses_gpu():
-        return ThreadPoolExecutor(MAX_THREADS, "judge")
+        return ThreadPoolExecutor(size, "judge")
     cuda = sys.modules["torch"].cuda
-    return ThreadPoolExecutor(MAX_THREADS, "judge", cuda.set_device, (cuda.current_device(),))
+    return ThreadPoolExecutor(size, "judge", cuda.set_device, (cuda.current_device(),))
 
 
 def refuses_threads(judge: Any) -> bool:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtune_judges.kernels.scores import spelled_out_attention
+
 
 class Rope(NamedTuple):
     """RoPE's waves at each token's position: fp32, [tokens, 1, head_dim]. `sin`'s first half is negated."""
@@ -114,23 +116,26 @@ def packed_attention(q: Tensor, kv: Tensor, packed: PackedRows) -> Tensor:
 
 
 def decode_attention(
-    q: Tensor, cache: Tensor, positions: Tensor, window: int | None = None, softcap: float | None = None
+    q: Tensor,
+    cache: Tensor,
+    positions: Tensor,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention of each row's `q` [rows, heads, head_dim] to its cache, up to and with its position.
 
-    With a `window`, it sees only that many entries. `softcap` bounds the scores by a tanh.
+    With a `window`, it sees only that many entries. `softcap` and `sinks` are as in `spelled_out_attention`.
     """
     k, v = cache.chunk(2, dim=1)
-    # The heads that share a KV head stand in for a run of queries, so the cache is read once.
-    grouped = q.unflatten(1, (k.shape[1], -1))
     entries, last = torch.arange(k.shape[2], device=q.device), positions[:, None, None, None]
     visible = entries <= last
     if window is not None:
         visible &= entries > last - window
-    if softcap is None:
-        return F.scaled_dot_product_attention(grouped, k, v, visible).flatten(1, 2)
-    scores = softcap * torch.tanh((grouped @ k.mT).float() * q.shape[2] ** -0.5 / softcap)
-    return (scores.masked_fill(~visible, -torch.inf).softmax(dim=3).to(v.dtype) @ v).flatten(1, 2)
+    if softcap is not None or sinks is not None:
+        return spelled_out_attention(q[:, :, None], k, v, visible[:, None], softcap, sinks).squeeze(2)
+    # The heads that share a KV head stand in for a run of queries, so the cache is read once.
+    return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), k, v, visible).flatten(1, 2)
 
 
 def append_tokens(drafts: Drafts, tokens: Tensor, logprobs: Tensor, is_stop: Tensor) -> None:

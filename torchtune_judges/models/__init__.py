@@ -1,7 +1,8 @@
-"""From a Hugging Face folder, or torchtune's blocks, to a decoder and a tokenizer, and back."""
+"""From a Hugging Face folder, or torchtune's blocks, to a model and a tokenizer, and back."""
 
 from torchtune_judges.models.architecture import Architecture
 from torchtune_judges.models.decoder import Decoder
+from torchtune_judges.models.family import LanguageModel, ModelShape
 from torchtune_judges.models.packing import ScoringBatch
 from torchtune_judges.models.source import ModelSource, open_pretrained
 from torchtune_judges.models.tokenizer import ChatTokenizer
@@ -11,6 +12,8 @@ __all__ = [
     "Architecture",
     "ChatTokenizer",
     "Decoder",
+    "LanguageModel",
+    "ModelShape",
     "ModelSource",
     "ScoringBatch",
     "open_model",

@@ -2,9 +2,8 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,15 @@ from torch import Tensor
 
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.architecture import Architecture
-from torchtune_judges.models.weights import to_hf
+from torchtune_judges.models.family import ModelShape
+from torchtune_judges.models.lora import split_adapters
 from torchtune_judges.ownership import ADAPTER_FILES, read_record
 
 CONFIG, WEIGHTS = ADAPTER_FILES
-TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-STORED_NAME = re.compile(
-    rf"base_model\.model\.(model\.layers\..*\.(?:{'|'.join(TARGETS)})\.lora_[AB])\.weight"
-)
 # Each makes an adapter compute something else than a plain one.
 UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+TEXT_HALF = "language_model."
+PREFIX, SUFFIX = "base_model.model.", ".weight"  # of a stored tensor's name
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,7 @@ class StoredAdapter:
     base: str
     revision: str | None
     lora: LoraConfig
+    infix: str = ""  # what its names have, and the model's lack
 
     @classmethod
     def open(cls, folder: Path) -> "StoredAdapter":
@@ -55,14 +53,20 @@ class StoredAdapter:
             tensors = load_file(self.folder / WEIGHTS)
         except (OSError, SafetensorError) as error:
             raise InputError(f"{self.folder / WEIGHTS} cannot be read: {error}") from None
-        weights = {}
-        for name, tensor in tensors.items():
-            if not (match := STORED_NAME.fullmatch(name)):
-                raise InputError(
-                    f"{self.folder} has {name}, but only the layers' projections can be adapted."
-                )
-            weights[match[1]] = tensor.detach
-        return weights
+        return {
+            name.removeprefix(PREFIX).removesuffix(SUFFIX).replace(self.infix, "", 1): tensor.detach
+            for name, tensor in tensors.items()
+        }
+
+    def fitted_to(self, arch: ModelShape) -> "StoredAdapter":
+        """It may have been made on a whole multimodal model, of which we load the text half alone."""
+        known = {f"{module}.lora_{letter}" for module in _modules(arch) for letter in "AB"}
+        fitted = self if any(TEXT_HALF in name for name in known) else replace(self, infix=TEXT_HALF)
+        if others := fitted.weights().keys() - known:
+            raise InputError(
+                f"{self.folder} has {min(others)}, but only the layers' projections can be adapted."
+            )
+        return fitted
 
     def check_continued_by(self, lora: LoraConfig | None) -> None:
         if lora is None or lora.rank != self.lora.rank or not math.isclose(lora.alpha, self.lora.alpha):
@@ -72,7 +76,13 @@ class StoredAdapter:
             )
 
 
-def write_adapter_config(folder: Path, lora: LoraConfig, base: str, revision: str | None) -> None:
+def _modules(arch: ModelShape) -> list[str]:
+    return [part for projection in arch.projections.values() for part in projection.parts]
+
+
+def write_adapter_config(
+    folder: Path, arch: ModelShape, lora: LoraConfig, base: str, revision: str | None
+) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -82,15 +92,13 @@ def write_adapter_config(folder: Path, lora: LoraConfig, base: str, revision: st
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": TARGETS,
+        "target_modules": _modules(arch),
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def write_adapter_weights(folder: Path, adapters: Mapping[str, Tensor], arch: Architecture) -> None:
-    """From the decoder's whole, stacked parameters."""
-    parts = (item for name, stacked in adapters.items() for item in to_hf(name, stacked, arch).items())
-    save_file(
-        {f"base_model.model.{name}.weight": part for name, part in parts}, folder / WEIGHTS, {"format": "pt"}
-    )
+def write_adapter_weights(folder: Path, adapters: Mapping[str, Tensor], arch: ModelShape) -> None:
+    """From a model's whole, stacked parameters."""
+    tensors = {PREFIX + name + SUFFIX: tensor for name, tensor in split_adapters(adapters, arch)}
+    save_file(tensors, folder / WEIGHTS, {"format": "pt"})

@@ -1,12 +1,15 @@
-"""The shape of a model, read from its Hugging Face config."""
+"""The shape of a model that our own decoder computes, read from its Hugging Face config."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from torchtune_judges.errors import InputError
+from torchtune_judges.kernels import Kernels
+from torchtune_judges.models.family import Attention, Projection
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The other kinds change their frequencies with the sequence's length, which a KV cache cannot follow.
@@ -28,9 +31,49 @@ class Architecture:
     mlp_bias: bool
     qk_norm: bool
     tied_embeddings: bool
-    context: int
+    context: int  # no more than a sliding window, within which all attention is full
     rope_frequencies: tuple[float, ...]
     rope_scale: float
+    windows: tuple[int | None, ...] = ()  # for each layer, if any has one
+    sliding_context: int | None = None  # the context when those slide
+
+    operations = frozenset(field.name for field in fields(Kernels))
+    has_static_decode = True
+
+    @property
+    def max_length(self) -> int:
+        return self.sliding_context or self.context
+
+    @cached_property
+    def attention(self) -> list[Attention]:
+        windows = self.windows or [None] * self.num_layers
+        return [Attention(self.num_heads, self.num_kv_heads, self.head_dim, window) for window in windows]
+
+    @cached_property
+    def projections(self) -> dict[str, Projection]:
+        q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        in_layer = {
+            "qkv": (self.dim, {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}),
+            "attention_out": (q, {"self_attn.o_proj": self.dim}),
+            "gate_up": (self.dim, {"mlp.gate_proj": self.mlp_dim, "mlp.up_proj": self.mlp_dim}),
+            "down": (self.mlp_dim, {"mlp.down_proj": self.dim}),
+        }
+        return {
+            f"layers.{layer}.{name}": Projection(
+                inputs, {f"model.layers.{layer}.{part}": size for part, size in parts.items()}
+            )
+            for layer in range(self.num_layers)
+            for name, (inputs, parts) in in_layer.items()
+        }
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        # Another machine may round these differently.
+        rope = {
+            "rope_frequencies": f"{self.rope_frequencies[-1]:.3e}",
+            "rope_scale": f"{self.rope_scale:.4f}",
+        }
+        return asdict(self) | rope
 
     @property
     def layer_parameters(self) -> int:
@@ -49,15 +92,10 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Any) -> "Architecture":
-        """Reads a transformers config of one of the supported families."""
+        """Reads a transformers config, if `obstacle` finds nothing in it."""
+        if reason := obstacle(config):
+            raise InputError(reason)
         rope_type = config.rope_parameters["rope_type"]
-        if rope_type not in ROPE_TYPES:
-            raise InputError(f'RoPE type "{rope_type}" is not supported. Supported: {", ".join(ROPE_TYPES)}.')
-        if config.hidden_act != "silu":
-            raise InputError(f'The activation "{config.hidden_act}" is not supported. Supported: silu.')
-        if getattr(config, "quantization_config", None):
-            raise InputError("A quantized model cannot be finetuned in full. Use its unquantized weights.")
-
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         if rope_type == "default":
             exponents = torch.arange(0, head_dim, 2).float() / head_dim
@@ -68,9 +106,12 @@ class Architecture:
 
         family = config.model_type
         attention_bias = family in ("llama", "qwen3") and config.attention_bias
-        # Within one window, sliding attention is full attention. So the window is the context.
-        slides = family == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
-        window = config.sliding_window if slides else None
+        kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+        windows = tuple(
+            config.sliding_window if family == "mistral" or kind == "sliding_attention" else None
+            for kind in kinds
+        )
+        window = next(filter(None, windows), None)
         return cls(
             vocab_size=config.vocab_size,
             num_layers=config.num_hidden_layers,
@@ -88,4 +129,19 @@ class Architecture:
             context=min(config.max_position_embeddings, window or config.max_position_embeddings),
             rope_frequencies=tuple(frequencies.tolist()),
             rope_scale=scale,
+            windows=windows if window else (),
+            sliding_context=config.max_position_embeddings if window else None,
         )
+
+
+def obstacle(config: Any) -> str | None:
+    """Why our own decoder cannot compute this model, if it cannot."""
+    if config.model_type not in FAMILIES:
+        return f'The type "{config.model_type}" is not supported. Supported: {", ".join(FAMILIES)}.'
+    if (rope_type := config.rope_parameters["rope_type"]) not in ROPE_TYPES:
+        return f'RoPE type "{rope_type}" is not supported. Supported: {", ".join(ROPE_TYPES)}.'
+    if config.hidden_act != "silu":
+        return f'The activation "{config.hidden_act}" is not supported. Supported: silu.'
+    if getattr(config, "quantization_config", None):
+        return "A quantized model cannot be finetuned. Use its unquantized weights."
+    return None

@@ -1,28 +1,28 @@
-"""One decoder for the policy, the reference and the sampler. It has no dropout.
+"""Our own decoder, for the Llama, Mistral and Qwen families. It has no dropout.
 
 It works on a flat run of tokens and leaves attention to its caller, so the same layers serve packed
 training batches, prefill and cached decoding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchtune.training import set_activation_checkpointing
 
 from torchtune_judges.kernels import PLAIN, Kernels
 from torchtune_judges.kernels.plain import CacheEntry, HeadNorms, Rope
 from torchtune_judges.kernels.plain import rotate_halves as rotate  # noqa: F401 (a released name)
 from torchtune_judges.kernels.table import compiled  # noqa: F401 (a released name)
 from torchtune_judges.models.architecture import Architecture
+from torchtune_judges.models.family import Attend, LanguageModel, LazyWeights, NamedTensors, Reader
 from torchtune_judges.models.linear import Linear
-from torchtune_judges.models.logprobs import token_logprobs
-from torchtune_judges.models.packing import ScoringBatch
+from torchtune_judges.models.logprobs import Head
 from torchtune_judges.models.released_layer import ReleasedLayer
-
-# (layer index, q [tokens, heads, head_dim], keys then values [tokens, 2 * kv_heads, head_dim]) -> like q
-Attend = Callable[[int, Tensor, Tensor], Tensor]
+from torchtune_judges.models.weights import read_stacked, to_hf
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Pass:
     positions: Tensor
     rope: Rope
     attend: Attend
-    cache: Tensor | None
+    cache: Any
 
 
 class Layer(ReleasedLayer):
@@ -80,13 +80,12 @@ class Layer(ReleasedLayer):
         return shared.attend(self.index, q, kv)
 
 
-class Decoder(nn.Module):
-    """Its parameters start on the meta device, so that they can be sharded before they take memory."""
+class Decoder(LanguageModel):
+    arch: Architecture
 
     def __init__(self, arch: Architecture, device: torch.device, kernels: Kernels = PLAIN) -> None:
-        super().__init__()
-        self.arch = arch
-        self.kernels = kernels
+        super().__init__(arch, device, kernels)
+        self.output_name = "embedding.weight" if arch.tied_embeddings else "output.weight"
         with torch.device("meta"):
             self.embedding = nn.Embedding.from_pretrained(
                 torch.empty(arch.vocab_size, arch.dim), freeze=False
@@ -98,27 +97,17 @@ class Decoder(nn.Module):
         frequencies = torch.tensor(arch.rope_frequencies, device=device)
         self.frequencies = torch.cat([-frequencies, frequencies])
 
-    def compile_layers(self) -> None:
-        """Has torch.compile fuse the small operations that have no kernel of their own."""
-        self.kernels = self.kernels.with_compiler()
-
     @property
     def output_weight(self) -> Tensor:
         return self.embedding.weight if self.output is None else self.output.weight
 
-    def hidden_states(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        attend: Attend,
-        keep: Tensor | None = None,
-        cache: Tensor | None = None,
-    ) -> Tensor:
-        """The output layer's input for `tokens` and `positions` [tokens]: for all, or for those in `keep`.
+    @property
+    def head(self) -> Head:
+        return Head(self.output_weight)
 
-        With a `cache` [layers, tokens, 2 * kv_heads, length, head_dim], each token's keys and values are
-        stored at its position before `attend` is called.
-        """
+    def hidden_states(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None, cache: Any = None
+    ) -> Tensor:
         shared = Pass(self.kernels, positions, self._rope(positions), attend, cache)
         x, branch = self.embedding(tokens), None
         for layer in self.layers:
@@ -131,10 +120,14 @@ class Decoder(nn.Module):
         cos, sin = angles.cos(), angles.sin()
         return Rope(cos, sin) if scale == 1 else Rope(cos * scale, sin * scale)
 
-    def forward(self, batch: ScoringBatch, temperature: float = 1.0) -> Tensor:
-        """Each completion token's log-prob in fp32, [rows, longest completion], and 0 past a row's end."""
-        packed = batch.packed
-        attend = partial(packed.attend, kernels=self.kernels)
-        hidden = self.hidden_states(packed.tokens, packed.positions, attend, keep=batch.sources)
-        logprobs = token_logprobs(hidden, self.output_weight, batch.targets, temperature, self.kernels)
-        return logprobs.new_zeros(batch.mask.shape).masked_scatter(batch.mask, logprobs)
+    def checkpoint_layers(self) -> None:
+        set_activation_checkpointing(self, {Layer})
+
+    def reader(self, weights: LazyWeights) -> Reader:
+        return partial(read_stacked, weights=weights)
+
+    def as_stored(
+        self, tensors: NamedTensors, weights: Callable[[], LazyWeights]
+    ) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors:
+            yield from to_hf(name, tensor, self.arch).items()

@@ -17,7 +17,9 @@ def copy_description(
     source: Path, folder: Path, changes: Mapping[str, Any], stop_ids: Collection[int]
 ) -> None:
     """`changes` are for config.json. Generation is made to end at each of `stop_ids`."""
-    for name in files_in(source, DESCRIPTION_FILES):
+    # A model with code of its own may import any of the files beside it.
+    code = ["*.py"] if "auto_map" in read_json(source / "config.json") else []
+    for name in files_in(source, DESCRIPTION_FILES + code):
         if "/" not in name or name.startswith("additional_chat_templates/"):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, folder / name)
@@ -25,6 +27,8 @@ def copy_description(
     config = {**read_json(folder / "config.json"), **changes}
     # transformers 5 reads the first name, and most of version 4 the second.
     config["torch_dtype"] = config["dtype"]
+    if isinstance(config.get("text_config"), dict):  # which decides where the text half is loaded alone
+        config["text_config"] = config["text_config"] | {key: config[key] for key in ("dtype", "torch_dtype")}
     _write_json(folder / "config.json", config)
 
     path = folder / "generation_config.json"

@@ -11,76 +11,68 @@ from torch import Tensor, nn
 from torchao.dtypes.nf4tensor import NF4Tensor, to_nf4
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.kernels import PLAIN, Kernels
-from torchtune_judges.models.architecture import Architecture
-from torchtune_judges.models.decoder import Decoder
-from torchtune_judges.models.linear import Linear, linear
-from torchtune_judges.models.weights import LazyWeights, read_stacked
+from torchtune_judges.models.family import LanguageModel, LazyWeights, ModelShape
+from torchtune_judges.models.linear import has_onednn, linear, onednn_linear, prepack
+from torchtune_judges.models.weights import load_constants, set_plain
 
 NF4_BLOCK = 64
 
 
 class FrozenLinear(nn.Module):
-    weight: Tensor  # perhaps in NF4
+    weight: Tensor  # perhaps in NF4, or prepacked for a CPU
     bias: Tensor | None = None
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        """`addend` [rows, outputs] takes the place of the bias, which the caller must have added to it."""
-        return _FrozenProduct.apply(x, self.bias if addend is None else addend, self.weight)
+        """In bf16, `addend` [rows, outputs] may take the place of the bias, which it must then include."""
+        addend = self.bias if addend is None else addend
+        if torch.is_grad_enabled():
+            return _FrozenProduct.apply(x, addend, self.weight)
+        return _product(x, addend, self.weight)
 
 
-class FrozenDecoder(Decoder):
-    """With `quantize`, its layers' matrices are in NF4. Each tensor is read and converted in turn."""
-
-    def __init__(
-        self,
-        arch: Architecture,
-        weights: LazyWeights,
-        device: torch.device,
-        dtype: torch.dtype,
-        kernels: Kernels = PLAIN,
-        quantize: bool = False,
-    ) -> None:
-        super().__init__(arch, device, kernels)
-        self.is_quantized = quantize
-        shapes = {name: parameter.shape for name, parameter in self.named_parameters()}
-        for path, module in list(self.named_modules()):
-            if isinstance(module, Linear):
-                self.set_submodule(path, FrozenLinear())
-        self.tensors: dict[str, Tensor] = {}
-        for name, shape in shapes.items():
-            path, _, kind = name.rpartition(".")
-            module, tensor = self.get_submodule(path), read_stacked(name, shape, weights).to(device, dtype)
-            if not isinstance(module, FrozenLinear):
-                delattr(module, kind)
-            elif quantize and kind == "weight":
+def freeze(model: LanguageModel, weights: LazyWeights, dtype: torch.dtype, quantize: bool) -> LanguageModel:
+    """Fills a new model, one tensor at a time. With `quantize`, its projections are in NF4."""
+    read = model.reader(weights)
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    for path in model.arch.projections:
+        model.set_submodule(path, FrozenLinear())
+    for name, shape in shapes.items():
+        tensor = read(name, shape).to(model.device, dtype)
+        if name.removesuffix(".weight") in model.arch.projections:
+            if quantize:
                 tensor = to_nf4(tensor, NF4_BLOCK, math.gcd(tensor.numel() // NF4_BLOCK, 256))
-            setattr(module, kind, tensor)
-            self.tensors[name] = tensor
+            elif has_onednn(model.device, dtype):
+                tensor = prepack(tensor)
+        set_plain(model, name, tensor)
+        model.frozen[name] = tensor
+    load_constants(model, read)
+    return model
 
 
-def check_quantizable(arch: Architecture) -> None:
-    outputs = (arch.num_heads * arch.head_dim, arch.num_kv_heads * arch.head_dim * 2, arch.mlp_dim)
-    if any(arch.dim * size % NF4_BLOCK for size in outputs):
+def check_quantizable(arch: ModelShape) -> None:
+    if any(matrix.inputs * matrix.outputs % NF4_BLOCK for matrix in arch.projections.values()):
         raise InputError(f"lora.quantize_base: NF4 needs matrices whose sizes are multiples of {NF4_BLOCK}.")
 
 
 def dense(weight: Tensor) -> Tensor:
-    return weight.get_original_weight() if isinstance(weight, NF4Tensor) else weight
+    return weight.get_original_weight() if isinstance(weight, NF4Tensor) else weight.to_dense()
+
+
+def _product(x: Tensor, addend: Tensor | None, weight: Tensor) -> Tensor:
+    if weight.is_mkldnn:
+        return onednn_linear(x, weight, addend)
+    if addend is None or addend.ndim == 1:
+        return linear(x, dense(weight), addend)
+    return torch.addmm(addend, x, dense(weight).T)
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """It computes no gradient for the weight, and keeps no dequantized copy of it for the backward pass."""
+    """It computes no gradient for the weight, and keeps no unpacked copy of it for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, addend: Tensor | None, weight: Tensor) -> Tensor:
         ctx.weight = weight
-        if addend is None or addend.ndim == 1:
-            return linear(x, dense(weight), addend)
-        if x.dtype == torch.float32:
-            return linear(x, dense(weight)).add_(addend)
-        # Added before the product is rounded. Afterwards, a small update would round away.
-        return torch.addmm(addend, x, dense(weight).T)
+        return _product(x, addend, weight).detach()  # autograd would refuse in-place changes to a view
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:

@@ -1,5 +1,6 @@
-"""Log-probs of given tokens, without ever holding a whole [tokens, vocabulary] matrix."""
+"""The output layer: log-probs of given tokens, without ever holding a whole [tokens, vocabulary] matrix."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,14 +13,45 @@ from torchtune_judges.models.linear import linear
 CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**22}
 
 
+@dataclass(frozen=True)
+class Scaling:
+    """What a model does to its output layer's result: it multiplies it, and may bound it by a tanh."""
+
+    factor: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        if self.cap is None:
+            return raw if self.factor == 1 else raw * self.factor
+        return (self.cap * torch.tanh(raw.float() * (self.factor / self.cap))).to(raw.dtype)
+
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """At the points that gave these `logits`."""
+        return self.factor if self.cap is None else (1 - (logits.float() / self.cap) ** 2) * self.factor
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor  # [vocabulary, dim]
+    bias: Tensor | None = None
+    scaling: Scaling = Scaling()
+
+    def logits(self, hidden: Tensor, words: slice) -> Tensor:
+        bias = None if self.bias is None else self.bias[words]
+        return self.scaling(linear(hidden, self.weight[words], bias))
+
+    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, kernels: Kernels) -> Tensor:
+        """In fp32, for `hidden` [tokens, dim] and `targets` [tokens]."""
+        return _TokenLogprobs.apply(
+            hidden, self.weight, self.bias, self.scaling, targets, temperature, kernels
+        )
+
+
 def token_logprobs(
     hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, kernels: Kernels = PLAIN
 ) -> Tensor:
-    """`log_softmax(hidden @ weight.T / temperature)` at `targets`, in fp32.
-
-    Shapes: `hidden` [tokens, dim], `weight` [vocabulary, dim], `targets` and the result [tokens].
-    """
-    return _TokenLogprobs.apply(hidden, weight, targets, temperature, kernels)
+    """`log_softmax(hidden @ weight.T / temperature)` at `targets`."""
+    return Head(weight).logprobs(hidden, targets, temperature, kernels)
 
 
 def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -33,28 +65,44 @@ class _TokenLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, kernels: Kernels
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scaling: Scaling,
+        targets: Tensor,
+        temperature: float,
+        kernels: Kernels,
     ) -> Tensor:
+        head = Head(weight, bias, scaling)
         parts = [
-            kernels.pick_and_normalize(linear(hidden, weight[words]), targets - words.start, temperature)
+            kernels.pick_and_normalize(head.logits(hidden, words), targets - words.start, temperature)
             for words in _slices(hidden, weight)
         ]
         picked, normalizers = (torch.stack(values) for values in zip(*parts, strict=True))
         normalizer = normalizers.logsumexp(dim=0)
-        ctx.save_for_backward(hidden, weight, targets, normalizer)
-        ctx.temperature, ctx.kernels = temperature, kernels
+        ctx.save_for_backward(hidden, weight, bias, targets, normalizer)
+        ctx.scaling, ctx.temperature, ctx.kernels = scaling, temperature, kernels
         return picked.sum(dim=0) - normalizer
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
-        hidden, weight, targets, normalizer = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, normalizer = ctx.saved_tensors
+        head = Head(weight, bias, ctx.scaling)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words in _slices(hidden, weight):
+            logits = head.logits(hidden, words)
+            slope = head.scaling.slope(logits)  # first, as the kernel may overwrite the logits
             grad_logits = ctx.kernels.logit_gradient(
-                linear(hidden, weight[words]), targets - words.start, ctx.temperature, normalizer, grad
+                logits, targets - words.start, ctx.temperature, normalizer, grad
             )
+            if head.scaling != Scaling():
+                grad_logits.mul_(slope)
             grad_hidden += linear(grad_logits, weight[words].T)
             if grad_weight is not None:
                 grad_weight[words] = linear(grad_logits.T, hidden.T)
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
+            if grad_bias is not None:
+                grad_bias[words] = grad_logits.sum(dim=0)
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None, None

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchtune_judges.kernels import PLAIN, Kernels
 from torchtune_judges.kernels.plain import Runs
+from torchtune_judges.kernels.scores import row_attention
 
 IGNORE_INDEX = -100
 
@@ -43,11 +44,17 @@ class PackedTokens:
         fields = (rows[is_new], position, cell_to_token, order[row] * len(columns) + position)
         return cls(*(field.to(device) for field in fields))
 
+    def to_cells(self, x: Tensor) -> Tensor:
+        """[packed, ...] to [rows, length, ...]."""
+        # Unlike x[index], index_select has a backward pass that repeats bit for bit on a CPU.
+        return x.index_select(0, self.cell_to_token.flatten()).unflatten(0, self.cell_to_token.shape)
+
+    def from_cells(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self.token_to_cell)
+
     def spread(self, x: Tensor) -> Tensor:
         """[packed, heads, head_dim] to [rows, heads, length, head_dim]."""
-        # Unlike x[index], index_select has a backward pass that repeats bit for bit on a CPU.
-        cells = x.index_select(0, self.cell_to_token.flatten())
-        return cells.unflatten(0, self.cell_to_token.shape).transpose(1, 2)
+        return self.to_cells(x).transpose(1, 2)
 
     @cached_property
     def runs(self) -> Runs:
@@ -60,9 +67,27 @@ class PackedTokens:
         key_tokens = cell_to_token[rows][torch.arange(width) < row_lengths[:, None]]
         return Runs(*(field.to(device) for field in (*starts, key_tokens)))
 
-    def attend(self, layer: int, q: Tensor, kv: Tensor, kernels: Kernels = PLAIN) -> Tensor:
+    def last_tokens(self, lengths: Tensor) -> Tensor:
+        """The packed token that ends each row."""
+        return self.cell_to_token.gather(1, lengths.to(self.tokens.device)[:, None] - 1).squeeze(1)
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        kv: Tensor,
+        kernels: Kernels = PLAIN,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Causal attention within each row: the `Attend` function for these tokens."""
-        return kernels.packed_attention(q, kv, self)
+        sees_whole_rows = window is None or window >= self.cell_to_token.shape[1]
+        if sees_whole_rows and softcap is None and sinks is None:
+            return kernels.packed_attention(q, kv, self)
+        k, v = self.spread(kv).chunk(2, dim=1)
+        out = row_attention(self.spread(q), k, v, window, softcap, sinks)
+        return self.from_cells(out.transpose(1, 2))
 
 
 @dataclass(frozen=True)
@@ -73,10 +98,17 @@ class ScoringBatch:
     sources: Tensor  # [scored]: the packed token that predicts each target
     targets: Tensor  # [scored]
     mask: Tensor  # [rows, longest completion]: where the scored tokens stand in the result
+    copies: Tensor | None = None  # where rows repeat: the target that fills each of those places
 
     @classmethod
     def from_labels(cls, input_ids: Tensor, labels: Tensor, device: torch.device) -> "ScoringBatch":
         """From right-padded [rows, length] tensors, whose labels are -100 on prompts and padding."""
+        distinct, row_of = torch.cat([input_ids, labels], dim=1).unique(dim=0, return_inverse=True)
+        if len(distinct) < len(labels):  # a completion that is in several pairs is scored once
+            input_ids, labels = distinct.chunk(2, dim=1)
+            once, row_of = cls.from_labels(input_ids, labels, device), row_of.to(device)
+            numbers, mask = once.mask.flatten().cumsum(dim=0).view_as(once.mask) - 1, once.mask[row_of]
+            return cls(once.packed, once.sources, once.targets, mask, numbers[row_of][mask])
         scored = labels[:, 1:] != IGNORE_INDEX
         # A row's last token predicts nothing, so it is left out.
         lengths = (scored * torch.arange(1, labels.shape[1])).amax(dim=1)

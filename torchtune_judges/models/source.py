@@ -8,23 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.files import publishing
 from torchtune_judges.models.adapter_folder import CONFIG as ADAPTER_CONFIG
 from torchtune_judges.models.adapter_folder import StoredAdapter
-from torchtune_judges.models.architecture import FAMILIES, Architecture
+from torchtune_judges.models.configs import read_config, read_shape
 from torchtune_judges.models.description import copy_description, in_both_dialects
+from torchtune_judges.models.family import LazyWeights, ModelShape, NamedTensors
 from torchtune_judges.models.hub import fetch
-from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenizer
-from torchtune_judges.models.weights import LazyWeights
+from torchtune_judges.models.shards import INDEX, write_shards
+from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenizer, has_tokenizer
 from torchtune_judges.ownership import DESCRIPTION_FILES
 from torchtune_judges.processes import World
 
-SMALL_FILES = [*DESCRIPTION_FILES, "model.safetensors.index.json"]
+SMALL_FILES = [*DESCRIPTION_FILES, INDEX]
 WEIGHT_FILES = ["model*.safetensors"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -35,7 +34,7 @@ class ModelSource:
 
     folder: Path
     config: Any  # a transformers config
-    arch: Architecture
+    arch: ModelShape
     tokenizer: ChatTokenizer
     weights: Callable[[], LazyWeights]
     export_dtype: torch.dtype | None = None  # if not the type that the run computes in
@@ -54,10 +53,15 @@ class ModelSource:
         return (self.hub_id, self.folder.name) if self.hub_id else (str(self.folder.resolve()), None)
 
     def save(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
+        self.save_tensors(weights.items(), next(iter(weights.values())).dtype, folder)
+
+    def save_tensors(
+        self, tensors: NamedTensors, dtype: torch.dtype, folder: Path, notes: Mapping[str, str] | None = None
+    ) -> None:
         """Writes the source's folder with these weights. It appears only once it is whole."""
-        with publishing(folder) as draft:
-            self.save_description(draft, next(iter(weights.values())).dtype)
-            save_torch_state_dict(weights, draft)
+        with publishing(folder, notes) as draft:
+            self.save_description(draft, dtype)
+            write_shards(tensors, draft)
 
     def save_description(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Writes all of a Hugging Face folder but its weights, which are to be in `dtype`."""
@@ -73,10 +77,13 @@ def open_pretrained(
     revision: str | None = None,
     world: World | None = None,
     may_untie: bool = True,
+    trust_remote_code: bool = False,
+    will_run: bool = True,
 ) -> ModelSource:
     """The model in a folder or at a hub id, or the base of the adapter in a folder.
 
     With a `world`, one process asks the hub for all. Each must then call this, and later `weights()`.
+    Unless it `will_run`, a transformers model is not surveyed.
     """
     local = Path(name).expanduser()
     is_local = local.is_dir()
@@ -85,16 +92,25 @@ def open_pretrained(
             adapter = StoredAdapter.open(local)
             if Path(adapter.base, ADAPTER_CONFIG).is_file():
                 raise InputError(f"Its base model, {adapter.base}, is an adapter too.")
-            source = open_pretrained(adapter.base, "its base model", adapter.revision, world, may_untie)
-            source.adapter = adapter
+            source = open_pretrained(
+                adapter.base, "its base model", adapter.revision, world, may_untie, trust_remote_code
+            )
+            source.adapter = adapter.fitted_to(source.arch)
+            if has_tokenizer(local):
+                _check_same_tokenizer(HuggingFaceTokenizer(local, trust_remote_code), source.tokenizer)
             return source
-        folder = local if is_local else fetch(name, revision, SMALL_FILES, world)
-        config = read_config(folder)
-        may_untie = may_untie and config.tie_word_embeddings
+        folder = (
+            local
+            if is_local
+            else fetch(name, revision, SMALL_FILES + (["*.py"] if trust_remote_code else []), world)
+        )
+        config = read_config(folder, trust_remote_code)
+        may_untie = may_untie and getattr(config, "tie_word_embeddings", False)
         is_untied = may_untie and is_local and _has_own_output_layer(folder)
         changes = {"tie_word_embeddings": False} if is_untied else {}
         config.update(changes)
-        arch, tokenizer = Architecture.from_config(config), HuggingFaceTokenizer(folder)
+        tokenizer = HuggingFaceTokenizer(folder, trust_remote_code)
+        arch = read_shape(config, folder, trust_remote_code, world, will_run)
     except InputError as error:
         raise InputError(f'{key}: "{name}": {error}') from None
 
@@ -116,43 +132,33 @@ def open_pretrained(
     )
 
 
+def _check_same_tokenizer(own: Any, base: Any) -> None:
+    if (own.inner.chat_template, len(own.inner)) != (base.inner.chat_template, len(base.inner)):
+        raise InputError(
+            "The adapter has another chat template or other tokens than its base. "
+            "Merge it into its base, and save the result with the adapter's tokenizer."
+        )
+
+
 def _has_own_output_layer(folder: Path) -> bool:
     """Where the stored one differs from the embedding, transformers does not tie the two."""
-    weights = _tensors_in(folder.glob(WEIGHT_FILES[0]))
+    weights = tensors_in(folder.glob(WEIGHT_FILES[0]))
     names = ("lm_head.weight", "model.embed_tokens.weight")
     return all(name in weights for name in names) and not torch.equal(*(weights[name]() for name in names))
 
 
-def read_config(folder: Path) -> Any:
-    """The folder's transformers config, if it is of a supported family."""
-    path = folder / "config.json"
-    if not path.is_file():
-        raise InputError("The folder has no config.json.")
-    try:
-        raw = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise InputError(f"Its config.json is not JSON: {error}") from None
-    family, [kind, *_] = raw.get("model_type"), raw.get("architectures") or ["ForCausalLM"]
-    if family not in FAMILIES or not kind.endswith("ForCausalLM"):
-        raise InputError(
-            f'The architecture {raw.get("architectures") or ""} of type "{family}" is not supported. '
-            f"Supported: causal language models of the types {', '.join(FAMILIES)}."
-        )
-    return AutoConfig.from_pretrained(folder)
-
-
 def _open_weights(folder: Path) -> LazyWeights:
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX
     if (folder / "model.safetensors").exists():
         files = {"model.safetensors"}
     elif index.exists():
         files = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
     else:
         raise InputError(f"{folder} has no model.safetensors. Save the model with save_pretrained().")
-    return _tensors_in(folder / file for file in files)
+    return tensors_in(folder / file for file in files)
 
 
-def _tensors_in(paths: Iterable[Path]) -> LazyWeights:
+def tensors_in(paths: Iterable[Path]) -> LazyWeights:
     weights: dict[str, Callable[[], torch.Tensor]] = {}
     for path in paths:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 # A Unicode noncharacter: it is reserved for a program's own use, so texts do not hold it.
 BREAK = "\ufdd0"
+SPLIT = "\ufdd1"  # another, at which a text is tokenized in two pieces
 ANSWER_WORDS = re.compile(r"think|thought|reason|answer|solution|tool_?call|box", re.IGNORECASE)
 
 
@@ -26,7 +27,8 @@ def answer_tags(special: Mapping[int, str], structural: Collection[int | None]) 
 class Guard:
     """Breaks up special-token text while a chat template is applied."""
 
-    def __init__(self, texts: Iterable[str]) -> None:
+    def __init__(self, texts: Iterable[str], mark: str = BREAK) -> None:
+        self._mark = mark
         starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in texts)
         self._start = re.compile("|".join(starts) or "(?!)")
 
@@ -36,4 +38,4 @@ class Guard:
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self(item) for item in value]
-        return self._start.sub(rf"\g<0>{BREAK}", value) if isinstance(value, str) else value
+        return self._start.sub(rf"\g<0>{self._mark}", value) if isinstance(value, str) else value

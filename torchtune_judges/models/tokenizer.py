@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from transformers import AutoTokenizer
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.description import as_ids, read_json
 from torchtune_judges.models.helpers import open_helper
-from torchtune_judges.models.special_tokens import BREAK, Guard, answer_tags
+from torchtune_judges.models.special_tokens import BREAK, SPLIT, Guard, answer_tags
 from torchtune_judges.records import Message
 
 QUESTION, ANSWER = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}
@@ -39,10 +40,12 @@ class ChatTokenizer(Protocol):
 class HuggingFaceTokenizer:
     """A folder's own tokenizer and chat template. With no template, a prompt is plain text."""
 
-    def __init__(self, name: Path | str) -> None:
+    def __init__(self, name: Path | str, trust_remote_code: bool = False) -> None:
         if Path(name).is_dir() and not has_tokenizer(Path(name)):
             raise InputError(f"{name} has no tokenizer. Save one there with save_pretrained().")
-        self.inner = open_helper(AutoTokenizer.from_pretrained, str(name))
+        self.inner = open_helper(
+            AutoTokenizer.from_pretrained, str(name), trust_remote_code=trust_remote_code
+        )
         self.pad_id = self.inner.pad_token_id or 0
         special = {i: token.content for i, token in self.inner.added_tokens_decoder.items() if token.special}
         self._special_ids = set(special)
@@ -76,7 +79,11 @@ class HuggingFaceTokenizer:
             ids = self.inner.encode(text, split_special_tokens=True)
             # Some tokenizers close every text with EOS, but a prompt is to be continued.
             return (ids[:-1] if ids and ids[-1] == self.inner.eos_token_id else ids), text
+        text = self.render(messages, options)
+        return self.encode_rendered(text), _unmarked(text)
 
+    def render(self, messages: list[Message], options: Mapping[str, Any]) -> str:
+        """Through the chat template, with the marks that `encode_rendered` needs."""
         # Special-token text in a message or a tool's description must stay text.
         guarded = {
             key: value if key == "chat_template" or key.endswith("_token") else self._guard(value)
@@ -85,11 +92,28 @@ class HuggingFaceTokenizer:
         # In an answer, a tag such as <think> is the model's own token.
         chat = [(self._answer_guard if m["role"] == "assistant" else self._guard)(m) for m in messages]
         try:
-            text = self.inner.apply_chat_template(chat, tokenize=False, **guarded)
+            return self.inner.apply_chat_template(chat, tokenize=False, **guarded)
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the model's chat template refuses this conversation: {error}") from None
-        ids = self._encode_guarded(text) if BREAK in text else self.encode(text)
-        return ids, text.replace(BREAK, "")
+
+    def encode_rendered(self, text: str) -> list[int]:
+        pieces = (
+            self._encode_guarded(one) if BREAK in one else self.encode(one) for one in text.split(SPLIT)
+        )
+        return [token for piece in pieces for token in piece]
+
+    def without_control_tokens(self, text: str) -> str:
+        """For `render`. It also keeps as text the template's tokens that are not marked as special."""
+        return self._control_guard(_unmarked(text))
+
+    @cached_property
+    def _control_guard(self) -> Guard:
+        """Qwen's and Granite's <tool_response> are such tokens. So is any that the embedding lacks."""
+        template, rows = str(self.inner.chat_template), getattr(self, "embedding_rows", len(self.inner))
+        added = {i: one.content for i, one in self.inner.added_tokens_decoder.items() if not one.special}
+        return Guard(
+            (text for i, text in added.items() if i >= rows or (text.strip() and text in template)), SPLIT
+        )
 
     def encode(self, text: str, **options: bool) -> list[int]:
         return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
@@ -121,6 +145,10 @@ class HuggingFaceTokenizer:
 
     def save(self, folder: Path) -> None:
         self.inner.save_pretrained(folder)
+
+
+def _unmarked(text: str) -> str:
+    return text.replace(BREAK, "").replace(SPLIT, "")
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -18,7 +18,7 @@ from transformers import AutoConfig
 from torchtune_judges.components import bind, build
 from torchtune_judges.config.migration import keep_old_rules, resumes_under_old_rules
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.architecture import Architecture
+from torchtune_judges.models.architecture import FAMILIES, Architecture
 from torchtune_judges.models.source import DTYPES, ModelSource, open_pretrained, read_config
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer, stop_token_id
 from torchtune_judges.models.torchtune_tokenizer import TorchtuneTokenizer
@@ -56,7 +56,9 @@ def _open(cfg: Any, world: World | None) -> ModelSource:
         if blocks:
             raise InputError(f"pretrained: set either this or the {blocks[0]} block. Try pretrained=null.")
         revision, may_untie = getattr(cfg, "pretrained_revision", None), not resumes_under_old_rules(cfg)
-        return open_pretrained(cfg.pretrained, "pretrained", revision, world, may_untie)
+        return open_pretrained(
+            cfg.pretrained, "pretrained", revision, world, may_untie, getattr(cfg, "trust_remote_code", False)
+        )
     if not (cfg.model and cfg.checkpointer):
         raise InputError("pretrained: set a hub id or a folder, or else give model and checkpointer blocks.")
 
@@ -87,7 +89,8 @@ def _describe(model: Any, name: str, folder: Path) -> tuple[Any, dict[str, Any]]
     if foreign := {type(module) for module in model.modules()} - STOCK_MODULES:
         raise InputError(
             f"model: {name} is not supported, as it holds a {min(kind.__name__ for kind in foreign)}. "
-            "Supported: torchtune's Llama, Mistral and Qwen2 models, with a `lora` block for LoRA."
+            "Supported: torchtune's Llama, Mistral and Qwen2 models, with a `lora` block for LoRA. "
+            "For any other model, use `pretrained`."
         )
     try:
         stored = read_config(folder).to_dict()
@@ -95,7 +98,8 @@ def _describe(model: Any, name: str, folder: Path) -> tuple[Any, dict[str, Any]]
         raise InputError(f"checkpointer.checkpoint_dir: {folder}: {error}") from None
     attention = model.layers[0].attn
     rope = attention.pos_embeddings
-    if isinstance(rope, Qwen2RotaryPositionalEmbeddings) != (stored["model_type"] == "qwen2"):
+    is_qwen2 = isinstance(rope, Qwen2RotaryPositionalEmbeddings)
+    if stored["model_type"] not in FAMILIES or is_qwen2 != (stored["model_type"] == "qwen2"):
         raise InputError(f'model: {name} does not fit {folder}, whose type is "{stored["model_type"]}".')
     rope_parameters = {"rope_type": "default", "rope_theta": float(rope.base)}
     if isinstance(rope, Llama3ScaledRoPE) and rope.scale_factor != 1:

@@ -1,6 +1,6 @@
 """Moves weights between Hugging Face's names and the decoder's fused, and perhaps sharded, parameters."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,10 +8,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.architecture import Architecture
-from torchtune_judges.models.decoder import Decoder
-
-# Each tensor is read when it is called for, so no process holds a whole model beside its shard.
-LazyWeights = Mapping[str, Callable[[], Tensor]]
+from torchtune_judges.models.family import LanguageModel, LazyWeights, Reader
 
 HF_MODULES = {
     "embedding": ["model.embed_tokens"],
@@ -37,17 +34,21 @@ def hf_names(name: str) -> list[str]:
 
 def output_sizes(name: str, total: int, arch: Architecture) -> list[int]:
     """The rows of each tensor that a parameter stacks."""
-    if ".qkv." in name and not name.endswith("lora_A"):
+    if ".qkv." in name:
         return [count * arch.head_dim for count in (arch.num_heads, arch.num_kv_heads, arch.num_kv_heads)]
     count = len(hf_names(name))
     return [total // count] * count
 
 
 def read_stacked(name: str, shape: torch.Size, weights: LazyWeights) -> Tensor:
-    parts = hf_names(name)
+    return read_parts(hf_names(name), shape, weights)
+
+
+def read_parts(parts: Sequence[str], shape: torch.Size, weights: LazyWeights) -> Tensor:
+    """The tensors with these names, stacked."""
     if missing := [part for part in parts if part not in weights]:
         raise InputError(f"The model's files lack the tensor {missing[0]}, which its config calls for.")
-    whole = torch.cat([weights[part]() for part in parts])
+    whole = torch.cat([weights[part]() for part in parts]) if len(parts) > 1 else weights[parts[0]]().clone()
     if whole.shape != shape:
         raise InputError(
             f"{' + '.join(parts)} has the shape {tuple(whole.shape)} in the model's files, "
@@ -56,19 +57,41 @@ def read_stacked(name: str, shape: torch.Size, weights: LazyWeights) -> Tensor:
     return whole
 
 
-@torch.no_grad()
-def load_weights(model: Decoder, weights: LazyWeights) -> None:
+def load_weights(model: LanguageModel, weights: LazyWeights) -> None:
     """Fills the model, or this process's shard of it. There is no collective call."""
-    for name, parameter in model.named_parameters():
-        whole = read_stacked(name, parameter.shape, weights)
+    read = model.reader(weights)
+    load_parameters(model, read)
+    load_constants(model, read)
+
+
+@torch.no_grad()
+def load_parameters(model: LanguageModel, read: Reader) -> None:
+    for name, parameter in model.state_dict().items():
+        whole = read(name, parameter.shape)
         if isinstance(parameter, DTensor):
             whole = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
         parameter.copy_(whole)
 
 
-def whole_weights(model: Decoder | Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def load_constants(model: LanguageModel, read: Reader) -> None:
+    for name, constant in model.constants.items():
+        constant.copy_(read(name, constant.shape))
+
+
+def set_plain(model: LanguageModel, name: str, tensor: Tensor) -> None:
+    """Puts a plain attribute in place of a parameter or a buffer."""
+    path, _, kind = name.rpartition(".")
+    module = model.get_submodule(path)
+    module._parameters.pop(kind, None)
+    module._buffers.pop(kind, None)
+    vars(module)[kind] = tensor
+
+
+def whole_weights(
+    model: LanguageModel | Mapping[str, Tensor], dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
     """Each parameter, unsharded, one at a time. Every process must run through all of them."""
-    for name, parameter in (model.state_dict() if isinstance(model, Decoder) else model).items():
+    for name, parameter in (model.state_dict() if isinstance(model, LanguageModel) else model).items():
         # Activation checkpointing's wrapper drops its own prefix from a state dict's names.
         weight = parameter.to(dtype)
         yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight

@@ -84,10 +84,13 @@ class World:
 
     def seed_libraries(self, seed: int, step: int) -> None:
         """The recipe draws nothing from the global generators, but a judge may, and must repeat."""
-        [number] = np.random.SeedSequence([seed, step, self.rank]).generate_state(1).tolist()
+        number = self.library_seed(seed, step)
         random.seed(number)
         np.random.seed(number)
         torch.manual_seed(number)
+
+    def library_seed(self, seed: int, step: int) -> int:
+        return int(np.random.SeedSequence([seed, step, self.rank]).generate_state(1)[0])
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in the order of their ranks. It is also a barrier.

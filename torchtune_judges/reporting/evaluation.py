@@ -5,25 +5,42 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import PromptBatch
-from torchtune_judges.judges import BatchJudge, Verdict
-from torchtune_judges.judges.both_orders import judge_both_orders, share_of_first
+from torchtune_judges.judges import BatchJudge
+from torchtune_judges.judges.both_orders import judge_both_orders
 from torchtune_judges.judges.state import unchanged_state
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout, TrainerState
-from torchtune_judges.reporting.statistics import mean, wilson_interval
-from torchtune_judges.run_folder import RunFolder, write_lines
-from torchtune_judges.sampling import Sampler
+from torchtune_judges.reporting.figures import NEW, OLD, Duel, Metrics, evaluation_metrics
+from torchtune_judges.reporting.pair_log import with_columns
+from torchtune_judges.run_folder import Line, RunFolder, write_lines
+from torchtune_judges.sampling.front import BaseSampler
+
+# For each prompt, its one sample or all of them
+HeldOutSamples = Sequence[Completion] | Sequence[Sequence[Completion]]
 
 
-def sample_held_out(sampler: Sampler, prompts: Sequence[Prompt], seed: int, step: int) -> list[Completion]:
-    batch = PromptBatch.collate(prompts, sampler.tokenizer.pad_id)
-    # The last number keeps these draws apart from those of training.
-    return [rollout.completions[0] for rollout in sampler.sample(batch, (seed, step, 1), num_samples=1)]
+def sample_evaluation(
+    sampler: BaseSampler, prompts: Sequence[Prompt], seed: int, cfg: SamplingConfig
+) -> list[Sequence[Completion]]:
+    """A prompt gets the same draws at every evaluation, so its samples differ only as the models do."""
+    with sampler.using(cfg):
+        batch = PromptBatch.collate(prompts, sampler.tokenizer.pad_id)
+        # The step 0 and the last number keep these draws apart from those of training.
+        return [rollout.completions for rollout in sampler.sample(batch, (seed, 0, 1))]
+
+
+def sample_held_out(
+    sampler: BaseSampler, prompts: Sequence[Prompt], seed: int, step: int
+) -> list[Completion]:
+    """One sample a prompt, with the sampler's own settings. The step plays no part."""
+    cfg = replace(sampler.cfg, num_samples=1)
+    return [samples[0] for samples in sample_evaluation(sampler, prompts, seed, cfg)]
 
 
 class Evaluator:
-    """Holds this process's share of the prompts, with the starting model's sample for each.
+    """Holds this process's share of the prompts, with the starting model's samples for each.
 
     `judges` maps a prefix for metrics to a judge; the main one's prefix is empty.
     """
@@ -31,7 +48,7 @@ class Evaluator:
     def __init__(
         self,
         prompts: Sequence[Prompt],
-        start: Sequence[Completion],
+        start: HeldOutSamples,
         judges: Mapping[str, BatchJudge],
         folder: RunFolder,
         world: World,
@@ -47,60 +64,62 @@ class Evaluator:
     def evaluate(
         self,
         step: int,
-        sample: Callable[[], list[Completion]],
+        sample: Callable[[], HeldOutSamples],
         guard: AbstractContextManager[Any] | None = None,
-    ) -> dict[str, float | None]:
+    ) -> Metrics:
         """The `eval/` metrics. Every process must call this. `guard` encloses sampling and judging."""
-        state = TrainerState(step, max(step, self.last_step))
         with unchanged_state(self.judges.values()), guard or nullcontext():
-            prompts = [replace(prompt, trainer_state=state) for prompt in self.prompts]
-            sides = zip(prompts, sample(), self.start, strict=True)
-            rollouts = [Rollout(prompt, (new, old)) for prompt, new, old in sides]
-            verdicts = {prefix: judge_both_orders(judge, rollouts) for prefix, judge in self.judges.items()}
-
-        parts = self.world.gather_on_main((rollouts, verdicts))
-        metrics: dict[str, float | None] = {}
+            own = self._duels(sample(), TrainerState(step, max(step, self.last_step)))
+        parts = self.world.gather_on_main(own)
+        metrics: Metrics = {}
         if self.world.is_main:
-            rollouts = sorted((r for own, _ in parts for r in own), key=lambda rollout: rollout.prompt.row)
-            for side, (name, at) in enumerate([("eval/", step), ("eval/start/", 0)]):
-                lengths = _lengths([rollout.completions[side] for rollout in rollouts])
-                metrics |= {name + key: value for key, value in lengths.items()}
-                write_lines(self.folder.samples(at), [_sample_line(r, side) for r in rollouts], mode="w")
-            for prefix in self.judges:
-                metrics |= _judge_metrics(prefix, [both for _, own in parts for both in own[prefix]])
+            duels = sorted(
+                (duel for part in parts for duel in part), key=lambda duel: duel.rollout.prompt.row
+            )
+            for side, at in [(NEW, step), (OLD, 0)]:
+                write_lines(self.folder.samples(at), [_sample_line(duel, side) for duel in duels], mode="w")
+            metrics = evaluation_metrics(duels)
         return self.world.from_main(metrics)
 
+    def _duels(self, samples: HeldOutSamples, state: TrainerState) -> list[Duel]:
+        numbered = []
+        for prompt, new, old in zip(self.prompts, _as_groups(samples), _as_groups(self.start), strict=True):
+            prompt = replace(prompt, trainer_state=state)
+            numbered += [(Rollout(prompt, both), n) for n, both in enumerate(zip(new, old, strict=True))]
+        rollouts = [rollout for rollout, _ in numbered]
+        verdicts = {prefix: judge_both_orders(judge, rollouts) for prefix, judge in self.judges.items()}
+        return [
+            Duel(rollout, number, {prefix: own[index] for prefix, own in verdicts.items()})
+            for index, (rollout, number) in enumerate(numbered)
+        ]
 
-def _sample_line(rollout: Rollout, side: int) -> dict[str, Any]:
-    completion = rollout.completions[side]
-    return {
-        "row": rollout.prompt.row,
-        "prompt": rollout.prompt.text,
+
+def _as_groups(samples: HeldOutSamples) -> list[Sequence[Completion]]:
+    return [[own] if isinstance(own, Completion) else own for own in samples]
+
+
+def _sample_line(duel: Duel, side: int) -> Line:
+    prompt, completion = duel.rollout.prompt, duel.rollout.completions[side]
+    rewards = {
+        judge + name: value for judge in duel.verdicts for name, value in duel.rewards(side, judge).items()
+    }
+    line = {
+        "row": prompt.row,
+        "sample": duel.sample,
+        "prompt": prompt.text,
         "text": completion.text,
         "tokens": len(completion.token_ids),
         "finish_reason": completion.finish_reason,
+        "rewards": rewards,
+        "extra": {name: values[side] for name, values in duel.verdicts[""][0].extra.items()},
+        "verdict": _in_a_word(duel.share()) if side == NEW else None,
+        "part": prompt.part,
+        **({"messages": completion.episode.messages} if completion.episode else {}),
     }
+    return with_columns(line, prompt.columns, reserved=("step",))
 
 
-def _lengths(completions: Sequence[Completion]) -> dict[str, float | None]:
-    return {
-        "completion_tokens": mean(len(completion.token_ids) for completion in completions),
-        "completion_characters": mean(len(completion.text) for completion in completions),
-        "truncated_rate": mean(completion.finish_reason == "length" for completion in completions),
-    }
-
-
-def _judge_metrics(prefix: str, verdicts: Sequence[tuple[Verdict, Verdict]]) -> dict[str, float | None]:
-    shares = [share for both in verdicts if (share := share_of_first(*both)) is not None]
-    low, high = wilson_interval(shares)
-    metrics = {
-        f"eval/{prefix}win_rate": mean(shares),
-        f"eval/{prefix}win_rate_low": low,
-        f"eval/{prefix}win_rate_high": high,
-        f"eval/{prefix}abstain_rate": 1 - len(shares) / len(verdicts),
-    }
-    for name in dict.fromkeys(name for verdict, _ in verdicts for name in verdict.rewards):
-        values = [verdict.rewards[name] for verdict, _ in verdicts if name in verdict.rewards]
-        metrics[f"eval/{prefix}rewards/{name}"] = mean(new for new, _ in values)
-        metrics[f"eval/start/{prefix}rewards/{name}"] = mean(old for _, old in values)
-    return metrics
+def _in_a_word(share: float | None) -> str:
+    if share is None:
+        return "abstain"
+    return "tie" if share == 0.5 else "win" if share > 0.5 else "loss"

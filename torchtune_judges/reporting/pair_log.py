@@ -1,14 +1,20 @@
 """A line per judged prompt, and the metrics that a step's lines add up to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torchtune_judges.judges import Judgement
+from torchtune_judges.records import Completion, Episode
 from torchtune_judges.reporting.statistics import mean
 from torchtune_judges.run_folder import Line
 
 OPTIONAL_KEYS = ("rewards", "extra")
+EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
+    "turns": lambda completion: (completion.episode or Episode()).num_turns,
+    "tool_calls": lambda completion: (completion.episode or Episode()).num_calls,
+    "tool_errors": lambda completion: (completion.episode or Episode()).num_errors,
+}
 
 
 def pair_line(step: int, judgement: Judgement) -> Line:
@@ -32,15 +38,35 @@ def pair_line(step: int, judgement: Judgement) -> Line:
         "finish_reasons": [completion.finish_reason for completion in completions],
         "conversation": prompt.messages,
     }
+    if episodes := [completion.episode for completion in completions if completion.episode]:
+        line["messages"] = [episode.messages for episode in episodes]
     for key in OPTIONAL_KEYS:
         if columns := getattr(verdict, key):
             line[key] = {name: both(values) for name, values in columns.items()}
-    for name, value in prompt.columns.items():
+    return with_columns(line, prompt.columns, OPTIONAL_KEYS)
+
+
+def with_columns(line: Line, columns: Mapping[str, Any], reserved: Sequence[str]) -> Line:
+    """Adds a row's columns, with `row_` before a name that is taken."""
+    for name, value in columns.items():
         key = name
-        while key in line or key in OPTIONAL_KEYS or (key != name and key in prompt.columns):
+        while key in line or key in reserved or (key != name and key in columns):
             key = f"row_{key}"
         line[key] = value
     return line
+
+
+def by_part(judgements: Sequence[Judgement]) -> dict[str, Sequence[Judgement]]:
+    """It is empty unless the prompts are a mixture's."""
+    parts = sorted({part for judgement in judgements if (part := judgement.rollout.prompt.part)})
+    return {part: [j for j in judgements if j.rollout.prompt.part == part] for part in parts}
+
+
+def step_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
+    metrics = judging_metrics(judgements)
+    for part, own in by_part(judgements).items():
+        metrics |= {f"{part}/{key}": value for key, value in judging_metrics(own).items()}
+    return metrics
 
 
 def judging_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
@@ -57,12 +83,22 @@ def judging_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
                 flags[name] += sum(cell is True for cell in cells)
     return {
         "num_prompts": len(judgements),
-        "num_pairs": outcomes.count("pair"),
+        "num_pairs": sum(len(judgement.pairs) for judgement in judgements),
         "tie_rate": mean([outcome == "tie" for outcome in outcomes]),
         "abstain_rate": mean([outcome == "abstain" for outcome in outcomes]),
         "identical_rate": mean([len(set(judgement.rollout.texts)) == 1 for judgement in judgements]),
         "completion_tokens": mean([len(completion.token_ids) for completion in completions]),
-        "truncated_rate": mean([completion.finish_reason == "length" for completion in completions]),
+        # A sampled token's surprise is an unbiased estimate of the entropy at its place.
+        "entropy": mean([-logprob for completion in completions for logprob in completion.logprobs]),
+        "truncated_rate": mean([completion.finish_reason != "stop" for completion in completions]),
+        **(_episode_metrics(completions) if any(completion.episode for completion in completions) else {}),
         **{f"rewards/{name}": mean(values) for name, values in rewards.items()},
         **{f"judge/{name}": count for name, count in flags.items()},
     }
+
+
+def _episode_metrics(completions: Sequence[Completion]) -> dict[str, float | None]:
+    metrics = {name: mean(map(measure, completions)) for name, measure in EPISODE_MEASURES.items()}
+    for reason in ("turns", "context"):
+        metrics[f"out_of_{reason}_rate"] = mean(one.finish_reason == reason for one in completions)
+    return metrics

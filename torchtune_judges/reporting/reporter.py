@@ -4,6 +4,7 @@ import resource
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.errors import RunError
 from torchtune_judges.files import replace_text
 from torchtune_judges.judges import Judgement
+from torchtune_judges.ownership import BEST_RECORD, read_record
 from torchtune_judges.processes import World
 from torchtune_judges.reporting import ties
-from torchtune_judges.reporting.pair_log import judging_metrics, pair_line
-from torchtune_judges.reporting.summary import describe_change
+from torchtune_judges.reporting.entropy import entropy_advice
+from torchtune_judges.reporting.pair_log import pair_line, step_metrics
+from torchtune_judges.reporting.summary import describe_change, describe_in_a_line
 from torchtune_judges.run_folder import Line, RunFolder, read_lines, write_lines
 
 
@@ -32,7 +35,9 @@ class Reporter:
         self.world = world
         self.logger: Any = None
         self.since_warning: deque[Line] = deque(maxlen=ties.WINDOW)
+        self.first_and_last: list[Line] | None = []  # steps, until it has warned of their entropy
         if world.is_main:
+            self.first_and_last = list(islice(read_lines(folder.metrics), ties.WINDOW))
             replace_text(folder.config, OmegaConf.to_yaml(public_omegaconf(cfg, resolvable=True)))
             if cfg.metric_logger is not None:
                 self.logger = build(cfg.metric_logger, "metric_logger")
@@ -48,8 +53,8 @@ class Reporter:
         parts = self.world.gather_on_main((judgements, num_dropped, costs))
         if not self.world.is_main:
             return
-        everyone = sorted((j for part in parts for j in part[0]), key=lambda j: j.rollout.prompt.row)
-        line: Line = {"step": step, "loss": None, "kl": None, **judging_metrics(everyone), **metrics}
+        everyone = sorted((j for part in parts for j in part[0]), key=lambda j: j.rollout.prompt.place)
+        line: Line = {"step": step, "loss": None, "kl": None, **step_metrics(everyone), **metrics}
         line["dropped_prompts"] = sum(part[1] for part in parts)
         line |= {key: max(part[2].get(key, 0) for part in parts) for key in costs}
         write_lines(self.folder.pairs, [pair_line(step, judgement) for judgement in everyone])
@@ -69,15 +74,21 @@ class Reporter:
         if advice := ties.tie_advice(self.since_warning):
             self.bar.write(f"Warning: {advice}", file=sys.stderr)
             self.since_warning.clear()
+        if (steps := self.first_and_last) is not None:
+            steps[ties.WINDOW :] = [*steps[ties.WINDOW :], line][-ties.WINDOW :]
+            if advice := entropy_advice(steps):
+                self.bar.write(f"Warning: {advice}", file=sys.stderr)
+                self.first_and_last = None
 
     def lacks_evaluation(self, step: int) -> bool:
         """Whether the log ends at this step, without `eval/` keys. Every process must call this."""
         last = self.folder.last_metrics() if self.world.is_main else {}
         return self.world.from_main(last.get("step") == step and "eval/win_rate" not in last)
 
-    def log_evaluation(self, step: int, metrics: Line) -> None:
+    def log_evaluation(self, step: int, metrics: Line, is_best: bool = False) -> None:
         if self.world.is_main:
             self.folder.add_to_last_metrics(metrics)
+            self.bar.write(describe_in_a_line(step, metrics) + (", kept in best/" if is_best else ""))
         if self.logger is not None:
             self.logger.log_dict(
                 {key: value for key, value in metrics.items() if value is not None}, step=step
@@ -107,6 +118,8 @@ class Reporter:
             )
         else:
             print(f"Nothing was trained, so {self.folder.result} is the starting model. {reason}")
+        if best := read_record(self.folder.best / BEST_RECORD):
+            print(f"The best model, of step {best['step']} by {best['metric']}, is in {self.folder.best}")
         print(f"The report is {report}")
 
 

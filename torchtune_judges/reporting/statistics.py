@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 
 Z_95 = 1.959964
 
@@ -22,3 +22,29 @@ def wilson_interval(scores: Sequence[float]) -> tuple[float, float]:
     return max(0.0, (rate + weight / 2 - spread) / (1 + weight)), min(
         1.0, (rate + weight / 2 + spread) / (1 + weight)
     )
+
+
+def t_interval(values: Sequence[float], pseudo: Sequence[float] = ()) -> tuple[float | None, float | None]:
+    """Student's 95% interval for the mean. The `pseudo` values count towards the spread alone."""
+    if len(values) < 2:
+        return None, None
+    spread = _t_95(len(values) - 1) * stdev([*values, *pseudo]) / math.sqrt(len(values))
+    return fmean(values) - spread, fmean(values) + spread
+
+
+def _t_95(freedom: int) -> float:
+    """Past the first two, Cornish and Fisher's series is within 1%."""
+    if freedom <= 2:
+        return (12.706, 4.303)[freedom - 1]
+    z = Z_95
+    terms = [
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+    ]
+    return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
+
+
+def pass_at(k: int, passes: Sequence[bool]) -> float:
+    """The chance that k of these samples, drawn without replacement, include one that passes."""
+    return 1 - math.comb(len(passes) - sum(passes), k) / math.comb(len(passes), k)

@@ -19,7 +19,7 @@ def tie_advice(steps: Sequence[Line]) -> str | None:
     if share < MOSTLY:
         return None
     first, last = recent[0]["step"], recent[-1]["step"]
-    return f"In steps {first} to {last}, {share:.0%} of prompts tied or abstained. {_advice(rate)}"
+    return f"In steps {first} to {last}, {share:.0%} of prompts tied or abstained. {likely_cause(rate)}"
 
 
 def why_untrained(steps: Sequence[Line]) -> str | None:
@@ -29,7 +29,8 @@ def why_untrained(steps: Sequence[Line]) -> str | None:
     if not (judged := [line for line in steps if line["num_prompts"]]):
         return "No prompt was judged: see the metric dropped_prompts."
     rate = _rates(judged)
-    return f"Of the prompts, {rate['tie']:.0%} tied and {rate['abstain']:.0%} got no verdict. {_advice(rate)}"
+    shares = f"Of the prompts, {rate['tie']:.0%} tied and {rate['abstain']:.0%} got no verdict."
+    return f"{shares} {likely_cause(rate)}"
 
 
 def judge_never_answered(steps: Sequence[Line]) -> bool:
@@ -46,13 +47,16 @@ def _rates(steps: Sequence[Line]) -> dict[str, float]:
     }
 
 
-def _advice(rate: dict[str, float]) -> str:
+def likely_cause(rate: dict[str, float]) -> str:
     if rate["abstain"] > 0.5:
         return "The judge mostly abstains: the pair log shows why, such as gold answers that it cannot read."
     if rate["identical"] > 0.5:
         return "The samples are mostly identical: raise sampling.temperature, or lower optimizer.lr."
     if rate["truncated"] > 0.5:
-        return "Most completions are cut off: raise sampling.max_new_tokens, or set prefer_finished=true."
+        return (
+            "Most completions are cut off: raise sampling.max_new_tokens or an environment's limits, or set "
+            "prefer_finished=true."
+        )
     return (
         "If both samples are mostly wrong, try easier prompts, dataset.examples or a format "
         "reward. If both are mostly right, try harder prompts."

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from torchtune_judges.rewards.accuracy import (
     accuracy_reward,
     get_cosine_scaled_reward,
+    last_number_reward,
     reasoning_accuracy_reward,
 )
 from torchtune_judges.rewards.arguments import thread_safe
@@ -24,6 +25,7 @@ __all__ = [
     "get_model_reward",
     "get_repetition_penalty_reward",
     "get_soft_overlong_punishment",
+    "last_number_reward",
     "reasoning_accuracy_reward",
     "think_format_reward",
     "thread_safe",

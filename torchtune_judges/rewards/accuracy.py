@@ -1,6 +1,7 @@
 """Rewards for a right final answer."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from torchtune_judges.rewards.arguments import (
     token_lists,
 )
 from torchtune_judges.rewards.grading.pool import grade_all
+
+NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 
 
 @thread_safe
@@ -37,6 +40,19 @@ def accuracy_reward(
         log_extra("answer_parsed", [grade.answer for grade in grades])
         log_extra("grader_gave_up", [grade.gave_up for grade in grades])
     return [None if grade.gold is None else float(grade.correct) for grade in grades]
+
+
+@thread_safe
+def last_number_reward(
+    completions: Sequence[Any], solution: Sequence[Any], log_extra: LogExtra | None = None, **kwargs: Any
+) -> list[float | None]:
+    """`accuracy_reward` on the last number in the text, for a model that answers in a plain sentence.
+
+    >>> last_number_reward(["Of 2,000 bolts, 1,124 are left.", "1124 - 2 = 1122", "None."], [1124] * 3)
+    [1.0, 0.0, 0.0]
+    """
+    numbers = (["", *NUMBER.findall(text)][-1] for text in completion_texts(completions))
+    return accuracy_reward([number.replace(",", "") for number in numbers], solution, log_extra)
 
 
 @thread_safe

@@ -60,6 +60,7 @@ class ModelReward:
         texts = completion_texts(completions)
         check_lists(prompts=prompts, completions=texts)
         chats = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
+        chats = [[*chat, *_earlier_turns(one)] for chat, one in zip(chats, completions, strict=True)]
         with _LOCK:
             fitted = [self._fit(chat, text) for chat, text in zip(chats, texts, strict=True)]
             inputs = {index: encoding for index, (encoding, _) in enumerate(fitted) if encoding is not None}
@@ -129,6 +130,12 @@ class ModelReward:
 
 
 _LOCK = threading.Lock()  # a fast tokenizer must not be used by two threads at once
+
+
+def _earlier_turns(completion: Any) -> list[Message]:
+    """Of an episode. They count as part of the prompt."""
+    turns = list(completion)[:-1] if isinstance(completion, list) and len(completion) > 1 else []
+    return [turn | {"content": turn.get("content") or ""} for turn in turns]
 
 
 def _positions(config: Any) -> int:

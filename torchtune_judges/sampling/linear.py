@@ -3,13 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from torchtune_judges.models.linear import onednn_linear
+from torchtune_judges.models.linear import TYPICAL_ROWS, onednn_linear, prepack
 
 
 class PrepackedLinear(nn.Module):
-    """Keeps its weight in oneDNN's blocked layout. `F.linear` would rearrange it for every token."""
-
-    TYPICAL_ROWS = 16
+    TYPICAL_ROWS = TYPICAL_ROWS
 
     def __init__(self) -> None:
         super().__init__()
@@ -18,12 +16,9 @@ class PrepackedLinear(nn.Module):
 
     def load(self, name: str, value: Tensor) -> None:
         if name == "weight":
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(value, self.TYPICAL_ROWS)
+            self.weight = prepack(value)
         else:
             self.bias = value.clone()
 
-    def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        """As `FrozenLinear`."""
-        if addend is not None:
-            return onednn_linear(x, self.weight).add_(addend)
+    def forward(self, x: Tensor) -> Tensor:
         return onednn_linear(x, self.weight, self.bias)

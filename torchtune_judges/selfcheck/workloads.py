@@ -3,7 +3,8 @@
 import json
 import math
 import random
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import chain, islice, product
 from pathlib import Path
 from string import ascii_lowercase as LETTERS
@@ -27,22 +28,33 @@ class Shape:
     num_key_value_heads: int
     tie_word_embeddings: bool = True
     initializer_range: float = 0.02
+    other_keys: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def config(self) -> Any:
         ids = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": 0}
-        return AutoConfig.for_model(**vars(self), **ids, max_position_embeddings=8192)
+        sizes = {key: value for key, value in vars(self).items() if key != "other_keys"}
+        return AutoConfig.for_model(**sizes, **self.other_keys, **ids, max_position_embeddings=8192)
 
     @property
     def arch(self) -> Architecture:
         return Architecture.from_config(self.config)
 
 
+GRANITE = {
+    "layer_types": 28 * ["attention"],
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 2048,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "logits_scaling": 4.0,
+}
 SHAPES = {
     # With the usual small weights, attention is all but even, and a fault in it would not show.
     "tiny": Shape("llama", 512, 2, 64, 128, 4, 2, initializer_range=0.1),
     "small": Shape("llama", 8192, 4, 256, 768, 4, 2, initializer_range=0.05),
     "smollm2-135m": Shape("llama", 49152, 30, 576, 1536, 9, 3),
+    "granite-4.0-350m": Shape("granitemoehybrid", 100352, 28, 1024, 2048, 16, 4, other_keys=GRANITE),
     "qwen2.5-0.5b": Shape("qwen2", 151936, 24, 896, 4864, 14, 2),
     "qwen2.5-1.5b": Shape("qwen2", 151936, 28, 1536, 8960, 12, 2),
     "llama3.2-3b": Shape("llama", 128256, 28, 3072, 8192, 24, 8),
@@ -50,6 +62,7 @@ SHAPES = {
     "qwen2.5-14b": Shape("qwen2", 152064, 48, 5120, 13824, 40, 8, False),
     "mistral-small-24b": Shape("mistral", 131072, 40, 5120, 32768, 40, 8, False),
     "qwen2.5-32b": Shape("qwen2", 152064, 64, 5120, 27648, 40, 8, False),
+    "llama3.3-70b": Shape("llama", 128256, 80, 8192, 28672, 64, 8, False),
 }
 
 

@@ -4,33 +4,34 @@ import dataclasses
 import json
 import logging
 import shutil
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import LISTING, discard, draft_of, files_in, publish, publishing
 from torchtune_judges.judges.state import State
-from torchtune_judges.models import Decoder, ModelSource, open_pretrained
+from torchtune_judges.models import ModelSource, open_pretrained
 from torchtune_judges.models.adapter_folder import write_adapter_config, write_adapter_weights
-from torchtune_judges.models.lora import AdaptedDecoder
-from torchtune_judges.models.source import DTYPES
-from torchtune_judges.models.weights import whole_weights
-from torchtune_judges.ownership import list_checkpoints
+from torchtune_judges.models.builders import build_model
+from torchtune_judges.models.source import DTYPES, tensors_in
+from torchtune_judges.ownership import UNTRAINED, list_checkpoints, read_record
 from torchtune_judges.processes import World
 from torchtune_judges.training.checksums import altered_files, checksums
 from torchtune_judges.training.followers import Followers
 from torchtune_judges.training.identity import Identity
 from torchtune_judges.training.learner import Learner
-from torchtune_judges.training.sharding import export_model
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +76,15 @@ class Checkpoint:
         place = {f"cuda:{index}": str(world.device) for index in range(self.num_processes)}
         return self._read(lambda: torch.load(path, place, weights_only=False))
 
+    def samples_ahead(self) -> dict[str, Any]:
+        """All processes' samples for the steps after this one."""
+        return {
+            key: value for path in self.path.glob("ahead_*.json") for key, value in read_record(path).items()
+        }
+
+    def ties(self) -> dict[str, Any]:
+        return read_record(self.path / "ties.json")
+
     def restore(self, learner: Learner, followers: Followers) -> None:
         """Fills all weights and the optimizer's state. The optimizer's settings stay those of the config."""
         optimizer, world, parameters = learner.optimizer, learner.world, _parameters(learner.policy)
@@ -99,37 +109,46 @@ class Checkpoint:
                 )
             by_index = self._read(lambda: torch.load(self.path / f"optimizer_{world.rank}.pt", world.device))
         optimizer.load_state_dict({"state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
-        learner.advance_schedule(self.num_updates)
+        counts_steps = learner.cfg.lr_scheduler_counts == "steps"
+        learner.advance_schedule(self.position.step if counts_steps else self.num_updates)
 
-    def export(self, folder: Path, dtype: str | None = None) -> None:
+    def export(
+        self,
+        folder: Path,
+        dtype: str | None = None,
+        trust_remote_code: bool = False,
+        world: World | None = None,
+    ) -> None:
         """Writes the policy as a Hugging Face folder, in one process and from the checkpoint alone.
 
         A LoRA run's checkpoint gives its adapter. `dtype` is "fp32" or "bf16", and by default the run's own.
+        With a `world`, every process must call this.
         """
-        world = World.join("cpu")
+        world = world or World.join("cpu")
         self.verify(world)
-        source = open_pretrained(str(self.path / "model"))
-        source.export_dtype = DTYPES[dtype] if dtype else source.config.dtype
+        if not world.is_main:
+            return
+        source = open_pretrained(
+            str(self.path / "model"), trust_remote_code=trust_remote_code, will_run=False
+        )
+        kind = DTYPES[dtype] if dtype else source.config.dtype
         if (self.path / "adapter").exists():
-            self._export_adapter(source, folder)
+            with publishing(folder) as draft:
+                shutil.copytree(self.path / "adapter", draft, dirs_exist_ok=True)
+                write_adapter_weights(draft, dict(self._policy(kind)), source.arch)
         else:
-            policy = Decoder(source.arch, world.device).to_empty(device=world.device)
-            self._read(lambda: dcp.load({"policy": _parameters(policy)}, checkpoint_id=self.path))
-            export_model(policy, source, folder, world)
+            model = build_model(source.arch, torch.device("cpu"), kind)
+            tensors = model.as_stored(self._policy(kind), lambda: tensors_in([self.path / UNTRAINED]))
+            source.save_tensors(tensors, kind, folder)
         (folder / LISTING).unlink()  # the copy is the user's, and no run may replace it
 
-    def _export_adapter(self, source: ModelSource, folder: Path) -> None:
+    def _policy(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+        """Its parameters, read one at a time."""
         stored = self._read(lambda: dcp.FileSystemReader(self.path).read_metadata()).state_dict_metadata
-        adapters = {
-            key.removeprefix("policy."): torch.empty(entry.size)
-            for key, entry in stored.items()
-            if key.startswith("policy.")
-        }
-        self._read(lambda: dcp.load({"policy": adapters}, checkpoint_id=self.path))
-        with publishing(folder) as draft:
-            shutil.copytree(self.path / "adapter", draft, dirs_exist_ok=True)
-            rounded = dict(whole_weights(adapters, source.export_dtype or torch.float32))
-            write_adapter_weights(draft, rounded, source.arch)
+        for key in (key for key in stored if key.startswith("policy.")):
+            tensor = torch.empty(stored[key].size)
+            self._read(partial(dcp.load, {key: tensor}, checkpoint_id=self.path, no_dist=True))
+            yield key.removeprefix("policy."), tensor.to(dtype)
 
     def _read(self, action: Any) -> Any:
         try:
@@ -157,6 +176,8 @@ def save_checkpoint(
     identity: Identity,
     keep: int | None,
     judge_state: State | None = None,
+    samples_ahead: dict[str, Any] | None = None,
+    ties: dict[str, Any] | None = None,
 ) -> Path:
     """Every process must call this. Older checkpoints go only after this one is complete."""
     world, path = learner.world, folder / f"step_{position.step:06d}"
@@ -172,11 +193,13 @@ def save_checkpoint(
         draft.mkdir(parents=True, exist_ok=True)
         if judge_state:
             torch.save(judge_state, draft / f"judge_{world.rank}.pt")
+        if samples_ahead:
+            (draft / f"ahead_{world.rank}.json").write_text(json.dumps(samples_ahead), encoding="utf-8")
+        if ties and world.is_main:
+            (draft / "ties.json").write_text(json.dumps(ties), encoding="utf-8")
         _write_tensors(draft, learner, followers)
         if world.is_main:
-            source.save_description(draft / "model", source.export_dtype or world.dtype)
-            if isinstance(learner.policy, AdaptedDecoder):
-                write_adapter_config(draft / "adapter", learner.policy.lora, *source.origin)
+            _describe(draft, learner.policy, source, world)
         names = world.from_main(files_in(draft) if world.is_main else set())
         record["checksums"] = checksums(draft, names, world)
         if world.is_main:
@@ -194,6 +217,15 @@ def save_checkpoint(
             discard(old)
     world.barrier()
     return path
+
+
+def _describe(folder: Path, policy: Any, source: ModelSource, world: World) -> None:
+    """Writes what an export needs besides the policy's parameters."""
+    source.save_description(folder / "model", source.export_dtype or world.dtype)
+    if policy.lora is not None:
+        write_adapter_config(folder / "adapter", source.arch, policy.lora, *source.origin)
+    elif untrained := policy.untrained(source.weights()):
+        save_file(untrained, folder / UNTRAINED)
 
 
 def _write_tensors(folder: Path, learner: Learner, followers: Followers) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import fmean, stdev
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchtune_judges.models import ScoringBatch
 from torchtune_judges.models.packing import IGNORE_INDEX
-from torchtune_judges.records import Completion
+from torchtune_judges.records import Completion, Episode
 
 PromptAndCompletion = tuple[Sequence[int], Completion]
 
@@ -25,7 +26,7 @@ class Weighted:
 
     @property
     def num_tokens(self) -> int:
-        return len(self.prompt_ids) + len(self.completion.token_ids)
+        return len(self.prompt_ids) + tokens_after_prompt(self.completion)
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,26 @@ class Group:
 
 
 def ids_and_labels(prompt_ids: Sequence[int], completion: Completion) -> tuple[list[int], list[int]]:
-    return [*prompt_ids, *completion.token_ids], [IGNORE_INDEX] * len(prompt_ids) + [*completion.token_ids]
+    """Only the tokens that the policy sampled have a label."""
+    episode, sampled = completion.episode or Episode(), completion.token_ids
+    ids: list[int] = []
+    labels: list[int] = []
+    given = [(0, episode.prompt_ids or prompt_ids), *episode.inserts, (len(sampled), [])]
+    for (start, other), (end, _) in pairwise(given):
+        ids += [*other, *sampled[start:end]]
+        labels += [IGNORE_INDEX] * len(other) + [*sampled[start:end]]
+    return ids, labels
+
+
+def tokens_after_prompt(completion: Completion) -> int:
+    """What it adds to a micro-batch. An episode with a prompt of its own may share nothing."""
+    if (episode := completion.episode) is None:
+        return len(completion.token_ids)
+    return (
+        len(completion.token_ids)
+        + len(episode.prompt_ids or ())
+        + sum(len(ids) for _, ids in episode.inserts)
+    )
 
 
 def pad(rows: Sequence[Sequence[float]], value: int = 0) -> Tensor:

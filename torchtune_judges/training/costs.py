@@ -8,11 +8,11 @@ import torch
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.kernels import Kernels
-from torchtune_judges.models import Architecture
-from torchtune_judges.models.linear import has_onednn
+from torchtune_judges.models import ModelShape
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
 from torchtune_judges.models.lora import count_parameters
 from torchtune_judges.processes import World
+from torchtune_judges.training.activations import count_activations
 from torchtune_judges.training.kernel_choice import wants_triton
 from torchtune_judges.training.optimizers import state_bytes
 
@@ -37,6 +37,7 @@ class Costs:
     backward_end: float = 0  # gradients, with the embeddings' whole ones on their way to the shards
     per_prefill_token: float = 0
     unpacking: float = 0  # of one quantized matrix
+    per_slot: float = 0  # recurrent state
     padding_cost: float = 0  # of a token's worth of padding in attention, as a share of `per_token`
 
     def training(self, tokens: int) -> float:
@@ -51,12 +52,13 @@ class Costs:
     @classmethod
     def estimate(
         cls,
-        arch: Architecture,
+        arch: ModelShape,
         cfg: OnlineConfig,
         world: World,
         has_reference: bool = True,
         kernels: Kernels | None = None,
         prompt_share: float = 0.5,
+        row_length: int = 0,
     ) -> "Costs":
         """`prompt_share` is the prompt's share of a pair's tokens. `kernels` default to the config's."""
 
@@ -64,39 +66,30 @@ class Costs:
             return wants_triton(cfg, world) if kernels is None else not kernels.is_plain(name)
 
         width = world.dtype.itemsize
-        q_dim, kv_dim = arch.num_heads * arch.head_dim, 2 * arch.num_kv_heads * arch.head_dim
-        # Values a token that a layer saves: for the norms, the MLP, and attention, whose two rows for a pair
-        # each hold the prompt.
         has_flash = is_fused("packed_attention") and world.dtype != torch.float32
-        mlp = (3 if is_fused("swiglu") else 4) * arch.mlp_dim
-        in_rows = kv_dim if has_flash else 2 * q_dim + kv_dim
-        saved = 4 * arch.dim + mlp + (1 + prompt_share) * in_rows + (q_dim + kv_dim if arch.qk_norm else 0)
-        saved += 2 * q_dim + kv_dim if has_flash else q_dim + 2 * arch.head_dim
-        layers_saved = 1 if cfg.enable_activation_checkpointing else arch.num_layers
-        checkpoints = arch.num_layers * arch.dim if cfg.enable_activation_checkpointing else 0
-        at_output = (checkpoints or layers_saved * saved) + 6 * arch.dim
-        at_layers = checkpoints + layers_saved * saved + 2 * arch.mlp_dim + 2 * arch.dim
-
-        logits = CHUNK_ELEMENTS[world.device.type] * (2 * width + (0 if is_fused("logit_gradient") else 8))
+        token = count_activations(arch, cfg, width, has_flash, is_fused("swiglu"), prompt_share, row_length)
+        logits = CHUNK_ELEMENTS[world.device.type] * (
+            2 * width + (0 if is_fused("logit_gradient") else 8) + token.per_logit
+        )
         weights = (
             _with_lora(arch, cfg, cfg.lora, world, has_reference)
             if cfg.lora
             else _whole(arch, cfg, world, has_reference)
         )
-        if cfg.lora:  # a layer's low-rank activations, and the update that joins the widest product
-            at_output += 0 if checkpoints else arch.num_layers * 7 * cfg.lora.rank
-            at_layers += layers_saved * 7 * cfg.lora.rank + arch.mlp_dim
+        # A CUDA graph is checked against the step that it captures, on two more copies of the state.
+        state_copies = 3 if world.device.type == "cuda" and arch.has_static_decode else 1
         return cls(
             resident=weights.resident + SMALL_TENSORS,
             output_layer=weights.in_backward + logits,
-            per_output_token=width * at_output,
-            backward=weights.in_backward + weights.layer_at_work,
-            per_token=width * at_layers,
+            per_output_token=token.at_output,
+            backward=weights.in_backward + weights.layer_at_work + token.scores,
+            per_token=token.at_layers,
             backward_end=weights.backward_end,
             unpacking=weights.layer_at_work if cfg.lora else 0,
-            per_cache_entry=arch.num_layers * kv_dim * width,
-            per_prefill_token=width * (mlp + 6 * arch.dim + (arch.mlp_dim if cfg.lora else 0)),
-            padding_cost=0 if has_flash else (1 + prompt_share) * layers_saved * in_rows / at_layers,
+            per_cache_entry=token.cache_entry,
+            per_prefill_token=token.in_prefill,
+            per_slot=state_copies * token.slot_state,
+            padding_cost=token.in_padding / token.at_layers,
         )
 
 
@@ -114,11 +107,12 @@ def _bytes_beside_weight(cfg: OnlineConfig, world: World, reference: int) -> int
     return state_bytes(cfg.optimizer) + reference + lagging
 
 
-def _whole(arch: Architecture, cfg: OnlineConfig, world: World, has_reference: bool) -> _WeightBytes:
+def _whole(arch: ModelShape, cfg: OnlineConfig, world: World, has_reference: bool) -> _WeightBytes:
     width, layer, embeddings = world.dtype.itemsize, arch.layer_parameters, arch.embedding_parameters
     head, shard = arch.vocab_size * arch.dim, arch.num_parameters / world.shards
     reference = (width if cfg.reference.sync_every_n_steps is None else 4) if has_reference else 0
-    resident = shard * (4 + _bytes_beside_weight(cfg, world, reference)) + arch.num_parameters * width
+    resident = shard * (4 + _bytes_beside_weight(cfg, world, reference))
+    resident += 0 if cfg.sampling.server else arch.num_parameters * width
     if world.size == 1 and width == 4:
         return _WeightBytes(resident, 4 * shard + width * head, width * layer, 4 * shard + 2 * width * head)
     # FSDP gathers weights, and reduces whole gradients in fp32.
@@ -128,18 +122,15 @@ def _whole(arch: Architecture, cfg: OnlineConfig, world: World, has_reference: b
 
 
 def _with_lora(
-    arch: Architecture, cfg: OnlineConfig, lora: LoraConfig, world: World, has_reference: bool
+    arch: ModelShape, cfg: OnlineConfig, lora: LoraConfig, world: World, has_reference: bool
 ) -> _WeightBytes:
     width, adapters = world.dtype.itemsize, count_parameters(arch, lora.rank)
-    matrices = arch.num_layers * arch.layer_parameters * (NF4_BYTES if lora.quantize_base else width)
-    base = matrices + width * arch.embedding_parameters
-    copies = 2 if has_onednn(world.device, world.dtype) and not lora.quantize_base else 1
+    sizes = [matrix.inputs * matrix.outputs for matrix in arch.projections.values()]
+    base = width * arch.num_parameters - (sum(sizes) * (width - NF4_BYTES) if lora.quantize_base else 0)
     shard = adapters / world.shards
     reference = 4 if has_reference and cfg.reference.sync_every_n_steps is not None else 0
     # The sampler holds the adapters whole, and their second factors once more with zeros between.
-    resident = (
-        copies * base + shard * (4 + _bytes_beside_weight(cfg, world, reference)) + 2.5 * width * adapters
-    )
+    resident = base + shard * (4 + _bytes_beside_weight(cfg, world, reference)) + 2.5 * width * adapters
     in_backward = 4 * shard + 3.5 * width * adapters
-    unpacking = NF4_UNPACKING_BYTES * 2 * arch.mlp_dim * arch.dim if lora.quantize_base else 0
+    unpacking = NF4_UNPACKING_BYTES * max(sizes) if lora.quantize_base else 0
     return _WeightBytes(resident, in_backward, unpacking, 8 * shard + (2 * width + 4) * adapters)

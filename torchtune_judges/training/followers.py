@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from torchtune_judges.config.schema import StepKeys
-from torchtune_judges.models import Decoder
-from torchtune_judges.sampling import Sampler
+from torchtune_judges.models import LanguageModel
+from torchtune_judges.sampling.front import BaseSampler
 
 Weights = dict[str, Tensor]
 
@@ -19,7 +19,9 @@ def is_due(step: int, every: int | None) -> bool:
 class Followers:
     """Every process must call each method, since loading the sampler gathers shards."""
 
-    def __init__(self, cfg: StepKeys, policy: Decoder, reference: Decoder | None, sampler: Sampler) -> None:
+    def __init__(
+        self, cfg: StepKeys, policy: LanguageModel, reference: LanguageModel | None, sampler: BaseSampler
+    ) -> None:
         self.cfg = cfg
         self.policy = policy
         self.reference = reference
@@ -39,7 +41,7 @@ class Followers:
 
     def _sync_sampler(self) -> None:
         if self.cfg.sampling.sync_every_n_steps != 1:
-            dtype = self.sampler.engine.dtype
+            dtype = self.sampler.dtype
             self._lagging = {name: w.to(dtype, copy=True) for name, w in self.policy.state_dict().items()}
         self.sampler.load_weights(self.policy)
 

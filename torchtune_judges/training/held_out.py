@@ -15,6 +15,11 @@ from torchtune_judges.training.identity import has_the_same_rows
 log = logging.getLogger(__name__)
 
 
+def evaluation_seed(cfg: DataKeys, runs: Sequence[Path]) -> int:
+    """That of the first run in these folders, so that its evaluations are repeated."""
+    return next((identity["seed"] for identity in map(stored_identity, runs) if identity), cfg.seed)
+
+
 def unseen_prompts(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Sequence[Path]) -> list[Prompt]:
     """On a run's own data, those that it held out. In any case none that is in the log of one of `runs`."""
     wanted, seed = cfg.eval.num_prompts, cfg.seed
@@ -25,9 +30,9 @@ def unseen_prompts(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Se
         if wanted > held_out:
             raise InputError(
                 f"eval.num_prompts: is {wanted}, but the run in {own} held only {held_out} of these "
-                "prompts out of training. Ask for no more, or set dataset.source to other prompts."
+                "prompts out of training. Ask for no more, or set eval.dataset.source to other prompts."
             )
-    prompts = split_prompts(dataset, wanted, seed, context, cfg.sampling.max_new_tokens).held_out
+    prompts = split_prompts(dataset, wanted, seed, context, cfg.eval_sampling.max_new_tokens).held_out
 
     seen = {_turns(line["conversation"]) for run in identities for line in read_lines(RunFolder(run).pairs)}
     unseen = [prompt for prompt in prompts if _turns(prompt.messages) not in seen]

@@ -1,6 +1,5 @@
 """What must stay the same for a run to be resumed: the model that is its reference, and its prompts."""
 
-import dataclasses
 import hashlib
 import json
 from typing import Any
@@ -9,7 +8,8 @@ import torch
 
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptDataset
-from torchtune_judges.data.loader import PromptSplit
+from torchtune_judges.data.mixtures import Mixture
+from torchtune_judges.data.splits import PromptSplit
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import ModelSource
 from torchtune_judges.ownership import RULES_KEY, WEIGHTS_KEY
@@ -21,14 +21,11 @@ ROWS_KEY, PROMPTS_KEY = "the dataset's number of rows", "the dataset's prompts o
 
 def run_identity(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, world: World) -> Identity:
     """Contents, not paths, so files may move. Checkpoints store this: a key's value must keep its meaning."""
-    dataset, shape = split.dataset, dataclasses.asdict(source.arch)
-    # Another machine may round these differently.
-    shape["rope_frequencies"] = f"{shape['rope_frequencies'][-1]:.3e}"
-    shape["rope_scale"] = f"{shape['rope_scale']:.4f}"
+    dataset = split.dataset
     tags = getattr(source.tokenizer, "answer_tags", ())
     plain_ids = [token for token in range(min(source.arch.vocab_size, 2000)) if token not in tags]
     identity = {
-        **{f"the model's {name}": value for name, value in shape.items()},
+        **{f"the model's {name}": value for name, value in source.arch.identity.items()},
         WEIGHTS_KEY: _weights_digest(source, world),
         ROWS_KEY: len(dataset),
         PROMPTS_KEY: dataset.prompts_digest,
@@ -39,7 +36,8 @@ def run_identity(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, wor
         "dataset.chat_template_kwargs": dataset.chat_template_kwargs,
         # Not a rendered prompt: some chat templates write today's date into it.
         "the tokenizer": _digest(source.tokenizer.decode(plain_ids).encode()),
-        "eval.num_prompts": cfg.eval.num_prompts,
+        "dataset.parts, by their shares": getattr(dataset, "shares", None),
+        "eval.num_prompts": cfg.eval.num_prompts if split.validation is None else 0,  # those held out
         "lora": cfg.lora and {key: value for key, value in vars(cfg.lora).items() if key != "merge"},
         "seed": cfg.seed,
         "shuffle": cfg.shuffle,
@@ -48,11 +46,11 @@ def run_identity(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, wor
     return json.loads(json.dumps(identity))
 
 
-def _column_digests(dataset: PromptDataset) -> Identity:
+def _column_digests(dataset: PromptDataset | Mixture) -> Identity:
     return {f"the dataset's column {name!r}": digest for name, digest in dataset.column_digests.items()}
 
 
-def has_the_same_rows(stored: Identity, dataset: PromptDataset) -> bool:
+def has_the_same_rows(stored: Identity, dataset: PromptDataset | Mixture) -> bool:
     """Whether these are that run's rows, though perhaps under another template."""
     same_prompts = stored[PROMPTS_KEY] in (dataset.prompts_digest, dataset.fingerprint)
     shared = [digest == stored[key] for key, digest in _column_digests(dataset).items() if key in stored]

@@ -10,7 +10,7 @@ import torch
 from torchtune_judges.config.schema import MachineKeys, SamplingConfig
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.kernels import PLAIN, Kernels
-from torchtune_judges.models import Architecture
+from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
 from torchtune_judges.training.kernel_trials import Trial, largest_error
 
@@ -31,15 +31,17 @@ def wants_triton(cfg: MachineKeys, world: World) -> bool:
     return cfg.kernels == "triton" or (cfg.kernels is None and world.device.type == "cuda")
 
 
-def choose_kernels(arch: Architecture, cfg: MachineKeys, world: World) -> Kernels:
+def choose_kernels(arch: ModelShape, cfg: MachineKeys, world: World) -> Kernels:
     """The same on all processes, each of which must call this."""
     if not wants_triton(cfg, world):
         return PLAIN
     try:
         kernels = import_fused(world)
     except ImportError as error:
-        kernels, failures = PLAIN, {field.name: f"Triton is missing ({error})" for field in fields(PLAIN)}
+        kernels, failures = PLAIN, dict.fromkeys(sorted(arch.operations), f"Triton is missing ({error})")
     else:
+        unused = {field.name for field in fields(kernels)} - set(arch.operations)
+        kernels = replace(kernels, **{name: getattr(PLAIN, name) for name in unused})
         comparisons = compare_with_plain(kernels, arch, cfg.sampling, world)
         failures = {one.name: one.finding for one in comparisons if not one.agrees}
     failures = dict(world.gather_lists(list(failures.items())))
@@ -68,7 +70,7 @@ def import_fused(world: World) -> Kernels:
 
 
 def compare_with_plain(
-    kernels: Kernels, arch: Architecture, sampling: SamplingConfig, world: World
+    kernels: Kernels, arch: ModelShape, sampling: SamplingConfig, world: World
 ) -> Iterator[Comparison]:
     """Tries each kernel that is not plain, and its backward pass, at this model's shapes."""
 

@@ -9,23 +9,23 @@ from torch import Tensor
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels.plain import CacheEntry, Drafts, HeadNorms, Rope
-from torchtune_judges.models import Architecture
+from torchtune_judges.models.family import Attention
 from torchtune_judges.models.packing import PackedTokens
 
 Operation = Callable[..., Any]
 TOKENS = 37
+WINDOW = 100  # in place of a longer one, which the rows would not reach
 POSITIONS = [0, 63, 64, 200, 299]  # of the rows that decode; the cache ends with the last
 
 
 class Trial:
     """Has a method for each field of `Kernels`, which calls a version of it and returns all that it made.
 
+    The norm, RoPE and SwiGLU are our own decoder's alone, and need an `Architecture`.
     Two trials with the same arguments draw the same inputs.
     """
 
-    def __init__(
-        self, arch: Architecture, sampling: SamplingConfig, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, arch: Any, sampling: SamplingConfig, device: torch.device, dtype: torch.dtype) -> None:
         self.arch = arch
         self.sampling = sampling
         self.device = device
@@ -50,10 +50,13 @@ class Trial:
         """The rows share prefixes of several lengths, and one row is wholly within another."""
         shared, lengths = torch.tensor([[300], [170], [129], [40], [0]]), torch.tensor([300, 171, 260, 40, 3])
         tokens = torch.where(torch.arange(300) < shared, 0, torch.arange(1, 6)[:, None])
-        packed, arch = PackedTokens.from_rows(tokens, lengths, self.device), self.arch
-        count = len(packed.tokens)
-        inputs = self._learned(*((count, n, arch.head_dim) for n in (arch.num_heads, 2 * arch.num_kv_heads)))
-        return self._with_gradients([operation(*inputs, packed)], inputs)
+        packed, results = PackedTokens.from_rows(tokens, lengths, self.device), []
+        for layer in dict.fromkeys(self.arch.attention):
+            inputs = self._learned(
+                *((len(packed.tokens), n, layer.head_dim) for n in (layer.heads, 2 * layer.kv_heads))
+            )
+            results += self._with_gradients([operation(*inputs, packed)], inputs)
+        return results
 
     def pick_and_normalize(self, operation: Operation) -> list[Tensor]:
         return list(operation(self._logits(), self._columns(), 0.7))
@@ -65,12 +68,16 @@ class Trial:
 
     @torch.no_grad()
     def rotate_into_cache(self, operation: Operation) -> list[Tensor]:
-        entry = self._cache()
+        entry = self._cache(self.arch.attention[0])
         return [*operation(*self._rotation(len(POSITIONS)), entry), entry.cache]
 
     def decode_attention(self, operation: Operation) -> list[Tensor]:
-        q = 2 * self._normal(len(POSITIONS), self.arch.num_heads, self.arch.head_dim)
-        return [operation(q, *self._cache())]
+        results = []
+        for layer in dict.fromkeys(self.arch.attention):
+            q = 2 * self._normal(len(POSITIONS), layer.heads, layer.head_dim)
+            window = layer.window and min(layer.window, WINDOW)
+            results.append(operation(q, *self._cache(layer), window, layer.softcap))
+        return results
 
     def choose_tokens(self, operation: Operation) -> list[Tensor]:
         noise = torch.rand(len(POSITIONS), 2, generator=self._generator).to(self.device)
@@ -110,8 +117,8 @@ class Trial:
         norms = HeadNorms(q_weight, k_weight, arch.norm_eps) if arch.qk_norm else None
         return heads, arch.num_heads, Rope(angles.cos(), angles.sin()), norms
 
-    def _cache(self) -> CacheEntry:
-        shape = (len(POSITIONS), 2 * self.arch.num_kv_heads, POSITIONS[-1] + 1, self.arch.head_dim)
+    def _cache(self, layer: Attention) -> CacheEntry:
+        shape = (len(POSITIONS), 2 * layer.kv_heads, POSITIONS[-1] + 1, layer.head_dim)
         return CacheEntry(self._normal(*shape), torch.tensor(POSITIONS, device=self.device))
 
     def _logits(self) -> Tensor:

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Protocol, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from torchtune_judges.config.schema import UpdateKeys
 from torchtune_judges.errors import Diverged
 from torchtune_judges.processes import World
 from torchtune_judges.training.optimizers import build_optimizer
+from torchtune_judges.training.pairs import Pair
 from torchtune_judges.training.rounding import WeightWatch
 
 
@@ -56,7 +58,7 @@ class Learner:
         self.padding_cost = padding_cost
         self.optimizer = build_optimizer(cfg.optimizer, policy)
         self.watch = WeightWatch(policy, world)
-        self.num_updates = 0
+        self.num_updates = 0  # how far the schedule is, so with any empty steps that it counts
         self.is_updating = False  # it stays true after an error in an update
         self.scheduler = None
         if cfg.lr_scheduler is not None:
@@ -74,6 +76,8 @@ class Learner:
             *self.world.gather((len(examples), len(micro_batches), smallest)), strict=True
         )
         if not (total := sum(counts)):
+            if self.cfg.lr_scheduler_counts == "steps":
+                self.advance_schedule(1)
             return Update(0, {})
 
         self.is_updating = True
@@ -127,16 +131,23 @@ class Learner:
 def split_examples(
     examples: Sequence[E], max_examples: int, max_tokens: int, padding_cost: float
 ) -> list[list[E]]:
-    """Micro-batches within both limits. A larger example goes alone.
+    """Micro-batches within both limits. A larger example goes alone, and a `group` counts as one example.
 
     Plain attention pads each row to the longest. A token of that padding counts as `padding_cost` tokens.
     """
     batches: list[list[E]] = []
-    for example in examples:
-        sizes = [e.num_tokens for e in [*batches[-1], example]] if batches else []
-        padding = len(sizes) * max(sizes, default=0) - sum(sizes)
-        if 0 < len(sizes) <= max_examples and sum(sizes) + padding_cost * padding <= max_tokens:
-            batches[-1].append(example)
+    sizes: list[int] = []  # in the last one
+    for _, members in groupby(enumerate(examples), lambda entry: _group_of(*entry)):
+        unit = [example for _, example in members]
+        sizes.append(unit[0].num_tokens)
+        padding = len(sizes) * max(sizes) - sum(sizes)
+        if batches and len(sizes) <= max_examples and sum(sizes) + padding_cost * padding <= max_tokens:
+            batches[-1] += unit
         else:
-            batches.append([example])
+            batches.append(unit)
+            sizes = sizes[-1:]
     return batches
+
+
+def _group_of(index: int, example: Example) -> int:
+    return id(example.group) if isinstance(example, Pair) and example.group else -index

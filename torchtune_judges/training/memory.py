@@ -10,7 +10,7 @@ import torch
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import Kernels
-from torchtune_judges.models import Architecture
+from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
 from torchtune_judges.sampling.pace import Pace
 from torchtune_judges.training.costs import Costs
@@ -20,6 +20,7 @@ GIB = 2**30
 USABLE = 0.92  # the rest is for the CUDA context, NCCL's buffers and fragmentation
 # Past these sizes a device gets no faster.
 MAX_MICRO_BATCH_TOKENS = {"cuda": 16384, "cpu": 1024}
+MAX_LORA_TOKENS = {"cuda": 16384, "cpu": 512}  # a micro-batch then has no whole gradient to add up
 MAX_SAMPLER_ROWS = {"cuda": 256, "cpu": 64}
 
 
@@ -40,7 +41,7 @@ def device_capacity(device: torch.device) -> float:
 
 
 def plan_memory(
-    arch: Architecture,
+    arch: ModelShape,
     cfg: OnlineConfig,
     world: World,
     longest_prompt: int,
@@ -50,27 +51,46 @@ def plan_memory(
 ) -> MemoryPlan:
     """Fills in the sizes that the config leaves open, or refuses a run that cannot fit."""
     sampling, kind, pace = cfg.sampling, world.device.type, Pace.for_device(world.device)
-    pair_tokens = longest_prompt + 2 * sampling.max_new_tokens
-    costs = Costs.estimate(arch, cfg, world, has_reference, kernels, longest_prompt / pair_tokens)
+    evaluation, environment = cfg.eval_sampling, cfg.environment
+    room = max(0, arch.max_length - longest_prompt - sampling.max_new_tokens)
+    added = min(environment.max_added_tokens, room) if environment else 0
+    row_length = longest_prompt + sampling.max_new_tokens + added
+    pair_tokens = 2 * row_length - (0 if environment and environment.factory else longest_prompt)
+    prompt_share = longest_prompt / pair_tokens
+    # A prompt's pairs go into one micro-batch.
+    pair_tokens *= math.ceil(min(sampling.num_samples, 2 * sampling.pairs_per_prompt) / 2)
+    costs = Costs.estimate(arch, cfg, world, has_reference, kernels, prompt_share, row_length)
     capacity = capacity or device_capacity(world.device)
     free = USABLE * capacity - costs.resident
 
     step_prompts = cfg.batch_size * cfg.gradient_accumulation_steps
     eval_prompts = math.ceil(cfg.eval.num_prompts / world.size)
     prefill_tokens = min(pace.prefill_tokens, max(step_prompts, eval_prompts) * longest_prompt)
-    prefill = max(prefill_tokens, longest_prompt) * costs.per_prefill_token + costs.unpacking
-    row_bytes = pace.span(longest_prompt + sampling.max_new_tokens) * costs.per_cache_entry
+    prefill = (
+        max(pace.prefill_tokens if added else prefill_tokens, longest_prompt + added)
+        * costs.per_prefill_token
+        + costs.unpacking
+    )
+    longest_row = max(row_length, longest_prompt + evaluation.max_new_tokens + added)
+    row_bytes = pace.span(longest_row) * costs.per_cache_entry + costs.per_slot
+    row_bytes *= 2 if environment else 1  # an episode takes a copy along while it waits for an answer
     rows = sampling.max_batch_size or min(MAX_SAMPLER_ROWS[kind], int(0.9 * (free - prefill) / row_bytes))
-    rows = max(rows, sampling.num_samples)
-    cache = min(rows, pace.rows(max(step_prompts * sampling.num_samples, eval_prompts))) * row_bytes
+    rows = max(rows, sampling.num_samples, evaluation.num_samples)
+    cache = (
+        min(rows, pace.rows(max(step_prompts * sampling.num_samples, eval_prompts * evaluation.num_samples)))
+        * row_bytes
+    )
+    if sampling.server:
+        cache = prefill = 0
 
-    wanted = min(cfg.micro_batch_tokens or MAX_MICRO_BATCH_TOKENS[kind], cfg.batch_size * pair_tokens)
+    most_tokens = (MAX_LORA_TOKENS if cfg.lora else MAX_MICRO_BATCH_TOKENS)[kind]
+    wanted = min(cfg.micro_batch_tokens or most_tokens, cfg.batch_size * pair_tokens)
     # Capturing the graphs anew in each step costs more than a somewhat smaller micro-batch does.
     least = max(pair_tokens, wanted if cfg.micro_batch_tokens else wanted // 4)
     keep_cache = kind == "cuda" and cache + costs.training(least) <= free
     kept_cache = cache if keep_cache else 0
     room = costs.tokens_within(free - kept_cache)
-    tokens = cfg.micro_batch_tokens or max(1, min(MAX_MICRO_BATCH_TOKENS[kind], room))
+    tokens = cfg.micro_batch_tokens or max(1, min(most_tokens, room))
 
     training = costs.training(max(pair_tokens, min(tokens, wanted)))
     peak = costs.resident + max(cache + prefill, kept_cache + training)
@@ -87,6 +107,7 @@ def plan_memory(
 def _remedies(cfg: OnlineConfig, world: World) -> list[str]:
     remedies = {
         "more GPUs (--nproc_per_node)": True,
+        "sampling.server": cfg.lora is None and cfg.sampling.server is None,
         "lora.rank=16": cfg.lora is None,
         "lora.quantize_base=true": cfg.lora is not None and not cfg.lora.quantize_base,
         "enable_activation_checkpointing=true": not cfg.enable_activation_checkpointing,
@@ -95,6 +116,7 @@ def _remedies(cfg: OnlineConfig, world: World) -> list[str]:
         "optimizer=torchao.optim.AdamW8bit": state_bytes(cfg.optimizer) > 2,
         "micro_batch_tokens=null": cfg.micro_batch_tokens is not None,
         "sampling.max_batch_size=null": cfg.sampling.max_batch_size is not None,
+        "a lower environment.max_added_tokens": cfg.environment is not None,
         "a lower sampling.max_new_tokens or dataset.max_prompt_tokens": True,
     }
     return [remedy for remedy, applies in remedies.items() if applies]

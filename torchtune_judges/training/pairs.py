@@ -1,5 +1,6 @@
 """From verdicts to batches of pairs. Only sampled ids go in: no text is tokenized again."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,14 @@ from torchtune_judges.judges import Judgement
 from torchtune_judges.losses import ScoredPairs
 from torchtune_judges.models import ScoringBatch
 from torchtune_judges.records import Completion
-from torchtune_judges.training.completions import CompletionBatch, Group, Weighted, ids_and_labels, pad
+from torchtune_judges.training.completions import (
+    CompletionBatch,
+    Group,
+    Weighted,
+    ids_and_labels,
+    pad,
+    tokens_after_prompt,
+)
 
 
 @dataclass(frozen=True)
@@ -21,10 +29,16 @@ class Pair:
     chosen: Completion
     rejected: Completion
     confidence: float = 1.0
+    # Where a prompt has several pairs, all their completions. Those pairs share a micro-batch.
+    group: Sequence[Completion] = ()
 
     @property
     def num_tokens(self) -> int:
-        return len(self.prompt_ids) + len(self.chosen.token_ids) + len(self.rejected.token_ids)
+        """Of its whole group. Attention holds the prompt for each row, as it does in so many single pairs."""
+        completions = self.group or (self.chosen, self.rejected)
+        return math.ceil(len(completions) / 2) * len(self.prompt_ids) + sum(
+            map(tokens_after_prompt, completions)
+        )
 
 
 @dataclass(frozen=True)
@@ -36,8 +50,15 @@ class Preferences:
     @property
     def pairs(self) -> list[Pair]:
         """Those with a winner. A tie or an abstention is never trained on."""
-        won = [judgement for judgement in self.judgements if judgement.verdict.outcome == "pair"]
-        return [Pair(j.rollout.prompt.token_ids, j.chosen, j.rejected, j.verdict.confidence) for j in won]
+        pairs = []
+        for judgement in self.judgements:
+            rollout, indices = judgement.rollout, judgement.pairs
+            used = sorted({index for pair in indices for index in pair}) if len(indices) > 1 else []
+            group, confidence = [rollout.completions[index] for index in used], judgement.verdict.confidence
+            for pair in indices:
+                chosen, rejected = (rollout.completions[index] for index in pair)
+                pairs.append(Pair(rollout.prompt.token_ids, chosen, rejected, confidence, group or ()))
+        return pairs
 
     @property
     def scored_groups(self) -> list[Group]:

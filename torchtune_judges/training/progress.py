@@ -10,7 +10,8 @@ from typing import Any
 
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import Position, PromptLoader
-from torchtune_judges.data.loader import PromptSplit, check_enough_prompts
+from torchtune_judges.data.splits import PromptSplit, check_enough_prompts
+from torchtune_judges.data.tie_record import TieRecord
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import replace_text, sync
 from torchtune_judges.judges.state import check_state, copy_state, load_state
@@ -23,6 +24,7 @@ from torchtune_judges.training.checkpoints import Checkpoint, save_checkpoint
 from torchtune_judges.training.followers import Followers, is_due
 from torchtune_judges.training.identity import check_same_run, run_identity
 from torchtune_judges.training.learner import Learner
+from torchtune_judges.training.lookahead import Lookahead
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Progress:
         self.world = world
         self.folder = folder
         self.source = source
+        self.lookahead: Lookahead | None = None  # to be set after `begin`
         check_enough_prompts(split, cfg)
         if world.is_main:
             folder.lock()
@@ -50,14 +53,14 @@ class Progress:
 
         if self.checkpoint is None:
             inputs = [source.folder, *([source.adapter.folder] if source.adapter else [])]
-            for path in (folder.final, folder.adapter):
+            for path in (folder.final, folder.adapter, folder.best):
                 if path.resolve() in map(Path.resolve, inputs):
                     raise InputError(
                         f"output_dir: this run would delete {path}, the model that it starts from."
                     )
         elif cfg.max_steps is not None and cfg.max_steps < self.position.step:
             raise InputError(f"max_steps: is {cfg.max_steps}, but {self.checkpoint.path} is past that.")
-        check_nothing_in_the_way(folder.path, writes_adapter=cfg.lora is not None)
+        check_nothing_in_the_way(folder.path, cfg.lora is not None, cfg.eval.keep_best is not None)
         restarts = self.checkpoint is None and not cfg.overwrite
         if restarts:
             folder.check_unused(may_restart=cfg.resume_from_checkpoint)
@@ -68,6 +71,11 @@ class Progress:
             self.checkpoint.verify(world)
         elif restarts and folder.metrics.exists():
             check_same_run(stored_identity(folder.path), self.identity, folder.path, split)
+        self.ties = None
+        if cfg.sampling.skip_tied:
+            self.ties = TieRecord.from_json(self.checkpoint.ties() if self.checkpoint else {})
+            if cfg.epochs == 1:
+                log.warning("Warning: sampling.skip_tied acts from the second epoch on, and epochs is 1.")
 
     @property
     def position(self) -> Position:
@@ -77,7 +85,9 @@ class Progress:
     @position.setter
     def position(self, position: Position) -> None:
         # The next step may be abandoned after the judge has seen part of it.
-        self._judge_state = copy_state(self._judge)
+        self._judge_state = (
+            self.lookahead.end_step(position.step) if self.lookahead else copy_state(self._judge)
+        )
         self._position, self._num_updates = position, self._learner.num_updates
 
     def begin(self, learner: Learner, followers: Followers, judge: Any = None) -> None:
@@ -90,7 +100,9 @@ class Progress:
         self.position = self._position
         self.world.barrier()
         if self.world.is_main:
-            self.folder.rewind(self.position.step)
+            # A run that starts again for want of a checkpoint has no other trained model than its best.
+            restarts = self.cfg.resume_from_checkpoint and not self.cfg.overwrite
+            self.folder.rewind(self.position.step, keep_best=restarts and self.folder.metrics.exists())
             replace_text(self.folder.identity, json.dumps(self.identity, indent=2))
             self.folder.mark_unfinished(self.position.step)
         self.world.barrier()
@@ -148,6 +160,8 @@ class Progress:
                 self.identity,
                 self.cfg.keep_last_n_checkpoints,
                 self._judge_state,
+                self.lookahead.state() if self.lookahead else None,
+                self.ties.as_json() if self.ties else None,
             )
             self._saved_step = self.position.step
             if self.world.is_main:

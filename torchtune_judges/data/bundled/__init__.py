@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from torchtune_judges.data.bundled.word_problems import word_problems
+
 
 def _lines(name: str) -> list[str]:
     return (Path(__file__).parent / name).read_text(encoding="utf-8").splitlines()
@@ -20,4 +22,5 @@ BUNDLED: dict[str, Callable[[], Iterable[Any]]] = {
     "bundled:questions": lambda: _lines("questions.txt"),
     "bundled:nuisances": lambda: _lines("nuisances.txt"),
     "bundled:sums": _sums,
+    "bundled:word_problems": word_problems,
 }

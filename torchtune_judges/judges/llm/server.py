@@ -22,7 +22,8 @@ try:
     import openai
 except ImportError:
     raise InputError(
-        "A judge on a server needs the openai package. In the project's folder, run: pip install '.[llm]'"
+        "A judge or a user on a server needs the openai package. "
+        "In the project's folder, run: pip install '.[llm]'"
     ) from None
 
 # The start of what some model reads as a special token: <|im_end|>, </s>, <end_of_turn>, <<SYS>>, [INST].
@@ -33,6 +34,22 @@ SPECIAL_START = re.compile(
 PROBE = write_question(
     "The shorter one is better.", Prompt("Hi", [{"role": "user", "content": "Hi"}]), "Hi", "Hello"
 )
+
+
+def connect(base_url: str, api_key_env: str, timeout: float, max_retries: int) -> openai.OpenAI:
+    if not str(base_url).startswith(("http://", "https://")):
+        raise InputError(f"base_url must start with http:// or https://, got {base_url!r}.")
+    if api_key_env != "OPENAI_API_KEY" and api_key_env not in os.environ:
+        raise InputError("api_key_env must be the name of an environment variable that is set.")
+    key = (
+        os.environ.get(api_key_env, "").strip() or "none"
+    )  # a local server needs none, but the client insists
+    return openai.OpenAI(base_url=base_url, api_key=key, timeout=timeout, max_retries=max_retries)
+
+
+def without_special_tokens(messages: Sequence[Message]) -> list[Message]:
+    """A zero-width space keeps such text from being read as a token."""
+    return [m | {"content": SPECIAL_START.sub("\\g<0>\u200b", m["content"])} for m in messages]
 
 
 class ServerBackend:
@@ -52,15 +69,8 @@ class ServerBackend:
         check_count("max_retries", max_retries, at_least=0)
         check_number("timeout", timeout)
         check_number("max_outage_seconds", max_outage_seconds)
-        if not str(base_url).startswith(("http://", "https://")):
-            raise InputError(f"base_url must start with http:// or https://, got {base_url!r}.")
-        if api_key_env != "OPENAI_API_KEY" and api_key_env not in os.environ:
-            raise InputError("api_key_env must be the name of an environment variable that is set.")
+        self.client = connect(base_url, api_key_env, timeout, max_retries=0)  # its retries would wait unseen
         self._key = os.environ.get(api_key_env, "").strip()
-        # A local server needs no key, but the client insists on one. Its own retries would wait unseen.
-        self.client = openai.OpenAI(
-            base_url=base_url, api_key=self._key or "none", timeout=timeout, max_retries=0
-        )
         self.model = model
         self.timeout = timeout
         self.max_retries = max_retries
@@ -100,8 +110,7 @@ class ServerBackend:
         return False
 
     def _request(self, question: list[Message]) -> Reply:
-        # A zero-width space keeps such text from being read as a token.
-        messages: Any = [m | {"content": SPECIAL_START.sub("\\g<0>\u200b", m["content"])} for m in question]
+        messages: Any = without_special_tokens(question)
         deadline, body = time.monotonic() + self.timeout, bytearray()
         create = self.client.chat.completions.with_streaming_response.create
         try:

@@ -9,9 +9,20 @@ from dataclasses import dataclass
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from torchtune_judges.reporting.figures import figure_names
+from torchtune_judges.reporting.report.symptoms import part_names
 from torchtune_judges.run_folder import Line
 
 MAX_POINTS = 400
+LEGEND_CHARACTERS = 60  # that fit across a chart
+# The metrics of the shipped recipe that have no slash in their names. Any other is a fork's.
+OWN_KEYS = {
+    *["step", "loss", "kl", "margin", "accuracy", "sampler_gap", "grad_norm", "lr", "weights_moved"],
+    *["num_prompts", "num_pairs", "dropped_prompts", "tie_rate", "abstain_rate", "identical_rate"],
+    *["completion_tokens", "truncated_rate", "entropy", "step_seconds", "peak_memory_gib"],
+    *["lag", "trainer_idle_seconds", "sampler_idle_seconds", "sync_bytes"],
+    *["turns", "tool_calls", "tool_errors", "out_of_turns_rate", "out_of_context_rate"],
+}
 DASHES = ["-", "--", ":", "-."]
 
 
@@ -23,7 +34,13 @@ class Chart:
 
 def draw_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
     """Each chart that some run has data for. With several runs, colour tells them apart."""
-    keys = list(dict.fromkeys(key for steps in runs.values() for line in steps for key in line))
+    every_line = [line for steps in runs.values() for line in steps]
+    seen = dict.fromkeys(key for line in every_line for key in line)
+    keys = [
+        *(key for key in seen if not key.startswith("eval/")),
+        *(f"eval/{name}" for name in figure_names(seen)),
+    ]
+    parts = part_names(every_line)
 
     def under(prefix: str, suffix: str = "") -> dict[str, str]:
         return {key: key.removeprefix(prefix) + suffix for key in keys if key.startswith(prefix)}
@@ -32,18 +49,31 @@ def draw_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
         "Win rate against the starting model": {
             "eval/win_rate": "held out",
             "eval/training_judge/win_rate": "by the training judge",
+            **{f"eval/{part}/win_rate": part for part in parts},
         },
         "Rewards": under("rewards/") | under("eval/rewards/", ", held out"),
         "Completion tokens": {"completion_tokens": "training", "eval/completion_tokens": "held out"},
+        "In an episode": {"turns": "turns", "tool_calls": "tool calls", "tool_errors": "tool errors"},
         "KL to the reference": {"kl": "per completion"},
+        "Entropy": {"entropy": "nats a token"},
         "Loss": {"loss": "loss"},
         "Ties": {"tie_rate": "ties", "abstain_rate": "abstentions", "identical_rate": "identical samples"},
+        "Idle seconds": {"trainer_idle_seconds": "trainer", "sampler_idle_seconds": "sampler and judge"},
         "Seconds per phase": {
             key: name
             for key, name in under("seconds/").items()
             if len(runs) == 1 or name in ("sample", "judge", "train")
         },
     }
+    for part in parts:
+        curves[f"{part}: rewards"] = under(f"{part}/rewards/") | under(f"eval/{part}/rewards/", ", held out")
+    for title, key in [("Completion tokens by part", "completion_tokens"), ("Ties by part", "tie_rate")]:
+        curves[title] = {f"{part}/{key}": part for part in parts}
+    curves["pass@k, held out"] = {
+        key: key.removeprefix("eval/") for key in keys if key.startswith("eval/pass@")
+    }
+    ours = ("eval/", "rewards/", "judge/", "seconds/", *(f"{part}/" for part in parts))
+    curves |= {key: {key: key} for key in keys if key not in OWN_KEYS and not key.startswith(ours)}
     charts = (_draw(title, labels, runs) for title, labels in curves.items())
     return [chart for chart in charts if chart is not None]
 
@@ -53,7 +83,7 @@ def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Lin
     axes = figure.subplots()
     for run_index, (run, steps) in enumerate(runs.items()):
         for index, (key, label) in enumerate(labels.items()):
-            if not (lines := [line for line in steps if line.get(key) is not None]):
+            if not (lines := [line for line in steps if isinstance(line.get(key), int | float)]):
                 continue
             colour, dashes = (
                 (f"C{index}", "-") if len(runs) == 1 else (f"C{run_index}", DASHES[index % len(DASHES)])
@@ -64,9 +94,12 @@ def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Lin
             axes.plot(
                 *_points(lines, key), dashes, color=colour, marker=marker, markersize=4, label=f" {name}"
             )
+            if bounded := [line for line in lines if line.get(f"{key}_low") is not None]:
+                low, high = ([line[f"{key}_{side}"] for line in bounded] for side in ("low", "high"))
+                axes.vlines(
+                    [line["step"] for line in bounded], low, high, color=colour, alpha=0.4, linewidth=3
+                )
             if key.endswith("win_rate"):
-                low, high = ([line[f"{key}_{side}"] for line in lines] for side in ("low", "high"))
-                axes.vlines([line["step"] for line in lines], low, high, color=colour, alpha=0.4, linewidth=3)
                 axes.axhline(0.5, color="grey", linewidth=0.8)
     if not axes.lines:
         return None
@@ -76,10 +109,17 @@ def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Lin
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(fontsize=8, framealpha=0.7)
+    _add_legend(figure, axes.get_legend_handles_labels()[1])
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
     return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())
+
+
+def _add_legend(figure: Figure, names: Sequence[str]) -> None:
+    """Below the axes, in room of its own, so that it covers no curve."""
+    columns = max(1, min(3, LEGEND_CHARACTERS // (max(map(len, names)) + 6)))
+    figure.set_figheight(figure.get_figheight() + 0.18 * math.ceil(len(names) / columns))
+    figure.legend(loc="outside lower center", ncols=columns, fontsize=9, frameon=False)
 
 
 def _points(lines: Sequence[Line], key: str) -> tuple[list[float], list[float]]:

@@ -2,14 +2,33 @@
 
 from collections.abc import Sequence
 
+from torchtune_judges.reporting.entropy import entropy_advice
 from torchtune_judges.reporting.statistics import mean
 from torchtune_judges.reporting.ties import WINDOW, tie_advice
 from torchtune_judges.run_folder import Line
 
 
 def find_symptoms(steps: Sequence[Line]) -> list[str]:
-    found = (check(steps) for check in (_collapsing_length, _identical_samples, tie_advice, _gamed_judge))
-    return [warning for warning in found if warning]
+    checks = (_collapsing_length, entropy_advice, _identical_samples, tie_advice, _gamed_judge)
+    found = (check(steps) for check in checks)
+    warnings = [warning for warning in found if warning]
+    for part in part_names(steps):
+        own = [
+            {
+                key.removeprefix(f"{part}/"): line[key]
+                for key in line
+                if key == "step" or key.startswith(f"{part}/")
+            }
+            for line in steps
+        ]
+        if advice := tie_advice([line for line in own if "num_prompts" in line]):
+            warnings.append(f"{part}: {advice}")
+    return warnings
+
+
+def part_names(steps: Sequence[Line]) -> list[str]:
+    """Those of the run's mixture."""
+    return sorted({key.split("/")[0] for line in steps for key in line if key.endswith("/num_prompts")})
 
 
 def _collapsing_length(steps: Sequence[Line]) -> str | None:

@@ -1,0 +1,56 @@
+# Qwen3.5 4B learns to answer briefly, on 4 GPUs.
+#
+#   tune run --nproc_per_node 4 torchtune_judges/recipes/online_dpo_distributed --config qwen3_5_4b_length.yaml
+#
+# These settings are a starting point: they have not been run on a GPU.
+# Its text half is trained. Its recurrent layers want `pip install flash-linear-attention causal-conv1d`.
+
+output_dir: runs/qwen3_5_4b_length
+pretrained: Qwen/Qwen3.5-4B
+
+dataset:
+  _component_: torchtune_judges.data.prompt_dataset
+  source: trl-lib/ultrafeedback-prompt
+  prompt_column: prompt
+  chat_template_kwargs:
+    enable_thinking: false
+  max_prompt_tokens: 512
+
+judge:
+  _component_: torchtune_judges.judges.LengthPairwiseJudge
+  objective: shorter
+
+sampling:
+  max_new_tokens: 512
+  temperature: 1.0
+
+loss:
+  _component_: torchtune.rlhf.loss.DPOLoss
+  beta: 0.1
+
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 1e-6
+  weight_decay: 0.0
+
+lr_scheduler:
+  _component_: torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup
+  num_warmup_steps: 10
+
+batch_size: 8
+gradient_accumulation_steps: 2
+clip_grad_norm: 1.0
+enable_activation_checkpointing: true
+max_steps: 200
+seed: 0
+
+save_every_n_steps: 50
+resume_from_checkpoint: false
+
+eval:
+  every_n_steps: 25
+  num_prompts: 128
+
+metric_logger:
+  _component_: torchtune.training.metric_logging.DiskLogger
+  log_dir: ${output_dir}/logs

@@ -1,0 +1,133 @@
+"""Several data sets as one, each with its share of the prompts drawn."""
+
+import hashlib
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchtune_judges.data.dataset import PromptDataset
+from torchtune_judges.data.torchtune_datasets import build_dataset
+from torchtune_judges.errors import InputError
+from torchtune_judges.needs import PART_COLUMN, Needs
+from torchtune_judges.records import Prompt
+
+if TYPE_CHECKING:
+    from torchtune_judges.models import ChatTokenizer
+
+PLAIN_COMPONENT = "torchtune_judges.data.prompt_dataset"
+# A part's name starts its metrics' names, as these words do.
+RESERVED = ("eval", "start", "change", "rewards", "judge", "training_judge", "seconds")
+
+
+class Mixture:
+    """Has the rows of its parts one after another, and the attributes of a `PromptDataset`."""
+
+    def __init__(self, parts: Mapping[str, PromptDataset], weights: Mapping[str, float]) -> None:
+        self.parts = parts
+        self.shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
+        self.starts = np.cumsum([0, *map(len, parts.values())])
+        each = list(parts.values())
+        self.tokenizer, self.reading_rules = each[0].tokenizer, each[0].reading_rules
+        self.num_empty = sum(part.num_empty for part in each)
+        self.prompt_hashes = np.concatenate([part.prompt_hashes for part in each])
+        self.prompt_sizes = np.concatenate([part.prompt_sizes for part in each])
+        self.prompts_digest = self.fingerprint = hashlib.sha256(self.prompt_hashes.data).hexdigest()[:16]
+        self.preamble, self.chat_template_kwargs, self.max_prompt_tokens = (
+            {name: getattr(part, key) for name, part in parts.items()}
+            for key in ("preamble", "chat_template_kwargs", "max_prompt_tokens")
+        )
+        self.column_digests: dict[str, str] = {}
+        self.rows_by_file: Counter[str] = Counter()
+        for name, part in parts.items():
+            self.column_digests |= {f"{name}/{key}": digest for key, digest in part.column_digests.items()}
+            self.rows_by_file.update({f"{name}: {file}": count for file, count in part.rows_by_file.items()})
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __getitem__(self, row: int) -> Prompt:
+        row = range(len(self))[row]
+        index = int(np.searchsorted(self.starts, row, side="right")) - 1
+        name = list(self.parts)[index]
+        prompt = self.parts[name][row - int(self.starts[index])]
+        columns = {
+            f"row_{key}" if key == PART_COLUMN else key: value for key, value in prompt.columns.items()
+        }
+        return replace(prompt, row=row, part=name, columns={PART_COLUMN: name, **columns})
+
+    def token_limits(self, rows: np.ndarray) -> np.ndarray:
+        limits = np.array([math.inf if limit is None else limit for limit in self.max_prompt_tokens.values()])
+        return limits[np.searchsorted(self.starts, rows, side="right") - 1]
+
+    def by_part(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        bounds = zip(self.parts, self.starts, self.starts[1:], strict=False)
+        return {name: rows[(start <= rows) & (rows < end)] for name, start, end in bounds}
+
+    def interleaved(self, rows: np.ndarray) -> np.ndarray:
+        """The same rows, with the parts taking turns by their shares for as long as each lasts."""
+        parts = self.by_part(rows)
+        times = [(np.arange(len(own)) + 0.5) / self.shares[name] for name, own in parts.items()]
+        return np.concatenate(list(parts.values()))[np.concatenate(times).argsort(kind="stable")]
+
+    def epoch_order(self, rows: np.ndarray, epoch: int, seed: int | None) -> np.ndarray:
+        """As many draws from `rows` as there are rows. Without a `seed`, nothing is shuffled.
+
+        Each part is an endless run of passes over its rows, which goes on from one epoch into the next. Its
+        draw number k falls due at the time (k + 0.5) / share, and all draws are taken in order of time.
+        """
+        first, margin = epoch * len(rows), len(self.parts)  # a draw's place is within `margin` of its time
+        times, drawn, num_earlier = [], [], 0
+        for index, (name, own) in enumerate(self.by_part(rows).items()):
+            edges = (first - margin, first + len(rows) + margin)
+            start, stop = (max(0, math.ceil(time * self.shares[name] - 0.5)) for time in edges)
+            passes = [
+                own if seed is None else np.random.default_rng([seed, number, 2, index]).permutation(own)
+                for number in range(start // len(own), stop // len(own) + 1)
+            ]
+            drawn.append(np.concatenate(passes)[start % len(own) :][: stop - start])
+            times.append((np.arange(start, stop) + 0.5) / self.shares[name])
+            num_earlier += start
+        order = np.concatenate(times).argsort(kind="stable")
+        return np.concatenate(drawn)[order[first - num_earlier :][: len(rows)]]
+
+
+def mixture(
+    tokenizer: "ChatTokenizer",
+    parts: Mapping[str, Any],
+    required_columns: Mapping[str, str] | None = None,
+    **shared: Any,
+) -> Mixture:
+    """Each part is a block of `prompt_dataset`'s keys and a `weight`. `shared` keys hold for all parts."""
+    if not isinstance(parts, Mapping) or not any(block is not None for block in parts.values()):
+        raise InputError(f"parts must map at least one name to a block with a source, got {parts!r}.")
+    blocks = {name: block for name, block in parts.items() if block is not None}
+    weights = {name: _checked_weight(name, block) for name, block in blocks.items()}
+    datasets = {}
+    for name, block in blocks.items():
+        keys = {"_component_": PLAIN_COMPONENT, **shared, **{k: v for k, v in block.items() if k != "weight"}}
+        try:
+            needs = Needs(required_columns or {}).given(PART_COLUMN, name)
+        except InputError as error:
+            raise InputError(f"parts.{name}: {error}") from None
+        datasets[name] = build_dataset(keys, tokenizer, needs, f"parts.{name}")
+    return Mixture(datasets, weights)
+
+
+def _checked_weight(name: Any, block: Any) -> float:
+    if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name) or name in RESERVED:
+        raise InputError(
+            f"parts.{name}: a name has letters, digits, _ and -, and is none of {', '.join(RESERVED)}."
+        )
+    if not isinstance(block, Mapping):
+        raise InputError(f"parts.{name} must be a block such as {{source: {name}.jsonl}}, got {block!r}.")
+    weight = block.get("weight", 1)
+    if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 < weight < math.inf:
+        raise InputError(
+            f"parts.{name}.weight must be above 0, got {weight!r}. To drop a part, set it to null."
+        )
+    return weight

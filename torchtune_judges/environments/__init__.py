@@ -1,0 +1,11 @@
+"""Episodes of several turns, between the policy and tools, an environment or a user.
+
+`EnvironmentSpec` is what the config names. `episodes.Episodes` starts episodes for a sampler, which only
+ever sees token ids: `calls` reads what the model wrote, and `turns` writes the answer.
+"""
+
+from torchtune_judges.environments.calculator import calculate
+from torchtune_judges.environments.llm_user import LLMUser
+from torchtune_judges.environments.spec import EnvironmentSpec
+
+__all__ = ["EnvironmentSpec", "LLMUser", "calculate"]

@@ -1,0 +1,82 @@
+"""Reads the tool calls in what the model wrote. No text makes it raise."""
+
+import inspect
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torchtune_judges.environments.formats import FORMATS, THINKING
+from torchtune_judges.environments.spec import Schema
+from torchtune_judges.errors import InputError
+from torchtune_judges.nested import checked_depth
+from torchtune_judges.records import Message
+
+UNNAMED = "unknown"
+MALFORMED = "The call could not be read. It needs a tool's name, and its arguments as an object."
+# What the parser raises for text that breaks a template's rules
+UNREADABLE = (ValueError, TypeError, KeyError, RecursionError, OverflowError)
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any] | None  # None if it is malformed
+    id: str | None = None
+
+    @classmethod
+    def read(cls, item: Any) -> "Call":
+        try:
+            function = item["function"] if isinstance(item.get("function"), dict) else item
+            name, arguments = function["name"], function.get("arguments", function.get("parameters", {}))
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            # Logs and judges must be able to hold it: no NaN, no half of a character, no deep nesting.
+            json.dumps(
+                checked_depth({"call": item, "as": arguments}), allow_nan=False, ensure_ascii=False
+            ).encode()
+        except (AttributeError, *UNREADABLE):
+            return cls(UNNAMED, None)
+        if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+            return cls(UNNAMED, None)
+        return cls(name, arguments, item["id"] if isinstance(item.get("id"), str) else None)
+
+    def as_field(self) -> dict[str, Any]:
+        """An entry of a message's `tool_calls`."""
+        function = {"name": self.name, "arguments": self.arguments or {}}
+        return {"type": "function", "function": function, **({"id": self.id} if self.id else {})}
+
+
+@dataclass(frozen=True)
+class CallReader:
+    tokenizer: Any  # transformers'
+    template: dict[str, Any]
+
+    @classmethod
+    def choose(cls, tokenizer: Any, written: str, before: str, call: Call, schema: Schema) -> "CallReader":
+        """The first that reads `call` back from the way in which the chat template has `written` it."""
+        if "tools" not in inspect.signature(tokenizer.parse_response).parameters:
+            raise InputError("environment: reading tool calls needs transformers 5.15 or newer.")
+        for template in filter(None, [getattr(tokenizer, "response_template", None), *FORMATS.values()]):
+            reader = cls(tokenizer, template)
+            _, calls = reader.read(written, before, [schema])
+            if [(one.name, one.arguments) for one in calls] == [(call.name, call.arguments)]:
+                return reader
+        raise InputError(
+            f"environment: this model's tool calls cannot be read. Its chat template writes one as "
+            f"{written[-200:]!r}, which is in none of the known formats ({', '.join(FORMATS)}). Give the "
+            "model a response_template in its tokenizer_config.json."
+        )
+
+    def read(self, written: str, before: str, schemas: list[Schema]) -> tuple[Message, list[Call]]:
+        """`written` has its special tokens but not its stop token. `before` is the text that it follows."""
+        if self.template in FORMATS.values():
+            before = THINKING if before.rstrip().endswith(THINKING) else ""
+        try:
+            parsed = self.tokenizer.parse_response(written, self.template, prefix=before, tools=schemas)
+        except UNREADABLE:
+            parsed = {"tool_calls": [None]}
+        found = parsed.get("tool_calls") or []
+        groups = found if isinstance(found, list) else [found]
+        calls = [Call.read(item) for one in groups for item in (one if isinstance(one, list) else [one])]
+        texts = {key: value for key, value in parsed.items() if isinstance(value, str)}
+        message = {"role": "assistant", "content": "", **texts}
+        return message | {"tool_calls": [call.as_field() for call in calls]}, calls

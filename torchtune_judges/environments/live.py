@@ -1,0 +1,225 @@
+"""One episode from its prompt to its `Completion`. A sampler supplies the model's turns."""
+
+import copy
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torchtune_judges.environments.calls import UNNAMED, Call
+from torchtune_judges.environments.episodes import Episodes
+from torchtune_judges.environments.running import finish, in_thread, taken_by
+from torchtune_judges.environments.spec import COLUMN, closes, methods_of
+from torchtune_judges.environments.tool_results import as_text, limited, run_calls
+from torchtune_judges.environments.transcripts import transcript
+from torchtune_judges.environments.turns import Answer
+from torchtune_judges.errors import RunError
+from torchtune_judges.records import Completion, Episode, FinishReason, Message, Prompt
+
+CLOSING_SECONDS = 2.0
+
+
+class LiveEpisode:
+    """`open` and `answer` run the user's code, so call them from a thread of the episode's own."""
+
+    def __init__(self, shared: Episodes, prompt: Prompt, max_new_tokens: int) -> None:
+        self.shared, self.spec, self.prompt = shared, shared.spec, prompt
+        self.max_new_tokens = max_new_tokens
+        self.token_ids = list(prompt.token_ids)  # all so far. After `open`, they only grow.
+        self.completion: Completion | None = None  # once it is over
+        self.environment: Any = None
+        self.methods: dict[str, Callable[..., Any]] = {}
+        self._record = Episode()
+        self._opening, self._last_text = prompt.messages, prompt.rendered
+        self._turns: list[Completion] = []
+        self._room = min(
+            self.spec.cfg.max_added_tokens, shared.context - len(self.token_ids) - max_new_tokens
+        )
+        self._is_open = self._is_abandoned = False
+        self._while_opening = threading.Lock()
+
+    @property
+    def num_sampled(self) -> int:
+        return sum(len(turn.token_ids) for turn in self._turns)
+
+    def open(self) -> None:
+        """Makes the environment. What its `reset` returns is added to the last user message."""
+        if (factory := self.spec.factory(self.prompt.columns)) is None:
+            return
+        row = {**self.prompt.columns, "prompt": self.prompt.content}
+        row = {key: value for key, value in row.items() if key != COLUMN or None in self.spec.factories}
+        with self._while_opening, self._blaming("environment.factory"):
+            if self._is_abandoned:
+                return
+            self.environment, self._is_open = factory.make(), True
+            self.methods, reset = methods_of(self.environment), self.environment.reset
+            observation = finish(reset(**copy.deepcopy(taken_by(reset, row))))
+        if observation:
+            self._observe(limited(as_text(observation)))
+
+    def _observe(self, observation: str) -> None:
+        tokenizer, (*earlier, last) = self.shared.tokenizer, self.prompt.messages
+        self._opening = [*earlier, last | {"content": last["content"] + observation}]
+        guarded = last | {"content": last["content"] + tokenizer.without_control_tokens(observation)}
+        with self.shared.lock:
+            ids, self._last_text = tokenizer.encode_chat([*earlier, guarded], self.prompt.template_options)
+        if (added := len(ids) - len(self.token_ids)) > self._room:
+            raise RunError(
+                f"{self.prompt.origin}: reset returned {added} tokens, where there is room for {self._room}. "
+                "Raise environment.max_added_tokens, or lower sampling.max_new_tokens."
+            )
+        self._room -= max(0, added)
+        self.token_ids, self._record = list(ids), Episode(observation=observation, prompt_ids=ids)
+
+    def answer(self, turn: Completion) -> None:
+        """Takes the model's turn. It either adds the answer to `token_ids`, or ends the episode."""
+        self._turns.append(turn)
+        self.token_ids += turn.token_ids
+        message, calls = self._read(turn)
+        self._record.messages.append(message)
+        reason = (
+            "length" if turn.finish_reason == "length" else self._run(calls) if calls else self._ask_user()
+        )
+        if reason is not None:
+            self._end(reason)
+
+    def _read(self, turn: Completion) -> tuple[Message, list[Call]]:
+        plain, reader = {"role": "assistant", "content": turn.text}, self.shared.reader
+        schemas = self.spec.schemas(self.prompt.columns)
+        if reader is None or not schemas or turn.finish_reason == "length":
+            return plain, []
+        ids = turn.token_ids[:-1] if self._has_ended(turn) else turn.token_ids
+        with self.shared.lock:
+            written = self.shared.tokenizer.inner.decode(ids, clean_up_tokenization_spaces=False)
+            message, calls = reader.read(written, self._last_text, schemas)
+        if any(call.arguments is None for call in calls):  # the judge should see what was written
+            message["content"] = turn.text
+        return (message, calls) if calls else (plain, [])
+
+    def _has_ended(self, turn: Completion) -> bool:
+        """With a token of the model's own, as opposed to one of the config's stops."""
+        return turn.token_ids[-1] in self.shared.tokenizer.stop_ids
+
+    def _lacking(self) -> FinishReason | None:
+        """What has run out, so that the model could not reply to an answer."""
+        if len(self._turns) == self.spec.cfg.max_turns:
+            return "turns"
+        return "length" if self.num_sampled == self.max_new_tokens else None
+
+    def _run(self, calls: list[Call]) -> FinishReason | None:
+        if reason := self._lacking():
+            return reason
+        results = run_calls(calls, self.spec.tools, self.methods, self.spec.cfg)
+        self._record.num_errors += sum(result.is_error for result in results)
+        messages = [
+            {"role": "tool", "name": call.name, "content": result.text}
+            for call, result in zip(calls, results, strict=True)
+        ]
+        # A template may put a name or an id beside its own markup, so it gets only sound ones.
+        known = {*self.spec.tools, *self.methods}
+        shown = [
+            Call(
+                call.name if call.name in known else UNNAMED, {}, call.id if f"{call.id}".isalnum() else None
+            )
+            for call in calls
+        ]
+        with self.shared.lock:
+            answer = self.shared.writer.results(shown, messages, self.prompt.template_options)
+        return self._append(messages, answer)
+
+    def _ask_user(self) -> FinishReason | None:
+        if (user := self.spec.user) is None:
+            return "stop"
+        messages, columns = copy.deepcopy(([*self._opening, *self._record.messages], self.prompt.columns))
+        with self._blaming("environment.user"):
+            text = finish(user(messages, **taken_by(user, columns, skip=1)))
+            if not isinstance(text, str | None):
+                raise TypeError(f"it must return text or None, got {repr(text)[:80]}")
+        if text is None:
+            return "stop"
+        if reason := self._lacking():
+            return reason
+        message = {"role": "user", "content": limited(text, self.spec.cfg.max_result_characters)}
+        with self.shared.lock:
+            answer = self.shared.writer.user(message, self.prompt.template_options)
+        return self._append([message], answer)
+
+    def _append(self, messages: Sequence[Message], answer: Answer) -> FinishReason | None:
+        ids = (
+            answer.token_ids if self._has_ended(self._turns[-1]) else [answer.end_of_turn, *answer.token_ids]
+        )
+        if len(ids) > self._room:
+            return "context"
+        self._room -= len(ids)
+        self.token_ids += ids
+        self._record.messages.extend(messages)
+        self._record.inserts.append((self.num_sampled, ids))
+        with self.shared.lock:
+            self._last_text = self.shared.tokenizer.inner.decode(ids)
+        return None
+
+    def _end(self, reason: FinishReason) -> None:
+        record = self._record
+        record.rewards, record.environment = self.take_reward(), self.environment
+        record.num_characters = sum(len(turn.text) for turn in self._turns)
+        self.completion = Completion(
+            transcript(record.messages, record.observation),
+            [token for turn in self._turns for token in turn.token_ids],
+            reason,
+            [logprob for turn in self._turns for logprob in turn.logprobs],
+            record,
+        )
+
+    def take_reward(self) -> dict[str, float | None]:
+        """The environment's own, under its class's name. The environment is then closed."""
+        rewards = {}
+        with self._blaming("environment.factory"):
+            if hasattr(self.environment, "get_reward"):
+                value = finish(self.environment.get_reward())
+                if value is not None and not math.isfinite(value):
+                    raise ValueError(f"get_reward returned {value}")
+                rewards[type(self.environment).__name__] = None if value is None else float(value)
+            self._close()
+        return rewards
+
+    def abandon(self) -> None:
+        with self._while_opening:
+            self._is_abandoned = True
+            self._close()
+
+    def _close(self) -> None:
+        was_open, self._is_open = self._is_open, False
+        if was_open and closes(self.environment):
+            finish(self.environment.close())
+
+    @contextmanager
+    def _blaming(self, key: str) -> Iterator[None]:
+        """Unlike a tool's error, this one is no part of the episode."""
+        try:
+            yield
+        except Exception as error:
+            raise RunError(
+                f"{key} failed on {self.prompt.origin}: {type(error).__name__}: {error}"
+            ) from error
+
+
+def with_environment(shared: Episodes, prompt: Prompt, completion: Completion) -> Completion:
+    """A stored episode lacks its environment, which rewards may read. Its calls bring a new one there."""
+    if completion.episode is None or not shared.spec.factories:
+        return completion
+    live = LiveEpisode(shared, prompt, len(completion.token_ids))
+    live.open()
+    # The last turn's calls were run only if their results did not fit.
+    for message in completion.episode.messages[: None if completion.finish_reason == "context" else -1]:
+        calls = [Call.read(field) for field in message.get("tool_calls", ())]
+        run_calls(calls, shared.spec.tools, live.methods, shared.spec.cfg)
+    live.take_reward()
+    return replace(completion, episode=replace(completion.episode, environment=live.environment))
+
+
+def abandon(episodes: Sequence[LiveEpisode]) -> None:
+    """Closes those that an error or a stop has cut short. That error stays the one that is reported."""
+    wait([in_thread(episode.abandon) for episode in episodes if episode.completion is None], CLOSING_SECONDS)

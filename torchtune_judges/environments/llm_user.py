@@ -1,0 +1,56 @@
+"""A user who is played by a model on an OpenAI-compatible server."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchtune_judges.errors import InputError
+from torchtune_judges.records import Message
+from torchtune_judges.rewards.arguments import check_count, check_number
+from torchtune_judges.templates import fill_template, template_columns
+
+END = "[END]"
+PART = (
+    "You play a person who is talking to an assistant. {instructions}\n"
+    "Write only that person's next message. Once the person has nothing more to ask, write {end} alone."
+)
+OTHER_SIDE = {"user": "assistant", "assistant": "user"}
+
+
+class LLMUser:
+    """`instructions` say who the user is and what they want. `{name}` in them is a column of the row."""
+
+    def __init__(
+        self,
+        model: str,
+        base_url: str,
+        instructions: str = "Follow up on what the assistant says.",
+        api_key_env: str = "OPENAI_API_KEY",
+        timeout: float = 60.0,
+        max_retries: int = 5,
+        request: Mapping[str, Any] | None = None,
+    ) -> None:
+        from torchtune_judges.judges.llm.server import connect  # it needs the openai package
+
+        check_number("timeout", timeout)
+        check_count("max_retries", max_retries, at_least=0)
+        if not isinstance(instructions, str):
+            raise InputError(f"instructions must be text, got {instructions!r}.")
+        self.client = connect(base_url, api_key_env, timeout, max_retries)
+        self.model = model
+        self.instructions = instructions
+        self.request = {"temperature": 0, **(request or {})}
+        self.required_columns = dict.fromkeys(template_columns(instructions), "environment.user")
+
+    def __call__(self, messages: list[Message], /, **columns: Any) -> str | None:
+        """The server's model gets the roles swapped, and sees no tool call."""
+        from torchtune_judges.judges.llm.server import without_special_tokens
+
+        part = PART.format(instructions=fill_template(self.instructions, columns), end=END)
+        chat = [{"role": "user", "content": part}]
+        for message in messages:
+            if message["role"] in OTHER_SIDE and not message.get("tool_calls"):
+                chat.append({"role": OTHER_SIDE[message["role"]], "content": message["content"]})
+        shown: Any = without_special_tokens(chat)
+        reply = self.client.chat.completions.create(model=self.model, messages=shown, extra_body=self.request)
+        text = (reply.choices[0].message.content or "").rpartition("</think>")[2].strip()
+        return None if not text or text.endswith(END) else text

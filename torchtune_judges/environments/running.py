@@ -1,0 +1,65 @@
+"""Runs a user's functions, sync or async, so that one that hangs holds up nothing else."""
+
+import asyncio
+import functools
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_STARTING = threading.Lock()
+
+
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """A daemon thread, since a pool's would keep the process from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="episode", daemon=True).start()
+    return future
+
+
+def finish(value: Any, timeout: float | None = None) -> Any:
+    """What a function returned, awaited if need be. It is cancelled after `timeout`."""
+    if not inspect.isawaitable(value):
+        return value
+    with _STARTING:
+        loop = _event_loop()
+    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(_caught(value), timeout), loop).result()
+
+
+async def _caught(value: Awaitable[Any]) -> Any:
+    try:
+        return await value
+    except SystemExit as error:  # it would end the loop
+        raise RuntimeError(f"exit({error})") from None
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as an async client works only in the loop that it was first used in."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="tools", daemon=True).start()
+    return loop
+
+
+def taken_by(function: Callable[..., Any], offered: Mapping[str, Any], skip: int = 0) -> dict[str, Any]:
+    """Those of these keywords that it accepts, once its first `skip` arguments are given."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        given = [one.name for one in parameters[:skip] if one.kind is not one.POSITIONAL_ONLY]
+        return {name: value for name, value in offered.items() if name not in given}
+    return {one.name: offered[one.name] for one in parameters[skip:] if one.name in offered}
+
+
+def required_keywords(function: Callable[..., Any], skip: int = 0) -> list[str]:
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
+    named = (one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL))
+    return [one.name for one in named if one.default is one.empty]

@@ -1,0 +1,75 @@
+"""Attention of the kinds that the fused kernels lack: a window in training, a cap on the scores, sinks, and
+several queries to a cache.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+# Scores that exist at once, unless a single row has more
+CHUNK_SCORES = 2**26
+
+
+def row_attention(
+    q: Tensor, k: Tensor, v: Tensor, window: int | None, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Causal attention in padded rows. Each tensor is [rows, heads or kv_heads, length, head_dim]."""
+    _, heads, length, _ = q.shape
+    visible = (
+        torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
+    )
+    if softcap is None and sinks is None:
+        # On a GPU, no fused kernel takes both a mask and grouped heads.
+        k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, visible)
+    # The backward pass computes the scores again, or each layer would keep all of its own.
+    chunks = zip(*(x.split(max(1, CHUNK_SCORES // (heads * length**2))) for x in (q, k, v)), strict=True)
+    return torch.cat(
+        [
+            checkpoint(spelled_out_attention, *chunk, visible, softcap, sinks, use_reentrant=False)
+            for chunk in chunks
+        ]
+    )
+
+
+def attention_at(
+    q: Tensor,
+    cache: Tensor,
+    positions: Tensor,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Of `q` [rows, heads, queries, head_dim] at `positions` [rows, queries], to each row's `cache`."""
+    k, v = cache.chunk(2, dim=1)
+    step, outputs = max(1, CHUNK_SCORES // (q.shape[0] * q.shape[1] * k.shape[2])), []
+    for own, last in zip(q.split(step, dim=2), positions[:, None, :, None].split(step, dim=2), strict=True):
+        entries = torch.arange(k.shape[2], device=q.device)
+        visible = (entries <= last) & (entries > last - (window or k.shape[2]))
+        if softcap is not None or sinks is not None:
+            outputs.append(spelled_out_attention(own, k, v, visible[:, None], softcap, sinks))
+        else:  # the heads that share a KV head stand in for further queries, so the cache is read once
+            grouped = own.unflatten(1, (k.shape[1], -1)).flatten(2, 3)
+            visible = visible.repeat(1, 1, q.shape[1] // k.shape[1], 1)
+            outputs.append(F.scaled_dot_product_attention(grouped, k, v, visible).reshape(own.shape))
+    return torch.cat(outputs, dim=2)
+
+
+def spelled_out_attention(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """`visible` broadcasts to [rows, kv_heads, heads a group, queries, keys].
+
+    `softcap` bounds the scores by a tanh. A head's entry in `sinks` is the score of one more key, of value 0.
+    """
+    groups = (k.shape[1], q.shape[1] // k.shape[1])
+    grouped = q.unflatten(1, groups).flatten(2, 3)
+    scores = (grouped @ k.mT).float().unflatten(2, (groups[1], -1)) * q.shape[3] ** -0.5
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(*groups, 1, 1).expand(*scores.shape[:4], 1)], dim=4)
+    weights = scores.softmax(dim=4)[..., : k.shape[2]].to(v.dtype)
+    return (weights.flatten(2, 3) @ v).reshape(q.shape)

@@ -1,0 +1,25 @@
+"""Makes a model, or a sampler's cache, of the family that a shape belongs to."""
+
+import torch
+from torch import Tensor
+
+from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.models.cache import Cache, KVCache
+from torchtune_judges.models.decoder import Decoder
+from torchtune_judges.models.family import LanguageModel, ModelShape
+from torchtune_judges.models.stock import StockArchitecture, StockDecoder, stock_cache
+
+
+def build_model(
+    arch: ModelShape, device: torch.device, dtype: torch.dtype, kernels: Kernels = PLAIN
+) -> LanguageModel:
+    """One that is to compute in `dtype`. Its parameters are in fp32, on the meta device."""
+    if isinstance(arch, StockArchitecture):
+        return StockDecoder(arch, device, dtype, kernels)
+    return Decoder(arch, device, kernels)  # type: ignore[arg-type]
+
+
+def build_cache(arch: ModelShape, size: int, length: int, like: Tensor) -> Cache:
+    if isinstance(arch, StockArchitecture):
+        return stock_cache(arch, size, length, like)
+    return KVCache(arch.attention, size, length, like)

@@ -1,0 +1,77 @@
+"""Builds a transformers model without its weights, and finds its parts."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+
+
+def build_skeleton(
+    config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32, attention: str = "eager"
+) -> Any:
+    """Its parameters are on the meta device. Its buffers are real, since the files lack RoPE's."""
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
+    )
+    auto_class = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+    with _parameters_on_meta():
+        model = auto_class.from_config(
+            copy.deepcopy(config),
+            trust_remote_code=trust_remote_code,
+            dtype=dtype,
+            attn_implementation=attention,
+        )
+    return model.eval()  # without dropout
+
+
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        yield
+
+
+def drop_other_modalities(model: Any) -> None:
+    """Leaves the text half of a multimodal model: its language model and its output layer."""
+    if model.config.get_text_config() is model.config:
+        return
+    kept = [path_of(model, part) for part in (model.get_decoder(), model.get_output_embeddings())]
+    for name, _ in [*model.named_parameters(), *model.named_buffers()]:
+        if not any(name.startswith(f"{path}.") or not path for path in kept):
+            path, _, kind = name.rpartition(".")
+            setattr(model.get_submodule(path), kind, None)
+
+
+def path_of(model: nn.Module, part: nn.Module) -> str:
+    return next(path for path, module in model.named_modules() if module is part)
+
+
+def find_layers(model: nn.Module) -> nn.ModuleList:
+    return max(
+        (module for module in model.modules() if isinstance(module, nn.ModuleList)), key=count_parameters
+    )
+
+
+def find_mixers(model: nn.Module) -> list[nn.Module]:
+    """The recurrent modules, which pass state from token to token. Each has a short convolution."""
+    return [
+        module
+        for module in find_layers(model).modules()
+        if any(isinstance(child, nn.Conv1d) for child in module.children())
+    ]
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def is_fixed(parameter: nn.Parameter) -> bool:
+    """FSDP cannot shard a scalar, so those stay as they are too."""
+    return not parameter.requires_grad or parameter.ndim == 0

@@ -1,0 +1,36 @@
+"""Makes the sampler that a config asks for."""
+
+from torchtune_judges.config import OnlineConfig
+from torchtune_judges.environments.episodes import Episodes
+from torchtune_judges.models import ModelSource
+from torchtune_judges.processes import World
+from torchtune_judges.sampling.front import BaseSampler
+from torchtune_judges.sampling.sampler import Sampler
+from torchtune_judges.sampling.servers import ServerSampler
+
+
+def build_sampler(
+    source: ModelSource,
+    cfg: OnlineConfig,
+    world: World,
+    longest_prompt: int,
+    max_rows: int,
+    keep_cache: bool,
+    episodes: Episodes | None,
+) -> BaseSampler:
+    """Every process must call this."""
+    if cfg.sampling.server is not None:
+        return ServerSampler(
+            source, cfg, world, longest_prompt, cfg.lora.rank if cfg.lora else None, episodes
+        )
+    return Sampler(
+        source.arch,
+        source.tokenizer,
+        cfg.sampling,
+        world.device,
+        world.dtype,
+        max_rows=max_rows,
+        keep_cache=keep_cache,
+        compile=cfg.compile,
+        episodes=episodes,
+    )

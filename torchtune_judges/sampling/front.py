@@ -1,0 +1,112 @@
+"""What a run asks of a sampler. `Sampler` computes in this process, and `servers.ServerSampler` elsewhere."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+from torchtune_judges.config import SamplingConfig
+from torchtune_judges.data import PromptBatch
+from torchtune_judges.environments.episodes import Episodes
+from torchtune_judges.models import ChatTokenizer, LanguageModel, ModelShape
+from torchtune_judges.records import Prompt, Rollout
+from torchtune_judges.sampling.stops import Stops
+
+Guard = Callable[[], AbstractContextManager[None]]
+
+
+def draw_key(prompt: Prompt, sample: int, seed: Sequence[int]) -> list[int]:
+    """All that a sample's random draws depend on."""
+    return [prompt.row, sample, *seed, *([2, prompt.repeat] if prompt.repeat else [])]
+
+
+def batch_key(batch: PromptBatch, seed: Sequence[int]) -> Hashable:
+    return tuple(seed), tuple((prompt.place, tuple(prompt.token_ids)) for prompt in batch.prompts)
+
+
+class BaseSampler(ABC):
+    def __init__(
+        self,
+        arch: ModelShape,
+        tokenizer: ChatTokenizer,
+        cfg: SamplingConfig,
+        dtype: torch.dtype,
+        episodes: Episodes | None,
+    ) -> None:
+        self.arch = arch
+        self.tokenizer = tokenizer
+        self.cfg = cfg
+        self.dtype = dtype
+        self.episodes = episodes  # None if a completion is one turn
+        self.stops = Stops(cfg, tokenizer, arch.vocab_size)
+        self.stop_ids = self.stops.ids
+        # By `batch_key`, the rollouts that were begun in an earlier step, each of which `stream` gives once.
+        self.begun: dict[Hashable, list[Future[Rollout]]] = {}
+
+    @abstractmethod
+    def load_weights(self, policy: LanguageModel | Mapping[str, torch.Tensor]) -> None:
+        """Takes the policy's weights, which must then stay as they are until `settle`.
+
+        Every process must call both, as either may gather the shards.
+        """
+
+    def settle(self, guard: Guard = nullcontext) -> None:  # noqa: B027
+        """Call it between new weights and sampling. `guard` encloses each wait that a stop may cut short."""
+
+    @abstractmethod
+    def begin(self, batch: PromptBatch, seed: Sequence[int]) -> list[Future[Rollout]]:
+        """A rollout per prompt, by the weights as they are now. It may return before they are done."""
+
+    @abstractmethod
+    def _generate(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> Iterator[list[Rollout]]: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Ends whatever goes on in the background."""
+
+    def sample(
+        self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None = None
+    ) -> list[Rollout]:
+        """A rollout per prompt, in the batch's order.
+
+        A draw depends only on `seed`, the prompt's row, the sample's index and the position.
+        """
+        rollouts = {id(one.prompt): one for wave in self._waves(batch, seed, num_samples) for one in wave}
+        return [rollouts[id(prompt)] for prompt in batch.prompts]
+
+    def stream(
+        self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None = None
+    ) -> Iterator[list[Rollout]]:
+        """The same rollouts, in waves as they finish."""
+        if self.begun and num_samples is None and (futures := self.begun.pop(batch_key(batch, seed), None)):
+            yield [future.result() for future in futures]
+        else:
+            yield from self._waves(batch, seed, num_samples)
+
+    def _waves(
+        self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None
+    ) -> Iterator[list[Rollout]]:
+        return self._generate(batch, seed, num_samples or self.cfg.num_samples) if batch.prompts else iter(())
+
+    @contextmanager
+    def using(self, cfg: SamplingConfig) -> Iterator[None]:
+        """Samples by other settings within this block."""
+        own = self.cfg
+        self._configure(cfg)
+        try:
+            yield
+        finally:
+            self._configure(own)
+
+    def _configure(self, cfg: SamplingConfig) -> None:
+        if (cfg.stop_tokens, cfg.stop_strings) != (self.cfg.stop_tokens, self.cfg.stop_strings):
+            self.stops = Stops(cfg, self.tokenizer, self.arch.vocab_size)
+            self.stop_ids = self.stops.ids
+        self.cfg = cfg
+
+
+def finished(rollout: Rollout) -> Future[Rollout]:
+    future: Future[Rollout] = Future()
+    future.set_result(rollout)
+    return future

@@ -1,0 +1,108 @@
+"""What a server must have been started with, and the command that starts it so."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from torchtune_judges.errors import InputError
+from torchtune_judges.models import ModelSource
+from torchtune_judges.models.adapter_folder import TEXT_HALF
+from torchtune_judges.sampling.servers.server import Server, Unavailable
+
+LOGPROBS_MODE = "processed_logprobs"  # at the sampling temperature, as training scores them
+PATCH_BACKEND = "sparse_disk"
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that --max-lora-rank takes
+PROBE = "Grüße, 世界! It's 3.14 o'clock.\n    def f(x): return x"
+
+
+@dataclass(frozen=True)
+class Abilities:
+    model_name: str  # in requests
+    started_with: str  # the model's path or hub id
+    has_patch_backend: bool
+    context: int
+
+
+@dataclass(frozen=True)
+class Requirements:
+    source: ModelSource
+    length: int  # of the longest prompt with its completion
+    lora_rank: int | None
+    added_tokens: int = 0  # that an episode may use, if the server has room for them
+
+    def __post_init__(self) -> None:
+        is_multimodal = self.source.config.get_text_config() is not self.source.config
+        if (
+            self.lora_rank
+            and is_multimodal
+            and not any(TEXT_HALF in path for path in self.source.arch.projections)
+        ):
+            raise InputError(
+                f"lora: cannot go with sampling.server for {self.source.config.model_type}, whose adapter is "
+                "named after its text half, where vLLM would not find it."
+            )
+
+    def check(self, server: Server) -> Abilities:
+        """It raises `Unavailable` if the server does not answer, and `InputError` if it is set up wrongly."""
+        try:
+            server.label()
+            info = server.get("/server_info?config_format=json")
+            model = next(card for card in server.get("/v1/models")["data"] if not card.get("parent"))
+            probe = server.post("/tokenize", model=model["id"], prompt=PROBE, add_special_tokens=False)
+            config = info["vllm_config"]
+            faults = self._faults(config, info["vllm_env"], probe["tokens"])
+        except Unavailable as failure:
+            if failure.status not in (401, 404):
+                raise
+            cause = (
+                "it wants another sampling.server.api_key"
+                if failure.status == 401
+                else "it lacks vLLM's dev routes"
+            )
+            raise self.refusal(server, f"{cause} ({failure})") from None
+        except (KeyError, TypeError, StopIteration):
+            raise self.refusal(server, "it does not answer as vLLM 0.35 does") from None
+        if faults:
+            raise self.refusal(server, ", and ".join(faults))
+        backend = (config.get("weight_transfer_config") or {}).get("backend")
+        return Abilities(
+            model["id"], model["root"], backend == PATCH_BACKEND, config["model_config"]["max_model_len"]
+        )
+
+    def _faults(self, config: dict[str, Any], environment: dict[str, Any], probe_ids: list[int]) -> list[str]:
+        """vLLM does not tell its model's shape. `check_servers` finds another model by its log-probs."""
+        model, faults = config["model_config"], []
+        encode = getattr(self.source.tokenizer, "encode", None)  # torchtune's tokenizers have only chats
+        if encode is not None and encode(PROBE) != probe_ids:
+            faults.append("it has another tokenizer")
+        if model["logprobs_mode"] != LOGPROBS_MODE:
+            faults.append(f"it gives {model['logprobs_mode']}")
+        if model["max_model_len"] < self.length:
+            faults.append(f"it takes {model['max_model_len']} tokens, where this run needs {self.length}")
+        if model.get("quantization"):
+            faults.append("its model is quantized")
+        if self.lora_rank is not None:
+            rank = (config.get("lora_config") or {}).get("max_lora_rank", 0)
+            if rank < self.lora_rank or not environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+                faults.append(f"it cannot load an adapter of rank {self.lora_rank} while it runs")
+        return faults
+
+    def refusal(self, server: Server, cause: str) -> InputError:
+        return InputError(f"sampling.server: {server.url} is set up wrongly: {cause}. {self.command(server)}")
+
+    def command(self, server: Server) -> str:
+        name, revision = self.source.origin
+        length = min(self.length + self.added_tokens, self.source.arch.max_length)
+        variables = ["VLLM_SERVER_DEV_MODE=1"]
+        words = ["vllm", "serve", name, *(["--revision", revision] if revision else [])]
+        words += ["--port", str(urlsplit(server.url).port or 8000), "--max-model-len", str(length)]
+        words += ["--logprobs-mode", LOGPROBS_MODE, "--generation-config", "vllm"]
+        if self.lora_rank is None:
+            words += ["--weight-transfer-config", json.dumps({"backend": PATCH_BACKEND})]
+        else:
+            rank = next((rank for rank in LORA_RANKS if rank >= self.lora_rank), self.lora_rank)
+            variables.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+            words += ["--enable-lora", "--max-lora-rank", str(rank)]
+        return f"Start it, on a private network, with:\n  {' '.join(variables)} {shlex.join(words)}"

@@ -1,0 +1,186 @@
+"""Writes weights where the servers can read them: whole, as patches to those, or as an adapter."""
+
+import hashlib
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.errors import RunError
+from torchtune_judges.models import ModelSource
+from torchtune_judges.models.adapter_folder import write_adapter_config, write_adapter_weights
+from torchtune_judges.models.builders import build_model
+from torchtune_judges.models.family import NamedTensors
+from torchtune_judges.models.shards import write_shards
+from torchtune_judges.models.weights import whole_weights
+from torchtune_judges.processes import World
+from torchtune_judges.sampling.servers.patches import INDEX_BYTES, write_patches
+from torchtune_judges.sampling.servers.server import PREFIX
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    whole: Path | None = None  # or else the model that the server was started with
+    first_patch: int = 0  # those up to this number are empty
+    last_patch: int = 0
+    adapter: Path | None = None
+
+    @property
+    def patches(self) -> Path:
+        assert self.whole is not None
+        return self.whole.with_name(f"{self.whole.name}-patches")
+
+
+class Publisher:
+    """Only the main process writes, one file at a time. Every process must ask for each version."""
+
+    def __init__(self, weights_dir: Path, run: Path, source: ModelSource, world: World) -> None:
+        self.source = source
+        self.world = world
+        self.token = world.from_main(secrets.token_hex(4))
+        # A run's folders have a stem in common, by which it finds those that it left when it was killed.
+        self._stem = PREFIX + hashlib.sha256(bytes(run.resolve())).hexdigest()[:8]
+        self.folder = weights_dir.resolve() / f"{self._stem}-{self.token}"
+        self._bytes_written = 0
+        self._count = 0
+        self._newest = Version("")
+        self._sent: dict[str, Tensor] = {}  # this process's shards as the servers have them, on the host
+        self._patch_bytes = 0  # since the newest whole weights
+
+    def as_started(self) -> Version:
+        """The model that the servers were started with, under the source's own adapter. It writes nothing."""
+        adapter = self.source.adapter.folder.resolve() if self.source.adapter else None
+        return Version(self._next_name(), adapter=adapter)
+
+    def stored(self) -> Version:
+        """The source's weights, copied from its files."""
+        if self.source.adapter is not None:
+            return self.as_started()
+        name, tensors = self._next_name(), ((key, read()) for key, read in self.source.weights().items())
+        self._on_main(lambda: self._write_whole(tensors, self.folder / name))
+        return Version(name, self.folder / name)
+
+    def adapters(self, state: Mapping[str, Tensor], lora: LoraConfig) -> Version:
+        name, adapters = self._next_name(), dict(whole_weights(state, self.world.dtype))
+
+        def write() -> int:
+            write_adapter_config(self.folder / name, self.source.arch, lora, *self.source.origin)
+            write_adapter_weights(self.folder / name, adapters, self.source.arch)
+            return _size(self.folder / name)
+
+        self._bytes_written += self._on_main(write)
+        return Version(name, adapter=self.folder / name)
+
+    def weights(self, state: Mapping[str, Tensor], may_patch: bool, last_patch: int) -> Version:
+        """As patches, while those since the last whole weights are together smaller than these.
+
+        `last_patch` is the highest number that a server has had, perhaps from another run.
+        """
+        dtype, newest, name = self.world.dtype, self._newest, self._next_name()
+        if may_patch and self._sent and last_patch <= newest.last_patch:
+            changed = sum(
+                int((_shard(state[key]).to(dtype).cpu() != old).sum()) for key, old in self._sent.items()
+            )
+            size = self.world.total(changed) // self.world.replicas * (INDEX_BYTES + dtype.itemsize)
+            if self._patch_bytes + size < self.source.arch.num_parameters * dtype.itemsize:
+                changes = self._changes(state)
+                number = self._on_main(lambda: self._write_patches(changes, newest), changes)
+                self._bytes_written += size
+                self._patch_bytes += size
+                self._newest = replace(newest, name=name, last_patch=number)
+                return self._newest
+
+        self._sent = {key: _shard(state[key]).to("cpu", dtype, copy=True) for key in state if may_patch}
+        tensors, folder, number = (
+            whole_weights(state, dtype),
+            self.folder / name,
+            max(last_patch, newest.last_patch),
+        )
+        size = self._on_main(
+            lambda: self._write_whole(self._as_stored(tensors, with_untrained=True), folder), tensors
+        )
+        self._bytes_written += size
+        self._patch_bytes = 0
+        self._newest = Version(name, folder, number, number)
+        return self._newest
+
+    def take_bytes_written(self) -> int:
+        """Since the last call."""
+        count, self._bytes_written = self._bytes_written, 0
+        return count
+
+    def remove_all_but(self, *versions: Version) -> None:
+        kept = [path for one in versions for path in (one.adapter, one.whole, one.whole and one.patches)]
+        for path in self.folder.glob(f"{PREFIX}*"):
+            if path not in kept:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def clear(self) -> None:
+        """Also removes what this run left when it was killed."""
+        for path in self.folder.parent.glob(f"{self._stem}-{'[0-9a-f]' * len(self.token)}"):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _changes(self, state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Each whole parameter, with NaN where it is as before, so that one gather carries it all."""
+        for name, old in self._sent.items():
+            marked = state[name].to(self.world.dtype, copy=True)
+            new = _shard(marked).to("cpu", copy=True)
+            _shard(marked).masked_fill_((new == old).to(marked.device), torch.nan)
+            self._sent[name] = new
+            yield name, marked.full_tensor() if isinstance(marked, DTensor) else marked
+
+    def _as_stored(self, tensors: NamedTensors, with_untrained: bool) -> Iterator[tuple[str, Tensor]]:
+        stored = self.source.weights()
+        if not with_untrained:
+            stored = dict.fromkeys(stored, lambda: torch.empty(0))
+        model = build_model(self.source.arch, torch.device("cpu"), self.world.dtype)
+        return model.as_stored(tensors, lambda: stored)
+
+    def _write_whole(self, tensors: NamedTensors, folder: Path) -> int:
+        self.source.save_description(folder, self.world.dtype)
+        write_shards(tensors, folder)
+        return _size(folder)
+
+    def _write_patches(self, changes: NamedTensors, version: Version) -> int:
+        """It returns the last one's number."""
+        if not version.patches.exists():
+            version.patches.mkdir()
+            # vLLM reads them all, from the first.
+            for earlier in range(version.first_patch):
+                write_patches([], version.patches, earlier)
+        return write_patches(
+            self._as_stored(changes, with_untrained=False), version.patches, version.last_patch
+        )
+
+    def _on_main(self, write: Callable[[], int], gathers: Iterable[object] = ()) -> int:
+        """Every process runs through the `gathers`, even after a write has failed. All learn the result."""
+        try:
+            result = write() if self.world.is_main else 0
+        except (OSError, SafetensorError) as error:
+            raise RunError(
+                f"sampling.server.weights_dir: {self.folder} could not be written: {error}"
+            ) from None
+        finally:
+            for _ in gathers:
+                pass
+        return self.world.from_main(result)
+
+    def _next_name(self) -> str:
+        self._count += 1
+        return f"{PREFIX}{self.token}-{self._count}"
+
+
+def _shard(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))

@@ -1,0 +1,49 @@
+"""Holds a server's log-probs to the policy's, at the start and at each step."""
+
+from collections.abc import Mapping
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+
+from torchtune_judges.config import SamplingConfig
+from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.models import LanguageModel
+from torchtune_judges.processes import World
+from torchtune_judges.records import Prompt
+from torchtune_judges.sampling.servers import ServerSampler
+from torchtune_judges.training.completions import CompletionBatch
+
+# Of a token's log-prob, on average. bf16 gives a few hundredths, and other weights whole nats.
+LARGEST_GAP = 0.25
+TEMPERATURE, NEW_TOKENS = 1.3, 8  # at 1, log-probs of the wrong mode would be right
+
+
+@torch.no_grad()
+def check_servers(sampler: ServerSampler, policy: LanguageModel, prompt: Prompt, world: World) -> None:
+    """Has each server sample a few tokens, and scores them. Every process must call this."""
+    length, refusal = min(NEW_TOKENS, sampler.cfg.max_new_tokens), None
+    try:
+        answers = list(sampler.sample_on_each(prompt, TEMPERATURE, length))
+    except InputError as error:
+        answers, refusal = [], str(error)
+    refusal, rollouts = world.from_main((refusal, [rollout for _, rollout in answers]))
+    for index, rollout in enumerate(rollouts):
+        batch = CompletionBatch.of([(prompt.token_ids, one) for one in rollout.completions], world.device)
+        gap = batch.sampler_gap(policy(batch.scoring, TEMPERATURE)).mean().item()
+        if isinstance(policy, FSDPModule):
+            policy.reshard()  # it would wait for a backward pass
+        if world.is_main and not gap <= LARGEST_GAP:
+            cause = f"its log-probs are {gap:.2f} a token from ours, so it computes another model"
+            refusal = str(sampler.requirements.refusal(answers[index][0], cause))
+    if refusal := world.from_main(refusal):
+        raise InputError(refusal)
+
+
+def check_gap(metrics: Mapping[str, float], cfg: SamplingConfig, lag: int) -> None:
+    """Older weights give a gap of their own. So does a filter, after which vLLM normalizes anew."""
+    is_filtered = cfg.top_k is not None or cfg.top_p < 1 or cfg.min_p > 0
+    if not lag and not is_filtered and (gap := metrics.get("sampler_gap", 0)) > LARGEST_GAP:
+        raise RunError(
+            f"sampler_gap is {gap:.2f}, so a server computes another model than the policy. "
+            "Start the servers again, and the run will check each of them."
+        )
