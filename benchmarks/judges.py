@@ -15,3 +15,14 @@ class Slow:
         with self.busy:
             time.sleep(self.seconds)
         return 0
+
+
+class SlowBatch:
+    """Takes `seconds` for a batch, however large."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def judge_all(self, prompts: list[str], completions: list[list[str]]) -> list[int]:
+        time.sleep(self.seconds)
+        return [0] * len(prompts)

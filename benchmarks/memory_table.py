@@ -1,14 +1,15 @@
-"""Prints the table of estimated memory in docs/gpus.md."""
+"""Prints the table of estimated memory in docs/scaling.md."""
 
 import torch
 
 from benchmarks.workloads import SHAPES, Shape
 from torchtune_judges.config import Config, SamplingConfig
+from torchtune_judges.config.schema import ServerConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.processes import World
 from torchtune_judges.training.memory import GIB, plan_memory
 
-GPUS = (1, 2, 8, 32, 64)
+GPUS = (1, 2, 8, 16, 32, 64)
 MODELS = {
     "Qwen2.5 0.5B": "qwen2.5-0.5b",
     "Qwen2.5 1.5B": "qwen2.5-1.5b",
@@ -17,13 +18,14 @@ MODELS = {
     "Qwen2.5 14B": "qwen2.5-14b",
     "Mistral Small 24B": "mistral-small-24b",
     "Qwen2.5 32B": "qwen2.5-32b",
+    "Llama 3.3 70B": "llama3.3-70b",
 }
 
 
-def cell(shape: Shape, gpus: int) -> str:
+def cell(shape: Shape, gpus: int, server: ServerConfig | None) -> str:
     keys = {
         "batch_size": 8,
-        "sampling": SamplingConfig(max_new_tokens=512),
+        "sampling": SamplingConfig(max_new_tokens=512, server=server),
         "enable_activation_checkpointing": True,
     }
     cfg = Config(output_dir="", dataset={}, judge={}, optimizer={"_component_": "torch.optim.AdamW"}, **keys)
@@ -35,8 +37,11 @@ def cell(shape: Shape, gpus: int) -> str:
 
 
 def table() -> str:
+    """Each cell has the built-in sampler's figure, then that with servers."""
+    servers = (None, ServerConfig(urls=["http://server"]))
     rows = [["GPUs", *map(str, GPUS)], ["---"] * (len(GPUS) + 1)]
-    rows += [[name, *(cell(SHAPES[shape], gpus) for gpus in GPUS)] for name, shape in MODELS.items()]
+    for name, shape in MODELS.items():
+        rows.append([name, *(" / ".join(cell(SHAPES[shape], gpus, one) for one in servers) for gpus in GPUS)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

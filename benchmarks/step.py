@@ -110,9 +110,10 @@ def main() -> None:
 
     work = WORKLOADS[args.work]
     # torchtune's `generate` would need masks and positions for padded prompts.
-    args.trainers = args.trainers or (TRAINERS[:2] if work.uneven or args.lora else TRAINERS)
-    if (work.uneven or args.lora) and "torchtune" in args.trainers:
-        parser.error("the torchtune peer takes only even work, without LoRA")
+    suits_torchtune = not (work.uneven or args.lora) and SHAPES[work.shape].model_type in ("llama", "qwen2")
+    args.trainers = args.trainers or (TRAINERS if suits_torchtune else TRAINERS[:2])
+    if "torchtune" in args.trainers and not suits_torchtune:
+        parser.error("the torchtune peer takes only even work on Llama or Qwen2, without LoRA")
     work = dataclasses.replace(work, prompts=args.prompts or work.prompts)
     floor = in_child(
         measure_floor, work, args.device, torch.bfloat16 if args.device == "cuda" else torch.float32

@@ -21,26 +21,23 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torchtune.training import set_activation_checkpointing
 
 from benchmarks.launches import GPU_KERNELS, instead_of_launching
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import Config, SamplingConfig
-from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.config.schema import LoraConfig, ServerConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import PLAIN, Kernels
 from torchtune_judges.models import Architecture, Decoder, ScoringBatch
-from torchtune_judges.models.decoder import Layer
-from torchtune_judges.models.frozen import FrozenDecoder
+from torchtune_judges.models.frozen import freeze
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
-from torchtune_judges.models.lora import AdaptedDecoder, AdaptedLinear
+from torchtune_judges.models.lora import AdaptedLinear, with_adapters
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion
 from torchtune_judges.sampling.pace import GPU_PACE
 from torchtune_judges.sampling.slots import Slots
 from torchtune_judges.training import Pair, PairBatch, plan_memory
-from torchtune_judges.training.adapters import shard_adapters
 from torchtune_judges.training.learner import split_examples
 from torchtune_judges.training.memory import GIB, MemoryPlan
 from torchtune_judges.training.sharding import shard
@@ -62,6 +59,7 @@ class Case:
     new_tokens: int = 256
     lora: LoraConfig | None = None
     gib: float = 79.2
+    servers: bool = False  # which then do the sampling
 
     def draw_pairs(self) -> list[Pair]:
         """If uneven, one prompt is as long as can be, and the rest from a quarter of that up."""
@@ -126,23 +124,20 @@ def fake_models(
             with_fake_parameters(Decoder(arch, CPU, kernels), dtype) for dtype in dtypes
         )
     else:
-        with patch("torchtune_judges.models.frozen.read_stacked", lambda name, shape, _: torch.empty(shape)):
-            reference = FrozenDecoder(arch, {}, CPU, world.dtype, kernels, case.lora.quantize_base)
+        with patch.object(Decoder, "reader", lambda *_: lambda name, shape: torch.empty(shape)):
+            reference = freeze(Decoder(arch, CPU, kernels), {}, world.dtype, case.lora.quantize_base)
         dtypes = (torch.float32, world.dtype)
         policy, sampler = (
-            with_fake_parameters(AdaptedDecoder(reference, case.lora), dtype) for dtype in dtypes
+            with_fake_parameters(with_adapters(reference, case.lora), dtype) for dtype in dtypes
         )
         for module in (module for module in sampler.modules() if isinstance(module, AdaptedLinear)):
             module.keep_factor()
             others.append(module._kept_factor)
-        others += reference.tensors.values()
+        others += reference.frozen.values()
     if case.checkpointing:
-        set_activation_checkpointing(policy, {Layer})
-    if case.lora is not None:
-        shard_adapters(policy, world, learns=True)
-    else:
-        for model in [policy, reference] if case.processes > 1 else [policy]:
-            shard(model, world)
+        policy.checkpoint_layers()
+    for model in [policy, reference] if case.processes > 1 and case.lora is None else [policy]:
+        shard(model, world)
     return [policy, reference, sampler], others
 
 
@@ -167,18 +162,18 @@ def trace_step(case: Case, plan: MemoryPlan, kernels: Kernels) -> int:
             optimizer.state[weight] = {"step": torch.zeros(()), **moments}
 
         tracker = MemTracker()
-        tracker.track_external(
-            *policy.parameters(), *reference.parameters(), *sampler.parameters(), *others, optimizer
-        )
+        held = [policy, reference] if case.servers else [policy, reference, sampler]
+        tracker.track_external(*(w for model in held for w in model.parameters()), *others, optimizer)
         tracker._mod_tracker.register_user_hooks = lambda *hooks: None  # its module hooks trip on FSDP
         with tracker:
-            length = GPU_PACE.span(case.prompt_tokens + case.new_tokens)
-            slots = Slots(arch, rows, length, case.new_tokens, [0], sampler.embedding.weight)
-            with torch.no_grad():
-                attend = slots.prefill_attention(slice(2 * len(lengths)), prompts, kernels)
-                sampler.hidden_states(prompts.tokens, prompts.positions, attend, keep=lengths)
-            if not plan.keep_cache:
-                del slots, attend
+            if not case.servers:
+                length = GPU_PACE.span(case.prompt_tokens + case.new_tokens)
+                slots = Slots(arch, rows, length, case.new_tokens, [0], sampler.embedding.weight)
+                with torch.no_grad():
+                    attend = slots.prefill_attention(slice(2 * len(lengths)), prompts, kernels)
+                    sampler.hidden_states(prompts.tokens, prompts.positions, attend, keep=lengths)
+                if not plan.keep_cache:
+                    del slots, attend
             for batch in batches:  # the second starts with gradients in place
                 with torch.no_grad():
                     frozen = reference(batch)
@@ -188,6 +183,7 @@ def trace_step(case: Case, plan: MemoryPlan, kernels: Kernels) -> int:
 
 def planned_and_traced(case: Case) -> tuple[float, float] | None:
     """In GiB, or None if the plan refuses the run."""
+    server = ServerConfig(urls=["http://server"]) if case.servers else None
     cfg = Config(
         output_dir="",
         dataset={},
@@ -195,7 +191,7 @@ def planned_and_traced(case: Case) -> tuple[float, float] | None:
         optimizer={"_component_": "torch.optim.AdamW"},
         batch_size=case.pairs,
         lora=case.lora,
-        sampling=SamplingConfig(max_new_tokens=case.new_tokens),
+        sampling=SamplingConfig(max_new_tokens=case.new_tokens, server=server),
         enable_activation_checkpointing=case.checkpointing,
     )
     kernels = GPU_KERNELS if case.kernels == "triton" else PLAIN
@@ -217,10 +213,11 @@ def main() -> None:
     parser.add_argument("--processes", nargs="+", type=int, default=[1, 8, 32])
     parser.add_argument("--lora", choices=["bf16", "nf4"], help="adapters of rank 16 on such a base")
     parser.add_argument("--gib", type=float, default=79.2, help="of each GPU")
+    parser.add_argument("--servers", action="store_true", help="leave the sampling to servers")
     args = parser.parse_args()
     lora = LoraConfig(quantize_base=args.lora == "nf4") if args.lora else None
     for values in itertools.product(args.shapes, args.processes, (False, True), (False, True)):
-        case = Case(*values, args.kernels, lora=lora, gib=args.gib)
+        case = Case(*values, args.kernels, lora=lora, gib=args.gib, servers=args.servers)
         if result := planned_and_traced(case):
             planned, traced = result
             print(

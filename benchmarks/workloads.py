@@ -18,6 +18,7 @@ __all__ = [
 WORKLOADS = {
     "tiny": Workload("tiny", 2, 16, 8),
     "cpu": Workload("smollm2-135m", 8, 128, 48),
+    "granite": Workload("granite-4.0-350m", 8, 128, 48),
     "0.5b": Workload("qwen2.5-0.5b", 16, 256, 256),
     "1.5b": Workload("qwen2.5-1.5b", 16, 256, 256),
     "1.5b-long": Workload("qwen2.5-1.5b", 64, 512, 1024),
