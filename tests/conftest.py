@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -7,9 +8,11 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and torchtune imports Triton
 
+from tests.agents import write_agent
 from tests.fake_server import FakeServer
 from tests.runs import Run
-from tests.tiny import write_classifier, write_model
+from tests.stock import write_stock
+from tests.tiny import FAMILIES, write_classifier, write_model
 from torchtune_judges.models import open_pretrained
 
 torch.set_num_threads(1)
@@ -18,15 +21,29 @@ torch.set_num_threads(1)
 pytest_plugins = ["pytester", "tests.skips"]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # what the imports made is never garbage, and would slow each collection
+
+
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     """The folder of a family's tiny model. Tests must not change it."""
-    return functools.cache(lambda family: write_model(tmp_path_factory.mktemp(family), family))
+
+    @functools.cache
+    def folder(family):
+        return (write_model if family in FAMILIES else write_stock)(tmp_path_factory.mktemp(family), family)
+
+    return folder
 
 
 @pytest.fixture(scope="session")
 def model(model_of):
     return model_of("llama")
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    return write_agent(tmp_path_factory.mktemp("agent"))
 
 
 @pytest.fixture(scope="session")

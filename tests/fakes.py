@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from torchtune_judges import Verdict
@@ -151,3 +152,46 @@ class BrokenLogger:
 
 def own_dataset(tokenizer, source):
     return prompt_dataset(tokenizer, source)
+
+
+def is_short(completion_ids, **kwargs):
+    return [float(len(ids) <= 4) for ids in completion_ids]
+
+
+def by_step(completions, trainer_state, **kwargs):
+    """A reward that is the same for all samples, and peaks at the evaluation of step 2."""
+    return [[0, 5, 9, 1, 9, 7, 3][trainer_state.global_step]] * len(completions)
+
+
+class Remembers:
+    """Notes each prompt that it is asked about, and ties on all."""
+
+    def __init__(self, column=None):
+        self.required_columns, self.seen = {column: "the judge"} if column else {}, []
+
+    def compare(self, rollouts):
+        self.seen += [rollout.prompt.text for rollout in rollouts]
+        return [Verdict("tie") for _ in rollouts]
+
+
+class ChangesFewWeights(torch.optim.Optimizer):
+    """As in bf16 at a small rate, a step changes few weights: one in `every`, by the sign of its gradient."""
+
+    def __init__(self, params, lr, every=20):
+        super().__init__(params, {"lr": lr, "every": every})
+
+    @torch.no_grad()
+    def step(self):
+        [group] = self.param_groups
+        for parameter in group["params"]:
+            weights, grad = (getattr(x, "_local_tensor", x).view(-1) for x in (parameter, parameter.grad))
+            weights[:: group["every"]] -= group["lr"] * grad[:: group["every"]].sign()
+
+
+class Slow(ByColumn):
+    def __init__(self, seconds=0.4):
+        self.seconds = seconds
+
+    def compare(self, rollouts):
+        time.sleep(self.seconds)
+        return super().compare(rollouts)

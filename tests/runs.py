@@ -1,4 +1,4 @@
-"""Runs the recipe on a tiny model: through `tune run`, or in this process where that is enough."""
+"""Runs the recipe on a tiny model: through `tune run`, in warm processes, or in this one."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 import torchtune_judges.run
+from tests.warm_start import run_module
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.losses import build_loss
 from torchtune_judges.processes import World
@@ -21,8 +22,10 @@ from torchtune_judges.processes import World
 ROOT = Path(__file__).parent.parent
 RECIPE = "torchtune_judges/recipes/online_dpo_distributed"
 TUNE = [sys.executable, "-m", "torchtune._cli.tune", "run"]
+QUICK_START = str(ROOT / "tests/quick_start")
 ENV = os.environ | {
-    "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
+    "PYTHONPATH": os.pathsep.join([str(ROOT), QUICK_START, os.environ.get("PYTHONPATH", "")]),
+    "PYTHONDONTWRITEBYTECODE": "",
     "OMP_NUM_THREADS": "1",
 }
 
@@ -48,9 +51,8 @@ def read_jsonl(path):
 class Run:
     """A config in a folder. Keywords replace top-level keys, and `set` takes dotted ones."""
 
-    def __init__(self, folder, model, rows=None, quick_launcher=False, **keys):
+    def __init__(self, folder, model, rows=None, **keys):
         self.folder = folder
-        self.quick_launcher = quick_launcher  # plain torchrun, which spares one import of torchtune
         folder.mkdir(parents=True, exist_ok=True)
         rows = rows or [{"prompt": f"Question {i}{'?' * (i % 5)}"} for i in range(40)]
         self.output = folder / "out"
@@ -91,9 +93,6 @@ class Run:
     def command(self, *overrides, processes=None, recipe=RECIPE, launcher=()):
         OmegaConf.save(self.config, self.folder / "config.yaml")
         launcher = [*launcher, "--nproc_per_node", str(processes)] if processes else []
-        if processes and self.quick_launcher:
-            command = [sys.executable, "-m", "torch.distributed.run", "--standalone", *launcher, "--module"]
-            return [*command, recipe.replace("/", "."), "--config", "config.yaml", *overrides]
         return [*TUNE, *launcher, recipe, "--config", "config.yaml", *overrides]
 
     def tune(self, *overrides, check=True, **options):
@@ -102,6 +101,19 @@ class Run:
             command, cwd=self.folder, env=ENV, capture_output=True, text=True, timeout=240
         )
         assert (self.result.returncode == 0) == check, self.result.stderr
+        return self
+
+    def warm(self, *overrides, processes=None, recipe=RECIPE):
+        """As `tune`, without the launcher, the report, and the seconds that importing torch takes."""
+        if torch.cuda.is_available():  # which does not survive a fork
+            return self.tune(*overrides, processes=processes, recipe=recipe)
+        OmegaConf.save(self.config, self.folder / "config.yaml")
+        module, arguments = (
+            recipe.removesuffix(".py").replace("/", "."),
+            ["--config", "config.yaml", *overrides],
+        )
+        self.result = run_module(module, arguments, self.folder, ENV, processes, timeout=240)
+        assert self.result.returncode == 0, self.result.stderr
         return self
 
     @property

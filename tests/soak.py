@@ -1,6 +1,6 @@
 """Kills a two-process run with SIGKILL at random moments, resumes it, and compares with an undisturbed run.
 
-python -m tests.soak --kills 20 --seed 0
+python -m tests.soak --kills 20 --seed 0 [key=value ...]
 """
 
 import argparse
@@ -48,9 +48,9 @@ def freeze_in_a_save(run, rng, launcher):
             worker.resume()
 
 
-def kill_once(run, rng, during_save):
+def kill_once(run, rng, during_save, after_step=0):
     """Kills one worker, or everything, soon after the run gets further than it has been before."""
-    reached = logged_steps(run)
+    reached = max(after_step, logged_steps(run))
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     launcher = psutil.Popen(run.command(processes=2), cwd=run.folder, env=ENV, **quiet)
     wait_until(lambda: logged_steps(run) > reached, launcher)
@@ -69,20 +69,19 @@ def kill_once(run, rng, during_save):
     return torn
 
 
-def soak(folder, kills, seed):
+def soak(folder, kills, seed, overrides=()):
     """Returns how many kills came during a save."""
     rng, model = random.Random(seed), write_model(folder / "model")
     keys = {
         "max_steps": 6 * kills + 20,
-        "quick_launcher": True,
         "epochs": 100,
         "save_every_n_steps": 2,
         "resume_from_checkpoint": True,
         "eval": {"num_prompts": 3, "every_n_steps": 3},
     }
-    disturbed = Run(folder / "disturbed", model, **keys)
+    disturbed, undisturbed = (Run(folder / name, model, **keys).set(*overrides) for name in ("a", "b"))
     torn = sum(kill_once(disturbed, rng, during_save=index % 2 == 0) for index in range(kills))
-    assert_same_run(disturbed.tune(processes=2), Run(folder / "undisturbed", model, **keys).tune(processes=2))
+    assert_same_run(disturbed.warm(processes=2), undisturbed.warm(processes=2))
     return torn
 
 
@@ -90,7 +89,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        torn = soak(Path(name), args.kills, args.seed)
+        torn = soak(Path(name), args.kills, args.seed, args.overrides)
     print(f"After {args.kills} kills, {torn} of them during a save, it equals an undisturbed run.")

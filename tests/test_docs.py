@@ -16,7 +16,17 @@ PAGES = [
     "README.md",
     *(
         f"docs/{n}.md"
-        for n in ("first-run", "configuration", "resuming", "runs", "judges", "rewards", "python")
+        for n in (
+            "first-run",
+            "configuration",
+            "resuming",
+            "runs",
+            "evaluation",
+            "judges",
+            "rewards",
+            "python",
+            "tools",
+        )
     ),
 ]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +41,13 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
     Path("prompts.csv").write_text("prompt\n" + "".join(f"Question {i}?\n" for i in range(50)))
     write_jsonl(Path("pairs.jsonl"), [{"prompt": "p", "chosen": "a", "rejected": "bb"}])
     for page in PAGES:
-        for language, block in re.findall(r"```(bash|python)\n(.*?)```", (ROOT / page).read_text(), re.S):
+        for language, block in re.findall(
+            r"```(bash|python|yaml)\n(.*?)```", (ROOT / page).read_text(), re.S
+        ):
+            if language == "yaml":
+                if named := re.match(r"# (\w+\.yaml)\n", block):
+                    Path(named[1]).write_text(block)
+                continue
             if language == "python":
                 path = Path(re.match(r"(?:# (\w+\.py))?", block)[1] or "snippet.py")
                 path.write_text(block)
@@ -41,17 +57,17 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
                 shlex.split(line.replace(SMOLLM2, str(model)), comments=True) for line in block.splitlines()
             ):
                 if words[0] == "torchtune-judges":
-                    main(words[1:])
+                    main([*words[1:], *(tiny if words[1] == "preview" else [])])
                 elif words[0] == "tune":
                     command = [*TUNE, *words[2:], *tiny]
                     result = subprocess.run(command, env=ENV, capture_output=True, text=True)
                     assert result.returncode == 0, f"{page}: {words}: {result.stderr}"
-    made = ["runs/first/report.html", "my_model/config.json", "runs/smollm2_135m_length/comparison.html"]
+    made = ["runs/json/best/config.json", "my_model/config.json", "runs/smollm2_135m_length/comparison.html"]
     assert all(Path(path).exists() for path in made)
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name}: {target}"
@@ -63,4 +79,8 @@ def test_links_lead_somewhere():
 
 
 def test_the_memory_table_is_current():
-    assert table() in (ROOT / "docs/gpus.md").read_text()
+    assert table() in (ROOT / "docs/scaling.md").read_text()
+
+
+def test_the_first_run_shows_the_example_reward():
+    assert (ROOT / "examples/json_reward.py").read_text() in (ROOT / "docs/first-run.md").read_text()

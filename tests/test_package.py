@@ -1,14 +1,20 @@
+import os
 import subprocess
 import sys
 import zipfile
+from contextlib import ExitStack
 
 import pytest
 from omegaconf import OmegaConf
 
-from tests.runs import ENV, RECIPE, ROOT, TUNE, Run
+from tests.runs import ENV, QUICK_START, RECIPE, ROOT, TUNE, Run
+from tests.sampling.test_servers import Served
+from tests.tiny import write_classifier
 from torchtune_judges.cli import main
 
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml"))
+FOR_A_CPU = [name for name in CONFIGS if name.startswith(("smollm2", "granite"))]
+TRAIN_EACH = "import sys, torchtune_judges as t; print(t.__path__[-1]); list(map(t.train, sys.argv[1:]))"
 
 
 def test_ls_lists_and_cp_copies_without_overwriting(tmp_path, capsys):
@@ -22,45 +28,68 @@ def test_ls_lists_and_cp_copies_without_overwriting(tmp_path, capsys):
         main(["cp", "smollm2_length", str(tmp_path)])
 
 
-def with_tiny_judges(block, model, classifier, url):
-    text = OmegaConf.to_yaml(block).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model))
-    text = text.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", str(classifier))
-    return OmegaConf.create(text.replace("http://127.0.0.1:8080/v1", url))
+@pytest.fixture
+def made_tiny(model_of, agent, classifier, server, tmp_path):
+    """Shrinks a shipped config to one step of a tiny model of its family."""
+    rows = [{"prompt": f"Q{i}", "question": f"Q{i}", "answer": i} for i in range(9)]
+    reward_model = write_classifier(tmp_path / "reward_model", "llama")
+    stand_ins = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": str(model_of("llama")),
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": str(classifier),
+        "Skywork/Skywork-Reward-V2-Qwen3-1.7B": str(reward_model),
+        "Skywork/Skywork-Reward-V2-Llama-3.2-3B": str(reward_model),
+        "http://127.0.0.1:8080/v1": server.url,
+    }
+
+    def shrink(path):
+        text = path.read_text()
+        for real, stand_in in stand_ins.items():
+            text = text.replace(real, stand_in)
+        shipped = OmegaConf.create(text)
+        known = ("qwen2", "qwen3_5", "qwen3", "llama3", "gemma3", "granite")
+        family = next((family for family in known if path.name.startswith(family)), "llama")
+        run = Run(tmp_path / path.stem, agent if "environment" in shipped else model_of(family), rows)
+        if not shipped.dataset.get("source", "bundled:").startswith("bundled:"):
+            shipped.dataset.source = run.config.dataset.source
+        shipped.update({key: run.config[key] for key in ("output_dir", "pretrained", "device")})
+        run.config = shipped
+        run.set("max_steps=1", "batch_size=2", "gradient_accumulation_steps=1", "eval.num_prompts=2")
+        return run.set("sampling.max_new_tokens=8")
+
+    return shrink
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_each_shipped_config_takes_a_step_with_a_tiny_model(name, model_of, classifier, server, tmp_path):
-    shipped = OmegaConf.load(ROOT / "configs" / f"{name}.yaml")
-    family = next((f for f in ("qwen2", "qwen3", "llama3") if name.startswith(f)), "llama")
-    run = Run(
-        tmp_path, model_of(family), [{"prompt": f"Q{i}", "question": f"Q{i}", "answer": i} for i in range(9)]
-    )
-    if not shipped.dataset.source.startswith("bundled:"):
-        shipped.dataset.source = run.config.dataset.source
-    shipped.judge = with_tiny_judges(shipped.judge, model_of("llama"), classifier, server.url)
-    shipped.update({key: run.config[key] for key in ("output_dir", "pretrained", "device")})
-    run.config = shipped
-    run.set("max_steps=1", "batch_size=2", "gradient_accumulation_steps=1", "eval.num_prompts=2")
-    assert run.set("sampling.max_new_tokens=8").train().metrics[0]["num_prompts"] == 2
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in FOR_A_CPU])
+def test_each_gpu_config_takes_a_step_with_a_tiny_model(name, made_tiny):
+    run = made_tiny(ROOT / "configs" / f"{name}.yaml")
+    with ExitStack() as stack:
+        if "server" in run.config.sampling:
+            run.set(f"sampling.server.urls=[{stack.enter_context(Served(run.config.pretrained)).url}]")
+        assert run.train().metrics[0]["num_prompts"] == 2
 
 
-def test_the_wheel_trains_from_an_empty_folder(model, tmp_path):
+def test_from_the_wheel_in_an_empty_folder_each_cpu_config_takes_a_step(model, made_tiny, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
     )
+    site, folder = tmp_path / "site", tmp_path / "empty"
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {
             "torchtune_judges"
         }
-        wheel.extractall(tmp_path / "site")
-    folder = tmp_path / "empty"
+        wheel.extractall(site)
     folder.mkdir()
-    env = ENV | {"PYTHONPATH": f"{tmp_path / 'site'}:{ENV['PYTHONPATH']}"}
 
     def call(*command):
+        env = ENV | {"PYTHONPATH": os.pathsep.join([str(site), QUICK_START])}
         return subprocess.check_output(command, cwd=folder, env=env, text=True)
 
-    assert str(tmp_path) in call(sys.executable, "-c", "import torchtune_judges as t; print(t.__path__[-1])")
+    runs = [made_tiny(site / f"torchtune_judges/configs/{name}.yaml") for name in FOR_A_CPU]
+    for run in runs:
+        OmegaConf.save(run.config, run.folder / "own.yaml")
+    assert str(site) in call(sys.executable, "-c", TRAIN_EACH, *(run.folder / "own.yaml" for run in runs))
+    assert [run.metrics[0]["num_prompts"] for run in runs] == [2] * len(FOR_A_CPU)
+
     for name, copy in [("smollm2_135m_length", "my.yaml"), ("online_dpo_distributed", "my_recipe.py")]:
         call(sys.executable, "-c", "from torchtune_judges.cli import main; main()", "cp", name, copy)
     for recipe in (RECIPE, "my_recipe.py"):

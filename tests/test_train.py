@@ -57,7 +57,7 @@ def test_an_error_or_a_signal_saves_and_frees_the_folder(new_run, act, error):
     run = new_run()
     with pytest.raises(error) as kept:
         train(run.config, judge=Acts())
-    assert kept.value and "Resuming from" in run.tune("resume_from_checkpoint=true").result.stderr
+    assert kept.value and "Resuming from" in run.warm("resume_from_checkpoint=true").result.stderr
 
 
 def test_an_error_that_is_kept_does_not_keep_the_models(new_run):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from torchtune_judges.config import Config
-from torchtune_judges.data import Position, PromptLoader, loader, prompt_dataset, split_prompts
+from torchtune_judges.data import Position, PromptLoader, prompt_dataset, split_prompts
 from torchtune_judges.errors import InputError
 
 TEMPLATE_TOKENS = 19  # what the tiny model's chat template adds
@@ -67,7 +67,7 @@ def test_no_copy_of_a_held_out_prompt_is_trained_on(dataset):
 
 @pytest.mark.parametrize("screened", [True, False])
 def test_overlong_prompts_are_dropped_and_counted_never_cut(dataset, monkeypatch, caplog, screened):
-    monkeypatch.setattr(loader, "MAX_SCREENED_ROWS", 100 if screened else 0)
+    monkeypatch.setattr("torchtune_judges.data.splits.MAX_SCREENED_ROWS", 100 if screened else 0)
     data = dataset(["x" * length for length in range(1, 9)], max_prompt_tokens=TEMPLATE_TOKENS + 5)
     _, batches, dropped = zip(*steps(split_prompts(data, 0, 0, 100, 10), 1), strict=True)
     assert sorted(n - TEMPLATE_TOKENS for [batch] in batches for n in batch.lengths.tolist()) == [

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from tests.runs import write_jsonl
 from tests.tiny import EOS, write_model
-from torchtune_judges.data import loader, prompt_dataset, split_prompts
+from torchtune_judges.data import prompt_dataset, split_prompts
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import open_pretrained
 
@@ -117,8 +117,8 @@ def test_a_token_beyond_the_embedding_is_refused_by_row(new_run, tmp_path):
 
 @pytest.mark.parametrize(("limit", "longest"), [(None, 500), (300, 200), (100, 100)])
 def test_the_longest_prompt_of_a_large_data_set_is_planned_for(source, tmp_path, monkeypatch, limit, longest):
-    monkeypatch.setattr(loader, "MAX_SCREENED_ROWS", 10)
-    monkeypatch.setattr(loader, "NUM_MEASURED", 2)
+    monkeypatch.setattr("torchtune_judges.data.splits.MAX_SCREENED_ROWS", 10)
+    monkeypatch.setattr("torchtune_judges.data.splits.NUM_MEASURED", 2)
     rows = [{"prompt": "x" * (size - 19)} for size in [30, 500, 200, 90, *[30] * 40]]
     dataset = prompt_dataset(
         source.tokenizer, write_jsonl(tmp_path / "a.jsonl", rows), max_prompt_tokens=limit

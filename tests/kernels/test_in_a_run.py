@@ -12,7 +12,7 @@ from tests.sampling.test_sampler import COARSE, PROMPTS, TracedSteps, make_sampl
 from tests.tiny import CPU, load_decoder
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.kernels import PLAIN
-from torchtune_judges.sampling import Sampler
+from torchtune_judges.sampling.decoding import Decoding
 from torchtune_judges.training import kernel_choice
 
 fused = pytest.importorskip("torchtune_judges.kernels.fused")
@@ -44,11 +44,11 @@ def test_a_run_is_the_same_with_triton_as_with_torch(new_run, model_of, device, 
 
 @pytest.mark.interpreter
 def test_two_processes_train_and_resume_with_triton(new_run):
-    keys = SMALL | {"kernels": "triton", "batch_size": 1, "quick_launcher": True}
+    keys = SMALL | {"kernels": "triton", "batch_size": 1}
     keys |= {"save_every_n_steps": 1, "resume_from_checkpoint": True}
-    two = new_run("two", **keys).tune(processes=2)
+    two = new_run("two", **keys).warm(processes=2)
     assert_same_weights(two.weights, new_run("plain", **SMALL).train().weights, atol=1e-5)
-    assert_same_run(crashed_copy(two, new_run("resumed", **keys), 1).tune(processes=2), two)
+    assert_same_run(crashed_copy(two, new_run("resumed", **keys), 1).warm(processes=2), two)
 
 
 @pytest.mark.cuda
@@ -73,7 +73,7 @@ def test_graphs_depend_on_the_batch_size_alone(source, monkeypatch):
     sampler, policy, graphs = make_sampler(source, COARSE, **keys), load_decoder(source), KeptKeys()
     policy.kernels = fused.fused_kernels(CPU, torch.float32)
     sampler.load_weights(policy)
-    monkeypatch.setattr(Sampler, "_graphs", property(lambda _: graphs, lambda *_: None), raising=False)
+    monkeypatch.setattr(Decoding, "_graphs", property(lambda _: graphs, lambda *_: None), raising=False)
     assert sample_ids(sampler, prompts) == expected
     assert len({span for _, span in graphs.traces}) == 1
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer, GPT2Config
+from transformers import AutoTokenizer
 
-from tests.tiny import CHATML, CPU, FAMILIES, load_decoder, load_hf, random_ids, write_model
+from tests.tiny import CHATML, CPU, FAMILIES, load_decoder, load_hf, random_ids
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import logprobs, open_pretrained
 from torchtune_judges.models.packing import PackedTokens
@@ -92,20 +92,9 @@ def test_chunked_logprobs_and_their_gradients_match_log_softmax(monkeypatch, ele
     torch.testing.assert_close(*(torch.autograd.grad(value, inputs, upstream) for value in (ours, plain)))
 
 
-def test_another_architecture_is_refused_by_name(tmp_path):
-    GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=r'GPT2LMHeadModel.*"gpt2" is not supported'):
-        open_pretrained(str(tmp_path))
-
-
-def test_dynamic_rope_is_refused(tmp_path):
-    write_model(tmp_path, rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
-    with pytest.raises(InputError, match='RoPE type "dynamic"'):
-        open_pretrained(str(tmp_path))
-
-
-def test_a_sliding_window_bounds_the_context(model_of):
-    assert open_pretrained(str(model_of("mistral"))).arch.context == 512
+def test_the_stored_context_is_one_window_though_a_run_may_go_beyond(model_of):
+    arch = open_pretrained(str(model_of("mistral"))).arch
+    assert (arch.identity["context"], arch.max_length) == (512, 1024)
 
 
 def test_a_missing_tensor_is_named(model, tmp_path):

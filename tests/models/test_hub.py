@@ -56,7 +56,7 @@ def etag(body):
 
 
 def test_two_processes_ask_the_hub_no_more_than_one_and_keep_to_one_commit(hub, new_run, tmp_path):
-    run = new_run("two", "org/model", batch_size=2, quick_launcher=True).tune(processes=2)
+    run = new_run("two", "org/model", batch_size=2).tune(processes=2)
     assert_same_weights(run.weights, new_run("local").train().weights, atol=1e-4)
     assert [path.name for path in tmp_path.glob("cache/*/snapshots/*")] == [OLD]
     assert sum("/api/" in path for path in hub) <= 3 and sum(OLD not in path for path in hub) == 1

@@ -33,17 +33,25 @@ def test_the_win_rate_by_two_judges_in_training_and_from_the_recipe(new_run):
     )
     assert "The training judge may be gamed" in (run.output / "report.html").read_text()
 
-    run.tune(recipe="torchtune_judges/recipes/evaluate", processes=2)
+    run.warm(recipe="torchtune_judges/recipes/evaluate", processes=2)
     result = last_evaluation(run)
     assert result["eval/win_rate_high"] < 0.5 and "95% interval" in run.result.stdout
     assert result["eval/start/completion_tokens"] == last["eval/start/completion_tokens"]
 
 
-def test_a_model_against_itself_is_near_half(new_run, model):
+def test_a_model_ties_with_itself_as_both_get_the_same_draws(new_run, model):
     run = new_run(rows=ROWS, eval={"num_prompts": 120, "model": str(model)})
     evaluate.main(parse_config(OmegaConf.create(run.config), evaluate.EvaluateConfig), World.join("cpu"))
     result = last_evaluation(run)
-    assert 0.3 < result["eval/win_rate_low"] < 0.5 < result["eval/win_rate_high"] < 0.7
+    assert (
+        0.3
+        < result["eval/win_rate_low"]
+        < result["eval/win_rate"]
+        == 0.5
+        < result["eval/win_rate_high"]
+        < 0.7
+    )
+    assert result["eval/change/completion_tokens_low"] == result["eval/change/completion_tokens_high"] == 0
 
 
 def test_a_liking_for_one_position_wins_nothing(new_run):
@@ -55,7 +63,7 @@ def evaluated(run, *overrides):
     """The prompts of a new evaluation, and its folder."""
     before = set(run.output.glob("evaluations/*"))
     config = OmegaConf.merge(run.config, OmegaConf.from_dotlist(list(overrides)))
-    evaluate.main(parse_config(config, evaluate.EvaluateConfig), World.join("cpu"))
+    evaluate.main(parse_config(config, evaluate.EvaluateConfig), World.join("cpu", config.get("dtype")))
     [folder] = set(run.output.glob("evaluations/*")) - before
     return {line["prompt"] for line in read_jsonl(folder / "eval/step_000001.jsonl")}, folder
 

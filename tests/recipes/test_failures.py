@@ -75,9 +75,9 @@ def test_sigterm_to_the_launcher_saves_and_a_slow_judge_is_only_waited_for(new_r
     assert seconds_since_the_judge_acted(run) < 30
     step = len(run.metrics)
     assert f"Stopped after step {step}" in run.result.stderr and step == 1
-    run.tune("judge.action=dawdle", processes=2)
+    run.warm("judge.action=dawdle", processes=2)
     assert "Resuming from" in run.result.stderr and run.metrics[2]["seconds/wait"] > 1.5
-    assert_same_run(run, new_run("whole", judge=BY_COLUMN, quick_launcher=True).tune(processes=2))
+    assert_same_run(run, new_run("whole", judge=BY_COLUMN).warm(processes=2))
 
 
 def test_without_an_answer_from_all_the_last_checkpoint_stands(new_run):

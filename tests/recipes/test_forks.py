@@ -112,7 +112,7 @@ def test_rejection_sampling_learns_on_two_processes_and_is_evaluated_from_its_co
     run = learning_run(new_run, eval={"num_prompts": 4}).set("batch_size=8", "sampling.num_samples=4")
     shutil.copy(ROOT / "examples/rejection_sampling.py", run.folder / "fork.py")
     assert_learns_to_be_brief(run.tune(recipe="fork.py", processes=2))
-    run.tune("clip=0.2", recipe="torchtune_judges/recipes/evaluate")
+    run.warm("clip=0.2", recipe="torchtune_judges/recipes/evaluate")
     assert "play no part here: clip" in run.result.stderr and "On 4 held-out" in run.result.stdout
 
 

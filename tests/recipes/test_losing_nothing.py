@@ -7,8 +7,7 @@ import shutil
 import time
 
 import pytest
-from huggingface_hub import save_torch_state_dict
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torchtune_judges.recipes import evaluate
 
 from tests.fake_server import prefer_shorter
@@ -24,7 +23,7 @@ COUNTING = {
     "rewards": {"count": {"fn": {"_component_": "tests.fakes.Counting"}}},
 }
 FAILS = "judge.rewards.count.fn.fail_at_step"
-RESUMES = {"resume_from_checkpoint": True, "max_steps": 4, "quick_launcher": True}
+RESUMES = {"resume_from_checkpoint": True, "max_steps": 4}
 
 
 def test_a_reward_that_raises_costs_neither_training_nor_its_state(new_run):
@@ -40,7 +39,7 @@ def test_likewise_when_it_raises_on_one_of_two_processes(new_run):
     run.tune(f"{FAILS}=3", "judge.rewards.count.fn.on_rank=1", processes=2, check=False)
     assert run.result.stderr.split("Root Cause")[0].count("Error: Step 3: Reward") == 1
     assert saved_steps(run) == ["2"]
-    assert_same_run(run.tune(processes=2), new_run("whole", judge=COUNTING, **RESUMES).tune(processes=2))
+    assert_same_run(run.warm(processes=2), new_run("whole", judge=COUNTING, **RESUMES).warm(processes=2))
 
 
 def test_a_state_that_cannot_be_saved_costs_only_itself(new_run, monkeypatch, caplog):
@@ -65,7 +64,7 @@ def test_a_one_method_judges_error_names_its_step_and_row(new_run, monkeypatch):
 
 
 def test_a_logger_that_fails_on_the_main_process_alone_is_saved_from(new_run):
-    run = new_run(metric_logger={"_component_": "tests.fakes.BrokenLogger"}, quick_launcher=True)
+    run = new_run(metric_logger={"_component_": "tests.fakes.BrokenLogger"})
     assert "the logger broke" in run.tune(processes=2, check=False).result.stderr
     assert saved_steps(run) == ["2"] and len(run.metrics) == 2
 
@@ -86,15 +85,15 @@ def test_a_step_that_is_half_done_is_not_saved(new_run, place):
 
 
 def test_a_failed_write_of_final_is_a_message_and_leaves_a_checkpoint(new_run, monkeypatch):
-    def full_disk(weights, folder):
+    def full_disk(*args, **keywords):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
         try:
-            save_torch_state_dict(weights, folder)
+            save_file(*args, **keywords)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    monkeypatch.setattr("torchtune_judges.models.source.save_torch_state_dict", full_disk)
+    monkeypatch.setattr("torchtune_judges.models.shards.save_file", full_disk)
     run = new_run(save_at_end=False)
     with pytest.raises(RunError, match=r"(?s)final could not be written.*saved as of step 3"):
         run.train()
@@ -118,10 +117,10 @@ class Down:
 def test_two_processes_ride_out_an_outage_and_save_from_one_that_lasts(new_run, server):
     judge = {"_component_": "torchtune_judges.LLMPairwiseJudge", "model": "m", "base_url": server.url}
     server.retry_after = ("retry-after", "1")
-    whole = new_run("whole", judge=judge, **RESUMES).tune(processes=2)
+    whole = new_run("whole", judge=judge, **RESUMES).warm(processes=2)
 
     server.answer = Down(server, 6)
-    brief = new_run("brief", judge=judge, **RESUMES).tune(processes=2)
+    brief = new_run("brief", judge=judge, **RESUMES).warm(processes=2)
     assert "Waiting for the LLM judge's server" in brief.result.stderr
     assert_same_run(brief, whole)
 
@@ -130,7 +129,7 @@ def test_two_processes_ride_out_an_outage_and_save_from_one_that_lasts(new_run, 
     lasting.tune("judge.max_outage_seconds=3", processes=2, check=False)
     assert "saved as of step 1" in lasting.result.stderr
     server.answer = prefer_shorter
-    assert_same_run(lasting.tune(processes=2), whole)
+    assert_same_run(lasting.warm(processes=2), whole)
 
 
 def zero_some(path):

@@ -29,8 +29,8 @@ def test_processes_and_accumulation_give_the_same_update(new_run, model):
     accumulated = new_run("accumulated", batch_size=2, gradient_accumulation_steps=4, **keys).train()
     two = new_run("two", batch_size=2, gradient_accumulation_steps=2, **keys)
     two.tune("enable_activation_checkpointing=true", processes=2)
-    large = new_run("large", batch_size=4, quick_launcher=True, **keys)
-    large.tune("judge._component_=tests.fakes.WithOneDNN", processes=2)
+    large = new_run("large", batch_size=4, **keys)
+    large.warm("judge._component_=tests.fakes.WithOneDNN", processes=2)
     for other in (accumulated, two, large):
         assert other.pairs == one.pairs
         assert_same_weights(other.weights, one.weights, atol=2e-6)
@@ -43,7 +43,7 @@ def test_processes_and_accumulation_give_the_same_update(new_run, model):
 def test_two_processes_train_and_evaluate_in_bf16(new_run, model_of):
     judge = {"_component_": "tests.fakes.NotesDtypes"}
     run = new_run(model=model_of("qwen3"), judge=judge, dtype="bf16", eval={"num_prompts": 1})
-    run.tune(processes=2)
+    run.warm(processes=2)
     assert [line["num_pairs"] for line in run.metrics] == [8, 8, 8]
     assert {path.name for path in run.folder.glob("rank*")} == {f"rank{r}_torch.bfloat16" for r in range(2)}
     assert max(line["sampler_gap"] for line in run.metrics) < 0.05

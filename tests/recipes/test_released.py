@@ -9,7 +9,6 @@ from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
 
 from tests.fakes import ByColumn
 from tests.runs import RECIPE, ROOT, Run, assert_same_run
-from torchtune_judges.kernels import PLAIN
 from torchtune_judges.models import Decoder, open_pretrained
 from torchtune_judges.models.weights import load_weights
 from torchtune_judges.sampling.slots import Slots
@@ -32,7 +31,7 @@ def test_a_copy_of_the_released_recipe_trains_as_todays_does(tmp_path, model, pr
     def train(name, recipe):
         run, keys = released_run(tmp_path / name, model, "smollm2_135m_length.yaml")
         keys += ["dtype=bf16", "export_dtype=fp32"] if processes else []
-        return run.tune(*keys, recipe=recipe, processes=processes)
+        return run.warm(*keys, recipe=recipe, processes=processes)
 
     copy = train("copy", "online_dpo_distributed.py")
     assert copy.metrics[0]["grad_norm"] > 0
@@ -42,7 +41,7 @@ def test_a_copy_of_the_released_recipe_trains_as_todays_does(tmp_path, model, pr
 def test_a_copy_of_the_released_grpo_fork_trains(tmp_path, model):
     run, keys = released_run(tmp_path, model, "grpo.yaml")
     # A tiny model gets no sum right, so it is rewarded for brevity.
-    run.tune(*keys, "judge.rewards.correct.fn=tests.fakes.brevity", "kl_weight=0.1", recipe="grpo.py")
+    run.warm(*keys, "judge.rewards.correct.fn=tests.fakes.brevity", "kl_weight=0.1", recipe="grpo.py")
     assert [line["grad_norm"] > 0 for line in run.metrics] == [True, True]
     assert run.weights
 
@@ -88,5 +87,5 @@ def test_the_released_calls_of_a_layer_and_of_slots_decode_as_todays_do(model_of
     x, angles = model.embedding(tokens), positions[:, None, None] * model.frequencies
     for layer in model.layers:
         x = layer(x, angles.cos(), angles.sin(), attend, None)
-    expected = model.hidden_states(tokens, positions, new.decode_attention(rows, 8, PLAIN), cache=new.cache)
+    expected = new.memory.decode(model, tokens, positions, 8)
     torch.testing.assert_close((model.norm(x), old.cache), (expected, new.cache))

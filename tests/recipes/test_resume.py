@@ -15,7 +15,6 @@ from torchtune_judges.processes import Stopped
 SCHEDULE = {"_component_": "torchtune.training.get_cosine_schedule_with_warmup", "num_warmup_steps": 2}
 # 10 prompts to train on: with 4 a step, an epoch ends at step 3.
 KEYS = {
-    "quick_launcher": True,
     "rows": [{"prompt": f"Q{i}"} for i in range(12)],
     "judge": {"_component_": "tests.fakes.Coin"},
     "lr_scheduler": SCHEDULE,
@@ -55,14 +54,14 @@ def test_resumed_equals_never_stopped(new_run, step):
 
 def test_two_processes_resume_exactly_and_trade_checkpoints_with_one(new_run):
     keys = KEYS | {"judge": {"_component_": "tests.fakes.ByColumn"}}
-    whole = new_run("whole", batch_size=2, **keys).tune(processes=2)
+    whole = new_run("whole", batch_size=2, **keys).warm(processes=2)
     for step in (2, 3):
         assert_same_run(
-            crashed_copy(whole, new_run(f"at{step}", batch_size=2, **keys), step).tune(processes=2), whole
+            crashed_copy(whole, new_run(f"at{step}", batch_size=2, **keys), step).warm(processes=2), whole
         )
 
     two_to_one = crashed_copy(whole, new_run("two_to_one", **keys), 1).train()
-    one_to_two = crashed_copy(two_to_one, new_run("one_to_two", batch_size=2, **keys), 4).tune(processes=2)
+    one_to_two = crashed_copy(two_to_one, new_run("one_to_two", batch_size=2, **keys), 4).warm(processes=2)
     for run in (two_to_one, one_to_two):
         assert run.pairs == whole.pairs
         assert_same_weights(run.weights, whole.weights, atol=1e-4)
@@ -75,7 +74,7 @@ def test_a_low_bit_optimizer_resumes_exactly(new_run, processes, monkeypatch):
 
     def train(run):
         with torch.compiler.set_stance("force_eager"):
-            return run.tune(processes=processes) if processes else run.train()
+            return run.warm(processes=processes) if processes else run.train()
 
     whole = train(new_run("whole", **keys))
     assert_same_run(train(crashed_copy(whole, new_run("resumed", **keys), 2)), whole)

@@ -145,5 +145,5 @@ def test_a_one_method_judge_in_the_working_folder_trains(new_run):
         "        assert prompt.startswith('Question')\n"
         "        return candidates.index(min(candidates))\n"
     )
-    won = [pair for pair in run.tune().pairs if pair["outcome"] == "pair"]
+    won = [pair for pair in run.warm().pairs if pair["outcome"] == "pair"]
     assert won and all(pair["chosen"] < pair["rejected"] for pair in won)

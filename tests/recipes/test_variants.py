@@ -78,7 +78,7 @@ def test_the_reference_moves_towards_the_policy_by_the_mixing_weight(new_run):
 def test_both_dials_and_the_quota_resume_exactly(new_run, processes, steps):
     def train(run):
         run.set(*DIALS, "sampling.min_pairs=5", "max_steps=6", "epochs=9")
-        return run.tune(processes=processes) if processes else run.train()
+        return run.warm(processes=processes) if processes else run.train()
 
     whole = train(new_run("whole", **KEYS))
     for step in steps:
@@ -92,7 +92,7 @@ def test_an_example_trains(new_run, name):
     assert (
         sum(
             line["num_pairs"]
-            for line in run.tune("sampling.max_new_tokens=40", "~sampling.stop_tokens").metrics
+            for line in run.warm("sampling.max_new_tokens=40", "~sampling.stop_tokens").metrics
         )
         > 0
     )
@@ -102,7 +102,7 @@ def test_the_grpo_fork_learns(new_run):
     run = learning_run(new_run, kl_weight=0.01).set("sampling.num_samples=4")
     run.config = OmegaConf.merge(OmegaConf.load(ROOT / "examples/grpo.yaml"), run.config)
     run.config.judge, run.config.dataset = new_run("plain").config.judge, new_run("plain").config.dataset
-    assert_learns_to_be_brief(run.tune(recipe="examples/grpo.py"))
+    assert_learns_to_be_brief(run.warm(recipe="examples/grpo.py"))
 
 
 def test_our_rewards_run_inside_trls_grpo_trainer(model, tmp_path):

@@ -1,11 +1,18 @@
+import base64
+import re
 import shutil
 
 import pytest
 
+from tests.runs import read_jsonl, write_jsonl
 from torchtune_judges.cli import main
 from torchtune_judges.reporting.report.symptoms import find_symptoms
 
 HOSTILE = "</div></script><img src=x onerror=\"document.title='hacked'\">{{ 7 * 7 }}"
+IS_SHORT = {
+    "_component_": "torchtune_judges.RewardPairwiseJudge",
+    "rewards": {"short": "tests.fakes.is_short"},
+}
 HEALTHY = {
     "num_prompts": 8,
     "completion_tokens": 40,
@@ -51,8 +58,12 @@ def test_a_crashed_run_and_one_without_steps_can_be_compared(new_run, tmp_path):
 
 @pytest.fixture
 def hostile_run(new_run):
-    rows = [{"prompt": f"{HOSTILE} number{i}."} for i in range(20)]
-    return new_run(rows=rows, eval={"num_prompts": 2}).train(report=True)
+    rows = [{"prompt": f"{HOSTILE} number{i}."} for i in range(40)]
+    return (
+        new_run(rows=rows, eval={"num_prompts": 24}, judge=IS_SHORT)
+        .set("optimizer.lr=0.02")
+        .train(report=True)
+    )
 
 
 def test_text_is_escaped(hostile_run):
@@ -73,13 +84,47 @@ def test_the_page_works_offline_in_a_browser(hostile_run):
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
         assert page.title() != "hacked" and HOSTILE in page.inner_text(".examples")
         assert (
-            page.eval_on_selector_all("figure img", "all => all.map(i => i.naturalWidth > 0)") == [True] * 6
+            page.eval_on_selector_all("figure img", "all => all.map(i => i.naturalWidth > 0)") == [True] * 8
         )
 
         rows, pairs = page.locator("tr[data-outcome]:visible"), hostile_run.pairs
         assert rows.count() == len(pairs)
-        page.select_option("select", "pair")
+        page.select_option("[aria-label=Outcome]", "pair")
         assert rows.count() == sum(pair["outcome"] == "pair" for pair in pairs)
-        page.select_option("select", "")
-        page.fill("[type=search]", pairs[5]["prompt"].split()[-1].upper())
-        assert rows.count() == 1 and not errors
+        page.select_option("[aria-label=Outcome]", "")
+        page.fill(".pairs [type=search]", pairs[5]["prompt"].split()[-1].upper())
+        assert rows.count() == 1
+
+        samples = read_jsonl(hostile_run.output / "eval/step_000003.jsonl")
+        expected = {
+            "worse": sum(line["verdict"] == "loss" for line in samples),
+            "fails": sum(line["rewards"]["short"] == 0 for line in samples),
+        }
+        for choice, count in expected.items():
+            page.select_option("[aria-label=Change]", choice)
+            assert page.locator(".examples tr[data-tags]:visible").count() == count < len(samples)
+        for width in (1300, 700):
+            page.set_viewport_size({"width": width, "height": 900})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert expected["fails"] and not errors
+
+
+def test_only_a_pair_has_a_chosen_and_a_rejected_side(hostile_run):
+    page = (hostile_run.output / "report.html").read_text()
+    outcomes = [pair["outcome"] for pair in hostile_run.pairs]
+    assert page.count(">chosen<") == page.count(">rejected<") == outcomes.count("pair") < len(outcomes)
+
+
+def test_a_comparison_shows_the_keys_that_differ_and_charts_a_forks_metric(new_run):
+    logger = {"_component_": "torchtune.training.metric_logging.DiskLogger", "log_dir": "${output_dir}/logs"}
+    first, second = (new_run(name, metric_logger=logger) for name in "ab")
+    second.set("optimizer.lr=0.25", f"dataset.source={first.config.dataset.source}").train()
+    write_jsonl(
+        first.output / "metrics.jsonl", [line | {"own/entropy": 2.5} for line in first.train().metrics]
+    )
+    main(["report", str(first.output), str(second.output)])
+    page = (first.output / "comparison.html").read_text()
+    table = page.partition('class="fixed differences"')[2].partition("</table>")[0]
+    assert re.findall("<tr><td>(.*)</tr>", table) == ["optimizer.lr<td>0.001<td>0.25"]
+    [image] = re.findall('own/entropy</figcaption><img src="[^,]*,([^"]*)', page)
+    assert "a/out: own/entropy" in base64.b64decode(image).decode()

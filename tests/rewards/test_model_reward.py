@@ -1,11 +1,13 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.tiny import write_classifier
 from torchtune_judges.errors import InputError
+from torchtune_judges.models.helpers import load_helper
 from torchtune_judges.rewards import get_model_reward
 
 PROMPTS, TEXTS = ["Hi", "A longer prompt", "Hm"], ["A longer completion", "", "Yes"]
@@ -60,3 +62,10 @@ def test_an_unclear_label_or_an_untrained_head_is_refused(classifier, model):
 def test_a_model_that_counts_positions_after_its_padding_still_takes_a_long_prompt(tmp_path):
     reward = get_model_reward(str(write_classifier(tmp_path, "roberta", pad_token_id=1)))
     assert reward.max_tokens == 126 and isinstance(reward(["a" * 300], ["b"])[0], float)
+
+
+def test_judges_that_load_in_several_threads_each_get_their_tied_weights(model_of):
+    folder = str(model_of("qwen2"))
+    with ThreadPoolExecutor(4) as pool:
+        models = list(pool.map(lambda _: load_helper(AutoModelForCausalLM, folder, "cpu"), range(16)))
+    assert all(model.lm_head.weight is model.model.embed_tokens.weight for model in models)

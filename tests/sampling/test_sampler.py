@@ -1,5 +1,6 @@
 import dataclasses
 import random
+import re
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from torchtune_judges.config import SamplingConfig
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import open_pretrained
 from torchtune_judges.sampling import Sampler
+from torchtune_judges.sampling.decoding import Decoding
 from torchtune_judges.sampling.pace import CPU_PACE, GPU_PACE
 
 STOPS = list(range(3, 18))
@@ -127,7 +129,8 @@ class TracedSteps:
 
     def run(self, key, step):
         if key in self.traces:
-            self.traces[key]()
+            with torch.inference_mode():
+                self.traces[key]()
             self.replays += 1
         else:
             self.traces[key] = make_fx(lambda: step())()  # reading a tensor's value raises here
@@ -139,7 +142,7 @@ def test_the_decode_step_can_be_replayed_without_the_host(source, monkeypatch, p
         make_sampler(source, dataclasses.replace(COARSE, span_multiple=64), **keys),
         TracedSteps(),
     )
-    monkeypatch.setattr(Sampler, "_graphs", property(lambda _: traced, lambda *_: None), raising=False)
+    monkeypatch.setattr(Decoding, "_graphs", property(lambda _: traced, lambda *_: None), raising=False)
     actual = sample_ids(sampler)
     monkeypatch.undo()
     assert traced.replays > 20 and actual == sample_ids(make_sampler(source, **keys))
@@ -157,3 +160,35 @@ def test_a_broken_policy_is_reported_not_sampled_from(source):
     sampler.load_weights(policy)
     with pytest.raises(RunError, match="not finite"):
         sample_ids(sampler)
+
+
+@pytest.mark.parametrize("pace", [CPU_PACE, COARSE])
+def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(source, pace):
+    def completions(**keys):
+        sampler = make_sampler(source, pace, stop_tokens=[], max_batch_size=8, **keys)
+        return [
+            one for rollout in sampler.sample(prompt_batch(PROMPTS), (0, 1)) for one in rollout.completions
+        ]
+
+    free = completions()
+    stretches = (
+        re.search("[ -~]{2}", one.text[skip:]) for one, skip in zip(free, [0, 3, 9, 14] * 2, strict=False)
+    )
+    strings = [found[0] for found in stretches if found]
+    stopped = completions(stop_strings=strings)
+    for whole, actual in zip(free, stopped, strict=True):
+        texts = [source.tokenizer.decode(whole.token_ids[: n + 1]) for n in range(len(whole.token_ids))]
+        ends = [n + 1 for n, text in enumerate(texts) if any(string in text for string in strings)]
+        assert actual.token_ids == whole.token_ids[: min(ends, default=None)]
+        assert len(actual.logprobs) == len(actual.token_ids)
+        assert actual.finish_reason == ("stop" if ends else whole.finish_reason)
+        assert actual.text.endswith(tuple(strings)) == bool(ends)
+    assert 3 < sum(one.text.endswith(tuple(strings)) for one in stopped) < len(stopped)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "an empty one"), ("<|im_start|>", "Put it in stop_tokens")]
+)
+def test_a_stop_string_that_cannot_work_is_refused(source, text, message):
+    with pytest.raises(InputError, match=message):
+        make_sampler(source, stop_strings=[text])

@@ -24,8 +24,8 @@ from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.frozen import FrozenLinear
-from torchtune_judges.models.lora import count_parameters
-from torchtune_judges.models.weights import to_hf, whole_weights
+from torchtune_judges.models.lora import count_parameters, split_adapters
+from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.processes import World
 
 LORA = {"rank": 4, "alpha": 12}
@@ -39,8 +39,8 @@ def adapter_of(run):
 
 
 def peft_names(recipe):
-    parts = (to_hf(*item, recipe.source.arch) for item in whole_weights(recipe.policy, torch.float32))
-    return {f"base_model.model.{name}.weight": tensor for part in parts for name, tensor in part.items()}
+    parts = split_adapters(dict(whole_weights(recipe.policy, torch.float32)), recipe.source.arch)
+    return {f"base_model.model.{name}.weight": tensor for name, tensor in parts}
 
 
 @pytest.mark.parametrize("family", ["llama-biased", "qwen2", "qwen3"])
@@ -95,7 +95,7 @@ def test_a_quantized_runs_final_is_the_model_that_was_sampled(new_run, model):
     assert matrix.quantized_data.nbytes == matrix.numel() / 2
 
 
-def test_one_base_serves_all_three_and_a_checkpoint_holds_the_adapters_alone(new_run, plain_linear):
+def test_one_base_serves_all_three_and_a_checkpoint_holds_the_adapters_alone(new_run):
     run = new_run(lora=LORA)
     recipe = run.recipe()
     models = (recipe.policy, recipe.sampler.engine.model)
@@ -141,9 +141,9 @@ def test_two_processes_match_one_and_resume_exactly(new_run):
         "enable_activation_checkpointing": True,
     }
     keys |= {"reference": {"sync_every_n_steps": 2, "mix": 0.5}}
-    two = new_run("two", batch_size=2, **keys).tune(processes=2)
+    two = new_run("two", batch_size=2, **keys).warm(processes=2)
     assert_same_weights(adapter_of(two), adapter_of(new_run("one", **keys).train()), atol=1e-5)
-    assert_same_run(crashed_copy(two, new_run("resumed", batch_size=2, **keys), 3).tune(processes=2), two)
+    assert_same_run(crashed_copy(two, new_run("resumed", batch_size=2, **keys), 3).warm(processes=2), two)
 
 
 @pytest.mark.parametrize(
@@ -198,4 +198,4 @@ def test_a_resume_with_other_adapters_is_refused(new_run, before, after):
 def test_a_fork_and_a_copy_of_the_released_recipe_train_adapters(new_run, model, tmp_path):
     assert train(new_run(lora=LORA, kl_weight=0.1).config, recipe=grpo.Recipe).metrics[0]["grad_norm"] > 0
     run, keys = released_run(tmp_path / "copy", model, "smollm2_135m_length.yaml")
-    assert adapter_of(run.tune(*keys, "lora.rank=2", recipe="online_dpo_distributed.py"))
+    assert adapter_of(run.warm(*keys, "lora.rank=2", recipe="online_dpo_distributed.py"))

@@ -10,7 +10,9 @@ import torch
 from benchmarks.workloads import SHAPES, WORKLOADS
 from tests.runs import ENV, Run
 from tests.training.test_update import random_pairs
+from tests.warm_start import call_warm
 from torchtune_judges.config import Config, SamplingConfig
+from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.processes import World
 from torchtune_judges.processes.cpu import tune_for_cpu
@@ -50,15 +52,16 @@ def test_a_run_that_cannot_fit_is_refused_with_what_would_help():
         ("qwen2.5-0.5b", 32, False, True, "torch"),
         ("llama3.1-8b", 8, True, True, "triton"),
         ("qwen2.5-0.5b", 8, True, True, "triton", "lora"),
+        ("qwen2.5-0.5b", 8, True, True, "triton", "servers"),
     ],
     ids=str,
 )
 def test_the_plan_is_at_most_15_percent_above_the_traced_peak_and_never_below(case):
     pytest.importorskip("triton")
-    # The trace needs a process group of its own.
-    arguments = f"*{case[:5]}, lora={'LoraConfig()' if 'lora' in case else None}"
-    script = f"from benchmarks.traced_memory import *; print(*planned_and_traced(Case({arguments})))"
-    planned, traced = map(float, subprocess.check_output([sys.executable, "-c", script], env=ENV).split())
+    from benchmarks.traced_memory import Case, planned_and_traced
+
+    case = Case(*case[:5], lora=LoraConfig() if "lora" in case else None, servers="servers" in case)
+    planned, traced = call_warm(planned_and_traced, case)  # the trace needs a process group of its own
     assert traced <= planned <= 1.15 * traced
 
 
@@ -71,6 +74,7 @@ def test_micro_batches_keep_to_both_limits_and_lose_no_pair(new_run):
 
 
 def print_growth_over_200_steps(folder, model):
+    gc.set_threshold(700)  # Python's default, which a user's run has
     run = Run(Path(folder), model, max_steps=200, epochs=20, judge={"_component_": "tests.fakes.ByColumn"})
     recipe = run.recipe()
     log_step, resident, objects = recipe.reporter.log_step, {}, {}

@@ -57,7 +57,7 @@ def test_rounded_weights_follow_an_update_far_below_the_grids_step(start, steps)
 def test_the_draw_does_not_depend_on_the_sharding(new_run, on_the_grid):
     keys = {"model": on_the_grid, "dtype": "bf16", "export_dtype": "fp32", "max_steps": 1}
     one = new_run("one", **keys).set("optimizer.lr=0").train()
-    three = new_run("three", quick_launcher=True, **keys).tune("optimizer.lr=0", processes=3)
+    three = new_run("three", **keys).warm("optimizer.lr=0", processes=3)
     assert_same_weights(three.weights, one.weights)
     start = load_file(on_the_grid / "model.safetensors")
     assert share_that_differs(one.weights, start) > 0.99

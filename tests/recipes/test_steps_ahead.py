@@ -1,0 +1,109 @@
+"""Sampling and judging ahead, with the built-in sampler."""
+
+import threading
+
+import pytest
+import torch
+
+from examples import grpo
+from tests.recipes.test_losing_nothing import COUNTING
+from tests.recipes.test_resume import KEYS, crashed_copy
+from tests.recipes.test_training import BY_COLUMN, assert_learns_to_be_brief, learning_run
+from tests.runs import Trainer, assert_same_run, assert_same_weights
+from tests.tiny import load_hf, plain_logprobs
+from torchtune_judges import train
+from torchtune_judges.errors import RunError
+from torchtune_judges.judges import Verdict
+from torchtune_judges.training import export_model
+
+
+@pytest.mark.parametrize(
+    ("ahead", "every", "versions"), [(1, 1, [0, 0, 1, 2, 3, 4]), (2, 2, [0, 0, 0, 0, 2, 2])]
+)
+def test_each_step_is_sampled_by_the_weights_that_its_number_says(new_run, model, ahead, every, versions):
+    models, judged = [load_hf(model)], []
+
+    class Recording(Trainer):
+        def end_step(self, step, preferences, update):
+            judged.append(preferences[0].judgements)
+            export_model(self.policy, self.source, self.folder.path / f"after_{step}", self.world)
+            models.append(load_hf(self.folder.path / f"after_{step}"))
+            super().end_step(step, preferences, update)
+
+    run = new_run(judge=BY_COLUMN, max_steps=6, eval={"num_prompts": 2, "every_n_steps": 1})
+    run.set(
+        f"sampling.steps_ahead={ahead}", f"sampling.sync_every_n_steps={every}", "optimizer.lr=1e-2"
+    ).train(Recording)
+    for judgements, version in zip(judged, versions, strict=True):
+        for one in judgements:
+            with torch.no_grad():
+                expected = plain_logprobs(models[version], one.rollout.prompt.token_ids, one.chosen.token_ids)
+            assert one.chosen.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert [line["lag"] for line in run.metrics] == [step - version for step, version in enumerate(versions)]
+    plain = new_run("plain", judge=BY_COLUMN, max_steps=6, eval={"num_prompts": 2}).train()
+    assert [pair["row"] for pair in run.pairs] == [pair["row"] for pair in plain.pairs]
+
+
+def test_the_next_step_is_judged_while_this_one_trains_and_each_prompt_once(new_run):
+    training, judging, seen = [threading.Event() for _ in range(5)], [threading.Event() for _ in range(5)], []
+
+    class Meeting:
+        def compare(self, rollouts):
+            step = rollouts[0].prompt.trainer_state.global_step + 1
+            seen.extend(rollout.prompt.row for rollout in rollouts)
+            judging[step].set()
+            assert step == 1 or training[step - 1].wait(20)
+            return [Verdict("pair", 0) for _ in rollouts]
+
+    class Waiting(Trainer):
+        def loss_step(self, pairs):
+            training[step := self.loader.position.step].set()
+            assert step == 3 or judging[step + 1].wait(20)
+            return super().loss_step(pairs)
+
+    result = train(new_run().config, "sampling.steps_ahead=1", judge=Meeting(), recipe=Waiting)
+    assert len(seen) == len(set(seen)) == 12
+    assert all(
+        0 <= line[f"{side}_idle_seconds"] <= line["step_seconds"]
+        for line in result.metrics
+        for side in ("trainer", "sampler")
+    )
+
+
+@pytest.mark.parametrize("keys", [{}, {"judge": COUNTING, "lora": {"rank": 2}}])
+@pytest.mark.parametrize("step", [1, 2, 5])
+def test_it_resumes_exactly(new_run, keys, step):
+    whole, resumed = (
+        new_run(name, **KEYS | keys).set("sampling.steps_ahead=2", "optimizer.lr=1e-2") for name in "ab"
+    )
+    assert_same_run(crashed_copy(whole.train(), resumed, step).train(), whole)
+
+
+def test_a_judge_that_fails_on_a_later_step_costs_no_step_and_no_prompt(new_run):
+    whole, failing = (
+        new_run(name, **KEYS | {"judge": COUNTING}).set("sampling.steps_ahead=2") for name in "ab"
+    )
+    with pytest.raises(RunError, match="saved as of step 3"):
+        failing.set("judge.rewards.count.fn.fail_at_step=4", "save_every_n_steps=null").train()
+    assert_same_run(failing.set("judge.rewards.count.fn.fail_at_step=null").train(), whole.train())
+
+
+def test_two_processes_match_one_and_either_resumes_the_other(new_run):
+    keys = KEYS | {"judge": BY_COLUMN, "optimizer": {"_component_": "torch.optim.SGD", "lr": 0.3}}
+    one, two, moved = (
+        new_run(name, batch_size=size, **keys).set("sampling.steps_ahead=1")
+        for name, size in [("a", 4), ("b", 2), ("c", 2)]
+    )
+    two.warm(processes=2)
+    crashed_copy(one.train(), moved, 2).warm(processes=2)
+    for run in (two, moved):
+        assert run.pairs == one.pairs
+        assert_same_weights(run.weights, one.weights, atol=1e-5)
+
+
+def test_it_learns_and_a_fork_gets_it_unchanged(new_run):
+    assert_learns_to_be_brief(learning_run(new_run).set("sampling.steps_ahead=1").train())
+    metrics = train(
+        new_run("fork").config, "sampling.steps_ahead=1", "optimizer.lr=1e-2", recipe=grpo.Recipe
+    ).metrics
+    assert [line["sampler_gap"] > 1e-3 for line in metrics] == [False, True, True]
