@@ -154,6 +154,12 @@ def own_dataset(tokenizer, source):
     return prompt_dataset(tokenizer, source)
 
 
+IS_SHORT = {
+    "_component_": "torchtune_judges.RewardPairwiseJudge",
+    "rewards": {"short": "tests.fakes.is_short"},
+}
+
+
 def is_short(completion_ids, **kwargs):
     return [float(len(ids) <= 4) for ids in completion_ids]
 

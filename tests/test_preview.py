@@ -4,7 +4,8 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from tests.data.test_mixtures import IS_SHORT, LENGTH, mixed, routed
+from tests.data.test_mixtures import LENGTH, mixed, routed
+from tests.fakes import IS_SHORT
 from tests.runs import write_jsonl
 from torchtune_judges.cli import main
 

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from tests.data.test_loader import TEMPLATE_TOKENS, steps
+from tests.fakes import IS_SHORT
 from tests.recipes.test_resume import KEYS, crashed_copy
 from tests.runs import assert_same_run, assert_same_weights, read_jsonl, write_jsonl
 from torchtune_judges import LengthPairwiseJudge, RoutedPairwiseJudge
@@ -13,10 +14,6 @@ from torchtune_judges.judges import PreferFinished, judge_rollouts
 from torchtune_judges.records import Completion, Prompt, Rollout
 
 LENGTH = {"_component_": "torchtune_judges.LengthPairwiseJudge", "unit": "tokens"}
-IS_SHORT = {
-    "_component_": "torchtune_judges.RewardPairwiseJudge",
-    "rewards": {"short": "tests.fakes.is_short"},
-}
 
 
 @pytest.fixture

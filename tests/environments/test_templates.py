@@ -106,7 +106,6 @@ def test_appended_ids_equal_a_full_rendering_wherever_the_template_keeps_earlier
                 kept[name] = compare_with_full_renderings(tokenizer)
             except (AssertionError, InputError) as error:
                 failures[name] = str(error)[:200]
-    print(len(kept), sum(map(all, kept.values())), failures)
     assert not failures
     assert len(kept) > 100 and kept["qwen2_5"] == [True, True] and kept["qwen3"] == [False, False]
 

@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from tests.fakes import ByColumn
+from tests.fakes import IS_SHORT, ByColumn
 from tests.recipes.test_resume import KEYS, crashed_copy
 from tests.recipes.test_training import BY_COLUMN, learning_run
 from tests.runs import Trainer, assert_same_run, assert_same_weights, write_jsonl
@@ -118,11 +118,7 @@ def test_skipping_resumes_exactly(new_run, ahead, step):
 
 
 def test_two_processes_draw_and_train_as_one_does(new_run):
-    judge = {
-        "_component_": "torchtune_judges.RewardPairwiseJudge",
-        "rewards": {"short": "tests.fakes.is_short"},
-    }
-    keys = KEYS | {"judge": judge, "epochs": 3, "optimizer": SGD}
+    keys = KEYS | {"judge": IS_SHORT, "epochs": 3, "optimizer": SGD}
     one, two = (
         new_run(name, batch_size=size, **keys).set(
             "sampling.skip_tied=true", "sampling.num_samples=3", "sampling.pairs_per_prompt=2"

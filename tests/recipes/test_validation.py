@@ -9,6 +9,7 @@ import pytest
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
+from tests.fakes import IS_SHORT
 from tests.recipes.test_evaluation import evaluated
 from tests.recipes.test_released import released_run
 from tests.recipes.test_resume import crashed_copy
@@ -18,7 +19,6 @@ from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.reporting.statistics import t_interval, wilson_interval
 
 REWARDS = "torchtune_judges.RewardPairwiseJudge"
-IS_SHORT = {"_component_": REWARDS, "rewards": {"short": "tests.fakes.is_short"}}
 BY_STEP = {"_component_": REWARDS, "rewards": {"peak": "tests.fakes.by_step"}}
 
 

@@ -4,15 +4,12 @@ import shutil
 
 import pytest
 
+from tests.fakes import IS_SHORT
 from tests.runs import read_jsonl, write_jsonl
 from torchtune_judges.cli import main
 from torchtune_judges.reporting.report.symptoms import find_symptoms
 
 HOSTILE = "</div></script><img src=x onerror=\"document.title='hacked'\">{{ 7 * 7 }}"
-IS_SHORT = {
-    "_component_": "torchtune_judges.RewardPairwiseJudge",
-    "rewards": {"short": "tests.fakes.is_short"},
-}
 HEALTHY = {
     "num_prompts": 8,
     "completion_tokens": 40,

@@ -12,6 +12,10 @@ from torchtune_judges.config.parsing import parse_block, setting
 from torchtune_judges.errors import Mistakes, suggest
 
 
+def server_root(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
     urls: list[str]
@@ -25,7 +29,7 @@ class ServerConfig:
             raise Mistakes(
                 [f"sampling.server.urls: expected addresses such as http://node1:8000, got {self.urls}."]
             )
-        if len({url.rstrip("/").removesuffix("/v1") for url in self.urls}) < len(self.urls):
+        if len(set(map(server_root, self.urls))) < len(self.urls):
             raise Mistakes(["sampling.server.urls: a server is named twice."])
 
 

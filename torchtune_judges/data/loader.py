@@ -115,13 +115,15 @@ class PromptLoader:
             self.position = replace(at, rows_in_epoch=at.rows_in_epoch + len(rows))
             epoch = at.epoch + at.rows_in_epoch / len(self.split.train_rows)
             state = TrainerState(at.step - 1, self.last_step, epoch)
-            prompts = []
+            kept = []
             for index, row in enumerate(rows.tolist()):
                 if index % self.world_size == self.rank:
-                    prompts.append(replace(self.split.dataset[row], trainer_state=state, repeat=draws[row]))
+                    prompt = replace(self.split.dataset[row], trainer_state=state, repeat=draws[row])
+                    if self.split.fits(prompt):
+                        kept.append(prompt)
+                    else:
+                        self.dropped_rows.append(prompt.row)
                 draws[row] += 1
-            kept = list(filter(self.split.fits, prompts))
-            self.dropped_rows += [prompt.row for prompt in prompts if not self.split.fits(prompt)]
             yield PromptBatch.collate(kept, self.split.dataset.tokenizer.pad_id)
 
     def _drawn(self, epoch: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torchtune_judges.components import bind, build, locate
@@ -89,17 +89,20 @@ class EnvironmentSpec:
     def required_columns(self) -> Needs:
         needs = dict(getattr(self.user, "required_columns", {}))
         needs |= dict.fromkeys(required_keywords(self.user, skip=1) if self.user else (), "environment.user")
-        if None in self.factories or not self.factories:
+        if self._route is None:
             return Needs.of_all([needs, *(factory.columns for factory in self.factories.values())])
         return Needs(needs | {COLUMN: "environment.factory"}, [self._route])
 
-    @property
-    def _route(self) -> Route:
+    @cached_property
+    def _route(self) -> Route | None:
+        """None unless the factories have names."""
+        if None in self.factories or not self.factories:
+            return None
         needs = {str(name): Needs(factory.columns) for name, factory in self.factories.items()}
         return Route(COLUMN, needs, kind="factory")
 
     def factory(self, columns: Mapping[str, Any]) -> Factory | None:
-        if None in self.factories or not self.factories:
+        if self._route is None:
             return self.factories.get(None)
         return self.factories[self._route.choose(columns.get(COLUMN))]
 

@@ -14,6 +14,19 @@ from torchtune_judges.models.family import Attention, Projection
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The other kinds change their frequencies with the sequence's length, which a KV cache cannot follow.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+HF_MODULES = {
+    "embedding": ["model.embed_tokens"],
+    "norm": ["model.norm"],
+    "output": ["lm_head"],
+    "attention_norm": ["input_layernorm"],
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "q_norm": ["self_attn.q_norm"],
+    "k_norm": ["self_attn.k_norm"],
+    "attention_out": ["self_attn.o_proj"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "down": ["mlp.down_proj"],
+}
 
 
 @dataclass(frozen=True)
@@ -53,18 +66,19 @@ class Architecture:
     def projections(self) -> dict[str, Projection]:
         q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         in_layer = {
-            "qkv": (self.dim, {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}),
-            "attention_out": (q, {"self_attn.o_proj": self.dim}),
-            "gate_up": (self.dim, {"mlp.gate_proj": self.mlp_dim, "mlp.up_proj": self.mlp_dim}),
-            "down": (self.mlp_dim, {"mlp.down_proj": self.dim}),
+            "qkv": (self.dim, [q, kv, kv]),
+            "attention_out": (q, [self.dim]),
+            "gate_up": (self.dim, [self.mlp_dim, self.mlp_dim]),
+            "down": (self.mlp_dim, [self.dim]),
         }
-        return {
-            f"layers.{layer}.{name}": Projection(
-                inputs, {f"model.layers.{layer}.{part}": size for part, size in parts.items()}
-            )
-            for layer in range(self.num_layers)
-            for name, (inputs, parts) in in_layer.items()
-        }
+        projections = {}
+        for layer in range(self.num_layers):
+            for name, (inputs, sizes) in in_layer.items():
+                parts = [f"model.layers.{layer}.{part}" for part in HF_MODULES[name]]
+                projections[f"layers.{layer}.{name}"] = Projection(
+                    inputs, dict(zip(parts, sizes, strict=True))
+                )
+        return projections
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -7,22 +7,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.architecture import Architecture
+from torchtune_judges.models.architecture import HF_MODULES, Architecture
 from torchtune_judges.models.family import LanguageModel, LazyWeights, Reader
-
-HF_MODULES = {
-    "embedding": ["model.embed_tokens"],
-    "norm": ["model.norm"],
-    "output": ["lm_head"],
-    "attention_norm": ["input_layernorm"],
-    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "q_norm": ["self_attn.q_norm"],
-    "k_norm": ["self_attn.k_norm"],
-    "attention_out": ["self_attn.o_proj"],
-    "mlp_norm": ["post_attention_layernorm"],
-    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
-    "down": ["mlp.down_proj"],
-}
 
 
 def hf_names(name: str) -> list[str]:

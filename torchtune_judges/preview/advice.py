@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from torchtune_judges.judges import Judgement
 from torchtune_judges.reporting.pair_log import by_part, judging_metrics
-from torchtune_judges.reporting.ties import likely_cause
+from torchtune_judges.reporting.ties import likely_cause, mean_rates
 
 MANY_TIES, MANY_CUT_OFF = 0.7, 0.3
 
@@ -17,8 +17,7 @@ def advise(judgements: Sequence[Judgement]) -> list[str]:
 
 
 def _advice(judgements: Sequence[Judgement]) -> Iterator[str]:
-    metrics = judging_metrics(judgements)
-    rate = {key: metrics[f"{key}_rate"] or 0.0 for key in ("tie", "abstain", "identical", "truncated")}
+    rate = mean_rates([judging_metrics(judgements)])
     constant = list(_constant_rewards(judgements))
     if (lost := rate["tie"] + rate["abstain"]) >= MANY_TIES:
         share = "All prompts" if lost == 1 else f"{lost:.0%} of prompts"

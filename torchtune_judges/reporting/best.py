@@ -38,11 +38,12 @@ class BestModel:
         self.metric = str(cfg.eval.keep_best)
         self.minimize = cfg.eval.minimize
         self.path = folder.best
+        sampling = cfg.eval_sampling
         of_episodes = (*EPISODE_MEASURES, *environment_rewards) if cfg.environment else ()
         if self.metric.rpartition("/")[2] not in of_episodes:  # those are checked at the first evaluation
-            _check_metric(self.metric, prompts, judges, cfg.eval_sampling.num_samples)
+            _check_metric(self.metric, prompts, judges, sampling.num_samples)
         # Figures can be compared only while these stay the same.
-        settings = [getattr(cfg.eval_sampling, key) for key in EVAL_SAMPLING_KEYS]
+        settings = [getattr(sampling, key) for key in EVAL_SAMPLING_KEYS]
         judge = _without_plumbing(cfg.eval.judge or cfg.judge)
         measured = json.dumps([settings, judge, [prompt.content for prompt in prompts]], default=repr)
         self.basis = {

@@ -14,7 +14,7 @@ def tie_advice(steps: Sequence[Line]) -> str | None:
     recent = [line for line in steps if line["num_prompts"]][-WINDOW:]
     if len(recent) < WINDOW:
         return None
-    rate = _rates(recent)
+    rate = mean_rates(recent)
     share = rate["tie"] + rate["abstain"]
     if share < MOSTLY:
         return None
@@ -28,7 +28,7 @@ def why_untrained(steps: Sequence[Line]) -> str | None:
         return None
     if not (judged := [line for line in steps if line["num_prompts"]]):
         return "No prompt was judged: see the metric dropped_prompts."
-    rate = _rates(judged)
+    rate = mean_rates(judged)
     shares = f"Of the prompts, {rate['tie']:.0%} tied and {rate['abstain']:.0%} got no verdict."
     return f"{shares} {likely_cause(rate)}"
 
@@ -40,7 +40,7 @@ def judge_never_answered(steps: Sequence[Line]) -> bool:
     return no_verdicts and any(line["abstain_rate"] for line in judged)
 
 
-def _rates(steps: Sequence[Line]) -> dict[str, float]:
+def mean_rates(steps: Sequence[Line]) -> dict[str, float]:
     return {
         key: fmean(line[f"{key}_rate"] for line in steps)
         for key in ("tie", "abstain", "identical", "truncated")

@@ -14,7 +14,6 @@ from torchtune_judges.models.logprobs import Scaling
 from torchtune_judges.models.stock.skeleton import (
     build_skeleton,
     count_parameters,
-    drop_other_modalities,
     find_layers,
     find_mixers,
     path_of,
@@ -67,10 +66,7 @@ class StockArchitecture:
         return [*attention, "pick_and_normalize", "logit_gradient", "choose_tokens", "append_tokens"]
 
     def skeleton(self, dtype: torch.dtype = torch.float32, attention: str = "eager") -> Any:
-        """Of the text half."""
-        model = build_skeleton(self.config, self.trust_remote_code, dtype, attention)
-        drop_other_modalities(model)
-        return model
+        return build_skeleton(self.config, self.trust_remote_code, dtype, attention)
 
     @classmethod
     def from_config(
@@ -78,7 +74,6 @@ class StockArchitecture:
     ) -> "StockArchitecture":
         """`stored` is config.json as it is on disk, which no upgrade of transformers changes."""
         model = build_skeleton(config, trust_remote_code)
-        drop_other_modalities(model)
         layers, head = find_layers(model), model.get_output_embeddings()
         if type(head) is not nn.Linear:
             raise InputError("its output layer is no plain linear layer")

@@ -14,7 +14,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Auto
 def build_skeleton(
     config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32, attention: str = "eager"
 ) -> Any:
-    """Its parameters are on the meta device. Its buffers are real, since the files lack RoPE's."""
+    """The text half, with parameters on the meta device. Buffers are real, since the files lack RoPE's."""
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
         config, "auto_map", ()
     )
@@ -26,6 +26,7 @@ def build_skeleton(
             dtype=dtype,
             attn_implementation=attention,
         )
+    _drop_other_modalities(model)
     return model.eval()  # without dropout
 
 
@@ -38,7 +39,7 @@ def _parameters_on_meta() -> Iterator[None]:
         yield
 
 
-def drop_other_modalities(model: Any) -> None:
+def _drop_other_modalities(model: Any) -> None:
     """Leaves the text half of a multimodal model: its language model and its output layer."""
     if model.config.get_text_config() is model.config:
         return

@@ -19,7 +19,6 @@ PROBE = "Grüße, 世界! It's 3.14 o'clock.\n    def f(x): return x"
 
 @dataclass(frozen=True)
 class Abilities:
-    model_name: str  # in requests
     started_with: str  # the model's path or hub id
     has_patch_backend: bool
     context: int
@@ -67,9 +66,7 @@ class Requirements:
         if faults:
             raise self.refusal(server, ", and ".join(faults))
         backend = (config.get("weight_transfer_config") or {}).get("backend")
-        return Abilities(
-            model["id"], model["root"], backend == PATCH_BACKEND, config["model_config"]["max_model_len"]
-        )
+        return Abilities(model["root"], backend == PATCH_BACKEND, config["model_config"]["max_model_len"])
 
     def _faults(self, config: dict[str, Any], environment: dict[str, Any], probe_ids: list[int]) -> list[str]:
         """vLLM does not tell its model's shape. `check_servers` finds another model by its log-probs."""

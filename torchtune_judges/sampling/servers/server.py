@@ -6,7 +6,7 @@ from http.client import HTTPException
 from typing import Any
 from urllib import error, request
 
-from torchtune_judges.config.schema import ServerConfig
+from torchtune_judges.config.schema import ServerConfig, server_root
 
 GLANCE_SECONDS = 10.0  # for a request that computes nothing
 PREFIX = "torchtune-judges-"  # of each name that we give to weights
@@ -42,7 +42,7 @@ class Label:
 
 class Server:
     def __init__(self, url: str, cfg: ServerConfig) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self.url = server_root(url)
         self.timeout = cfg.timeout_seconds
         self._headers = {"Content-Type": "application/json"}
         if cfg.api_key:

@@ -5,6 +5,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import RunError
-from torchtune_judges.models import ModelSource
+from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.models.adapter_folder import write_adapter_config, write_adapter_weights
 from torchtune_judges.models.builders import build_model
 from torchtune_judges.models.family import NamedTensors
@@ -141,8 +142,11 @@ class Publisher:
         stored = self.source.weights()
         if not with_untrained:
             stored = dict.fromkeys(stored, lambda: torch.empty(0))
-        model = build_model(self.source.arch, torch.device("cpu"), self.world.dtype)
-        return model.as_stored(tensors, lambda: stored)
+        return self._skeleton.as_stored(tensors, lambda: stored)
+
+    @cached_property
+    def _skeleton(self) -> LanguageModel:
+        return build_model(self.source.arch, torch.device("cpu"), self.world.dtype)
 
     def _write_whole(self, tensors: NamedTensors, folder: Path) -> int:
         self.source.save_description(folder, self.world.dtype)
