@@ -8,7 +8,7 @@ quickstart: .venv/installed
 	$(BIN)/tune run torchtune_judges/recipes/online_dpo_distributed \
 		--config configs/smollm2_135m_length.yaml overwrite=true
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/installed-ttsem
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -33,6 +33,11 @@ gpu:
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch
 	$(INSTALL) --editable .
+	touch $@
+
+# It runs compiled Triton kernels on a CPU. It asks for Python 3.12, so `dev` cannot name it, but works on 3.11.
+.venv/installed-ttsem: .venv/installed
+	$(INSTALL) --no-deps --ignore-requires-python ttsem==0.1.0
 	touch $@
 
 .venv/installed-%: .venv/installed

@@ -1,4 +1,4 @@
-"""Counts the kernel launches of one decode step, with no GPU: the tensors have shapes but no data.
+"""Counts the launches of one decode step, and its bytes, with no GPU: the tensors have shapes but no data.
 
 python -m benchmarks.launches
 """
@@ -6,6 +6,7 @@ python -m benchmarks.launches
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -16,10 +17,16 @@ from triton.runtime.jit import KernelInterface
 
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
+from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.kernels import PLAIN, Kernels
 from torchtune_judges.kernels.fused import fused_kernels
-from torchtune_judges.models import Architecture
+from torchtune_judges.kernels.table import NF4_OPERATIONS
+from torchtune_judges.models import Architecture, Decoder
+from torchtune_judges.models.cache import CacheLayout
+from torchtune_judges.models.frozen import freeze
+from torchtune_judges.models.lora import with_adapters
 from torchtune_judges.sampling.engine import Engine
+from torchtune_judges.sampling.pace import GPU_PACE
 from torchtune_judges.sampling.slots import Slots
 
 META = torch.device("meta")
@@ -47,6 +54,7 @@ class Launches(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
+        self.bytes = 0  # of each launch's inputs and outputs, as if it read or wrote each once
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
@@ -56,10 +64,11 @@ class Launches(TorchDispatchMode):
         name = operator.overloadpacket.__name__
         if operator._schema.is_mutable or (makes_data and "empty" not in name):
             self.counts[name] += 1
+            self.bytes += _bytes(outputs if name == "embedding" else inputs + outputs)
         return result
 
     def note_triton(self, kernel: Any, *args: Any, **keywords: Any) -> None:
-        self.on_the_device((args, keywords))
+        self.bytes += _bytes(self.on_the_device((args, keywords)))
         self.counts[kernel.fn.__name__] += 1
 
     def on_the_device(self, values: Any) -> list[torch.Tensor]:
@@ -69,20 +78,42 @@ class Launches(TorchDispatchMode):
         return tensors
 
 
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
+
+
 def decode_step(
     arch: Architecture, cfg: SamplingConfig, kernels: Kernels, dtype: torch.dtype = torch.bfloat16
 ) -> Callable[[], None]:
     engine = Engine(arch, cfg, META, dtype, compile=False)
     engine.model.kernels = kernels
-    slots = Slots(arch, 32, 512, 256, [0], engine.model.embedding.weight)
+    return _step_of(engine)
+
+
+def _step_of(engine: Engine) -> Callable[[], None]:
+    arch = engine.model.arch
+    slots = Slots(arch, CacheLayout(32, 512, GPU_PACE.block_tokens), 256, [0], engine.model.embedding.weight)
     return lambda: engine.decode(slots, slots.size, slots.length)
 
 
 def count_launches(step: Callable[[], Any]) -> Counter[str]:
+    return _trace(step).counts
+
+
+def decoding_bytes(arch: Architecture, quantize_base: bool, kernels: Kernels) -> int:
+    """Of a step of 32 rows under LoRA. Each launch that is given the cache counts as reading all of it."""
+    with patch.object(Decoder, "reader", lambda *_: lambda name, shape: torch.empty(shape, device=META)):
+        base = freeze(Decoder(arch, META, kernels), {}, torch.bfloat16, quantize_base)
+    engine = Engine(arch, SamplingConfig(), META, torch.bfloat16, compile=False)
+    engine.load(with_adapters(base, LoraConfig()))
+    return _trace(_step_of(engine)).bytes
+
+
+def _trace(step: Callable[[], Any]) -> Launches:
     launches = Launches()
     with launches, instead_of_launching(launches.note_triton):
         step()
-    return launches.counts
+    return launches
 
 
 if __name__ == "__main__":
@@ -90,3 +121,10 @@ if __name__ == "__main__":
         for name, kernels in [("torch", PLAIN), ("triton", GPU_KERNELS)]:
             counts = count_launches(decode_step(SHAPES["qwen2.5-1.5b"].arch, SamplingConfig(**keys), kernels))
             print(f"{name:<8}{counts.total():>5} launches with {keys or 'no filter'}")
+    unpacking = replace(GPU_KERNELS, **{name: getattr(PLAIN, name) for name in NF4_OPERATIONS})
+    for name, quantize, kernels in [
+        ("LoRA", False, GPU_KERNELS),
+        ("QLoRA", True, GPU_KERNELS),
+        ("QLoRA through torchao", True, unpacking),
+    ]:
+        print(f"{decoding_bytes(SHAPES['llama3.1-8b'].arch, quantize, kernels) / 1e9:6.1f} GB a step: {name}")

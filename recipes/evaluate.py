@@ -40,6 +40,7 @@ from torchtune_judges.reporting.summary import describe_change
 from torchtune_judges.run_folder import RunFolder, write_lines
 from torchtune_judges.training.checkpoints import Checkpoint
 from torchtune_judges.training.held_out import evaluation_seed, unseen_prompts
+from torchtune_judges.training.precision import dtype_name, evaluation_dtype
 from torchtune_judges.training.sharding import load_for_sampling
 from torchtune_judges.training.stored_models import in_process, on_servers
 
@@ -90,7 +91,7 @@ def opened(name: str | None, key: str, cfg: EvaluateConfig, world: World) -> Ite
         try:
             Checkpoint.open(path).export(
                 Path(scratch, "model"),
-                "fp32" if world.dtype.itemsize == 4 else "bf16",
+                dtype_name(evaluation_dtype(cfg, world, path.parent.parent, is_whole_model=False)),
                 cfg.trust_remote_code,
                 world,
             )
@@ -115,6 +116,10 @@ def sample(
     """One model is in memory at a time."""
     gc.collect()  # a model with adapters refers to itself
     source = contestant.source
+    # The starting model is sampled as this config's run sampled it.
+    run = RunFolder(cfg.output_dir).path if contestant.is_start else contestant.run
+    is_whole_model = source.adapter is None and not contestant.is_start
+    world = dataclasses.replace(world, dtype=evaluation_dtype(cfg, world, run, is_whole_model))
     if cfg.sampling.server is None:
         model = load_for_sampling(source, cfg, world, as_base=contestant.is_start)
         sampler = in_process(model, source, cfg, world, episodes)

@@ -3,6 +3,10 @@ import gc
 import os
 
 import pytest
+
+# Then every CPU defaults to fp32, and emulates bf16. tests/training/test_bf16.py tries this CPU as it is.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+
 import torch
 
 if not torch.cuda.is_available():

@@ -33,6 +33,7 @@ from torchtune_judges.training import (
 )
 from torchtune_judges.training.learner import E, LossStep
 from torchtune_judges.training.lookahead import Lookahead, sampler_lag
+from torchtune_judges.training.precision import with_run_dtype
 from torchtune_judges.training.server_checks import check_gap, check_servers
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Run:
 
     def __init__(self, cfg: OnlineConfig, world: World, needs_reference: bool) -> None:
         self.cfg = cfg
-        self.world = world
+        self.world = world = with_run_dtype(cfg, world)
         self.needs_reference = needs_reference
         self.folder = RunFolder(cfg.output_dir)
         self.clock = Stopwatch(world.device)
@@ -81,6 +82,7 @@ class Run:
             world,
             split.longest_prompt,
             self.plan.sampler_rows,
+            self.plan.cache_tokens,
             self.plan.keep_cache,
             inputs.episodes,
         )

@@ -15,7 +15,9 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.launches import FILTERS, GPU_KERNELS, META, decode_step, instead_of_launching
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
+from torchtune_judges.kernels.paged import CacheEntry, PagedRows
 from torchtune_judges.models import Decoder
+from torchtune_judges.models.frozen import quantized
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS, token_logprobs
 
 QWEN2 = dataclasses.replace(SHAPES["qwen2.5-1.5b"].arch, num_layers=2)
@@ -54,8 +56,18 @@ def main(capability):
             count = len(binaries)
             training_pass(arch, dtype, 4999)
             assert len(binaries) == count, "a new length compiled a kernel"
-        q, cache = (torch.empty(shape, device=META).bfloat16() for shape in [(4, 8, 256), (4, 8, 900, 256)])
-        GPU_KERNELS.decode_attention(q, cache, torch.empty(4, device=META).long(), window=512, softcap=50.0)
+        indices = torch.empty(4, 64, device=META).long()
+        for head_dim, dtype in [(256, torch.bfloat16), (512, torch.bfloat16), (256, torch.float32)]:
+            shapes = [(4, 8, head_dim), (99, 8, 16, head_dim), (8,)]
+            q, cache, sinks = (torch.empty(shape, device=META, dtype=dtype) for shape in shapes)
+            entry = CacheEntry(cache, PagedRows(indices, indices[0, :4], 900, 16))
+            GPU_KERNELS.decode_attention(q, entry, window=512, softcap=50.0, sinks=sinks)
+        for dtype in (torch.bfloat16, torch.float32):
+            weight = quantized(torch.empty(512, 1024, device=META, dtype=dtype))
+            GPU_KERNELS.dequantize(weight)
+            for rows in (1, 256):
+                x, addend = (torch.empty(rows, width, device=META, dtype=dtype) for width in (1024, 512))
+                GPU_KERNELS.nf4_linear(x, weight, addend)
     return binaries.values()
 
 

@@ -1,15 +1,16 @@
 """The kernels inside the sampler and the recipe, and what happens when one does not work."""
 
-import dataclasses
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
+from torchao.dtypes.nf4tensor import NF4Tensor
 
 from tests.recipes.test_resume import crashed_copy
 from tests.runs import assert_same_run, assert_same_weights
 from tests.sampling.test_sampler import COARSE, PROMPTS, TracedSteps, make_sampler, sample_ids
-from tests.tiny import CPU, load_decoder
+from tests.tiny import CPU, load_decoder, write_model
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.kernels import PLAIN
 from torchtune_judges.sampling.decoding import Decoding
@@ -31,7 +32,11 @@ SMALL = {
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("family", "override"),
-    [("qwen3", "enable_activation_checkpointing=true"), ("qwen2-yarn", "compile=true")],
+    [
+        ("qwen3", "enable_activation_checkpointing=true"),
+        ("qwen2-yarn", "compile=true"),
+        ("qwen2", "sampling.cache_tokens=48"),
+    ],
 )
 def test_a_run_is_the_same_with_triton_as_with_torch(new_run, model_of, device, family, override):
     keys = SMALL | {"model": model_of(family), "device": device}
@@ -40,6 +45,22 @@ def test_a_run_is_the_same_with_triton_as_with_torch(new_run, model_of, device, 
     assert fast.pairs == plain.pairs and max(line["sampler_gap"] for line in fast.metrics) < 1e-5
     assert_same_weights(fast.weights, plain.weights, atol=1e-5)
     assert not torch.equal(*(run.weights["model.norm.weight"] for run in (fast, plain)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("decoding_rows", [256, 4], ids=["read in the product", "unpacked first"])
+def test_qlora_is_the_same_with_triton_as_with_torch(new_run, tmp_path, monkeypatch, device, decoding_rows):
+    monkeypatch.setattr("torchtune_judges.models.frozen.DECODING_ROWS", decoding_rows)
+    model = write_model(tmp_path / "model", "llama-biased", hidden_size=64, intermediate_size=64)
+    keys = SMALL | {"model": model, "device": device, "lora": {"rank": 2, "quantize_base": True}}
+    plain = new_run("plain", kernels="torch", **keys).train()
+    fast = new_run("fast", kernels="triton", **keys)
+    recipe = fast.recipe()
+    with patch.object(NF4Tensor, "get_original_weight", side_effect=AssertionError):
+        recipe.train()
+    recipe.finish()
+    assert fast.pairs == plain.pairs and max(line["sampler_gap"] for line in fast.metrics) < 1e-5
+    assert_same_weights(fast.weights, plain.weights, atol=1e-4)
 
 
 @pytest.mark.interpreter
@@ -52,12 +73,14 @@ def test_two_processes_train_and_resume_with_triton(new_run):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("override", ["sampling.top_p=0.9", "enable_activation_checkpointing=true"])
+@pytest.mark.parametrize(
+    "override", ["sampling.top_p=0.9", "enable_activation_checkpointing=true", "sampling.cache_tokens=48"]
+)
 def test_a_gpu_trains_in_bf16_through_every_kernel_and_graphs(new_run, model_of, override):
     run = new_run(model=model_of("qwen3"), device="cuda", dtype="bf16", judge=SMALL["judge"]).set(override)
     recipe = run.recipe()
     recipe.train()
-    assert not any(recipe.kernels.is_plain(field.name) for field in dataclasses.fields(PLAIN))
+    assert not any(map(recipe.kernels.is_plain, recipe.source.arch.operations))
     assert recipe.sampler.uses_graphs and max(line["sampler_gap"] for line in run.metrics) < 0.05
 
 

@@ -2,13 +2,16 @@
 
 import dataclasses
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import PLAIN
-from torchtune_judges.kernels.plain import CacheEntry
+from torchtune_judges.kernels.paged import CacheEntry, PagedRows
+from torchtune_judges.models.family import Attention
+from torchtune_judges.models.frozen import quantized
 from torchtune_judges.training.kernel_choice import TOLERANCE
 from torchtune_judges.training.kernel_trials import Trial, largest_error
 
@@ -63,20 +66,59 @@ def test_flash_attention_agrees_on_rows_that_share_prefixes(source, shape):
     assert_agrees("packed_attention", arch, (torch.device("cuda"), torch.bfloat16))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("layer", [Attention(8, 2, 64, window=33), Attention(8, 1, 512)], ids=str)
+def test_attention_on_a_gpu_agrees_with_a_window_and_with_wide_heads(layer):
+    for name in ("packed_attention", "decode_attention"):
+        assert_agrees(name, SimpleNamespace(attention=[layer]), (torch.device("cuda"), torch.bfloat16))
+
+
+@pytest.mark.parametrize("shape", [(64, 192), (96, 64), (64, 75)], ids=str)
+def test_nf4_is_unpacked_to_exactly_torchaos_weights(place, shape):
+    torch.manual_seed(0)
+    weight = quantized((torch.randn(shape) * torch.rand(shape[0], 1)).to(*place))
+    # In fp32, a GPU may fuse a product and a sum into one rounding.
+    limits = {"rtol": 1e-6 if place[1] == torch.float32 else 0, "atol": 0}
+    expected, identity = weight.get_original_weight(), torch.eye(shape[1]).to(*place)
+    torch.testing.assert_close(fused.dequantize(weight), expected, **limits)
+    torch.testing.assert_close(fused.nf4_linear(identity, weight, None), expected.T, **limits)
+
+
 @pytest.mark.parametrize("name", ["add_norm", "rotate"])
 def test_a_program_sums_the_weights_gradient_over_many_tiles(source, place, name, monkeypatch):
     monkeypatch.setattr("torchtune_judges.kernels.fused.tiles.MAX_SUMMING_PROGRAMS", 3)
     assert_agrees(name, dataclasses.replace(source.arch, **SHAPES["normed"]), place)
 
 
-@pytest.mark.parametrize("keys", [{}, {"window": 1}, {"window": 130}, {"window": 64, "softcap": 1.5}])
+def paged(cache, positions, block_tokens):
+    """`cache` [rows, 2 * kv_heads, length, head_dim] in blocks, which lie in a random order."""
+    blocks = cache.unflatten(2, (-1, block_tokens)).transpose(1, 2).flatten(0, 1)
+    order = torch.randperm(len(blocks), device=cache.device)
+    rows = PagedRows(order.argsort().view(len(cache), -1), positions, int(positions.max()) + 1, block_tokens)
+    return CacheEntry(blocks[order].contiguous(), rows)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"window": 1},
+        {"window": 130},
+        {"window": 64, "softcap": 1.5},
+        {"sinks": [-30, -1, 0, 2, 5, 200]},
+        {"window": 9, "sinks": [3, 2, 1, 0, -1, -2]},
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("programs", [1, 40])
 def test_decode_attention_matches_a_loop_and_reads_no_other_entry(place, keys, programs, monkeypatch):
     attention = pytest.importorskip("torchtune_judges.kernels.fused.decode_attention")
     monkeypatch.setitem(attention.PROGRAMS, place[0].type, programs)
     torch.manual_seed(0)
     positions = torch.tensor([0, 1, 63, 64, 129, 332], device=place[0])
-    q, cache = torch.randn(6, 6, 16).to(*place), torch.randn(6, 4, 333, 16).to(*place)
+    q, cache = torch.randn(6, 6, 16).to(*place), torch.randn(6, 4, 336, 16).to(*place)
+    sinks = torch.tensor(keys.get("sinks", [-torch.inf] * 6)).to(*place)
+    keys = keys | {"sinks": sinks} if "sinks" in keys else keys
     poisoned, expected = torch.full_like(cache, torch.nan), torch.empty_like(q)
     for row, position in enumerate(positions.tolist()):
         seen = slice(max(0, position + 1 - keys.get("window", 333)), position + 1)
@@ -84,9 +126,10 @@ def test_decode_attention_matches_a_loop_and_reads_no_other_entry(place, keys, p
         for head in range(6):
             scores = cache[row, head // 3, seen].float() @ q[row, head].float() / 4
             scores = 1.5 * torch.tanh(scores / 1.5) if "softcap" in keys else scores
-            expected[row, head] = scores.softmax(0) @ cache[row, 2 + head // 3, seen].float()
+            weights = torch.cat([scores, sinks[head, None]]).softmax(0)[:-1]
+            expected[row, head] = weights @ cache[row, 2 + head // 3, seen].float()
     for version, entries in [(attention.decode_attention, poisoned), (PLAIN.decode_attention, cache)]:
-        actual = version(q, *CacheEntry(entries, positions), **keys)
+        actual = version(q, paged(entries, positions, 16), **keys)
         assert largest_error([actual], [expected]) <= TOLERANCE[place[1]]
 
 

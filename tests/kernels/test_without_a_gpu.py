@@ -1,5 +1,6 @@
 """What any machine can tell of the GPU's path: that it compiles, what it launches, what it is given."""
 
+import dataclasses
 import json
 import random
 import re
@@ -17,6 +18,9 @@ from tests.models.test_decoder import pack
 from tests.runs import ENV, ROOT
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import PLAIN
+from torchtune_judges.kernels.plain import Runs
+from torchtune_judges.models.packing import PackedTokens
+from torchtune_judges.training.kernel_choice import TOLERANCE
 
 launches = pytest.importorskip("benchmarks.launches")
 
@@ -50,7 +54,7 @@ def test_the_count_notices_a_host_sync(sync):
 def flash_on_a_cpu():
     """Stands in for the kernel, which aligns the causal mask at the bottom right."""
 
-    def flash(q, k, v, q_starts, k_starts, max_q, max_k, dropout, is_causal, return_debug_mask):
+    def flash(q, k, v, q_starts, k_starts, max_q, max_k, dropout, is_causal, return_debug_mask, **window):
         assert q_starts.dtype == k_starts.dtype == torch.int32 and is_causal and not dropout
         assert (q_starts[-1], k_starts[-1]) == (len(q), len(k))
         outputs = []
@@ -58,6 +62,9 @@ def flash_on_a_cpu():
             assert 0 < b - a <= max_q and d - c <= max_k
             heads = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
             mask = causal_lower_right(b - a, d - c)._materialize()
+            if window:  # query i of n sees the keys from i + m - n - left on, if there are m
+                assert window["window_size_right"] == 0
+                mask = mask.triu((d - c) - (b - a) - window["window_size_left"])
             outputs.append(F.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(0, 1))
         return torch.cat(outputs), *[torch.empty(0)] * 4
 
@@ -66,10 +73,51 @@ def flash_on_a_cpu():
         yield
 
 
+@pytest.mark.parametrize("window", [None, 1, 3])
 @pytest.mark.parametrize("seed", range(20))
-def test_flash_attention_is_given_each_rows_own_keys(flash_on_a_cpu, seed):
+def test_flash_attention_is_given_each_rows_own_keys(flash_on_a_cpu, seed, window):
     rng = random.Random(seed)
     packed = pack([[rng.choice([0, 2]) for _ in range(rng.randint(1, 7))] for _ in range(rng.randint(1, 8))])
     torch.manual_seed(seed)
     q, kv = (torch.randn(len(packed.tokens), heads, 8) for heads in (6, 4))
-    torch.testing.assert_close(*(k.packed_attention(q, kv, packed) for k in (launches.GPU_KERNELS, PLAIN)))
+    results = (kernels.packed_attention(q, kv, packed, window) for kernels in (launches.GPU_KERNELS, PLAIN))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "window", "is_flash"),
+    [(256, None, True), (256, 2, True), (512, None, False), (264, 2, False), (20, None, False)],
+)
+def test_each_layer_takes_flash_attention_if_it_can_and_else_repeats_its_kv_heads(
+    monkeypatch, head_dim, window, is_flash
+):
+    """With grouped heads, torch has only flash attention and a route that is quadratic in memory."""
+    host = pack([[0, 2, 2, 0], [0, 2, 0]])
+    packed, kv_heads = PackedTokens(*(tensor.to("meta") for tensor in dataclasses.astuple(host))), []
+    vars(packed)["runs"] = Runs(*(tensor.to("meta") for tensor in host.runs))
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda q, k, *_, **__: kv_heads.append(k.shape[1]) or q
+    )
+    q, kv = (torch.empty(5, heads, head_dim, device="meta").bfloat16() for heads in (6, 4))
+    counts = launches.count_launches(lambda: packed.attend(q, kv, launches.GPU_KERNELS, window))
+    assert (counts["_flash_attention_forward"], kv_heads) == ((1, []) if is_flash else (0, [6]))
+
+
+def test_qlora_decodes_with_fewer_bytes_than_lora():
+    arch = dataclasses.replace(SHAPES["llama3.1-8b"].arch, num_layers=2)
+    lora, qlora = (
+        launches.decoding_bytes(arch, quantize, launches.GPU_KERNELS) for quantize in (False, True)
+    )
+    matrices = 2 * sum(shape.inputs * shape.outputs for shape in arch.projections.values())
+    assert lora > matrices + 2 * arch.vocab_size * arch.dim
+    assert qlora < lora - 0.7 * matrices
+
+
+def test_the_compiled_kernels_agree_in_bf16_and_stay_within_their_tensors():
+    pytest.importorskip("ttsem")
+    env = {key: value for key, value in ENV.items() if key != "TRITON_INTERPRET"}
+    output = subprocess.check_output([sys.executable, "-m", "tests.kernels.run_compiled"], env=env)
+    errors, faults = json.loads(output)
+    assert errors.keys() == {field.name for field in dataclasses.fields(PLAIN)} - {"packed_attention"}
+    assert max(errors.values()) <= TOLERANCE[torch.bfloat16], errors
+    assert len(faults) == 2 and all("past the end" in fault for fault in faults), faults

@@ -3,15 +3,11 @@
 import shutil
 
 import pytest
-import torch
 from omegaconf import OmegaConf
 from torchtune_judges.recipes.online_dpo_distributed import OnlineDPORecipe
 
 from tests.fakes import ByColumn
 from tests.runs import RECIPE, ROOT, Run, assert_same_run
-from torchtune_judges.models import Decoder, open_pretrained
-from torchtune_judges.models.weights import load_weights
-from torchtune_judges.sampling.slots import Slots
 
 RELEASED = ROOT / "tests/fixtures/released_921b989"
 
@@ -68,24 +64,3 @@ def test_a_subclass_of_the_released_class_keeps_its_attributes_and_hooks(new_run
     assert_same_run(
         new_run().train(Mine), new_run("plain", judge={"_component_": "tests.fakes.ByColumn"}).train()
     )
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_the_released_calls_of_a_layer_and_of_slots_decode_as_todays_do(model_of, family):
-    source = open_pretrained(str(model_of(family)))
-    model = Decoder(source.arch, torch.device("cpu")).to_empty(device="cpu").requires_grad_(False)
-    load_weights(model, source.weights())
-    old, new = (Slots(source.arch, 2, 8, 4, [], model.output_weight) for _ in range(2))
-    rows, cache = slice(0, 2), torch.randn(old.cache.shape, generator=torch.Generator().manual_seed(0))
-    for slots in (old, new):
-        slots.cache[:] = cache
-        slots.open(rows, torch.tensor([3, 5]), torch.zeros(2, 4, 2))
-        slots.append(rows, torch.tensor([[7], [9]]), torch.zeros(2, 1))
-
-    tokens, positions, attend = old.decode_inputs(rows, 8)
-    assert (tokens.tolist(), positions.tolist()) == ([7, 9], [3, 5])
-    x, angles = model.embedding(tokens), positions[:, None, None] * model.frequencies
-    for layer in model.layers:
-        x = layer(x, angles.cos(), angles.sin(), attend, None)
-    expected = new.memory.decode(model, tokens, positions, 8)
-    torch.testing.assert_close((model.norm(x), old.cache), (expected, new.cache))

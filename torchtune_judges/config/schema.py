@@ -49,6 +49,7 @@ class SamplingConfig:
     min_pairs: int = setting(0, at_least=0)
     max_rounds: int = setting(4, at_least=1)
     max_batch_size: int | None = setting(None, at_least=1)
+    cache_tokens: int | None = setting(None, at_least=1)
     cuda_graphs: bool = True
     steps_ahead: int = setting(0, at_least=0, at_most=64)
     server: ServerConfig | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 from torchtune_judges.components import build
 from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.judges.activity import judging
 from torchtune_judges.judges.knockout import play_knockouts
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
 from torchtune_judges.judges.threads import checked_index, judge_all, no_grad, refuses_threads, uses_gpu
@@ -109,7 +110,7 @@ def judge_rollouts(judge: BatchJudge, rollouts: Sequence[Rollout]) -> list[Judge
         verdicts = play_knockouts(lambda pairs: [j.verdict for j in judge_rollouts(judge, pairs)], rollouts)
     else:
         try:
-            with no_grad():
+            with judging(), no_grad():
                 verdicts = judge.compare(rollouts)
         except Exception as error:
             _name_the_rows(error, rollouts)

@@ -1,12 +1,13 @@
 """The operations in plain torch. They run anywhere, and they define what a fused kernel must compute."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtune_judges.kernels.scores import spelled_out_attention
+from torchtune_judges.kernels.paged import CacheEntry, gather_rows
+from torchtune_judges.kernels.scores import row_attention, spelled_out_attention
 
 
 class Rope(NamedTuple):
@@ -22,13 +23,6 @@ class HeadNorms(NamedTuple):
     q_weight: Tensor
     k_weight: Tensor
     eps: float
-
-
-class CacheEntry(NamedTuple):
-    """Where a decode step stores one layer's keys and values: each row's at that row's position."""
-
-    cache: Tensor  # [rows, 2 * kv_heads, length, head_dim], the keys and then the values
-    positions: Tensor  # [rows]
 
 
 class Drafts(NamedTuple):
@@ -95,8 +89,7 @@ def rotate_into_cache(
 ) -> tuple[Tensor, Tensor]:
     """`rotate` for one token a row, which also stores the keys and values."""
     q, kv = rotate(heads, num_queries, rope, norms)
-    column = kv[:, :, None]
-    entry.cache.scatter_(2, entry.positions[:, None, None, None].expand_as(column), column)
+    entry.store(kv)
     return q, kv
 
 
@@ -106,19 +99,45 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def packed_attention(q: Tensor, kv: Tensor, packed: PackedRows) -> Tensor:
-    """Causal attention within each row, for `rotate`'s results on packed tokens. The result is like `q`."""
+def dequantize(weight: Any) -> Tensor:
+    """The dense form of torchao's `NF4Tensor`."""
+    return weight.get_original_weight()
+
+
+def nf4_linear(x: Tensor, weight: Any, addend: Tensor | None) -> Tensor:
+    """`add_product` with an `NF4Tensor`, for the few rows of a decode step. It has no backward pass."""
+    return add_product(x, dequantize(weight), addend)
+
+
+def add_product(x: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
+    """`x @ weight.T + addend`, rounded once. `addend` is a bias, or has the result's shape."""
+    return F.linear(x, weight) if addend is None else torch.addmm(addend, x, weight.T)
+
+
+def suits_flash(head_dim: int) -> bool:
+    """Whether the flash attention kernel takes heads of this width."""
+    return head_dim <= 256 and head_dim % 8 == 0
+
+
+def packed_attention(q: Tensor, kv: Tensor, packed: PackedRows, window: int | None = None) -> Tensor:
+    """Causal attention within each row, for `rotate`'s results on packed tokens. The result is like `q`.
+
+    With a `window`, a token sees only that many tokens, its own among them.
+    """
     k, v = packed.spread(kv).chunk(2, dim=1)
-    if q.is_cuda and q.dtype == torch.float32:  # no fused fp32 kernel there takes grouped heads
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    out = F.scaled_dot_product_attention(packed.spread(q), k, v, is_causal=True, enable_gqa=True)
+    if window is not None:
+        out = row_attention(packed.spread(q), k, v, window, None, None)
+    else:
+        # On a GPU only flash attention takes grouped heads. torch would instead keep all scores, in fp32.
+        if not q.is_cpu and (q.dtype == torch.float32 or not suits_flash(q.shape[2])):
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        out = F.scaled_dot_product_attention(packed.spread(q), k, v, is_causal=True, enable_gqa=True)
     return out.transpose(1, 2).flatten(0, 1).index_select(0, packed.token_to_cell)
 
 
 def decode_attention(
     q: Tensor,
-    cache: Tensor,
-    positions: Tensor,
+    entry: CacheEntry,
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -127,15 +146,19 @@ def decode_attention(
 
     With a `window`, it sees only that many entries. `softcap` and `sinks` are as in `spelled_out_attention`.
     """
-    k, v = cache.chunk(2, dim=1)
-    entries, last = torch.arange(k.shape[2], device=q.device), positions[:, None, None, None]
+    entries, last = torch.arange(entry.rows.span, device=q.device), entry.rows.positions[:, None, None, None]
     visible = entries <= last
     if window is not None:
         visible &= entries > last - window
-    if softcap is not None or sinks is not None:
-        return spelled_out_attention(q[:, :, None], k, v, visible[:, None], softcap, sinks).squeeze(2)
-    # The heads that share a KV head stand in for a run of queries, so the cache is read once.
-    return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), k, v, visible).flatten(1, 2)
+    outputs = []
+    for rows, gathered in gather_rows(entry.cache, entry.rows.table, entry.rows.span):
+        k, v = gathered.chunk(2, dim=1)
+        if softcap is not None or sinks is not None:
+            out = spelled_out_attention(q[rows, :, None], k, v, visible[rows, None], softcap, sinks)
+        else:  # the heads that share a KV head stand in for a run of queries, so the cache is read once
+            out = F.scaled_dot_product_attention(q[rows].unflatten(1, (k.shape[1], -1)), k, v, visible[rows])
+        outputs.append(out.flatten(1, 2))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def append_tokens(drafts: Drafts, tokens: Tensor, logprobs: Tensor, is_stop: Tensor) -> None:

@@ -1,6 +1,4 @@
-"""Attention of the kinds that the fused kernels lack: a window in training, a cap on the scores, sinks, and
-several queries to a cache.
-"""
+"""Attention with an explicit mask: a window, a cap on the scores, sinks, and several queries to a cache."""
 
 import torch
 import torch.nn.functional as F

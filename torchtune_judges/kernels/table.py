@@ -11,6 +11,7 @@ from torch import Tensor
 from torchtune_judges.kernels import choice, plain
 
 ELEMENTWISE = ("add_norm", "rotate", "swiglu", "choose_tokens")
+NF4_OPERATIONS = ("dequantize", "nf4_linear")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Kernels:
     decode_attention: Callable[..., Tensor] = plain.decode_attention
     choose_tokens: Callable[..., tuple[Tensor, Tensor]] = choice.choose_tokens
     append_tokens: Callable[..., None] = plain.append_tokens
+    # With `lora.quantize_base`
+    dequantize: Callable[[Any], Tensor] = plain.dequantize
+    nf4_linear: Callable[..., Tensor] = plain.nf4_linear
 
     def is_plain(self, name: str) -> bool:
         return getattr(self, name) is getattr(PLAIN, name)

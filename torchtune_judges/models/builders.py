@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchtune_judges.kernels import PLAIN, Kernels
-from torchtune_judges.models.cache import Cache, KVCache
+from torchtune_judges.models.cache import Cache, CacheLayout, KVCache
 from torchtune_judges.models.decoder import Decoder
 from torchtune_judges.models.family import LanguageModel, ModelShape
 from torchtune_judges.models.stock import StockArchitecture, StockDecoder, stock_cache
@@ -19,7 +19,7 @@ def build_model(
     return Decoder(arch, device, kernels)  # type: ignore[arg-type]
 
 
-def build_cache(arch: ModelShape, size: int, length: int, like: Tensor) -> Cache:
+def build_cache(arch: ModelShape, layout: CacheLayout, like: Tensor) -> Cache:
     if isinstance(arch, StockArchitecture):
-        return stock_cache(arch, size, length, like)
-    return KVCache(arch.attention, size, length, like)
+        return stock_cache(arch, layout, like)
+    return KVCache(arch.attention, layout, like)

@@ -1,16 +1,39 @@
 """What a sampler remembers of each completion in flight, and the passes that fill it."""
 
-from collections import Counter
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.kernels import Kernels
+from torchtune_judges.kernels.paged import CacheEntry, PagedRows, gather_rows
 from torchtune_judges.kernels.scores import attention_at
 from torchtune_judges.models.family import Attend, Attention, LanguageModel
 from torchtune_judges.models.packing import PackedTokens
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    slots: int  # rows that decode at once
+    length: int  # the most tokens of a row
+    block_tokens: int
+    max_tokens: int | None = None  # of all rows together, if not every slot is to have room for `length`
+
+    @property
+    def row_blocks(self) -> int:
+        return math.ceil(self.length / self.block_tokens)
+
+    @property
+    def num_blocks(self) -> int:
+        """Those to allot, numbered from 1. One row of the full length always fits."""
+        full = self.slots * self.row_blocks
+        if self.max_tokens is None:
+            return full
+        return min(full, max(self.row_blocks, self.max_tokens // self.block_tokens))
 
 
 class Cache(Protocol):
@@ -18,17 +41,20 @@ class Cache(Protocol):
 
     states: list[Tensor]  # what a decode step changes anew if it is repeated
 
+    def assign(self, blocks: Sequence[Sequence[int]]) -> None:
+        """Says which blocks hold the tokens of each of the first slots. The other slots get block 0."""
+
     def prefill(self, model: Any, rows: slice, tokens: Tensor, lengths: Tensor) -> Tensor:
         """Runs each prompt of `tokens` [prompts, length] once, and gives it an equal share of the `rows`."""
 
     def decode(self, model: Any, tokens: Tensor, positions: Tensor, span: int) -> Tensor:
         """Adds a token to each of the first slots. No position reaches `span`."""
 
-    def move(self, source: int, target: int, span: int) -> None:
-        """Continues a sequence in another slot."""
+    def move(self, source: int, target: int) -> None:
+        """Continues a sequence in another slot. Its blocks follow with the next `assign`."""
 
     def save(self, slot: int, length: int) -> Any:
-        """A copy of a sequence that has just this many tokens in the cache."""
+        """A copy of all but the blocks of a sequence that has just this many tokens in the cache."""
 
     def restore(self, slot: int, past: Any) -> None: ...
 
@@ -37,77 +63,101 @@ class Cache(Protocol):
 
 
 class KVCache:
-    """Keys and values in tensors that change only in place, so a CUDA graph that reads them stays valid."""
+    """Keys and values in blocks, laid out as `kernels.paged` says.
 
-    def __init__(self, attention: Sequence[Attention], size: int, length: int, like: Tensor) -> None:
+    They and the block table change only in place, so a CUDA graph that reads them stays valid.
+    """
+
+    def __init__(self, attention: Sequence[Attention], layout: CacheLayout, like: Tensor) -> None:
         self.attention = attention
+        self.layout = layout
         self.states: list[Tensor] = []
-        shapes = [(size, 2 * layer.kv_heads, length, layer.head_dim) for layer in attention]
         # Zeros, not empty: attention multiplies masked entries by 0, and 0 * NaN is NaN.
-        blocks = {shape: like.new_zeros(count, *shape) for shape, count in Counter(shapes).items()}
-        unassigned = {shape: iter(block) for shape, block in blocks.items()}
-        self.blocks = list(blocks.values())  # layers of one shape share a tensor, and move in one launch
-        self.layers = [next(unassigned[shape]) for shape in shapes]
+        self.layers = [
+            like.new_zeros(1 + layout.num_blocks, 2 * layer.kv_heads, layout.block_tokens, layer.head_dim)
+            for layer in attention
+        ]
+        self._host_table = np.zeros((layout.slots, layout.row_blocks), dtype=np.int64)
+        self.table = torch.zeros(self._host_table.shape, dtype=torch.long, device=like.device)
+
+    def assign(self, blocks: Sequence[Sequence[int]]) -> None:
+        self._host_table.fill(0)
+        for row, own in zip(self._host_table, blocks, strict=False):
+            row[: len(own)] = own
+        self.table.copy_(torch.from_numpy(self._host_table))
 
     def prefill(self, model: LanguageModel, rows: slice, tokens: Tensor, lengths: Tensor) -> Tensor:
         packed = PackedTokens.from_rows(tokens[:, : int(lengths.max())], lengths, model.device)
-        attend = self.prefill_attention(rows, packed, model.kernels)
+        attend = self.prefill_attention(rows, packed, lengths, model.kernels)
         return model.hidden_states(packed.tokens, packed.positions, attend, packed.last_tokens(lengths))
 
     def decode(self, model: LanguageModel, tokens: Tensor, positions: Tensor, span: int) -> Tensor:
-        rows = slice(len(tokens))
-        attend = self.decode_attention(rows, positions, span, model.kernels)
-        return model.hidden_states(tokens, positions, attend, cache=[layer[rows] for layer in self.layers])
+        entries, attend = self.decode_attention(slice(len(tokens)), positions, span, model.kernels)
+        return model.hidden_states(tokens, positions, attend, cache=entries)
 
-    def move(self, source: int, target: int, span: int) -> None:
-        for block in self.blocks:
-            block[:, target, :, :span] = block[:, source, :, :span]
+    def move(self, source: int, target: int) -> None:
+        """The blocks hold all there is, so there is nothing to move, save or restore."""
 
     def save(self, slot: int, length: int) -> Any:
-        return [block[:, slot, :, :length].clone() for block in self.blocks]
+        return None
 
     def restore(self, slot: int, past: Any) -> None:
-        for block, saved in zip(self.blocks, past, strict=True):
-            block[:, slot, :, : saved.shape[2]] = saved
+        pass
 
     def extend(
         self, model: LanguageModel, rows: slice, starts: list[int], ids: Sequence[Sequence[int]]
     ) -> Tensor:
         cells = [(row, column, token) for row, own in enumerate(ids) for column, token in enumerate(own)]
         row, column, tokens = torch.tensor(cells, device=model.device).unbind(1)
-        first = torch.tensor(starts, device=model.device)
+        first, table = torch.tensor(starts, device=model.device), self.table[rows]
         positions, span = first[row] + column, max(n + len(own) for n, own in zip(starts, ids, strict=True))
+        size = self.layout.block_tokens
+        blocks, offsets = table[row, positions // size], positions % size
         # Attention takes padded rows. Padding has its row's first position, so that it sees something.
         grid = first[:, None].repeat(1, len(ids[0])).index_put_((row, column), positions)
 
         def attend(layer: int, q: Tensor, kv: Tensor, sinks: Tensor | None = None) -> Tensor:
-            shape, cache = self.attention[layer], self.layers[layer][rows, :, :span]
-            cache[row, :, positions] = kv
+            shape, cache = self.attention[layer], self.layers[layer]
+            cache[blocks, :, offsets] = kv
             padded = q.new_zeros(*grid.shape, *q.shape[1:]).index_put_((row, column), q).transpose(1, 2)
-            return attention_at(padded, cache, grid, shape.window, shape.softcap, sinks)[row, :, column]
+            outputs = [
+                attention_at(padded[some], gathered, grid[some], shape.window, shape.softcap, sinks)
+                for some, gathered in gather_rows(cache, table, span)
+            ]
+            return torch.cat(outputs)[row, :, column]
 
         last = torch.tensor([len(own) for own in ids], device=model.device).cumsum(0) - 1
         return model.hidden_states(tokens.contiguous(), positions, attend, last)
 
-    def prefill_attention(self, rows: slice, packed: PackedTokens, kernels: Kernels) -> Attend:
-        """Attention over packed prompts, which also copies each one's keys and values to all its slots."""
+    def prefill_attention(
+        self, rows: slice, packed: PackedTokens, lengths: Tensor, kernels: Kernels
+    ) -> Attend:
+        """Attention over packed prompts, which also stores each one's keys and values in its blocks."""
+        table, size = self._host_table[rows], self.layout.block_tokens
+        prompts = np.arange(len(table)) // (len(table) // len(lengths))
+        row, position = np.nonzero(np.arange(int(lengths.max())) < lengths.numpy()[prompts, None])
+        # A block that several slots share is written once.
+        cells, first = np.unique(table[row, position // size] * size + position % size, return_index=True)
+        places = np.stack([cells // size, cells % size, prompts[row[first]], position[first]])
+        blocks, offsets, *in_prompts = torch.from_numpy(places).to(self.table.device)
+        sources = packed.cell_to_token[tuple(in_prompts)]
 
         def attend(layer: int, q: Tensor, kv: Tensor, sinks: Tensor | None = None) -> Tensor:
-            shape, spread = self.attention[layer], packed.spread(kv)
-            self.layers[layer][rows, :, : spread.shape[2]].unflatten(0, (len(spread), -1))[:] = spread[
-                :, None
-            ]
-            return packed.attend(layer, q, kv, kernels, shape.window, shape.softcap, sinks)
+            shape = self.attention[layer]
+            self.layers[layer][blocks, :, offsets] = kv.index_select(0, sources)
+            return packed.attend(q, kv, kernels, shape.window, shape.softcap, sinks)
 
         return attend
 
-    def decode_attention(self, rows: slice, positions: Tensor, span: int, kernels: Kernels) -> Attend:
-        """Attention to the first `span` entries, among which the model has stored the new ones."""
+    def decode_attention(
+        self, rows: slice, positions: Tensor, span: int, kernels: Kernels
+    ) -> tuple[list[CacheEntry], Attend]:
+        """Where the model is to store each layer's new keys and values, and attention to them all."""
+        paged = PagedRows(self.table[rows], positions, span, self.layout.block_tokens)
+        entries = [CacheEntry(layer, paged) for layer in self.layers]
 
         def attend(layer: int, q: Tensor, kv: Tensor, sinks: Tensor | None = None) -> Tensor:
-            shape, cache = self.attention[layer], self.layers[layer][rows, :, :span]
-            if sinks is not None:  # the fused kernel has none
-                return PLAIN.decode_attention(q, cache, positions, shape.window, shape.softcap, sinks)
-            return kernels.decode_attention(q, cache, positions, shape.window, shape.softcap)
+            shape = self.attention[layer]
+            return kernels.decode_attention(q, entries[layer], shape.window, shape.softcap, sinks)
 
-        return attend
+        return entries, attend

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from torchtune.training import set_activation_checkpointing
 
 from torchtune_judges.kernels import PLAIN, Kernels
-from torchtune_judges.kernels.plain import CacheEntry, HeadNorms, Rope
+from torchtune_judges.kernels.plain import HeadNorms, Rope
 from torchtune_judges.kernels.plain import rotate_halves as rotate  # noqa: F401 (a released name)
 from torchtune_judges.kernels.table import compiled  # noqa: F401 (a released name)
 from torchtune_judges.models.architecture import Architecture
 from torchtune_judges.models.family import Attend, LanguageModel, LazyWeights, NamedTensors, Reader
 from torchtune_judges.models.linear import Linear
 from torchtune_judges.models.logprobs import Head
-from torchtune_judges.models.released_layer import ReleasedLayer
 from torchtune_judges.models.weights import read_stacked, to_hf
 
 
@@ -30,13 +29,12 @@ class Pass:
     """What all layers of one pass through the model share."""
 
     kernels: Kernels
-    positions: Tensor
     rope: Rope
     attend: Attend
     cache: Any
 
 
-class Layer(ReleasedLayer):
+class Layer(nn.Module):
     def __init__(self, arch: Architecture, index: int) -> None:
         super().__init__()
         self.arch = arch
@@ -75,7 +73,7 @@ class Layer(ReleasedLayer):
         if shared.cache is None:
             q, kv = shared.kernels.rotate(heads, arch.num_heads, shared.rope, norms)
         else:
-            entry = CacheEntry(shared.cache[self.index], shared.positions)
+            entry = shared.cache[self.index]
             q, kv = shared.kernels.rotate_into_cache(heads, arch.num_heads, shared.rope, norms, entry)
         return shared.attend(self.index, q, kv)
 
@@ -94,7 +92,7 @@ class Decoder(LanguageModel):
             self.norm = nn.RMSNorm(arch.dim, arch.norm_eps)
             self.output = None if arch.tied_embeddings else nn.Linear(arch.dim, arch.vocab_size, bias=False)
         # Not a buffer: casting the model to bf16 must not round the frequencies.
-        frequencies = torch.tensor(arch.rope_frequencies, device=device)
+        frequencies = torch.tensor(arch.rope_frequencies, dtype=torch.float32, device=device)
         self.frequencies = torch.cat([-frequencies, frequencies])
 
     @property
@@ -108,7 +106,7 @@ class Decoder(LanguageModel):
     def hidden_states(
         self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None, cache: Any = None
     ) -> Tensor:
-        shared = Pass(self.kernels, positions, self._rope(positions), attend, cache)
+        shared = Pass(self.kernels, self._rope(positions), attend, cache)
         x, branch = self.embedding(tokens), None
         for layer in self.layers:
             x, branch = layer(x, branch, shared, keep if layer is self.layers[-1] else None)

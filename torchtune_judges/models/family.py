@@ -112,8 +112,8 @@ class LanguageModel(nn.Module):
     ) -> Tensor:
         """The output layer's input for `tokens` and `positions` [tokens]: for all, or for those in `keep`.
 
-        With a `cache`, which has [tokens, 2 * kv_heads, length, head_dim] for each layer, each token's keys
-        and values are stored at its position before `attend` is called.
+        With a `cache`, which has a `CacheEntry` for each layer, each token's keys and values are stored there
+        before `attend` is called.
         """
         raise NotImplementedError
 
@@ -146,7 +146,7 @@ class LanguageModel(nn.Module):
     def packed_attention(self, packed: PackedTokens) -> Attend:
         def attend(layer: int, q: Tensor, kv: Tensor, sinks: Tensor | None = None) -> Tensor:
             shape = self.arch.attention[layer]
-            return packed.attend(layer, q, kv, self.kernels, shape.window, shape.softcap, sinks)
+            return packed.attend(q, kv, self.kernels, shape.window, shape.softcap, sinks)
 
         return attend
 

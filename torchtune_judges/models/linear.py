@@ -1,6 +1,9 @@
-"""Matrix products that go through oneDNN where that is faster: large ones, in fp32, on AMD's CPUs.
+"""Matrix products on a CPU, through oneDNN where that is faster than torch's own choice.
 
-torch gives those to MKL, which leaves AVX-512 unused there. On Intel's, MKL is the faster one.
+- Large products in fp32 on AMD's CPUs: torch gives them to MKL, which leaves AVX-512 unused there.
+- bf16 on a CPU without the instructions for it: torch falls back on slow loops. These products are computed
+  in fp32 and then rounded, which is also the arithmetic of those instructions.
+- Products with prepacked weights.
 """
 
 import math
@@ -12,33 +15,54 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchtune_judges.processes import cpu
+
 _IS_AMD = sys.platform == "linux" and b"AuthenticAMD" in Path("/proc/cpuinfo").read_bytes()
 # Below this many multiplications, oneDNN's set-up costs more than it saves. Without AVX-512, it saves none.
 LARGE_PRODUCT = 2**26 if _IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" else math.inf
+LARGE_EMULATED_PRODUCT = 2**18
 TYPICAL_ROWS = 16  # of a decode step
 
 
-def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+def has_onednn(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.mkldnn.is_available()
+
+
+def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The type in which this device multiplies matrices of `dtype`, and in which it prepacks them."""
+    is_emulated = dtype == torch.bfloat16 and has_onednn(device) and not cpu.has_bf16_instructions()
+    return torch.float32 if is_emulated else dtype
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for `x` [..., inputs] and `weight` [outputs, inputs]."""
     # The compiler picks its own kernels, and a test of the size would make it recompile.
-    may_use_onednn = not torch.compiler.is_compiling() and has_onednn(x.device, x.dtype)
-    if may_use_onednn and x.numel() * len(weight) >= LARGE_PRODUCT:
-        return _OneDNNLinear.apply(x, weight, bias)
+    may_use_onednn = not torch.compiler.is_compiling() and has_onednn(x.device)
+    if may_use_onednn and product_dtype(x.device, x.dtype) == torch.float32:
+        large = LARGE_PRODUCT if x.dtype == torch.float32 else LARGE_EMULATED_PRODUCT
+        if x.numel() * len(weight) >= large:
+            return _OneDNNLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """It has no backward pass. `weight` may be transposed or prepacked."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+def onednn_linear(x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + addend`, rounded once, with no backward pass. `weight` may be transposed or prepacked.
+
+    `addend` is a bias, or has the result's shape.
+    """
+    dtype = product_dtype(x.device, x.dtype)
+    if dtype != x.dtype:
+        weight = weight if weight.is_mkldnn else weight.to(dtype)
+        return onednn_linear(x.to(dtype), weight, None if addend is None else addend.to(dtype)).to(x.dtype)
+    if addend is None or addend.ndim == 1:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, addend, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(x, addend, weight, None, "add")
 
 
 def prepack(weight: Tensor) -> Tensor:
     """The weight in oneDNN's blocked layout, into which `F.linear` would rearrange it for every token."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
+    weight = weight.to(product_dtype(weight.device, weight.dtype)).contiguous()
+    return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
 
 
 class Linear(nn.Linear):

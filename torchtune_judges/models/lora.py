@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.models.builders import build_model
 from torchtune_judges.models.family import LanguageModel, LazyWeights, ModelShape, Projection, Reader
 from torchtune_judges.models.frozen import FrozenLinear, dense
+from torchtune_judges.models.linear import linear
 from torchtune_judges.models.weights import read_parts, set_plain
 
 
@@ -36,11 +36,11 @@ class AdaptedLinear(nn.Module):
             else self._kept_factor
         )
         rows = x.flatten(0, -2)
-        low_rank = F.linear(rows, self.lora_A)
+        low_rank = linear(rows, self.lora_A)
         if x.dtype == torch.float32:
             out = self.base(rows).addmm_(low_rank, factor.T)
         else:  # added before the product is rounded. Afterwards, a small update would round away.
-            out = self.base(rows, F.linear(low_rank, factor, self.base.bias))
+            out = self.base(rows, linear(low_rank, factor, self.base.bias))
         return out.unflatten(0, x.shape[:-1])
 
     def keep_factor(self) -> None:

@@ -73,7 +73,6 @@ class PackedTokens:
 
     def attend(
         self,
-        layer: int,
         q: Tensor,
         kv: Tensor,
         kernels: Kernels = PLAIN,
@@ -81,10 +80,11 @@ class PackedTokens:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention within each row: the `Attend` function for these tokens."""
-        sees_whole_rows = window is None or window >= self.cell_to_token.shape[1]
-        if sees_whole_rows and softcap is None and sinks is None:
-            return kernels.packed_attention(q, kv, self)
+        """Causal attention within each row, for one layer."""
+        if window is not None and window >= self.cell_to_token.shape[1]:
+            window = None  # it cuts no row
+        if softcap is None and sinks is None:
+            return kernels.packed_attention(q, kv, self, window)
         k, v = self.spread(kv).chunk(2, dim=1)
         out = row_attention(self.spread(q), k, v, window, softcap, sinks)
         return self.from_cells(out.transpose(1, 2))

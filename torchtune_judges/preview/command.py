@@ -31,8 +31,10 @@ def preview(cfg: Config, num_prompts: int, processes: int) -> dict[str, Any]:
     from torchtune_judges.preview.findings import look_ahead
     from torchtune_judges.processes.in_process import single_world
     from torchtune_judges.reporting.pair_log import step_metrics
+    from torchtune_judges.training.precision import with_run_dtype
 
     with single_world(cfg) as world:
+        world = with_run_dtype(cfg, world)
         found = look_ahead(cfg, world, num_prompts, processes, build_loss(cfg.loss).needs_reference)
     prompts = [judgement.rollout.prompt for judgement in found.judgements]
     validation = found.split.validation

@@ -71,7 +71,7 @@ class FailureWatch:
         """Ends the watch. Every process must call this."""
         self._done.set()
         if self._lifeline is not None:
-            dist.send(torch.zeros(1), (self.rank + 1) % self.size, self._lifeline)
+            dist.send(torch.zeros(1, dtype=torch.uint8), (self.rank + 1) % self.size, self._lifeline)
         for thread in self._threads:
             thread.join()
 
@@ -112,6 +112,6 @@ class FailureWatch:
     def _watch_neighbour(self) -> None:
         neighbour = (self.rank - 1) % self.size
         try:
-            dist.recv(torch.zeros(1), neighbour, self._lifeline)
+            dist.recv(torch.zeros(1, dtype=torch.uint8), neighbour, self._lifeline)
         except RuntimeError:
             self._report(f"Error: process {neighbour} ended without a word. Was it killed, or out of memory?")

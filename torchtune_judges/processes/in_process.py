@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from torchtune_judges.config.schema import MachineKeys
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.processes.cpu import return_freed_memory
+from torchtune_judges.processes.cpu import undo_cpu_tuning
 from torchtune_judges.processes.stops import Stopped
 from torchtune_judges.processes.world import World
 
@@ -45,4 +45,4 @@ def single_world(cfg: MachineKeys) -> Iterator[World]:
 def _free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-    return_freed_memory()
+    undo_cpu_tuning()

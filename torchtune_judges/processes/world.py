@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.processes.cpu import tune_for_cpu
+from torchtune_judges.processes.cpu import has_bf16_instructions, tune_for_cpu
 from torchtune_judges.processes.network import connect
 from torchtune_judges.processes.stops import Failed, Failure
 
@@ -37,10 +37,8 @@ class World:
         timeout_seconds: float = 3600,
         hybrid_sharding: bool = False,
     ) -> "World":
-        """Starts the process group. Device and dtype default to the best that the machine has."""
+        """Starts the process group. Device and dtype default to the fastest that the machines have."""
         device = _pick_device(device_type)
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        compute = torch.bfloat16 if dtype == "bf16" or (dtype is None and has_bf16) else torch.float32
         if device.type == "cpu":
             tune_for_cpu()
         # Python objects travel over gloo, which leaves the GPUs' streams alone.
@@ -50,7 +48,10 @@ class World:
         elif not dist.is_initialized():
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         rank, size = dist.get_rank(), dist.get_world_size()
-        world = cls(rank, size, device, compute, timeout_seconds=timeout_seconds)
+        world = cls(rank, size, device, torch.float32, timeout_seconds=timeout_seconds)
+        # Nodes may differ, and all must compute in one type.
+        if dtype == "bf16" or (dtype is None and all(world.gather(_has_bf16(device)))):
+            world = replace(world, dtype=torch.bfloat16)
         if not hybrid_sharding:
             return world
         node_sizes = set(world.gather(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
@@ -122,6 +123,12 @@ class World:
 
     def gather_lists(self, values: list[T]) -> list[T]:
         return [value for part in self.gather(values) for value in part]
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return has_bf16_instructions()
 
 
 def _pick_device(device_type: str | None) -> torch.device:

@@ -13,6 +13,7 @@ from torchtune_judges.processes import World
 from torchtune_judges.reporting.changes import Example, read_examples, read_figures
 from torchtune_judges.run_folder import Line, RunFolder
 from torchtune_judges.training.memory import GIB, MemoryPlan, device_capacity
+from torchtune_judges.training.precision import dtype_name
 
 NUM_EXAMPLES = 3
 
@@ -26,7 +27,6 @@ def describe_start(
     kernels: Kernels,
 ) -> str:
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
-    dtype = "bf16" if world.dtype == torch.bfloat16 else "fp32"
     kind = "torch" if kernels == PLAIN else "triton"
     split, done = loader.split, loader.start.step
     capacity = device_capacity(world.device) / GIB
@@ -34,7 +34,7 @@ def describe_start(
     size += f", LoRA of rank {cfg.lora.rank}" if cfg.lora else ""
     rows = {
         "model": f"{cfg.pretrained or source.folder}, {size}",
-        "device": f"{world.size} x {device}, {dtype}, {kind} kernels",
+        "device": f"{world.size} x {device}, {dtype_name(world.dtype)}, {kind} kernels",
         "rows": f"{len(split.train_rows):,} to train on, {len(split.held_out):,} "
         + ("held out" if split.validation is None else "of eval.dataset"),
         "steps": f"{loader.last_step:,} of up to {loader.step_rows:,} prompts"

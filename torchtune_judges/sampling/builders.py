@@ -15,6 +15,7 @@ def build_sampler(
     world: World,
     longest_prompt: int,
     max_rows: int,
+    cache_tokens: int | None,
     keep_cache: bool,
     episodes: Episodes | None,
 ) -> BaseSampler:
@@ -30,6 +31,7 @@ def build_sampler(
         world.device,
         world.dtype,
         max_rows=max_rows,
+        cache_tokens=cache_tokens,
         keep_cache=keep_cache,
         compile=cfg.compile,
         episodes=episodes,

@@ -1,92 +1,207 @@
-"""The completions in flight, one a slot: they start, grow a few tokens at a time, and leave."""
+"""The completions in flight, one a slot: they start, grow a few tokens at a time, and leave.
+
+A row gets the KV cache's blocks as it grows. When they run out, the shortest row is preempted: it gives up
+its slot and its blocks, and later a prefill computes its tokens again. Its random draws go by position, so
+it then goes on as it would have.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchtune_judges.errors import Diverged
 from torchtune_judges.records import Completion
+from torchtune_judges.sampling.blocks import BlockPool
 from torchtune_judges.sampling.engine import Engine
 from torchtune_judges.sampling.graphs import GraphedSteps
 from torchtune_judges.sampling.pace import Pace
 from torchtune_judges.sampling.slots import Slots
 from torchtune_judges.sampling.stops import Stops
 
+# A row starts only if each row can then grow by this share of `max_new_tokens`. That saves preemptions.
+HEADROOM = 1 / 32
 
-@dataclass
+
+@dataclass(eq=False)
 class Live:
     prompt: int  # index in the batch
     sample: int
     draws: Sequence[int]  # the seed of its random draws
-    given: int  # its tokens that were not sampled, such as the prompt's
-    count: int = 0  # those that were, at the last look
+    context: Sequence[int]  # all its tokens before this turn
+    count: int = 0  # its sampled tokens, at the last look
     turn_start: int = 0  # those of them that are of earlier turns
+    blocks: list[int] = field(default_factory=list)
+    past: Any = None  # between two turns: what its slot held, such as a recurrent state
+    # While it is preempted: this turn's tokens so far
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
     @property
     def length(self) -> int:
-        return self.given + self.count
-
-
-class Ended(NamedTuple):
-    row: Live
-    turn: Completion
-    past: Any  # what the cache held of all its tokens but the last, if that was asked for
+        return len(self.context) + self.count - self.turn_start
 
 
 class Decoding:
-    """A row's place in `live` is its slot."""
-
     def __init__(self, engine: Engine, slots: Slots, stops: Stops, pace: Pace, uses_graphs: bool) -> None:
         self.engine, self.slots, self.stops, self.pace = engine, slots, stops, pace
         self.uses_graphs = uses_graphs
-        self.live: list[Live] = []
         self._graphs: GraphedSteps | None = None
+        self.clear()
 
     def clear(self) -> None:
-        self.live = []
+        self.live: list[Live] = []  # a row's place here is its slot
+        self.waiting: list[Live] = []  # rows that have no blocks. They go before new prompts.
+        self.parked: list[Live] = []  # rows between two turns, which still have their blocks
+        self.pool = BlockPool(self.slots.layout.num_blocks, self.slots.layout.block_tokens)
         self.slots.done.fill_(True)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.live or self.waiting)
 
     def room(self, waiting: int, samples: int, prompt_length: int, reserved: int = 0) -> int:
         """How many of the `waiting` prompts to start now. Some slots may be `reserved`."""
+        if self.waiting:
+            return 0
         free = self.slots.size - len(self.live) - reserved
         fit = min(waiting, free // samples)
         # A prefill reads all weights, so it waits until it can serve several prompts.
-        if self.live and fit < waiting and free < self.slots.size // 8:
+        if not fit or (self.live and fit < waiting and free < self.slots.size // 8):
             return 0
-        return min(fit, math.ceil(self.pace.prefill_tokens / prompt_length))
+        shared = prompt_length // self.pool.block_tokens
+        own = self.pool.blocks_for(self._with_headroom(prompt_length)) - shared
+        with_blocks = max(self._spare_blocks() // (shared + samples * own), 0 if self.live else 1)
+        return min(fit, with_blocks, math.ceil(self.pace.prefill_tokens / prompt_length))
 
-    def start(self, new: list[Live], tokens: Tensor, lengths: Tensor) -> None:
-        """Each prompt of `tokens` [prompts, length] gets an equal share of the `new` rows."""
-        self.engine.prefill(self.slots, self._open(new), tokens, lengths)
+    def start(self, groups: list[list[Live]]) -> None:
+        """The rows of a group have one context, and share its full blocks. All groups have one size."""
+        started = []
+        for group in groups:
+            if self._allot(group):
+                started.append(group)
+            else:
+                self.waiting += group
+        if started:
+            sequences = [torch.tensor([*first.context, *first.token_ids]) for first, *_ in started]
+            lengths = torch.tensor([len(sequence) for sequence in sequences])
+            slots = self._open([row for group in started for row in group])
+            self.engine.prefill(self.slots, slots, pad_sequence(sequences, batch_first=True), lengths)
 
-    def resume(self, rows: list[Live], pasts: Sequence[Any], new_ids: Sequence[Sequence[int]]) -> None:
-        """Begins the next turn of rows that have left. Those with the most `new_ids` must come first."""
-        starts = [row.length - len(ids) for row, ids in zip(rows, new_ids, strict=True)]
-        self.engine.extend(self.slots, self._open(rows), pasts, starts, new_ids)
+    def resume(self, rows: list[Live], new_ids: Sequence[Sequence[int]]) -> None:
+        """Begins the next turn of rows whose contexts now end with `new_ids`. The most ids come first."""
+        kept = []
+        for row, ids in zip(rows, new_ids, strict=True):
+            if row.blocks and self.pool.missing(row.blocks, row.length) <= self.pool.num_free:
+                self.parked.remove(row)
+                self.pool.grow(row.blocks, row.length)
+                kept.append((row, row.past, row.length - len(ids), ids))
+                row.past = None
+            else:
+                self.release(row)
+                self.waiting.append(row)
+        if kept:
+            rows, pasts, starts, new_ids = map(list, zip(*kept, strict=True))
+            self.engine.extend(self.slots, self._open(rows), pasts, starts, new_ids)
+
+    def release(self, row: Live) -> None:
+        """Frees what the cache holds of a row that has no slot."""
+        self.pool.release(row.blocks)
+        row.past = None
+        if row in self.parked:
+            self.parked.remove(row)
+
+    def advance(self, most_steps: int | None = None) -> None:
+        """Starts waiting rows again if there are blocks for them, and otherwise decodes a few tokens."""
+        if rows := self._take_waiting():
+            self.start([[row] for row in rows])
+        else:
+            self._decode(most_steps or self.pace.tokens_per_check)
+
+    def retire(self, park: bool = False) -> list[tuple[Live, Completion]]:
+        """Removes the rows whose turn has ended. With `park`, they keep their blocks for another turn."""
+        slots, live = self.slots, self.live
+        state = torch.cat([slots.count, slots.done], dim=1)[: len(live)].tolist()
+        written = slots.tokens[: len(live)].cpu() if self.stops.strings else None
+        ended = []
+        for slot, (count, done) in reversed(list(enumerate(state))):
+            row = live[slot]
+            if written is not None:
+                turn = written[slot, row.turn_start : count].tolist()
+                if end := self.stops.string_end(turn, row.count - row.turn_start):
+                    done, count = True, row.turn_start + end
+            row.count = count
+            if done:
+                ended.append((row, self.stops.completion(*self._turn(slot))))
+                if park:
+                    row.past = slots.memory.save(slot, row.length - 1)
+                    self.parked.append(row)
+                else:
+                    self.release(row)
+                self._vacate(slot)
+        return ended
+
+    def _with_headroom(self, length: int) -> int:
+        return min(length + math.ceil(HEADROOM * self.slots.max_new_tokens), self.slots.length)
+
+    def _spare_blocks(self) -> int:
+        wanted = sum(self.pool.missing(row.blocks, self._with_headroom(row.length)) for row in self.live)
+        return self.pool.num_free - wanted
+
+    def _allot(self, group: list[Live]) -> bool:
+        """Gives the rows blocks for their tokens so far, if there are enough."""
+        pool, length = self.pool, group[0].length
+        shared = length // pool.block_tokens
+        if shared + len(group) * (pool.blocks_for(length) - shared) > pool.num_free:
+            return False
+        pool.grow(group[0].blocks, length)
+        for row in group[1:]:
+            row.blocks = pool.share(group[0].blocks[:shared])
+            pool.grow(row.blocks, length)
+        return True
+
+    def _take_waiting(self) -> list[Live]:
+        """The longest ones, as far as the blocks and one prefill go. If no row is live, at least one."""
+        if not self.waiting:
+            return []
+        self.waiting.sort(key=lambda row: -row.length)
+        longest = self.waiting[0].length
+        while not self.live and self.pool.blocks_for(longest) > self.pool.num_free:
+            self.release(self.parked[-1])
+        spare, count = self._spare_blocks(), 0
+        for row in self.waiting[: max(1, self.pace.prefill_tokens // longest)]:
+            spare -= self.pool.blocks_for(self._with_headroom(row.length))
+            if spare < 0 and (count or self.live):
+                break
+            count += 1
+        taken, self.waiting = self.waiting[:count], self.waiting[count:]
+        return taken
 
     def _open(self, new: list[Live]) -> slice:
         shape = (self.slots.max_new_tokens, 2)
         noise = np.stack([np.random.default_rng(row.draws).random(shape, dtype=np.float32) for row in new])
         rows = slice(len(self.live), len(self.live) + len(new))
-        self.slots.open(rows, torch.tensor([row.length for row in new]), torch.from_numpy(noise))
-        if any(row.count for row in new):
-            self.slots.count[rows] = torch.tensor([[row.count] for row in new])
+        lengths, counts = torch.tensor([(row.length, row.count) for row in new]).unbind(1)
+        self.slots.open(rows, lengths, counts, torch.from_numpy(noise))
+        for slot, row in enumerate(new, rows.start):
+            if row.token_ids:
+                self.slots.write(slot, row.turn_start, row.token_ids, row.logprobs)
+                row.token_ids, row.logprobs = [], []
         self.live += new
+        self.slots.memory.assign([row.blocks for row in self.live])
         return rows
 
-    def decode(self, most_steps: int | None = None) -> None:
+    def _decode(self, most_steps: int) -> None:
         slots, live, pace = self.slots, self.live, self.pace
         if self.uses_graphs and self._graphs is None:  # only now has a prefill made the cache's states
             self._graphs = GraphedSteps([*slots.drafts, *slots.memory.states])
-        steps = min(
-            most_steps or pace.tokens_per_check, slots.max_new_tokens - min(row.count for row in live)
-        )
+        steps = min(most_steps, slots.max_new_tokens - min(row.count for row in live))
+        self._grow(steps)
         num_rows, filled = min(pace.rows(len(live)), slots.size), max(row.length for row in live)
         # The fused kernel stops at each row's own end, so one graph serves all lengths.
         reads_whole_span = self.engine.model.kernels.is_plain("decode_attention")
@@ -99,32 +214,40 @@ class Decoding:
                 self._graphs.run((num_rows, span), step)
                 self.uses_graphs = self._graphs.failure is None
 
-    def retire(self, with_past: bool = False) -> list[Ended]:
-        """Removes the rows that have ended from `live`, and fills their slots from its end."""
-        slots, live = self.slots, self.live
-        state = torch.cat([slots.count, slots.done], dim=1)[: len(live)].tolist()
-        written = slots.tokens[: len(live)].cpu() if self.stops.strings else None
-        ended = []
-        for slot, (count, done) in reversed(list(enumerate(state))):
-            row = live[slot]
-            if written is not None:
-                turn = written[slot, row.turn_start : count].tolist()
-                if end := self.stops.string_end(turn, row.count - row.turn_start):
-                    slots.done[slot] = done = True
-                    count = row.turn_start + end
-            row.count = count
-            if done:
-                past = slots.memory.save(slot, row.length - 1) if with_past else None
-                ended.append(Ended(row, self._turn(slot, row), past))
-                last = live.pop()
-                if slot < len(live):
-                    slots.move(len(live), slot, last.length)
-                    live[slot] = last
-        return ended
+    def _grow(self, steps: int) -> None:
+        """Gives each live row the blocks for so many steps. The pool holds at least one row of any length."""
 
-    def _turn(self, slot: int, row: Live) -> Completion:
-        own = slice(row.turn_start, row.count)
+        def tokens(row: Live) -> int:
+            return min(row.length - 1 + steps, self.slots.length)  # the cache lacks a row's last token
+
+        while sum(self.pool.missing(row.blocks, tokens(row)) for row in self.live) > self.pool.num_free:
+            if self.parked:
+                self.release(self.parked[-1])
+            else:
+                self._preempt(min(self.live, key=lambda row: row.length))
+        for row in self.live:
+            self.pool.grow(row.blocks, tokens(row))
+        self.slots.memory.assign([row.blocks for row in self.live])
+
+    def _preempt(self, row: Live) -> None:
+        slot = self.live.index(row)
+        row.token_ids, row.logprobs = self._turn(slot)
+        self._vacate(slot)
+        self.release(row)
+        self.waiting.append(row)
+
+    def _vacate(self, slot: int) -> None:
+        """Fills the slot from the end of `live`."""
+        last = self.live.pop()
+        if slot < len(self.live):
+            self.slots.move(len(self.live), slot)
+            self.live[slot] = last
+        self.slots.close(len(self.live))
+
+    def _turn(self, slot: int) -> tuple[list[int], list[float]]:
+        """The tokens of this slot's turn so far, and their log-probs."""
+        own = slice(self.live[slot].turn_start, self.live[slot].count)
         token_ids, logprobs = self.slots.tokens[slot, own].tolist(), self.slots.logprobs[slot, own].tolist()
         if not math.isfinite(sum(logprobs)):
             raise Diverged("The policy's logits are not finite. Check its weights, or lower optimizer.lr.")
-        return self.stops.completion(token_ids, logprobs)
+        return token_ids, logprobs

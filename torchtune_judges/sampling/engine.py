@@ -25,7 +25,7 @@ class Engine:
         self.cfg = cfg
         self.compile = compile
         self.model = build_model(arch, device, dtype).to(dtype).requires_grad_(False)
-        self._prepacks = has_onednn(device, dtype)
+        self._prepacks = has_onednn(device)
         self._prepacked_output: Tensor | None = None
         for path in arch.projections if self._prepacks else ():
             self.model.set_submodule(path, PrepackedLinear())

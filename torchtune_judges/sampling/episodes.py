@@ -1,6 +1,6 @@
 """Schedules episodes of several turns over the built-in sampler's slots.
 
-An episode whose turn has ended leaves its slot, and takes its cache along. While a thread of its own works
+An episode whose turn has ended leaves its slot, and keeps its blocks. While a thread of its own works
 out the answer, the others decode on. It then gets a slot again, and only the answer's tokens are computed.
 
 Rounding depends on which rows are computed together. So episodes return at points that the tokens alone
@@ -11,11 +11,9 @@ the rest of the batch goes by timing, and waits for nobody.
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from torchtune_judges.data import PromptBatch
 from torchtune_judges.environments.episodes import Episodes
 from torchtune_judges.environments.live import LiveEpisode, abandon
 from torchtune_judges.environments.running import in_thread
@@ -27,7 +25,6 @@ from torchtune_judges.sampling.front import draw_key
 @dataclass(frozen=True, eq=False)
 class _Parked:
     row: Live
-    past: Any
     episode: LiveEpisode
     answered: Future[None]
 
@@ -76,14 +73,14 @@ class EpisodeSchedule:
             self._resume(answered)
         elif count := decoding.room(len(self.waiting), self.samples, longest_prompt, len(self.parked)):
             self._start([self.waiting.popleft() for _ in range(count)])
-        elif decoding.live:
+        elif decoding.has_work:
             # A row that decodes on after its end would spoil its recurrent state.
-            decoding.decode(1 if decoding.slots.memory.states else None)
+            decoding.advance(1 if decoding.slots.memory.states else None)
         else:
             wait([one.answered for one in self.parked], return_when=FIRST_COMPLETED)
-        for row, turn, past in decoding.retire(with_past=True):
+        for row, turn in decoding.retire(park=True):
             episode = self.groups[row.prompt][row.sample]
-            self.parked.append(_Parked(row, past, episode, in_thread(partial(episode.answer, turn))))
+            self.parked.append(_Parked(row, episode, in_thread(partial(episode.answer, turn))))
 
     def _take_answered(self) -> list[_Parked]:
         """None, until there are enough of them to be worth a pass through the model."""
@@ -98,31 +95,33 @@ class EpisodeSchedule:
         return answered
 
     def _start(self, indices: list[int]) -> None:
-        rows, prompts = [], []
-        for index in indices:
-            for sample, episode in enumerate(self.groups[index]):
-                draws = draw_key(episode.prompt, sample, self.seed)
-                rows.append(Live(index, sample, draws, len(episode.token_ids)))
-                prompts.append(replace(episode.prompt, token_ids=episode.token_ids))
+        groups = [
+            [
+                Live(index, sample, draw_key(episode.prompt, sample, self.seed), list(episode.token_ids))
+                for sample, episode in enumerate(self.groups[index])
+            ]
+            for index in indices
+        ]
         # A prompt's episodes differ from the start only if their environments tell them different things.
-        if all(one.token_ids == prompts[n - n % self.samples].token_ids for n, one in enumerate(prompts)):
-            prompts = prompts[:: self.samples]
-        size, share = len(indices), len(rows) // len(prompts)
-        for first in range(0, len(prompts), size):
-            batch = PromptBatch.collate(prompts[first : first + size], pad_id=0)
-            self.decoding.start(rows[first * share : (first + size) * share], batch.tokens, batch.lengths)
+        if any(row.context != group[0].context for group in groups for row in group):
+            groups = [[row] for group in groups for row in group]
+        for first in range(0, len(groups), len(indices)):
+            self.decoding.start(groups[first : first + len(indices)])
 
     def _resume(self, answered: list[_Parked]) -> None:
+        going_on = []
         for one in answered:
             one.answered.result()
-            self.num_over[one.row.prompt] += one.episode.completion is not None
-        going_on = [one for one in answered if one.episode.completion is None]
+            if one.episode.completion is None:
+                going_on.append(one)
+            else:
+                self.num_over[one.row.prompt] += 1
+                self.decoding.release(one.row)
         going_on.sort(key=lambda one: -len(one.new_ids))
         while going_on:
             size = max(1, self.decoding.pace.prefill_tokens // len(going_on[0].new_ids))
             now, going_on = going_on[:size], going_on[size:]
-            rows = [
-                replace(one.row, given=len(one.episode.token_ids) - one.row.count, turn_start=one.row.count)
-                for one in now
-            ]
-            self.decoding.resume(rows, [one.past for one in now], [one.new_ids for one in now])
+            new_ids = [one.new_ids for one in now]
+            for one in now:
+                one.row.context, one.row.turn_start = list(one.episode.token_ids), one.row.count
+            self.decoding.resume([one.row for one in now], new_ids)

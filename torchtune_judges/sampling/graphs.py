@@ -2,13 +2,25 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from torchtune_judges.errors import RunError
+from torchtune_judges.judges.activity import judges_paused
+
 log = logging.getLogger(__name__)
 
 Step = Callable[[], None]
+# Before this version, a capture that fails leaves torch's allocator believing that it still goes on.
+SURVIVES_A_FAILED_CAPTURE = torch.__version__ >= "2.13"
+
+
+@cache
+def capture_stream(device: int) -> torch.cuda.Stream:
+    """One for all graphs, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 class GraphedSteps:
@@ -22,7 +34,7 @@ class GraphedSteps:
         self.failure: str | None = None
         self._replays: dict[Hashable, Step] = {}
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+        self._stream = capture_stream(torch.cuda.current_device())
 
     def run(self, key: Hashable, step: Step) -> None:
         if self.failure is not None:
@@ -41,12 +53,18 @@ class GraphedSteps:
         torch.cuda.current_stream().wait_stream(self._stream)
         after = [tensor.clone() for tensor in self.state]
         try:
-            self._replays[key] = self._capture(step)
+            with judges_paused():
+                self._replays[key] = self._capture(step)
             self._restore(before)
             self._replays[key]()
             torch.testing.assert_close(list(self.state), after, atol=1e-3, rtol=0, equal_nan=True)
         except (RuntimeError, AssertionError) as error:
             self.failure = str(error).splitlines()[0]
+            if key not in self._replays and not SURVIVES_A_FAILED_CAPTURE:
+                raise RunError(
+                    f"A CUDA graph could not be captured: {self.failure}\n"
+                    "Set sampling.cuda_graphs=false, or upgrade to torch 2.13, which can go on without."
+                ) from error
             log.warning(
                 f"WARNING: a CUDA graph failed, so sampling goes on slowly without: {self.failure}\n"
                 "If other errors follow, start again with sampling.cuda_graphs=false."

@@ -12,6 +12,7 @@ class Pace:
     span_multiple: int  # plain attention reads the cache up to a multiple of this
     round_rows: bool  # decode a power of two of rows
     prefill_tokens: int  # the most prompt tokens in one forward pass
+    block_tokens: int = 16  # of a block of the KV cache
 
     @classmethod
     def for_device(cls, device: torch.device) -> "Pace":

@@ -10,6 +10,7 @@ from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.environments.episodes import Episodes
 from torchtune_judges.models import ChatTokenizer, LanguageModel, ModelShape
+from torchtune_judges.models.cache import CacheLayout
 from torchtune_judges.records import Completion, Rollout
 from torchtune_judges.sampling.decoding import Decoding, Live
 from torchtune_judges.sampling.engine import Engine
@@ -31,6 +32,7 @@ class Sampler(BaseSampler):
         dtype: torch.dtype,
         *,
         max_rows: int = 64,
+        cache_tokens: int | None = None,
         keep_cache: bool = True,
         compile: bool = False,
         pace: Pace | None = None,
@@ -39,6 +41,7 @@ class Sampler(BaseSampler):
         super().__init__(arch, tokenizer, cfg, dtype, episodes)
         self.pace = pace or Pace.for_device(device)
         self.max_rows = cfg.max_batch_size or max_rows
+        self.cache_tokens = cfg.cache_tokens or cache_tokens  # None gives each slot room for the longest row
         self.keep_cache = keep_cache
         self.engine = Engine(arch, cfg, device, dtype, compile)
         self.uses_graphs = device.type == "cuda" and cfg.cuda_graphs and arch.has_static_decode
@@ -64,12 +67,17 @@ class Sampler(BaseSampler):
         else:
             yield from EpisodeSchedule(decoding, self.episodes, batch.prompts, samples, seed).waves()
         self.uses_graphs = decoding.uses_graphs
+        del decoding  # or the cache would outlive its release
         if not self.keep_cache:
             self.release_cache()
 
     def release_cache(self) -> None:
         """Frees the KV cache, and the graphs that point into it."""
-        self._decoding = None
+        if self._decoding is not None:
+            self._decoding = None
+            # torch would cut training's tensors from the cache's segments. It can give a segment back only
+            # when all of it is free, so the optimizer's state would then leave no room for the next cache.
+            torch.cuda.empty_cache()
 
     def _reserve(self, batch: PromptBatch, samples: int) -> Decoding:
         """Slots for this batch. They only ever grow, since new ones need new graphs."""
@@ -86,9 +94,15 @@ class Sampler(BaseSampler):
             size, length = max(size, had_size), max(length, had_length)
             self.release_cache()
         like = torch.empty(0, device=self.engine.device, dtype=self.engine.dtype)
-        slots = Slots(self.arch, size, length, self.cfg.max_new_tokens, self.stop_ids, like)
+        layout = CacheLayout(size, length, self.pace.block_tokens, self.cache_tokens)
+        slots = Slots(self.arch, layout, self.cfg.max_new_tokens, self.stop_ids, like)
         self._decoding = Decoding(self.engine, slots, self.stops, self.pace, self.uses_graphs)
         return self._decoding
+
+
+def _rows(batch: PromptBatch, index: int, samples: int, seed: Sequence[int]) -> list[Live]:
+    prompt, context = batch.prompts[index], batch.tokens[index, : batch.lengths[index]].tolist()
+    return [Live(index, sample, draw_key(prompt, sample, seed), context) for sample in range(samples)]
 
 
 def _single_turns(
@@ -96,20 +110,14 @@ def _single_turns(
 ) -> Iterator[list[Rollout]]:
     ended: list[dict[int, Completion]] = [{} for _ in batch.prompts]
     started = 0
-    while decoding.live or started < len(batch.prompts):
+    while decoding.has_work or started < len(batch.prompts):
         if count := decoding.room(len(batch.prompts) - started, samples, batch.tokens.shape[1]):
-            which = slice(started, started + count)
-            new = [
-                Live(index, sample, draw_key(prompt, sample, seed), int(batch.lengths[index]))
-                for index, prompt in enumerate(batch.prompts[which], started)
-                for sample in range(samples)
-            ]
-            decoding.start(new, batch.tokens[which], batch.lengths[which])
+            decoding.start([_rows(batch, index, samples, seed) for index in range(started, started + count)])
             started += count
         else:
-            decoding.decode()
+            decoding.advance()
         wave = []
-        for row, completion, _ in decoding.retire():
+        for row, completion in decoding.retire():
             ended[row.prompt][row.sample] = completion
             if len(group := ended[row.prompt]) == samples:
                 wave.append(Rollout(batch.prompts[row.prompt], tuple(group[i] for i in range(samples))))

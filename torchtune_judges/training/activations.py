@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from torchtune_judges.config import OnlineConfig
+from torchtune_judges.kernels.plain import suits_flash
 from torchtune_judges.kernels.scores import CHUNK_SCORES
 from torchtune_judges.models import Architecture, ModelShape
+from torchtune_judges.models.family import Attention
 from torchtune_judges.models.stock import StockArchitecture
 
 SCORE_BYTES = 24  # of a score that is spelled out, over all its copies in the backward pass
@@ -21,6 +23,7 @@ class Activations:
     slot_state: float = 0
     scores: float = 0
     per_logit: float = 0
+    is_paged: bool = True  # or else each row of the cache is as long as the longest
 
 
 def count_activations(
@@ -34,8 +37,7 @@ def count_activations(
 ) -> Activations:
     """`width` is a value's bytes. Both rows of a pair hold its prompt, which is `prompt_share` of it."""
     recomputes = cfg.enable_activation_checkpointing
-    # Flash attention is of no use once a window cuts the rows.
-    has_flash &= all(row_length <= (layer.window or row_length) for layer in arch.attention)
+    has_flash &= all(suits_flash(layer.head_dim) for layer in arch.attention)  # or some layers are padded
     if isinstance(arch, StockArchitecture):
         token = _measured(arch, recomputes, width, has_flash, prompt_share, row_length)
     else:
@@ -79,6 +81,11 @@ def _counted(
     )
 
 
+def _kv_heads_in_rows(layer: Attention) -> int:
+    """Attention without flash repeats them for each query head."""
+    return layer.kv_heads if suits_flash(layer.head_dim) else layer.heads
+
+
 def _measured(
     arch: StockArchitecture,
     recomputes: bool,
@@ -99,7 +106,7 @@ def _measured(
     if arch.has_mixers or not arch.is_packed:
         in_rows = layer if recomputes else whole
     else:
-        rows = [width * 2 * (one.heads + one.kv_heads) * one.head_dim for one in arch.attention]
+        rows = [width * 2 * (one.heads + _kv_heads_in_rows(one)) * one.head_dim for one in arch.attention]
         in_rows = max(rows) if recomputes else sum(rows)
     checkpoints = width * arch.num_layers * arch.dim * (1 if arch.is_packed else 1 + prompt_share)
     saved = (checkpoints + layer if recomputes else whole) + prompt_share * in_rows
@@ -113,4 +120,5 @@ def _measured(
         slot_state=arch.footprint.slot_state,
         scores=SCORE_BYTES * max(CHUNK_SCORES, heads * row_length**2) if is_spelled_out else 0,
         per_logit=0 if arch.scaling.cap is None else 12,
+        is_paged=arch.is_packed,
     )

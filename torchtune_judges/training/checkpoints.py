@@ -146,7 +146,7 @@ class Checkpoint:
         """Its parameters, read one at a time."""
         stored = self._read(lambda: dcp.FileSystemReader(self.path).read_metadata()).state_dict_metadata
         for key in (key for key in stored if key.startswith("policy.")):
-            tensor = torch.empty(stored[key].size)
+            tensor = torch.empty(stored[key].size, dtype=torch.float32)
             self._read(partial(dcp.load, {key: tensor}, checkpoint_id=self.path, no_dist=True))
             yield key.removeprefix("policy."), tensor.to(dtype)
 

@@ -65,8 +65,9 @@ def tokens_after_prompt(completion: Completion) -> int:
     )
 
 
-def pad(rows: Sequence[Sequence[float]], value: int = 0) -> Tensor:
-    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
+def pad(rows: Sequence[Sequence[float]], value: int = 0, dtype: torch.dtype = torch.long) -> Tensor:
+    tensors = [torch.tensor(row, dtype=dtype) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=value)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ class CompletionBatch:
     def of(rows: Sequence[PromptAndCompletion], device: torch.device) -> "CompletionBatch":
         input_ids, labels = zip(*(ids_and_labels(*row) for row in rows), strict=True)
         scoring = ScoringBatch.from_labels(pad(input_ids), pad(labels, IGNORE_INDEX), device)
-        return CompletionBatch(scoring, pad([completion.logprobs for _, completion in rows]).to(device))
+        logprobs = pad([completion.logprobs for _, completion in rows], dtype=torch.float32)
+        return CompletionBatch(scoring, logprobs.to(device))
 
     @property
     def lengths(self) -> Tensor:

@@ -9,6 +9,7 @@ from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
+from torchtune_judges.models.linear import product_dtype
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
 from torchtune_judges.models.lora import count_parameters
 from torchtune_judges.processes import World
@@ -19,6 +20,7 @@ from torchtune_judges.training.optimizers import state_bytes
 SMALL_TENSORS = 2**26
 NF4_BYTES = 0.52  # a weight, with its share of the scales
 NF4_UNPACKING_BYTES = 18  # a weight, while torchao dequantizes its matrix
+CHOICE_BYTES = 24  # a logit, while plain torch chooses a token
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Costs:
     per_prefill_token: float = 0
     unpacking: float = 0  # of one quantized matrix
     per_slot: float = 0  # recurrent state
+    per_decoded_row: float = 0  # what a decode step takes while it runs, its logits above all
+    decode_unpacking: float = 0  # of one quantized matrix, unless the product reads NF4 itself
+    gathered_share: float = 0  # of the cache, which plain attention copies for the layer at work
+    is_paged: bool = True
     padding_cost: float = 0  # of a token's worth of padding in attention, as a share of `per_token`
 
     def training(self, tokens: int) -> float:
@@ -72,12 +78,15 @@ class Costs:
             2 * width + (0 if is_fused("logit_gradient") else 8) + token.per_logit
         )
         weights = (
-            _with_lora(arch, cfg, cfg.lora, world, has_reference)
+            _with_lora(arch, cfg, cfg.lora, world, has_reference, is_fused("dequantize"))
             if cfg.lora
             else _whole(arch, cfg, world, has_reference)
         )
         # A CUDA graph is checked against the step that it captures, on two more copies of the state.
         state_copies = 3 if world.device.type == "cuda" and arch.has_static_decode else 1
+        logit = 2 * width + (0 if is_fused("choose_tokens") else CHOICE_BYTES) + token.per_logit
+        gathers = cfg.environment is not None or not is_fused("decode_attention")
+        layers = [layer.kv_heads * layer.head_dim for layer in arch.attention]
         return cls(
             resident=weights.resident + SMALL_TENSORS,
             output_layer=weights.in_backward + logits,
@@ -89,6 +98,10 @@ class Costs:
             per_cache_entry=token.cache_entry,
             per_prefill_token=token.in_prefill,
             per_slot=state_copies * token.slot_state,
+            per_decoded_row=arch.vocab_size * logit + token.in_prefill,
+            decode_unpacking=weights.layer_at_work if cfg.lora and not is_fused("nf4_linear") else 0,
+            gathered_share=2 * max(layers) / sum(layers) if layers and gathers else 0,
+            is_paged=token.is_paged,
             padding_cost=token.in_padding / token.at_layers,
         )
 
@@ -112,7 +125,8 @@ def _whole(arch: ModelShape, cfg: OnlineConfig, world: World, has_reference: boo
     head, shard = arch.vocab_size * arch.dim, arch.num_parameters / world.shards
     reference = (width if cfg.reference.sync_every_n_steps is None else 4) if has_reference else 0
     resident = shard * (4 + _bytes_beside_weight(cfg, world, reference))
-    resident += 0 if cfg.sampling.server else arch.num_parameters * width
+    if not cfg.sampling.server:
+        resident += arch.num_parameters * product_dtype(world.device, world.dtype).itemsize
     if world.size == 1 and width == 4:
         return _WeightBytes(resident, 4 * shard + width * head, width * layer, 4 * shard + 2 * width * head)
     # FSDP gathers weights, and reduces whole gradients in fp32.
@@ -122,15 +136,16 @@ def _whole(arch: ModelShape, cfg: OnlineConfig, world: World, has_reference: boo
 
 
 def _with_lora(
-    arch: ModelShape, cfg: OnlineConfig, lora: LoraConfig, world: World, has_reference: bool
+    arch: ModelShape, cfg: OnlineConfig, lora: LoraConfig, world: World, has_reference: bool, is_fused: bool
 ) -> _WeightBytes:
     width, adapters = world.dtype.itemsize, count_parameters(arch, lora.rank)
     sizes = [matrix.inputs * matrix.outputs for matrix in arch.projections.values()]
-    base = width * arch.num_parameters - (sum(sizes) * (width - NF4_BYTES) if lora.quantize_base else 0)
+    stored = NF4_BYTES if lora.quantize_base else product_dtype(world.device, world.dtype).itemsize
+    base = width * arch.num_parameters + (stored - width) * sum(sizes)
     shard = adapters / world.shards
     reference = 4 if has_reference and cfg.reference.sync_every_n_steps is not None else 0
     # The sampler holds the adapters whole, and their second factors once more with zeros between.
     resident = base + shard * (4 + _bytes_beside_weight(cfg, world, reference)) + 2.5 * width * adapters
     in_backward = 4 * shard + 3.5 * width * adapters
-    unpacking = NF4_UNPACKING_BYTES * max(sizes) if lora.quantize_base else 0
+    unpacking = (width if is_fused else NF4_UNPACKING_BYTES) * max(sizes) if lora.quantize_base else 0
     return _WeightBytes(resident, in_backward, unpacking, 8 * shard + (2 * width + 4) * adapters)

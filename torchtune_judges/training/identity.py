@@ -14,6 +14,7 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.models import ModelSource
 from torchtune_judges.ownership import RULES_KEY, WEIGHTS_KEY
 from torchtune_judges.processes import World
+from torchtune_judges.training.precision import DTYPE_KEY, dtype_name
 
 Identity = dict[str, Any]
 ROWS_KEY, PROMPTS_KEY = "the dataset's number of rows", "the dataset's prompts or columns"
@@ -39,6 +40,7 @@ def run_identity(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, wor
         "dataset.parts, by their shares": getattr(dataset, "shares", None),
         "eval.num_prompts": cfg.eval.num_prompts if split.validation is None else 0,  # those held out
         "lora": cfg.lora and {key: value for key, value in vars(cfg.lora).items() if key != "merge"},
+        DTYPE_KEY: dtype_name(world.dtype),
         "seed": cfg.seed,
         "shuffle": cfg.shuffle,
         "optimizer": cfg.optimizer["_component_"].rpartition(".")[2],

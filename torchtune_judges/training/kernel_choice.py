@@ -10,6 +10,7 @@ import torch
 from torchtune_judges.config.schema import MachineKeys, SamplingConfig
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.kernels.table import NF4_OPERATIONS
 from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
 from torchtune_judges.training.kernel_trials import Trial, largest_error
@@ -35,12 +36,13 @@ def choose_kernels(arch: ModelShape, cfg: MachineKeys, world: World) -> Kernels:
     """The same on all processes, each of which must call this."""
     if not wants_triton(cfg, world):
         return PLAIN
+    operations = {*arch.operations, *(NF4_OPERATIONS if cfg.lora and cfg.lora.quantize_base else ())}
     try:
         kernels = import_fused(world)
     except ImportError as error:
-        kernels, failures = PLAIN, dict.fromkeys(sorted(arch.operations), f"Triton is missing ({error})")
+        kernels, failures = PLAIN, dict.fromkeys(sorted(operations), f"Triton is missing ({error})")
     else:
-        unused = {field.name for field in fields(kernels)} - set(arch.operations)
+        unused = {field.name for field in fields(kernels)} - operations
         kernels = replace(kernels, **{name: getattr(PLAIN, name) for name in unused})
         comparisons = compare_with_plain(kernels, arch, cfg.sampling, world)
         failures = {one.name: one.finding for one in comparisons if not one.agrees}

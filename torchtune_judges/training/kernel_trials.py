@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.kernels.plain import CacheEntry, Drafts, HeadNorms, Rope
+from torchtune_judges.kernels.paged import CacheEntry, PagedRows
+from torchtune_judges.kernels.plain import Drafts, HeadNorms, Rope
 from torchtune_judges.models.family import Attention
+from torchtune_judges.models.frozen import NF4_BLOCK, quantized
 from torchtune_judges.models.packing import PackedTokens
+from torchtune_judges.sampling.pace import GPU_PACE
 
 Operation = Callable[..., Any]
 TOKENS = 37
 WINDOW = 100  # in place of a longer one, which the rows would not reach
 POSITIONS = [0, 63, 64, 200, 299]  # of the rows that decode; the cache ends with the last
+BLOCK_TOKENS = GPU_PACE.block_tokens
 
 
 class Trial:
@@ -55,7 +59,7 @@ class Trial:
             inputs = self._learned(
                 *((len(packed.tokens), n, layer.head_dim) for n in (layer.heads, 2 * layer.kv_heads))
             )
-            results += self._with_gradients([operation(*inputs, packed)], inputs)
+            results += self._with_gradients([operation(*inputs, packed, _window(layer))], inputs)
         return results
 
     def pick_and_normalize(self, operation: Operation) -> list[Tensor]:
@@ -75,8 +79,8 @@ class Trial:
         results = []
         for layer in dict.fromkeys(self.arch.attention):
             q = 2 * self._normal(len(POSITIONS), layer.heads, layer.head_dim)
-            window = layer.window and min(layer.window, WINDOW)
-            results.append(operation(q, *self._cache(layer), window, layer.softcap))
+            sinks = 4 + self._normal(layer.heads) if layer.has_sinks else None  # large enough to matter
+            results.append(operation(q, self._cache(layer), _window(layer), layer.softcap, sinks))
         return results
 
     def choose_tokens(self, operation: Operation) -> list[Tensor]:
@@ -96,6 +100,25 @@ class Trial:
             is_stop = torch.tensor([False, False, True])
         operation(drafts, chosen, self._normal(4, 1).float(), is_stop)
         return list(drafts)
+
+    def dequantize(self, operation: Operation) -> list[Tensor]:
+        return [operation(weight) for weight in self._quantized()]
+
+    def nf4_linear(self, operation: Operation) -> list[Tensor]:
+        """With no addend, a bias and a whole one. The rows fill part of a tile, and more than one."""
+        results = []
+        for weight in self._quantized():
+            outputs, inputs = weight.shape
+            for rows, addend in [(1, None), (TOKENS, (outputs,)), (130, (130, outputs))]:
+                x = self._normal(rows, inputs) * inputs**-0.5
+                results.append(operation(x, weight, addend and self._normal(*addend)))
+        return results
+
+    def _quantized(self) -> list[Tensor]:
+        """A few rows of each width of matrix. Their sizes differ, so that no scale passes for another."""
+        widths = dict.fromkeys(matrix.inputs for matrix in self.arch.projections.values())
+        shapes = [(NF4_BLOCK if width % NF4_BLOCK else 72, width) for width in widths]
+        return [quantized(self._normal(*shape) * self._normal(shape[0], 1)) for shape in shapes]
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self.device, self.dtype)
@@ -118,8 +141,12 @@ class Trial:
         return heads, arch.num_heads, Rope(angles.cos(), angles.sin()), norms
 
     def _cache(self, layer: Attention) -> CacheEntry:
-        shape = (len(POSITIONS), 2 * layer.kv_heads, POSITIONS[-1] + 1, layer.head_dim)
-        return CacheEntry(self._normal(*shape), torch.tensor(POSITIONS, device=self.device))
+        """The rows' blocks lie scattered."""
+        span = POSITIONS[-1] + 1
+        count = len(POSITIONS) * math.ceil(span / BLOCK_TOKENS)
+        table = torch.randperm(count, generator=self._generator).view(len(POSITIONS), -1).to(self.device)
+        rows = PagedRows(table, torch.tensor(POSITIONS, device=self.device), span, BLOCK_TOKENS)
+        return CacheEntry(self._normal(count, 2 * layer.kv_heads, BLOCK_TOKENS, layer.head_dim), rows)
 
     def _logits(self) -> Tensor:
         return 4 * self._normal(len(POSITIONS), self.arch.vocab_size)
@@ -128,6 +155,10 @@ class Trial:
         """At and beyond both ends."""
         size = self.arch.vocab_size
         return torch.tensor([-1, 0, size // 2, size - 1, size], device=self.device)
+
+
+def _window(layer: Attention) -> int | None:
+    return layer.window and min(layer.window, WINDOW)
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Protocol, TypeVar
 
@@ -83,7 +84,8 @@ class Learner:
         self.is_updating = True
         # Each pass is a series of collectives. A process that runs out repeats some example with weight 0.
         spare = next(example for example in spares if example is not None)
-        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.world.device))
+        zero = partial(torch.zeros, (), dtype=torch.float32, device=self.world.device)
+        sums: dict[str, Tensor] = defaultdict(zero)
         for round_number in range(max(rounds)):
             micro_batch = micro_batches[round_number] if round_number < len(micro_batches) else []
             before_pass()

@@ -18,6 +18,7 @@ from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptBatch, PromptLoader
 from torchtune_judges.environments.live import with_environment
 from torchtune_judges.judges import BatchJudge, Verdict, judge_rollouts
+from torchtune_judges.judges.activity import judging
 from torchtune_judges.judges.state import State, copy_state, load_state, unchanged_state
 from torchtune_judges.judges.threads import thread_pool
 from torchtune_judges.processes import World
@@ -101,7 +102,8 @@ class Lookahead:
         random.seed(number)
         np.random.seed(number)
         verdicts = {id(one.rollout): one.verdict for one in judge_rollouts(self.judge, rollouts)}
-        return _Judged(verdicts, copy_state(self.judge), time.perf_counter())
+        with judging():  # its state may be on the GPU
+            return _Judged(verdicts, copy_state(self.judge), time.perf_counter())
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         known = self._steps[self._current].judged.result().verdicts

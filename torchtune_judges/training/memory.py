@@ -13,7 +13,7 @@ from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
 from torchtune_judges.sampling.pace import Pace
-from torchtune_judges.training.costs import Costs
+from torchtune_judges.training.costs import NF4_BYTES, Costs
 from torchtune_judges.training.optimizers import state_bytes
 
 GIB = 2**30
@@ -22,6 +22,7 @@ USABLE = 0.92  # the rest is for the CUDA context, NCCL's buffers and fragmentat
 MAX_MICRO_BATCH_TOKENS = {"cuda": 16384, "cpu": 1024}
 MAX_LORA_TOKENS = {"cuda": 16384, "cpu": 512}  # a micro-batch then has no whole gradient to add up
 MAX_SAMPLER_ROWS = {"cuda": 256, "cpu": 64}
+SLOT_BYTES = 48  # for each new token: its id, log-prob and noise, and the copies that check a CUDA graph
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class MemoryPlan:
     keep_cache: bool  # through training, which also keeps the CUDA graphs
     peak_bytes: float
     padding_cost: float = 0.0  # see `split_examples`
+    cache_tokens: int | None = None  # that the KV cache holds, over all rows
 
 
 def device_capacity(device: torch.device) -> float:
@@ -50,8 +52,7 @@ def plan_memory(
     kernels: Kernels | None = None,
 ) -> MemoryPlan:
     """Fills in the sizes that the config leaves open, or refuses a run that cannot fit."""
-    sampling, kind, pace = cfg.sampling, world.device.type, Pace.for_device(world.device)
-    evaluation, environment = cfg.eval_sampling, cfg.environment
+    sampling, kind, environment = cfg.sampling, world.device.type, cfg.environment
     room = max(0, arch.max_length - longest_prompt - sampling.max_new_tokens)
     added = min(environment.max_added_tokens, room) if environment else 0
     row_length = longest_prompt + sampling.max_new_tokens + added
@@ -63,45 +64,84 @@ def plan_memory(
     capacity = capacity or device_capacity(world.device)
     free = USABLE * capacity - costs.resident
 
-    step_prompts = cfg.batch_size * cfg.gradient_accumulation_steps
-    eval_prompts = math.ceil(cfg.eval.num_prompts / world.size)
-    prefill_tokens = min(pace.prefill_tokens, max(step_prompts, eval_prompts) * longest_prompt)
-    prefill = (
-        max(pace.prefill_tokens if added else prefill_tokens, longest_prompt + added)
-        * costs.per_prefill_token
-        + costs.unpacking
-    )
-    longest_row = max(row_length, longest_prompt + evaluation.max_new_tokens + added)
-    row_bytes = pace.span(longest_row) * costs.per_cache_entry + costs.per_slot
-    row_bytes *= 2 if environment else 1  # an episode takes a copy along while it waits for an answer
-    rows = sampling.max_batch_size or min(MAX_SAMPLER_ROWS[kind], int(0.9 * (free - prefill) / row_bytes))
-    rows = max(rows, sampling.num_samples, evaluation.num_samples)
-    cache = (
-        min(rows, pace.rows(max(step_prompts * sampling.num_samples, eval_prompts * evaluation.num_samples)))
-        * row_bytes
-    )
-    if sampling.server:
-        cache = prefill = 0
+    sampler = _plan_sampler(cfg, world, costs, longest_prompt, added, free)
 
     most_tokens = (MAX_LORA_TOKENS if cfg.lora else MAX_MICRO_BATCH_TOKENS)[kind]
     wanted = min(cfg.micro_batch_tokens or most_tokens, cfg.batch_size * pair_tokens)
     # Capturing the graphs anew in each step costs more than a somewhat smaller micro-batch does.
     least = max(pair_tokens, wanted if cfg.micro_batch_tokens else wanted // 4)
-    keep_cache = kind == "cuda" and cache + costs.training(least) <= free
-    kept_cache = cache if keep_cache else 0
+    keep_cache = kind == "cuda" and sampler.held + costs.training(least) <= free
+    kept_cache = sampler.held if keep_cache else 0
     room = costs.tokens_within(free - kept_cache)
     tokens = cfg.micro_batch_tokens or max(1, min(most_tokens, room))
 
     training = costs.training(max(pair_tokens, min(tokens, wanted)))
-    peak = costs.resident + max(cache + prefill, kept_cache + training)
+    peak = costs.resident + max(sampler.peak, kept_cache + training)
     if cfg.check_memory and peak > USABLE * capacity:
         raise InputError(
             f"This run needs about {peak / GIB:.1f} GiB a process, of {USABLE * capacity / GIB:.1f} usable: "
             f"{costs.resident / GIB:.1f} for weights and optimizer state, then {training / GIB:.1f} to train "
-            f"or {cache / GIB:.1f} for the KV cache. What would help: {', '.join(_remedies(cfg, world))}. "
+            f"or {sampler.peak / GIB:.1f} to sample. What would help: {', '.join(_remedies(cfg, world))}. "
             "To try all the same, set check_memory=false."
         )
-    return MemoryPlan(tokens, rows, keep_cache, peak, costs.padding_cost)
+    return MemoryPlan(tokens, sampler.rows, keep_cache, peak, costs.padding_cost, sampler.cache_tokens)
+
+
+@dataclass(frozen=True)
+class _SamplerPlan:
+    rows: int
+    cache_tokens: int
+    held: float  # bytes of the cache, the slots and the CUDA graphs' own pool
+    peak: float
+
+
+def _plan_sampler(
+    cfg: OnlineConfig, world: World, costs: Costs, longest_prompt: int, added: int, free: float
+) -> _SamplerPlan:
+    """As many rows as a step or an evaluation has, and as much cache as they can fill or as fits."""
+    if cfg.sampling.server:
+        return _SamplerPlan(0, 0, 0, 0)
+    sampling, evaluation, pace = cfg.sampling, cfg.eval_sampling, Pace.for_device(world.device)
+    step_prompts = cfg.batch_size * cfg.gradient_accumulation_steps
+    eval_prompts = math.ceil(cfg.eval.num_prompts / world.size)
+    new_tokens = max(sampling.max_new_tokens, evaluation.max_new_tokens)
+    length = pace.span(longest_prompt + new_tokens + added)
+    length += -length % pace.block_tokens
+
+    graphs = int(world.device.type == "cuda" and sampling.cuda_graphs)
+    per_row = costs.per_slot + SLOT_BYTES * new_tokens
+    per_entry = costs.per_cache_entry * (1 + (1 + graphs) * costs.gathered_share)
+    # A paged row takes what it uses. The rest of a slot may then have half of the memory.
+    per_slot = per_row + (1 + graphs) * costs.per_decoded_row
+    per_slot += per_slot if costs.is_paged else length * per_entry
+    largest_prefill = max(pace.prefill_tokens, length) * costs.per_prefill_token + costs.unpacking
+    room = 0.9 * (free - largest_prefill - graphs * costs.decode_unpacking)
+    most_rows = sampling.max_batch_size or min(MAX_SAMPLER_ROWS[world.device.type], int(room / per_slot))
+    most_rows = max(most_rows, sampling.num_samples, evaluation.num_samples)
+    wanted = max(step_prompts * sampling.num_samples, eval_prompts * evaluation.num_samples)
+    rows = min(most_rows, pace.rows(wanted))
+
+    tokens = most_rows * length  # for a fork that samples more than a step's prompts
+    if costs.is_paged and per_entry:
+        beside = rows * (per_row + (1 + graphs) * costs.per_decoded_row)
+        tokens = max(length, min(tokens, sampling.cache_tokens or int((room - beside) / per_entry)))
+    in_use = min(tokens, rows * length)
+    cache = in_use * costs.per_cache_entry
+    decode = rows * costs.per_decoded_row + costs.decode_unpacking + cache * costs.gathered_share
+    prefill = largest_prefill
+    if in_use == rows * length and not added:  # no row is ever computed again, so only prompts are prefilled
+        prompts = min(pace.prefill_tokens, max(step_prompts, eval_prompts) * longest_prompt)
+        prefill = max(prompts, longest_prompt) * costs.per_prefill_token + costs.unpacking
+    held = cache + rows * per_row + graphs * decode
+    return _SamplerPlan(most_rows, tokens, held, held + max(prefill, decode))
+
+
+def cache_tokens_without_training(arch: ModelShape, cfg: OnlineConfig, world: World) -> int | None:
+    """For a sampler alone: as many as fill half of what its weights leave."""
+    per_entry = Costs.estimate(arch, cfg, world).per_cache_entry
+    width = NF4_BYTES if cfg.lora and cfg.lora.quantize_base else world.dtype.itemsize
+    room = (USABLE * device_capacity(world.device) - width * arch.num_parameters) / 2
+    return max(1, int(room / per_entry)) if per_entry else None
 
 
 def _remedies(cfg: OnlineConfig, world: World) -> list[str]:
@@ -116,6 +156,7 @@ def _remedies(cfg: OnlineConfig, world: World) -> list[str]:
         "optimizer=torchao.optim.AdamW8bit": state_bytes(cfg.optimizer) > 2,
         "micro_batch_tokens=null": cfg.micro_batch_tokens is not None,
         "sampling.max_batch_size=null": cfg.sampling.max_batch_size is not None,
+        "sampling.cache_tokens=null": cfg.sampling.cache_tokens is not None,
         "a lower environment.max_added_tokens": cfg.environment is not None,
         "a lower sampling.max_new_tokens or dataset.max_prompt_tokens": True,
     }

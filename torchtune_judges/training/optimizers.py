@@ -50,6 +50,8 @@ def check_step(block: Block, world: World) -> None:
     is_sharded = world.size > 1 or world.dtype != torch.float32
     where = " on sharded parameters, which runs in bf16 or on several processes have" if is_sharded else ""
     way_out = "Use torch.optim.AdamW or, to save memory, torchao.optim.AdamW8bit."
+    if is_sharded and world.size == 1:
+        way_out += " Or set dtype=fp32."
     # These are not tried: their kernels would write through a sharded tensor's null pointer.
     if is_sharded and str(block.get("_component_")).startswith("bitsandbytes."):
         raise InputError(f"optimizer: those of bitsandbytes do not work{where}. {way_out}")

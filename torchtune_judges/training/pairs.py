@@ -90,7 +90,8 @@ class PairBatch(CompletionBatch):
             ids_and_labels(p.prompt_ids, p.chosen) + ids_and_labels(p.prompt_ids, p.rejected) for p in pairs
         )
         input_ids, labels = padded_collate_dpo([dict(zip(keys, row, strict=True)) for row in sides])
-        logprobs = pad([pair.chosen.logprobs for pair in pairs] + [pair.rejected.logprobs for pair in pairs])
+        completions = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
+        logprobs = pad([completion.logprobs for completion in completions], dtype=torch.float32)
         confidence = torch.tensor([pair.confidence for pair in pairs], dtype=torch.float32, device=device)
         return cls(ScoringBatch.from_labels(input_ids, labels, device), logprobs.to(device), confidence)
 

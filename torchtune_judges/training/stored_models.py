@@ -10,6 +10,7 @@ from torchtune_judges.processes import World
 from torchtune_judges.sampling import Sampler
 from torchtune_judges.sampling.front import BaseSampler
 from torchtune_judges.sampling.servers import ServerSampler
+from torchtune_judges.training.memory import cache_tokens_without_training
 
 
 @contextmanager
@@ -40,6 +41,7 @@ def in_process(
         cfg.sampling,
         world.device,
         world.dtype,
+        cache_tokens=cache_tokens_without_training(source.arch, cfg, world),
         compile=cfg.compile,
         episodes=episodes,
     )

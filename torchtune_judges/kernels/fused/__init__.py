@@ -11,6 +11,7 @@ from torchtune_judges.kernels.fused.choice import choose_tokens
 from torchtune_judges.kernels.fused.decode_attention import decode_attention
 from torchtune_judges.kernels.fused.drafts import append_tokens
 from torchtune_judges.kernels.fused.flash import packed_attention
+from torchtune_judges.kernels.fused.nf4 import dequantize, nf4_linear
 from torchtune_judges.kernels.fused.norm import add_norm
 from torchtune_judges.kernels.fused.rope import rotate, rotate_into_cache
 from torchtune_judges.kernels.fused.softmax import logit_gradient, pick_and_normalize
@@ -30,4 +31,6 @@ def fused_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         decode_attention=decode_attention,
         choose_tokens=choose_tokens,
         append_tokens=append_tokens,
+        dequantize=dequantize,
+        nf4_linear=nf4_linear,
     )

@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from torchtune_judges.kernels.fused.tiles import Tiles
-from torchtune_judges.kernels.plain import CacheEntry, HeadNorms, Rope
+from torchtune_judges.kernels.paged import CacheEntry
+from torchtune_judges.kernels.plain import HeadNorms, Rope
 
 NO_NORMS = (None, None, 0.0)
 
@@ -39,7 +40,10 @@ def _forward(heads: Tensor, num_queries: int, factors: tuple[Any, ...], entry: C
     """`factors` are the fields of `Rope`, then those of `HeadNorms`."""
     out = torch.empty_like(heads)
     tiles, layout = _layout(heads, num_queries)
-    destination = (None, None, 0, 0) if entry is None else (*entry, *entry.cache.stride()[:2])
+    destination: tuple[Any, ...] = (None, None, None, 0, 0)
+    if entry is not None:
+        cache, rows = entry
+        destination = (cache, rows.table, rows.positions, rows.table.stride(0), rows.block_tokens)
     _rotate[(tiles.count,)](heads, out, *factors, *destination, **layout)
     return out
 
@@ -96,10 +100,10 @@ def _row_mean(low, high, HALF: tl.constexpr):
     return tl.sum(low + high, 1, keep_dims=True) / (2 * HALF)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "table_stride"])
 def _rotate(
     heads_ptr, out_ptr, cos_ptr, sin_ptr, q_weight_ptr, k_weight_ptr, eps,
-    cache_ptr, positions_ptr, cache_row_stride, cache_head_stride, num_rows,
+    cache_ptr, table_ptr, positions_ptr, table_stride, BLOCK_TOKENS: tl.constexpr, num_rows,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -120,7 +124,8 @@ def _rotate(
 
     if cache_ptr is not None:
         positions = tl.load(positions_ptr + tokens, rows < num_rows, 0)
-        entry = tokens * cache_row_stride + (heads - QUERIES) * cache_head_stride + positions * 2 * HALF
+        blocks = tl.load(table_ptr + tokens * table_stride + positions // BLOCK_TOKENS, rows < num_rows, 0)
+        entry = ((blocks * 2 * KEYS + heads - QUERIES) * BLOCK_TOKENS + positions % BLOCK_TOKENS) * 2 * HALF
         _store_halves(cache_ptr + entry + columns, out_low, out_high, inside & (heads >= QUERIES), HALF)
 
 

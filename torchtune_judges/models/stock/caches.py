@@ -8,16 +8,16 @@ from torch import Tensor
 from transformers import Cache as TransformersCache
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.cache import Cache, KVCache
+from torchtune_judges.models.cache import Cache, CacheLayout, KVCache
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.models.stock.architecture import StockArchitecture
 from torchtune_judges.models.stock.passes import Pass
 
 
-def stock_cache(arch: StockArchitecture, size: int, length: int, like: Tensor) -> Cache:
+def stock_cache(arch: StockArchitecture, layout: CacheLayout, like: Tensor) -> Cache:
     if not arch.is_packed:
-        return PaddedCache(size, length, like.device)
-    return (RecurrentCache if arch.has_mixers else KVCache)(arch.attention, size, length, like)
+        return PaddedCache(layout.slots, layout.length, like.device)
+    return (RecurrentCache if arch.has_mixers else KVCache)(arch.attention, layout, like)
 
 
 def tensors_in(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
@@ -32,24 +32,20 @@ def tensors_in(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
 class RecurrentCache(KVCache):
     """Also keeps each slot's recurrent state, and lends it to transformers' cache for a decode step."""
 
-    def __init__(self, attention: Any, size: int, length: int, like: Tensor) -> None:
-        super().__init__(attention, size, length, like)
-        self.size = size
-
     def prefill(self, model: Any, rows: slice, tokens: Tensor, lengths: Tensor) -> Tensor:
         """One prompt at a time, since padding would run on into the state."""
         samples, hidden = (rows.stop - rows.start) // len(tokens), []
         for start, prompt, length in zip(range(rows.start, rows.stop, samples), tokens, lengths, strict=True):
             own, state = slice(start, start + samples), model.new_state()
             packed = PackedTokens.from_rows(prompt[None, : int(length)], length[None], model.device)
-            attend = self.prefill_attention(own, packed, model.kernels)
+            attend = self.prefill_attention(own, packed, length[None], model.kernels)
             hidden.append(
                 model.hidden_states(packed.tokens, packed.positions, attend, state=state)[-1].clone()
             )
             values = [holder[key] for holder, key in tensors_in(state)]
             if not self.states:
                 with torch.inference_mode(False):  # so that they can be changed outside a pass too
-                    self.states = [value.new_zeros(self.size, *value.shape[1:]) for value in values]
+                    self.states = [value.new_zeros(self.layout.slots, *value.shape[1:]) for value in values]
                 self._lent = state
             for kept, value in zip(self.states, values, strict=True):
                 kept[own] = value
@@ -71,27 +67,24 @@ class RecurrentCache(KVCache):
         return torch.stack(list(last.values()))
 
     def save(self, slot: int, length: int) -> Any:
-        return super().save(slot, length), [state[slot].clone() for state in self.states]
+        return [state[slot].clone() for state in self.states]
 
     def restore(self, slot: int, past: Any) -> None:
-        super().restore(slot, past[0])
-        for state, saved in zip(self.states, past[1], strict=True):
+        for state, saved in zip(self.states, past, strict=True):
             state[slot] = saved
 
     def _step(self, model: Any, rows: slice, tokens: Tensor, positions: Tensor, span: int) -> Tensor:
         loans = list(zip(tensors_in(self._lent), (state[rows] for state in self.states), strict=True))
         for (holder, key), state in loans:
             holder[key] = state
-        attend = self.decode_attention(rows, positions, span, model.kernels)
-        cache = [layer[rows] for layer in self.layers]
+        cache, attend = self.decode_attention(rows, positions, span, model.kernels)
         hidden = model.hidden_states(tokens, positions, attend, cache=cache, state=self._lent)
         for (holder, key), state in loans:
             if holder[key] is not state:  # it was replaced, and not changed in place
                 state.copy_(holder[key])
         return hidden
 
-    def move(self, source: int, target: int, span: int) -> None:
-        super().move(source, target, span)
+    def move(self, source: int, target: int) -> None:
         for state in self.states:
             state[target] = state[source]
 
@@ -108,6 +101,9 @@ class PaddedCache:
         self.own: Any = None
         self._mask = torch.empty(0)  # [rows, cached tokens]
         self._rows: list[int] = []  # each slot's row in the cache
+
+    def assign(self, blocks: Sequence[Sequence[int]]) -> None:
+        """The model's own cache has no blocks."""
 
     def prefill(self, model: Any, rows: slice, tokens: Tensor, lengths: Tensor) -> Tensor:
         tokens, self.own = tokens[:, : int(lengths.max())], None
@@ -141,7 +137,7 @@ class PaddedCache:
             raise InputError("it returns no cache")
         return hidden[:, -1]
 
-    def move(self, source: int, target: int, span: int) -> None:
+    def move(self, source: int, target: int) -> None:
         self.history[target] = self.history[source]
         if self.own is not None:
             self._rows[target] = self._rows[source]

@@ -116,7 +116,7 @@ class StockDecoder(LanguageModel):
         shape = (1, -1) if cache is None else (-1, 1)
         if state is None and cache is not None:
             state = self.new_state()  # without one, transformers would read the positions on the host
-        current = Pass(attend, positions, cache, packed)
+        current = Pass(attend, cache, packed)
         hidden, _ = self.run(current, tokens.view(shape), state, position_ids=positions.view(shape))
         return hidden.flatten(0, 1) if keep is None else hidden.flatten(0, 1).index_select(0, keep)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchtune_judges.models.cache import KVCache
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.models.stock.architecture import Footprint, StockArchitecture
 from torchtune_judges.models.stock.caches import tensors_in
@@ -31,9 +32,12 @@ def measure(arch: StockArchitecture, stand_in: StandIn) -> StockArchitecture:
         with _calls(model) as in_decoding, _HostWatch() as watch:
             cache.decode(model, *inputs, span)
 
-    kept = cache.blocks if arch.is_packed else [holder[key] for holder, key in tensors_in(cache.own)]  # type: ignore[attr-defined]
-    entries = 2 * (span if arch.is_packed else int(inputs[1].max()) + 1)
-    footprint = Footprint(max(layers), total, _bytes(kept) / entries, _bytes(cache.states) / 2)
+    if isinstance(cache, KVCache):
+        entry: float = _bytes([layer[0, :, 0] for layer in cache.layers])
+    else:
+        kept = [holder[key] for holder, key in tensors_in(cache.own)]  # type: ignore[attr-defined]
+        entry = _bytes(kept) / (2 * (int(inputs[1].max()) + 1))
+    footprint = Footprint(max(layers), total, entry, _bytes(cache.states) / 2)
     is_static = not (watch.has_waited or _experts_wait(model))
     # An adapter would be passed by wherever the model reads a layer's weight and does not call it.
     projections = {

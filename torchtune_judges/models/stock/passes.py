@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from torchtune_judges.errors import InputError
+from torchtune_judges.kernels.paged import CacheEntry
 from torchtune_judges.models.family import Attend, Attention
 from torchtune_judges.models.packing import PackedTokens
 
@@ -25,8 +26,7 @@ class Pass:
     """What all layers of one pass through the model share."""
 
     attend: Attend | None = None
-    positions: Tensor | None = None  # at which a decode step stores keys and values in `cache`
-    cache: Sequence[Tensor] | None = None
+    cache: Sequence[CacheEntry] | None = None  # where a decode step stores keys and values
     packed: PackedTokens | None = None  # by which recurrent layers get their rows back
     seen: dict[nn.Module, tuple[int, Attention]] = field(
         default_factory=dict
@@ -82,8 +82,7 @@ def _attention(
     shape = Attention(heads, k.shape[1], head_dim, attention_mask.window, softcap, s_aux is not None)
     layer, _shape = current.seen.setdefault(module, (len(current.seen), shape))
     if current.cache is not None:
-        column = kv[:, :, None]
-        current.cache[layer].scatter_(2, current.positions[:, None, None, None].expand_as(column), column)
+        current.cache[layer].store(kv)
     out = current.attend(layer, q.type_as(v).contiguous(), kv, s_aux)
     return out[..., :value_dim].unflatten(0, (batch, length)).contiguous(), None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchtune_judges.models.cache import Cache
+from torchtune_judges.models.cache import Cache, CacheLayout
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.models.stock.caches import stock_cache
 from torchtune_judges.models.stock.decoder import StockDecoder
@@ -13,6 +13,7 @@ from torchtune_judges.models.stock.decoder import StockDecoder
 LENGTHS = torch.tensor([16, 12, 7])
 SHARED = 9  # the first two rows start with the same tokens
 PROMPTS, STEPS = torch.tensor([13, 4]), 3  # of the first and the last row, which are also decoded
+BLOCKS = [[3, 1, 8, 5], [2, 7, 4, 6]]  # of those two rows in the cache, at 4 tokens each
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Trial:
 
     def start(self, model: StockDecoder) -> tuple[Cache, Tensor]:
         """A cache with the first row's prompt in slot 0, and the last one's in slot 1."""
-        cache = stock_cache(model.arch, 2, self.tokens.shape[1], model.head.weight)
+        cache = stock_cache(model.arch, CacheLayout(2, self.tokens.shape[1], 4), model.head.weight)
+        cache.assign(BLOCKS)
         return cache, cache.prefill(model, slice(0, 2), self.tokens[::2], PROMPTS)
 
     def inputs(self, step: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -56,7 +58,8 @@ class Trial:
         for step in range(STEPS):
             alone = int(step == STEPS - 1)  # the last row then moves to the first one's slot
             if alone:
-                cache.move(1, 0, span)
+                cache.move(1, 0)
+                cache.assign(BLOCKS[1:])
             tokens, positions = self.inputs(step, model.device)
             states.append(cache.decode(model, tokens[alone:], positions[alone:], span))
             places += (starts + step)[alone:].tolist()
