@@ -47,7 +47,10 @@ def read_prompts(cfg: Any) -> list[dict[str, str]]:
 
 
 def run_trl(cfg: Any) -> None:
-    """TRL's OnlineDPOTrainer with fp32 weights like ours, no gradient checkpointing and no clipping."""
+    """TRL's OnlineDPOTrainer with no gradient checkpointing and no clipping.
+
+    Its weights are in the compute type, which is fastest. With `bf16=true` it autocasts fp32 weights instead.
+    """
     from datasets import Dataset
     from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
@@ -82,7 +85,7 @@ def run_trl(cfg: Any) -> None:
         "optim": "adamw_torch_fused",
         "max_grad_norm": 0,
         "gradient_checkpointing": False,
-        "bf16": cfg.dtype == "bf16",
+        "bf16": False,
         "use_cpu": cfg.device == "cpu",
         "save_strategy": "no",
         "report_to": [],
@@ -94,8 +97,9 @@ def run_trl(cfg: Any) -> None:
         adapters = LoraConfig(
             r=cfg.lora.rank, lora_alpha=cfg.lora.alpha, target_modules="all-linear", task_type="CAUSAL_LM"
         )
+    dtype = torch.float32 if cfg.dtype == "fp32" or cfg.trl.get("bf16") else torch.bfloat16
     Trainer(
-        model=AutoModelForCausalLM.from_pretrained(cfg.pretrained, dtype=torch.float32),
+        model=AutoModelForCausalLM.from_pretrained(cfg.pretrained, dtype=dtype),
         reward_funcs=first_wins,
         args=OnlineDPOConfig(**settings | dict(cfg.trl)),
         train_dataset=Dataset.from_list(read_prompts(cfg)),

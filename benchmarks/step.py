@@ -16,6 +16,8 @@ import torch
 from omegaconf import OmegaConf
 
 from benchmarks.workloads import BETA, LEARNING_RATE, SHAPES, WORKLOADS, Workload, write_model, write_prompts
+from torchtune_judges.models.source import DTYPES
+from torchtune_judges.processes.cpu import has_bf16_instructions
 from torchtune_judges.selfcheck.floor import measure_floor
 
 TRAINERS = ("ours", "trl", "torchtune")
@@ -45,7 +47,7 @@ def make_config(work: Workload, args: argparse.Namespace, folder: Path, trainer:
         "save_at_end": False,
         "eval": {"num_prompts": 0},
         "device": args.device,
-        "dtype": "bf16" if args.device == "cuda" else "fp32",
+        "dtype": args.dtype,
     }
 
 
@@ -97,6 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", choices=WORKLOADS, default="0.5b" if device == "cuda" else "cpu")
     parser.add_argument("--device", choices=["cpu", "cuda"], default=device)
+    parser.add_argument("--dtype", choices=DTYPES, help="of all trainers, if not our recipe's default here")
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS)
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--prompts", type=int, help="prompts a step, in place of the workload's")
@@ -115,13 +118,12 @@ def main() -> None:
     if "torchtune" in args.trainers and not suits_torchtune:
         parser.error("the torchtune peer takes only even work on Llama or Qwen2, without LoRA")
     work = dataclasses.replace(work, prompts=args.prompts or work.prompts)
-    floor = in_child(
-        measure_floor, work, args.device, torch.bfloat16 if args.device == "cuda" else torch.float32
-    )
+    args.dtype = args.dtype or ("bf16" if args.device == "cuda" or has_bf16_instructions() else "fp32")
+    floor = in_child(measure_floor, work, args.device, DTYPES[args.dtype])
     hardware = (
         torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     )
-    print(f"{work} on {hardware}, torch {torch.__version__}")
+    print(f"{work} in {args.dtype} on {hardware}, torch {torch.__version__}")
     print(f"floor: {floor.seconds:.2f} s/step ({floor.rates})", flush=True)
 
     failed = False

@@ -9,6 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import Kernels
+from torchtune_judges.kernels.table import NF4_OPERATIONS
 from torchtune_judges.models.family import Attention, Projection
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -50,7 +51,7 @@ class Architecture:
     windows: tuple[int | None, ...] = ()  # for each layer, if any has one
     sliding_context: int | None = None  # the context when those slide
 
-    operations = frozenset(field.name for field in fields(Kernels))
+    operations = frozenset(field.name for field in fields(Kernels)) - set(NF4_OPERATIONS)
     has_static_decode = True
 
     @property

@@ -32,10 +32,11 @@ def _best_seconds(work: Callable[[], torch.Tensor]) -> float:
 
 def measure_floor(work: Workload, device: str, dtype: torch.dtype) -> Floor:
     """For uneven work, it takes the expected lengths, and that some completion runs to the cap."""
-    size = 16384 if device == "cuda" else 2048 if dtype == torch.float32 else 512  # a CPU's bf16 may be slow
+    size = 8192 if device == "cuda" else 2048
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     rate = 2 * size**3 / _best_seconds(lambda: linear(matrix, matrix))
-    block = torch.ones(2**31 if device == "cuda" else 2**27, device=device, dtype=dtype)
+    # Far larger than any cache. In fp32, or a CPU would be bound by converting it.
+    block = torch.ones(2**28 if device == "cuda" else 2**27, device=device, dtype=torch.float32)
     bandwidth = block.nbytes / _best_seconds(block.sum)
 
     shape = SHAPES[work.shape]
