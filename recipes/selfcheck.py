@@ -21,6 +21,7 @@ CHECKS = {
     "weight sync": checks.weight_sync,
     "save and resume": checks.save_and_resume,
     "memory and speed": measurements.memory_and_speed,
+    "reserved memory": measurements.reserved_memory,
 }
 
 

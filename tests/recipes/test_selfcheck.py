@@ -2,13 +2,14 @@ import re
 import subprocess
 
 import pytest
+import torch
 from torchtune_judges.recipes import selfcheck
 
 from tests.runs import ENV, TUNE
 from torchtune_judges.errors import RunError
 from torchtune_judges.models import Decoder
 from torchtune_judges.processes import World
-from torchtune_judges.selfcheck.bench import SelfcheckConfig
+from torchtune_judges.selfcheck.bench import Bench, SelfcheckConfig
 
 
 def results(output):
@@ -28,9 +29,24 @@ def test_a_sound_machine_passes_and_nothing_is_left(tmp_path, launcher, keys):
     ]
     output = subprocess.check_output(command, cwd=tmp_path, env=ENV | {"HF_HUB_OFFLINE": "1"}, text=True)
     passed = ["collectives", "sharded step", "weight sync", "save and resume", "memory"]
-    others = {"kernels": "skipped", "graph capture": "skipped", "speed": "figure"}
+    others = dict.fromkeys(["kernels", "graph capture", "reserved memory"], "skipped") | {"speed": "figure"}
     assert results(output) == dict.fromkeys(passed, "ok") | others
     assert "at the floor" in output and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("gib", "dtype", "shape"),
+    [
+        (14.6, torch.float32, "smollm2-135m"),  # a T4
+        (11.6, torch.bfloat16, "smollm2-135m"),
+        (3.8, torch.float32, "small"),
+        (23.6, torch.bfloat16, "qwen2.5-0.5b"),
+    ],
+)
+def test_a_small_gpu_is_timed_on_work_that_fits_it(tmp_path, monkeypatch, gib, dtype, shape):
+    monkeypatch.setattr("torchtune_judges.training.memory.device_capacity", lambda _: gib * 2**30)
+    bench = Bench(SelfcheckConfig(kernels="torch"), World(0, 1, torch.device("cuda"), dtype), tmp_path, None)
+    assert bench.timed_work.shape == shape
 
 
 def unrestored_optimizer(self, state):

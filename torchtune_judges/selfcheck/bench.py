@@ -20,13 +20,18 @@ from torchtune_judges.judges import Verdict
 from torchtune_judges.processes import World
 from torchtune_judges.records import Rollout
 from torchtune_judges.selfcheck.workloads import SHAPES, Workload, write_model, write_prompts
+from torchtune_judges.training import plan_memory
 
 MAX_STEPS = 4
 QUICK_WORK = {
     "cuda": Workload("small", 4, 48, 24, uneven=True),
     "cpu": Workload("tiny", 3, 12, 6, uneven=True),
 }
-TIMED_WORK = {"cuda": Workload("qwen2.5-0.5b", 16, 256, 256), "cpu": Workload("small", 2, 48, 16)}
+# The first that fits is taken.
+TIMED_WORK = {
+    "cuda": [Workload(shape, 16, 256, 256) for shape in ("qwen2.5-0.5b", "smollm2-135m", "small")],
+    "cpu": [Workload("small", 2, 48, 16)],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +68,8 @@ class Bench:
 
     @property
     def timed_work(self) -> Workload:
-        return TIMED_WORK[self.world.device.type]
+        *larger, smallest = TIMED_WORK[self.world.device.type]
+        return next((work for work in larger if all(self.world.gather(self._fits(work)))), smallest)
 
     def config(self, work: Workload, run: str, **keys: Any) -> Config:
         """For a run of this name on this work, whose model and prompts are written on first use."""
@@ -72,6 +78,17 @@ class Bench:
             write_model(SHAPES[work.shape], model, work.stop_chance, self.world.device.type)
             write_prompts(work, MAX_STEPS * work.prompts * self.world.size, model / "prompts.jsonl")
         self.world.barrier()
+        return self._config(work, run, **keys)
+
+    def _fits(self, work: Workload) -> bool:
+        try:
+            plan_memory(SHAPES[work.shape].arch, self._config(work, "plan"), self.world, work.prompt_tokens)
+        except InputError:
+            return False
+        return True
+
+    def _config(self, work: Workload, run: str, **keys: Any) -> Config:
+        model = self.folder / work.shape
         usual = {
             "output_dir": str(self.folder / "runs" / run),
             "pretrained": str(model),

@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from torchtune_judges.selfcheck.bench import Bench, take_steps
 from torchtune_judges.selfcheck.floor import measure_floor
 from torchtune_judges.selfcheck.table import Result
-from torchtune_judges.training.memory import GIB
+from torchtune_judges.training.memory import GIB, USABLE, device_capacity
 
 # cuBLAS's workspaces are no tensors of ours, but torch counts them. The plan's reserve is for such things.
 WORKSPACES = {"cuda": GIB / 4, "cpu": 0}
@@ -34,6 +34,8 @@ def memory_and_speed(bench: Bench) -> Iterator[Result]:
 
     take_steps(recipe, 2)
     step: dict[str, float] = world.from_main(recipe.run.folder.last_metrics() if world.is_main else {})
+    del recipe
+    gc.collect()  # the floor needs its memory
     floor = measure_floor(work, world.device.type, world.dtype)
     tokens = 2 * step["num_pairs"] * step["completion_tokens"]
     finding = (
@@ -42,6 +44,27 @@ def memory_and_speed(bench: Bench) -> Iterator[Result]:
         f"{work.prompt_tokens} + {work.new_tokens} tokens; {floor.rates})"
     )
     yield Result("figure", finding, "speed")
+
+
+def reserved_memory(bench: Bench) -> Iterator[Result]:
+    """As on the smallest GPU that the plan accepts, with the cache released. A failure is torch's own error."""
+    device = bench.world.device
+    if device.type != "cuda":
+        yield Result("skipped", "needs a GPU")
+        return
+    gc.collect()
+    recipe = bench.recipe(bench.config(bench.timed_work, "reserved"))
+    recipe.run.sampler.keep_cache = False
+    limit = recipe.run.plan.peak_bytes / USABLE + WORKSPACES["cuda"]
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, limit / device_capacity(device)), device)
+    try:
+        take_steps(recipe, 3)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
+    peak = torch.cuda.max_memory_reserved(device)
+    yield Result(peak <= limit, f"three steps reserved {peak / GIB:.2f} GiB, of {limit / GIB:.2f} allowed")
 
 
 def _with_peak_bytes(action: Callable[[], Any], device: torch.device) -> tuple[Any, int]:

@@ -1,0 +1,72 @@
+"""Whether a run that the plan accepts survives torch's caching allocator."""
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+from benchmarks.allocator import MIB, CachingAllocator, replay
+from benchmarks.shipped_memory import CARDS, CONFIGS, CONTEXT_GIB, JOBS, imagine, outcome
+from tests.warm_start import call_warm
+from torchtune_judges.training.memory import GIB
+
+
+def test_a_segment_is_given_back_only_when_all_of_it_is_free():
+    allocator = CachingAllocator(capacity=150 * MIB)
+    allocator.free(allocator.allocate(100 * MIB))
+    small = allocator.allocate(12 * MIB)
+    assert allocator.reserved == 100 * MIB
+    with pytest.raises(MemoryError):
+        allocator.allocate(100 * MIB)
+    allocator.free(small)
+    allocator.allocate(100 * MIB, stream="another")
+    assert allocator.peak_reserved == 100 * MIB
+
+
+def test_every_shipped_gpu_config_is_replayed():
+    configs = {path.stem: OmegaConf.load(path) for path in CONFIGS.glob("*.yaml")}
+    on_gpus = {name for name, config in configs.items() if "SmolLM2" not in config.pretrained}
+    assert on_gpus <= set(JOBS)
+
+
+def outcome_of(name, gigabytes):
+    return outcome(imagine(name, gigabytes))
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes", "expected"),
+    [
+        ("llama3_2_1b_length", 24, "survives"),
+        ("llama3_1_8b_length_lora lora.quantize_base=true", 24, "survives"),
+        ("llama3_1_8b_length", 24, "refused"),
+    ],
+)
+def test_a_shipped_config_is_refused_or_survives_three_steps(name, gigabytes, expected):
+    assert call_warm(outcome_of, name, gigabytes).startswith(expected)
+
+
+def reasoning_events():
+    return imagine("qwen3_1_7b_reasoning", 40).trace(uneven_steps=[True, False, True]).events
+
+
+def test_a_released_cache_must_go_back_to_the_driver_for_step_2_to_fit():
+    events, capacity = call_warm(reasoning_events), (CARDS[40] - CONTEXT_GIB) * GIB
+    assert replay(events, capacity) <= capacity
+    with pytest.raises(MemoryError, match="step 2"):
+        replay([event for event in events if event.tensor is not None], capacity)
+
+
+@pytest.mark.cuda
+def test_three_steps_on_a_gpu_give_the_cache_back_each_time(new_run):
+    keys = {"max_new_tokens": 600, "stop_tokens": list(range(3, 33))}
+    recipe = new_run(device="cuda", sampling=keys, batch_size=40, epochs=3).recipe()
+    recipe.sampler.keep_cache, release, given_back = False, recipe.sampler.release_cache, []
+
+    def measured_release():
+        cache = sum(layer.nbytes for layer in recipe.sampler._decoding.slots.memory.layers)
+        before = torch.cuda.memory_reserved()
+        release()
+        given_back.append((before - torch.cuda.memory_reserved()) / cache)
+
+    recipe.sampler.release_cache = measured_release
+    recipe.train()
+    assert len(given_back) == 3 and min(given_back) > 0.5
