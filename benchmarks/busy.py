@@ -44,6 +44,4 @@ if __name__ == "__main__":
     args = parser.parse_args()
     alone, beside = (step_seconds(busy, args.overrides) for busy in (0, args.busy))
     fair = alone * max(1, (torch.get_num_threads() + args.busy) / len(os.sched_getaffinity(0)))
-    print(
-        f"alone {alone:.1f} s/step, beside {args.busy} {beside:.1f}: {beside / fair:.2f} x its share, {fair:.1f}"
-    )
+    print(f"{alone:.1f} s/step alone, {beside:.1f} when busy: {beside / fair:.2f} x the fair {fair:.1f}")

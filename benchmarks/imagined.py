@@ -91,12 +91,12 @@ class ImaginedRun:
     def _models(self, world: World) -> tuple[LanguageModel, LanguageModel]:
         lora, reference = self.cfg.lora, build_model(self.arch, CPU, BF16, self.kernels)
         if lora is None:
-            policy = _with_fake_parameters(build_model(self.arch, CPU, BF16, self.kernels))
-            _with_fake_parameters(reference.to(BF16).requires_grad_(False))
+            policy = build_model(self.arch, CPU, BF16, self.kernels).to_empty(device=CPU)
+            reference.to(BF16).requires_grad_(False).to_empty(device=CPU)
         else:
             with patch.object(type(reference), "reader", lambda *_: lambda name, shape: torch.empty(shape)):
                 freeze(reference, {}, BF16, lora.quantize_base)
-            policy = _with_fake_parameters(with_adapters(reference, lora))
+            policy = with_adapters(reference, lora).to_empty(device=CPU)
         if self.cfg.enable_activation_checkpointing:
             policy.checkpoint_layers()
         for model in [policy, reference] if self.processes > 1 and lora is None else [policy]:
@@ -171,12 +171,12 @@ def _backward(policy: LanguageModel, reference: LanguageModel, pairs: list[Pair]
     (policy(batch) - frozen).sum().backward()
 
 
-def _with_fake_parameters(model: Any, device: Any = None) -> Any:
-    """Like `to_empty`, which cannot swap fake tensors."""
+def _remade(model: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+    """For `to` and `to_empty`, which cannot swap fake tensors."""
     for module in model.modules():
-        for name, meta in list(module.named_parameters(recurse=False)):
-            fake = torch.empty(meta.shape, dtype=meta.dtype)
-            setattr(module, name, torch.nn.Parameter(fake, meta.requires_grad))
+        for name, old in list(module.named_parameters(recurse=False)):
+            new = torch.empty(old.shape, dtype=dtype or old.dtype, device=device or old.device)
+            setattr(module, name, torch.nn.Parameter(new, old.requires_grad))
     return model
 
 
@@ -217,7 +217,7 @@ def _imagined_gpus(processes: int) -> Iterator[World]:
         patch.dict(CHUNK_ELEMENTS, cpu=CHUNK_ELEMENTS["cuda"]),
         patch.object(torch.backends.mkldnn, "is_available", lambda: False),
         patch.object(F, "rms_norm", lambda x, shape, weight, eps: _FusedNorm.apply(x, weight)),
-        patch.object(LanguageModel, "to_empty", _with_fake_parameters),
+        patch.multiple(LanguageModel, to=_remade, to_empty=_remade),
         instead_of_launching(lambda *args, **keywords: None),
         FakeTensorMode(allow_non_fake_inputs=True),
         _RealIntegers(),

@@ -2,7 +2,7 @@
 
     python -m benchmarks.paging [--median 2000] [--sigma 0.9]
 
-The job is Llama-3.1-8B on 80 GB: 128 prompts of 512 tokens a process, two samples each, of up to 16,384 tokens.
+The job is Llama-3.1-8B on 80 GB: each process has 128 prompts of 512 tokens, with two samples of up to 16,384.
 Lengths are log-normal. Without paging, the same memory holds a fixed number of full-length rows.
 """
 
@@ -67,7 +67,7 @@ def simulate(layout: CacheLayout, lengths: dict[tuple[int, int], int]) -> str:
     engine = CountingEngine(lengths)
     stops = SimpleNamespace(strings=[], completion=lambda token_ids, logprobs: len(token_ids))
     engine.decoding = decoding = Decoding(engine, slots, stops, GPU_PACE, uses_graphs=False)
-    prompts = [SimpleNamespace(row=row) for row in range(PROMPTS)]
+    prompts = [SimpleNamespace(row=row, repeat=0) for row in range(PROMPTS)]
     batch = PromptBatch(prompts, torch.zeros(PROMPTS, PROMPT_TOKENS), torch.full((PROMPTS,), PROMPT_TOKENS))
     ended = {}
     for wave in _single_turns(decoding, batch, SAMPLES, (0, 0)):

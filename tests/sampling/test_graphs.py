@@ -52,11 +52,11 @@ def test_every_cache_captures_on_one_stream():
 class SlowJudge:
     at_work = threading.Event()
 
-    def judge(self, prompts, completions):
+    def judge(self, prompt, candidates):
         self.at_work.set()
-        time.sleep(0.2)
+        time.sleep(0.05)
         self.at_work.clear()
-        return [0] * len(prompts)
+        return 0
 
 
 def test_no_judge_is_at_work_during_a_capture(new_run, monkeypatch):

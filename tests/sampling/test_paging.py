@@ -47,7 +47,7 @@ def test_smollm2_samples_the_same_paged_and_unpaged_also_when_blocks_run_out(pre
     sampler = make_sampler(source, UNPAGED, stop_tokens=[], max_new_tokens=20)
     unpaged = completions(sampler, prompts)
     assert completions(sampler, prompts) == unpaged and not preempted
-    for sampler.pace, sampler.cache_tokens in [(CPU_PACE, None), (CPU_PACE, 128)]:
+    for sampler.pace, sampler.cache_tokens in [(CPU_PACE, None), (CPU_PACE, 96)]:
         sampler.release_cache()
         assert_same_samples(completions(sampler, prompts), unpaged)
     assert preempted
@@ -87,11 +87,11 @@ def test_a_preempted_row_goes_on_as_it_would_have_in_other_families(model_of, fa
 @pytest.mark.parametrize("family", ["agent", "qwen3_5_text"])
 def test_episodes_are_the_same_when_blocks_run_out(agent, model_of, tmp_path, family, pace, preempted):
     def play(pace, **keys):
-        folder, environment = agent, EVERYTHING | {"max_added_tokens": 400}
+        folder, environment = agent, EVERYTHING | {"max_added_tokens": 300}
         if family != "agent":
             folder, environment = model_of(family), {"user": "tests.agents.follow_up", "max_added_tokens": 99}
             keys["stop_tokens"] = list(range(3, 33))
-        return [one for _, one in Stage(folder, tmp_path, environment, pace=pace, **keys).play()]
+        return [one for _, one in Stage(folder, tmp_path, environment, 8, pace=pace, **keys).play()]
 
     tight, roomy = play(PACES[pace], cache_tokens=1), play(UNPAGED)
     assert_same_samples(tight, roomy)

@@ -47,7 +47,7 @@ def memory_and_speed(bench: Bench) -> Iterator[Result]:
 
 
 def reserved_memory(bench: Bench) -> Iterator[Result]:
-    """As on the smallest GPU that the plan accepts, with the cache released. A failure is torch's own error."""
+    """As on the smallest GPU that the plan accepts, with the cache released. Past that, torch raises."""
     device = bench.world.device
     if device.type != "cuda":
         yield Result("skipped", "needs a GPU")
