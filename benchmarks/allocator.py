@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 from torch._subclasses import FakeTensor
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
@@ -47,7 +48,10 @@ class Trace(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        resize = torch.UntypedStorage.resize_
+        resize, find_shapes = (
+            torch.UntypedStorage.resize_,
+            ShardingPropagator._propagate_tensor_meta_non_cached,
+        )
 
         def resized(storage: Any, size: int) -> Any:  # which is how FSDP frees gathered weights
             if storage._cdata in self._live and size != storage.nbytes():
@@ -55,8 +59,13 @@ class Trace(TorchDispatchMode):
                 self._allocate(storage._cdata, size)
             return resize(storage, size)
 
+        def unnoted(*args: Any) -> Any:  # DTensor finds shapes by an operation on whole fake tensors
+            with patch.object(self, "note", lambda _: None):
+                return find_shapes(*args)
+
         with (
             self,
+            patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", unnoted),
             patch.object(torch.UntypedStorage, "resize_", resized),
             patch.object(torch.cuda, "empty_cache", lambda: self.events.append(Event(None))),
         ):
