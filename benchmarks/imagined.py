@@ -171,12 +171,13 @@ def _backward(policy: LanguageModel, reference: LanguageModel, pairs: list[Pair]
     (policy(batch) - frozen).sum().backward()
 
 
-def _remade(model: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:
-    """For `to` and `to_empty`, which cannot swap fake tensors."""
+def _converted(model: Any, convert: Any, recurse: bool = True) -> Any:
+    """For `Module._apply`, which cannot swap fake tensors."""
     for module in model.modules():
         for name, old in list(module.named_parameters(recurse=False)):
-            new = torch.empty(old.shape, dtype=dtype or old.dtype, device=device or old.device)
-            setattr(module, name, torch.nn.Parameter(new, old.requires_grad))
+            setattr(module, name, torch.nn.Parameter(convert(old.detach()), old.requires_grad))
+        for name, old in list(module.named_buffers(recurse=False)):
+            setattr(module, name, convert(old))
     return model
 
 
@@ -217,7 +218,7 @@ def _imagined_gpus(processes: int) -> Iterator[World]:
         patch.dict(CHUNK_ELEMENTS, cpu=CHUNK_ELEMENTS["cuda"]),
         patch.object(torch.backends.mkldnn, "is_available", lambda: False),
         patch.object(F, "rms_norm", lambda x, shape, weight, eps: _FusedNorm.apply(x, weight)),
-        patch.multiple(LanguageModel, to=_remade, to_empty=_remade),
+        patch.object(torch.nn.Module, "_apply", _converted),
         instead_of_launching(lambda *args, **keywords: None),
         FakeTensorMode(allow_non_fake_inputs=True),
         _RealIntegers(),
