@@ -25,6 +25,7 @@ from benchmarks.launches import GPU_KERNELS, instead_of_launching
 from torchtune_judges.config import Config, SamplingConfig
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.kernels import Kernels
+from torchtune_judges.kernels.scores import ATTENTION_DTYPES
 from torchtune_judges.models import LanguageModel, ModelShape
 from torchtune_judges.models.builders import build_model
 from torchtune_judges.models.frozen import freeze
@@ -216,6 +217,7 @@ def _imagined_gpus(processes: int) -> Iterator[World]:
     assert world.mesh.size() == processes  # made here, as it needs real tensors
     with (
         patch.dict(CHUNK_ELEMENTS, cpu=CHUNK_ELEMENTS["cuda"]),
+        patch.dict(ATTENTION_DTYPES, clear=True),
         patch.object(torch.backends.mkldnn, "is_available", lambda: False),
         patch.object(F, "rms_norm", lambda x, shape, weight, eps: _FusedNorm.apply(x, weight)),
         patch.object(torch.nn.Module, "_apply", _converted),

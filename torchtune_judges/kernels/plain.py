@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtune_judges.kernels.paged import CacheEntry, gather_rows
-from torchtune_judges.kernels.scores import row_attention, spelled_out_attention
+from torchtune_judges.kernels.scores import attention, row_attention, spelled_out_attention
 
 
 class Rope(NamedTuple):
@@ -131,7 +131,7 @@ def packed_attention(q: Tensor, kv: Tensor, packed: PackedRows, window: int | No
         # On a GPU only flash attention takes grouped heads. torch would instead keep all scores, in fp32.
         if not q.is_cpu and (q.dtype == torch.float32 or not suits_flash(q.shape[2])):
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        out = F.scaled_dot_product_attention(packed.spread(q), k, v, is_causal=True, enable_gqa=True)
+        out = attention(packed.spread(q), k, v, is_causal=True, enable_gqa=True)
     return out.transpose(1, 2).flatten(0, 1).index_select(0, packed.token_to_cell)
 
 
@@ -156,7 +156,7 @@ def decode_attention(
         if softcap is not None or sinks is not None:
             out = spelled_out_attention(q[rows, :, None], k, v, visible[rows, None], softcap, sinks)
         else:  # the heads that share a KV head stand in for a run of queries, so the cache is read once
-            out = F.scaled_dot_product_attention(q[rows].unflatten(1, (k.shape[1], -1)), k, v, visible[rows])
+            out = attention(q[rows].unflatten(1, (k.shape[1], -1)), k, v, visible[rows])
         outputs.append(out.flatten(1, 2))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 

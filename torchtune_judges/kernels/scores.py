@@ -1,5 +1,7 @@
 """Attention with an explicit mask: a window, a cap on the scores, sinks, and several queries to a cache."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,16 @@ from torch.utils.checkpoint import checkpoint
 
 # Scores that exist at once, unless a single row has more
 CHUNK_SCORES = 2**26
+# On a CPU, torch's attention in bf16 is over ten times slower wherever its library lacks the instructions.
+ATTENTION_DTYPES = {"cpu": torch.float32}
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None, **options: Any) -> Tensor:
+    """torch's `scaled_dot_product_attention`, in the type that suits the device. The result is like `q`."""
+    dtype = ATTENTION_DTYPES.get(q.device.type, q.dtype)
+    return F.scaled_dot_product_attention(q.to(dtype), k.to(dtype), v.to(dtype), visible, **options).to(
+        q.dtype
+    )
 
 
 def row_attention(
@@ -20,7 +32,7 @@ def row_attention(
     if softcap is None and sinks is None:
         # On a GPU, no fused kernel takes both a mask and grouped heads.
         k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
-        return F.scaled_dot_product_attention(q, k, v, visible)
+        return attention(q, k, v, visible)
     # The backward pass computes the scores again, or each layer would keep all of its own.
     chunks = zip(*(x.split(max(1, CHUNK_SCORES // (heads * length**2))) for x in (q, k, v)), strict=True)
     return torch.cat(
@@ -50,7 +62,7 @@ def attention_at(
         else:  # the heads that share a KV head stand in for further queries, so the cache is read once
             grouped = own.unflatten(1, (k.shape[1], -1)).flatten(2, 3)
             visible = visible.repeat(1, 1, q.shape[1] // k.shape[1], 1)
-            outputs.append(F.scaled_dot_product_attention(grouped, k, v, visible).reshape(own.shape))
+            outputs.append(attention(grouped, k, v, visible).reshape(own.shape))
     return torch.cat(outputs, dim=2)
 
 

@@ -34,8 +34,9 @@ def count_activations(
     has_fused_mlp: bool,
     prompt_share: float,
     row_length: int,
+    attention_width: int,
 ) -> Activations:
-    """`width` is a value's bytes. Both rows of a pair hold its prompt, which is `prompt_share` of it."""
+    """A width is a value's bytes. Both rows of a pair hold its prompt, which is `prompt_share` of it."""
     recomputes = cfg.enable_activation_checkpointing
     has_flash &= all(suits_flash(layer.head_dim) for layer in arch.attention)  # or some layers are padded
     if isinstance(arch, StockArchitecture):
@@ -43,6 +44,14 @@ def count_activations(
     else:
         assert isinstance(arch, Architecture)
         token = _counted(arch, recomputes, width, has_flash, has_fused_mlp, prompt_share)
+    if attention_width > width:  # then attention saves wider copies of what it has in rows
+        wider = token.in_padding * (attention_width / width - 1)
+        token = replace(
+            token,
+            at_output=token.at_output + (0 if recomputes else wider),
+            at_layers=token.at_layers + wider,
+            in_padding=token.in_padding + wider,
+        )
     if cfg.lora is None:
         return token
     # The low-rank activations, and the update that joins the widest product.

@@ -8,6 +8,7 @@ import torch
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.kernels import Kernels
+from torchtune_judges.kernels.scores import ATTENTION_DTYPES
 from torchtune_judges.models import ModelShape
 from torchtune_judges.models.linear import product_dtype
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
@@ -73,7 +74,10 @@ class Costs:
 
         width = world.dtype.itemsize
         has_flash = is_fused("packed_attention") and world.dtype != torch.float32
-        token = count_activations(arch, cfg, width, has_flash, is_fused("swiglu"), prompt_share, row_length)
+        attention_width = ATTENTION_DTYPES.get(world.device.type, world.dtype).itemsize
+        token = count_activations(
+            arch, cfg, width, has_flash, is_fused("swiglu"), prompt_share, row_length, attention_width
+        )
         logits = CHUNK_ELEMENTS[world.device.type] * (
             2 * width + (0 if is_fused("logit_gradient") else 8) + token.per_logit
         )

@@ -67,6 +67,8 @@ def plan_memory(
     sampler = _plan_sampler(cfg, world, costs, longest_prompt, added, free)
 
     most_tokens = (MAX_LORA_TOKENS if cfg.lora else MAX_MICRO_BATCH_TOKENS)[kind]
+    if kind == "cpu" and world.dtype == torch.bfloat16:  # where each micro-batch converts all that learns
+        most_tokens *= 2
     wanted = min(cfg.micro_batch_tokens or most_tokens, cfg.batch_size * pair_tokens)
     # Capturing the graphs anew in each step costs more than a somewhat smaller micro-batch does.
     least = max(pair_tokens, wanted if cfg.micro_batch_tokens else wanted // 4)
