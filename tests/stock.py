@@ -8,6 +8,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers.models.gptj import modeling_gptj
 
 from tests.tiny import EOS, VOCAB, write_tokenizer
 
@@ -119,7 +120,8 @@ FAMILIES = {
     "bloom": {},
     "mpt": {},
 }
-PADDED = ["bloom", "mpt"]
+# In older versions of transformers, GPT-J too takes no attention function.
+PADDED = ["bloom", "mpt", *([] if hasattr(modeling_gptj, "ALL_ATTENTION_FUNCTIONS") else ["gptj"])]
 
 
 def tiny_keys(family):

@@ -115,6 +115,7 @@ def test_qlora_decodes_with_fewer_bytes_than_lora():
 
 def test_the_compiled_kernels_agree_in_bf16_and_stay_within_their_tensors():
     pytest.importorskip("ttsem")
+    pytest.importorskip("triton", minversion="3.7")  # ttsem cannot read what older ones print
     env = {key: value for key, value in ENV.items() if key != "TRITON_INTERPRET"}
     output = subprocess.check_output([sys.executable, "-m", "tests.kernels.run_compiled"], env=env)
     errors, faults = json.loads(output)

@@ -31,7 +31,8 @@ def assert_same_logits(decoder, hf):
         shared + random_ids(rng, 5, 30),
     ]
     packed = pack(rows)
-    logits = decoder.hidden_states(packed.tokens, packed.positions, packed.attend) @ decoder.output_weight.T
+    hidden = decoder.hidden_states(packed.tokens, packed.positions, lambda _, q, kv: packed.attend(q, kv))
+    logits = hidden @ decoder.output_weight.T
     for row, cells in zip(rows, packed.cell_to_token, strict=True):
         torch.testing.assert_close(
             logits[cells[: len(row)]], hf(torch.tensor([row])).logits[0], atol=1e-4, rtol=0

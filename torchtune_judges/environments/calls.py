@@ -1,6 +1,5 @@
 """Reads the tool calls in what the model wrote. No text makes it raise."""
 
-import inspect
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -53,8 +52,6 @@ class CallReader:
     @classmethod
     def choose(cls, tokenizer: Any, written: str, before: str, call: Call, schema: Schema) -> "CallReader":
         """The first that reads `call` back from the way in which the chat template has `written` it."""
-        if "tools" not in inspect.signature(tokenizer.parse_response).parameters:
-            raise InputError("environment: reading tool calls needs transformers 5.15 or newer.")
         for template in filter(None, [getattr(tokenizer, "response_template", None), *FORMATS.values()]):
             reader = cls(tokenizer, template)
             _, calls = reader.read(written, before, [schema])

@@ -40,6 +40,10 @@ class Tap(nn.Module):
         return hidden.new_empty(*hidden.shape[:-1], 0)
 
 
+def _set_attribute(module: nn.Module, name: str, tensor: Tensor, persistent: bool = True) -> None:
+    vars(module)[name] = tensor
+
+
 class StockDecoder(LanguageModel):
     arch: StockArchitecture
     tap: Tap
@@ -77,6 +81,9 @@ class StockDecoder(LanguageModel):
             set_plain(self, name, tensor)
             if name in stored:
                 self.constants[name] = tensor
+            if name.endswith("inv_freq"):  # which some versions of LongRoPE register anew in each pass
+                rope = self.get_submodule(name.rpartition(".")[0])
+                rope.register_buffer = partial(_set_attribute, rope)  # type: ignore[method-assign]
 
     def _replace_projections(self) -> None:
         """With ours, which are faster on a CPU. GPT-2's hold their weights transposed."""
