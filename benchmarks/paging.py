@@ -2,7 +2,7 @@
 
     python -m benchmarks.paging [--median 2000] [--sigma 0.9]
 
-The job is Llama-3.1-8B on 80 GB: each process has 128 prompts of 512 tokens, with two samples of up to 16,384.
+The job is Llama-3.1-8B on 80 GB: a process has 128 prompts of 512 tokens, with two samples of up to 16,384.
 Lengths are log-normal. Without paging, the same memory holds a fixed number of full-length rows.
 """
 
