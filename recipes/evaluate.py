@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
+import torch
 from omegaconf import OmegaConf
 
 from torchtune_judges.components import Block
@@ -32,6 +33,8 @@ from torchtune_judges.errors import InputError, Mistakes
 from torchtune_judges.files import written_files
 from torchtune_judges.judges import BatchJudge, build_judge, required_columns
 from torchtune_judges.models import ModelSource, open_model, open_pretrained
+from torchtune_judges.models.source import DTYPES
+from torchtune_judges.ownership import stored_identity
 from torchtune_judges.processes import World, launch
 from torchtune_judges.records import Completion, Prompt
 from torchtune_judges.reporting.evaluation import Evaluator, sample_evaluation
@@ -40,7 +43,7 @@ from torchtune_judges.reporting.summary import describe_change
 from torchtune_judges.run_folder import RunFolder, write_lines
 from torchtune_judges.training.checkpoints import Checkpoint
 from torchtune_judges.training.held_out import evaluation_seed, unseen_prompts
-from torchtune_judges.training.precision import dtype_name, evaluation_dtype
+from torchtune_judges.training.precision import DTYPE_KEY, dtype_name, noted_dtype
 from torchtune_judges.training.sharding import load_for_sampling
 from torchtune_judges.training.stored_models import in_process, on_servers
 
@@ -91,7 +94,7 @@ def opened(name: str | None, key: str, cfg: EvaluateConfig, world: World) -> Ite
         try:
             Checkpoint.open(path).export(
                 Path(scratch, "model"),
-                dtype_name(evaluation_dtype(cfg, world, path.parent.parent, is_whole_model=False)),
+                "fp32" if world.device.type == "cpu" else dtype_name(world.dtype),
                 cfg.trust_remote_code,
                 world,
             )
@@ -105,6 +108,15 @@ def opened(name: str | None, key: str, cfg: EvaluateConfig, world: World) -> Ite
                 shutil.rmtree(scratch)
 
 
+def sampling_dtype(contestant: Contestant, cfg: EvaluateConfig, world: World) -> torch.dtype:
+    """A CPU takes bf16 only for a model that a run sampled so. Any other may be finer than bf16 can hold."""
+    if cfg.dtype is not None or world.device.type != "cpu":
+        return world.dtype
+    if contestant.is_start or contestant.name == cfg.pretrained:
+        return DTYPES[stored_identity(RunFolder(cfg.output_dir).path).get(DTYPE_KEY, "fp32")]
+    return noted_dtype((contestant.source.adapter or contestant.source).folder) or torch.float32
+
+
 def sample(
     contestant: Contestant,
     prompts: list[Prompt],
@@ -116,10 +128,7 @@ def sample(
     """One model is in memory at a time."""
     gc.collect()  # a model with adapters refers to itself
     source = contestant.source
-    # The starting model is sampled as this config's run sampled it.
-    run = RunFolder(cfg.output_dir).path if contestant.is_start else contestant.run
-    is_whole_model = source.adapter is None and not contestant.is_start
-    world = dataclasses.replace(world, dtype=evaluation_dtype(cfg, world, run, is_whole_model))
+    world = dataclasses.replace(world, dtype=sampling_dtype(contestant, cfg, world))
     if cfg.sampling.server is None:
         model = load_for_sampling(source, cfg, world, as_base=contestant.is_start)
         sampler = in_process(model, source, cfg, world, episodes)

@@ -20,8 +20,10 @@ DESCRIPTION_FILES = [
     *["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"],
     *["configuration_*.py", "modeling_*.py", "tokenization_*.py"],
 ]
+DTYPE_RECORD = "trained_in.json"
 MODEL_FILES = [*DESCRIPTION_FILES, "model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
-ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+MODEL_FILES += [DTYPE_RECORD]
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", DTYPE_RECORD]
 BEST_RECORD = "best.json"
 UNTRAINED = "untrained.safetensors"
 CHECKPOINT_FILES = [

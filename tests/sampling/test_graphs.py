@@ -2,19 +2,24 @@
 
 import threading
 import time
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
 
+from tests.sampling.test_sampler import make_sampler
+from tests.tiny import prompt_batch
 from torchtune_judges.errors import RunError
+from torchtune_judges.kernels.paged import CacheEntry
+from torchtune_judges.models import open_pretrained
 from torchtune_judges.sampling import graphs
 from torchtune_judges.sampling.graphs import GraphedSteps
+from torchtune_judges.sampling.pace import GPU_PACE
 
 
 @pytest.fixture(autouse=True)
 def without_cuda(monkeypatch):
-    for name in ("graph_pool_handle", "Stream", "stream", "current_stream", "current_device"):
+    for name in ("graph_pool_handle", "Stream", "stream", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     monkeypatch.setattr(graphs, "SURVIVES_A_FAILED_CAPTURE", True)
 
@@ -29,9 +34,9 @@ def refuses(step):
 def test_each_step_counts_once_whether_or_not_its_graph_works(monkeypatch, caplog, capture, works):
     monkeypatch.setattr(GraphedSteps, "_capture", staticmethod(capture))
     count = torch.zeros(2, dtype=torch.long)
-    steps = GraphedSteps([count])
+    steps = GraphedSteps([count], MagicMock())
     for key in "aabab":
-        steps.run(key, lambda: count.add_(1))
+        steps.run(key, lambda: count.add_(1), 2)
     assert count.tolist() == [5, 5]
     assert (steps.failure is None, caplog.text.count("WARNING: a CUDA graph")) == (works, int(not works))
 
@@ -40,13 +45,28 @@ def test_a_failed_capture_stops_the_run_where_torch_cannot_go_on(monkeypatch):
     monkeypatch.setattr(GraphedSteps, "_capture", staticmethod(refuses))
     monkeypatch.setattr(graphs, "SURVIVES_A_FAILED_CAPTURE", False)
     with pytest.raises(RunError, match=r"not permitted.*\nSet sampling.cuda_graphs=false"):
-        GraphedSteps().run("a", lambda: None)
+        GraphedSteps([], MagicMock()).run("a", lambda: None, 0)
 
 
-def test_every_cache_captures_on_one_stream():
-    for _ in range(3):
-        GraphedSteps()
-    assert torch.cuda.Stream.call_count == 1
+@pytest.mark.parametrize("family", ["qwen2", "falcon_h1"])
+def test_a_graph_is_kept_whichever_empty_slot_wins_the_race_to_the_cache(model_of, monkeypatch, family):
+    store, captures = CacheEntry.store, []
+
+    def first_write_wins(entry, kv):
+        store(entry, kv)
+        blocks, offsets = entry.rows.cells
+        entry.cache[blocks.flip(0), :, offsets.flip(0)] = kv.flip(0)
+
+    def capture(step):
+        captures.append(step)
+        return patch.object(CacheEntry, "store", first_write_wins)(step)
+
+    monkeypatch.setattr(GraphedSteps, "_capture", staticmethod(capture))
+    source = open_pretrained(str(model_of(family)))
+    sampler = make_sampler(source, GPU_PACE, max_new_tokens=64, stop_tokens=list(range(3, 12)))
+    sampler.uses_graphs = True
+    sampler.sample(prompt_batch([list(range(20 + n, 29 + n)) for n in range(16)]), (0, 1))
+    assert sampler._decoding.uses_graphs and len(captures) > 1
 
 
 class SlowJudge:
@@ -72,3 +92,4 @@ def test_no_judge_is_at_work_during_a_capture(new_run, monkeypatch):
     recipe.sampler.uses_graphs, recipe.sampler.keep_cache = True, False
     recipe.train()
     assert len(overlaps) > 3 and not any(overlaps)
+    assert torch.cuda.Stream.call_count == 1  # though each step had a new cache

@@ -127,7 +127,7 @@ class TracedSteps:
         self.replays = 0
         self.failure = None
 
-    def run(self, key, step):
+    def run(self, key, step, live_rows):
         if key in self.traces:
             with torch.inference_mode():
                 self.traces[key]()

@@ -1,21 +1,26 @@
 """bf16 on a CPU: when it is the default, what it multiplies, and that stored runs keep their type."""
 
+import itertools
 import shutil
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchtune_judges.recipes import evaluate
 
 from tests.recipes.test_resume import KEYS, crashed_copy
-from tests.runs import ENV, ROOT, Run, assert_same_run, assert_same_weights
+from tests.runs import ENV, ROOT, Run, assert_same_run, assert_same_weights, read_jsonl
+from torchtune_judges.cli import main
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.linear import linear, onednn_linear, prepack
 from torchtune_judges.processes import World, cpu
-from torchtune_judges.training.precision import evaluation_dtype, with_run_dtype
+from torchtune_judges.training.precision import with_run_dtype
 
 BF16, FP32 = torch.bfloat16, torch.float32
 BY_COLUMN = {"_component_": "tests.fakes.ByColumn"}
@@ -134,25 +139,46 @@ def test_two_processes_resume_a_bf16_run_where_the_default_is_fp32(new_run):
 
 def test_a_resume_in_another_type_is_refused(new_run):
     run = new_run(resume_from_checkpoint=True, dtype="bf16").train()
-    with pytest.raises(InputError, match=r"dtype \(was 'bf16', is 'fp32'\)"):
+    with pytest.raises(InputError, match="dtype: is fp32, but the run in .* is in bf16"):
         run.set("dtype=fp32").train()
 
 
 def test_a_run_that_recorded_no_type_stays_in_fp32(tmp_path, default_to):
     default_to(BF16)
     folder = shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "run")
-    run = Run(folder, folder / "model", **KEYS | {"judge": BY_COLUMN}).train()
+    keys = KEYS | {"judge": BY_COLUMN}
+    with pytest.raises(InputError, match="dtype: is bf16, but the run in .* is in fp32"):
+        Run(folder, folder / "model", dtype="bf16", **keys).train()
+    run = Run(folder, folder / "model", **keys).train()
     assert_same_weights(run.weights, load_file(folder / "expected/model.safetensors"), atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_a_runs_model_is_evaluated_and_trained_further_in_its_type(new_run, default_to, dtype):
-    default_to(BF16)
-    trained, world = new_run("first", dtype=dtype).train(), World.join("cpu")
-    cfg = parse_config(new_run("second", model=trained.output / "final").config, Config)
-    expected = BF16 if dtype == "bf16" else FP32
-    assert with_run_dtype(cfg, world).dtype == expected
-    assert evaluation_dtype(cfg, world, trained.output, is_whole_model=True) == expected
+@pytest.mark.parametrize("lora", [None, {"rank": 2, "merge": False}], ids=["whole", "lora"])
+@pytest.mark.parametrize(("dtype", "name"), [(FP32, "fp32"), (BF16, "bf16")], ids=["fp32", "bf16"])
+def test_a_model_keeps_its_type_wherever_it_goes(new_run, default_to, tmp_path, dtype, name, lora):
+    keys = {"lora": lora, "rows": [{"prompt": f"Question {n}"} for n in range(24)], "max_steps": 2}
+    run = new_run("first", dtype=name, export_dtype="fp32", eval={"num_prompts": 16}, **keys).train()
+    copied = shutil.copytree(run.output / ("adapter" if lora else "final"), tmp_path / "copied")
+    checkpoint, exported = run.output / "checkpoints/step_000002", tmp_path / "exported"
+    main(["export", str(checkpoint), str(exported)])
+
+    for default, model in itertools.product((BF16, FP32), (copied, exported)):
+        default_to(default)
+        cfg = parse_config(new_run(f"{model.name}-{default}", model=model, **keys).config, Config)
+        assert with_run_dtype(cfg, World.join("cpu")).dtype == (dtype if default == BF16 else FP32)
+
+    default_to(FP32 if dtype == BF16 else BF16)
+    sampled = []
+    for model in (copied, exported, checkpoint):
+        names = {"model": str(model), "baseline": run.config["pretrained"]}
+        raw = OmegaConf.merge(run.config, {"dtype": None, "eval": names})
+        with patch.object(evaluate, "in_process", wraps=evaluate.in_process) as spy:
+            evaluate.main(parse_config(raw, evaluate.EvaluateConfig), World.join("cpu"))
+        sampled += [call.args[3].dtype for call in spy.call_args_list]
+    assert sampled == 6 * [dtype]
+    for path in run.output.glob("evaluations/*/metrics.jsonl"):
+        for key in ("eval/completion_characters", "eval/start/completion_characters"):
+            assert read_jsonl(path)[-1][key] == run.metrics[-1][key]
 
 
 @pytest.mark.parametrize("keys", [{}, {"lora": {"rank": 2}}, {"dtype": "bf16"}], ids=str)

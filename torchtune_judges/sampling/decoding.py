@@ -199,7 +199,7 @@ class Decoding:
     def _decode(self, most_steps: int) -> None:
         slots, live, pace = self.slots, self.live, self.pace
         if self.uses_graphs and self._graphs is None:  # only now has a prefill made the cache's states
-            self._graphs = GraphedSteps([*slots.drafts, *slots.memory.states])
+            self._graphs = GraphedSteps([*slots.drafts, *slots.memory.states], self.engine.capture_stream)
         steps = min(most_steps, slots.max_new_tokens - min(row.count for row in live))
         self._grow(steps)
         num_rows, filled = min(pace.rows(len(live)), slots.size), max(row.length for row in live)
@@ -211,7 +211,7 @@ class Decoding:
             if self._graphs is None:
                 step()
             else:
-                self._graphs.run((num_rows, span), step)
+                self._graphs.run((num_rows, span), step, len(live))
                 self.uses_graphs = self._graphs.failure is None
 
     def _grow(self, steps: int) -> None:

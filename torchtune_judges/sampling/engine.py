@@ -1,6 +1,7 @@
 """The sampler's copy of the model, with its passes: prefill, decode, and the start of a later turn."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,6 +30,14 @@ class Engine:
         self._prepacked_output: Tensor | None = None
         for path in arch.projections if self._prepacks else ():
             self.model.set_submodule(path, PrepackedLinear())
+
+    @cached_property
+    def capture_stream(self) -> torch.cuda.Stream:
+        """One for all of its caches, since cuBLAS keeps a workspace for each stream that it has seen.
+
+        Samplers cannot share one: a graph that is destroyed may free its stream's workspace.
+        """
+        return torch.cuda.Stream(self.device)
 
     def load(self, policy: LanguageModel | Mapping[str, Tensor]) -> None:
         """Copies the policy's weights. On a GPU that happens in place, so captured graphs see them.

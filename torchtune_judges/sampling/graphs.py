@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -17,34 +16,29 @@ Step = Callable[[], None]
 SURVIVES_A_FAILED_CAPTURE = torch.__version__ >= "2.13"
 
 
-@cache
-def capture_stream(device: int) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream(device)
-
-
 class GraphedSteps:
     """One graph per key. A step must return nothing and work in place on tensors that outlive the graph.
 
-    `state` holds the tensors that a step advances. A graph is used only if it advances them as the step does.
+    `state` holds the tensors that a step advances, with a row for each slot. A graph is used only if it
+    advances the live rows as the step does. The others all write to one cache entry, in no fixed order.
     """
 
-    def __init__(self, state: Sequence[Tensor] = ()) -> None:
+    def __init__(self, state: Sequence[Tensor], stream: torch.cuda.Stream) -> None:
         self.state = state
         self.failure: str | None = None
         self._replays: dict[Hashable, Step] = {}
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = capture_stream(torch.cuda.current_device())
+        self._stream = stream
 
-    def run(self, key: Hashable, step: Step) -> None:
+    def run(self, key: Hashable, step: Step, live_rows: int) -> None:
         if self.failure is not None:
             step()
         elif key in self._replays:
             self._replays[key]()
         else:
-            self._run_and_capture(key, step)
+            self._run_and_capture(key, step, live_rows)
 
-    def _run_and_capture(self, key: Hashable, step: Step) -> None:
+    def _run_and_capture(self, key: Hashable, step: Step, live_rows: int) -> None:
         before = [tensor.clone() for tensor in self.state]
         # Capturing records kernels without running them, so the warm-up that it needs is the real step.
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -57,7 +51,8 @@ class GraphedSteps:
                 self._replays[key] = self._capture(step)
             self._restore(before)
             self._replays[key]()
-            torch.testing.assert_close(list(self.state), after, atol=1e-3, rtol=0, equal_nan=True)
+            actual, expected = ([tensor[:live_rows] for tensor in state] for state in (self.state, after))
+            torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0, equal_nan=True)
         except (RuntimeError, AssertionError) as error:
             self.failure = str(error).splitlines()[0]
             if key not in self._replays and not SURVIVES_A_FAILED_CAPTURE:

@@ -26,6 +26,13 @@ class Activations:
     is_paged: bool = True  # or else each row of the cache is as long as the longest
 
 
+def cache_entry_bytes(arch: ModelShape, width: int) -> float:
+    """A token's keys and values in all layers."""
+    if isinstance(arch, StockArchitecture):
+        return arch.footprint.cache_entry
+    return 2 * width * sum(layer.kv_heads * layer.head_dim for layer in arch.attention)
+
+
 def count_activations(
     arch: ModelShape,
     cfg: OnlineConfig,
@@ -86,7 +93,7 @@ def _counted(
         at_layers=width * (checkpoints + layers_saved * saved + 2 * arch.mlp_dim + 2 * arch.dim),
         in_padding=0 if has_flash else width * layers_saved * in_rows,
         in_prefill=width * (mlp + 6 * arch.dim),
-        cache_entry=width * arch.num_layers * kv_dim,
+        cache_entry=cache_entry_bytes(arch, width),
     )
 
 
@@ -125,7 +132,7 @@ def _measured(
         at_layers=saved + layer / 2 + scores,  # the layer at work also holds its scores' gradients
         in_padding=(1 + prompt_share) * in_rows if is_padded else 0,
         in_prefill=layer,
-        cache_entry=arch.footprint.cache_entry,
+        cache_entry=cache_entry_bytes(arch, width),
         slot_state=arch.footprint.slot_state,
         scores=SCORE_BYTES * max(CHUNK_SCORES, heads * row_length**2) if is_spelled_out else 0,
         per_logit=0 if arch.scaling.cap is None else 12,

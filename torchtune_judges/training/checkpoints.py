@@ -28,6 +28,7 @@ from torchtune_judges.training.checksums import altered_files, checksums
 from torchtune_judges.training.followers import Followers
 from torchtune_judges.training.identity import Identity
 from torchtune_judges.training.learner import Learner
+from torchtune_judges.training.precision import DTYPE_KEY, dtype_note
 
 log = logging.getLogger(__name__)
 
@@ -132,14 +133,15 @@ class Checkpoint:
             str(self.path / "model"), trust_remote_code=trust_remote_code, will_run=False
         )
         kind = DTYPES[dtype] if dtype else source.config.dtype
+        note = dtype_note(DTYPES[self.identity.get(DTYPE_KEY, "fp32")])
         if (self.path / "adapter").exists():
-            with publishing(folder) as draft:
+            with publishing(folder, note) as draft:
                 shutil.copytree(self.path / "adapter", draft, dirs_exist_ok=True)
                 write_adapter_weights(draft, dict(self._policy(kind)), source.arch)
         else:
             model = build_model(source.arch, torch.device("cpu"), kind)
             tensors = model.as_stored(self._policy(kind), lambda: tensors_in([self.path / UNTRAINED]))
-            source.save_tensors(tensors, kind, folder)
+            source.save_tensors(tensors, kind, folder, note)
         (folder / LISTING).unlink()  # the copy is the user's, and no run may replace it
 
     def _policy(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:

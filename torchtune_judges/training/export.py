@@ -12,6 +12,7 @@ from torchtune_judges.models.adapter_folder import write_adapter_config, write_a
 from torchtune_judges.models.lora import merged_weights
 from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.processes import World
+from torchtune_judges.training.precision import dtype_note
 
 
 def export_model(policy: LanguageModel, source: ModelSource, folder: Path, world: World) -> None:
@@ -34,11 +35,12 @@ def write_model(
     """
     if policy.lora is None:
         dtype = source.export_dtype or world.dtype
-        tensors = whole_weights(policy, dtype)
+        tensors, notes = whole_weights(policy, dtype), {**notes, **dtype_note(world.dtype)}
     elif policy.lora.merge:
         dtype, adapters = source.export_dtype or torch.float32, dict(whole_weights(policy, world.dtype))
         merged = merged_weights(policy.base, adapters, policy.lora) if world.is_main else iter(())
         tensors = ((name, weight.to(dtype)) for name, weight in merged)
+        notes = {**notes, **dtype_note(torch.float32)}
     else:
         return _write_adapter(policy, policy.lora, source, folder, world, notes)
     try:
@@ -59,7 +61,7 @@ def _write_adapter(
 ) -> None:
     adapters = dict(whole_weights(policy, world.dtype))
     if world.is_main:
-        with publishing(folder, notes) as draft:
+        with publishing(folder, {**notes, **dtype_note(world.dtype)}) as draft:
             write_adapter_config(draft, source.arch, lora, *source.origin)
             write_adapter_weights(draft, adapters, source.arch)
     world.barrier()  # where a failed write is noticed, before the next gather

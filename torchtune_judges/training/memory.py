@@ -13,6 +13,7 @@ from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
 from torchtune_judges.sampling.pace import Pace
+from torchtune_judges.training.activations import cache_entry_bytes
 from torchtune_judges.training.costs import NF4_BYTES, Costs
 from torchtune_judges.training.optimizers import state_bytes
 
@@ -140,9 +141,10 @@ def _plan_sampler(
 
 def cache_tokens_without_training(arch: ModelShape, cfg: OnlineConfig, world: World) -> int | None:
     """For a sampler alone: as many as fill half of what its weights leave."""
-    per_entry = Costs.estimate(arch, cfg, world).per_cache_entry
-    width = NF4_BYTES if cfg.lora and cfg.lora.quantize_base else world.dtype.itemsize
-    room = (USABLE * device_capacity(world.device) - width * arch.num_parameters) / 2
+    width = world.dtype.itemsize
+    per_entry = cache_entry_bytes(arch, width)
+    per_weight = NF4_BYTES if cfg.lora and cfg.lora.quantize_base else width
+    room = (USABLE * device_capacity(world.device) - per_weight * arch.num_parameters) / 2
     return max(1, int(room / per_entry)) if per_entry else None
 
 

@@ -48,7 +48,7 @@ def build_optimizer(block: Block, policy: torch.nn.Module) -> torch.optim.Optimi
 def check_step(block: Block, world: World) -> None:
     """Has an optimizer that we do not know take a step on parameters like the policy's."""
     is_sharded = world.size > 1 or world.dtype != torch.float32
-    where = " on sharded parameters, which runs in bf16 or on several processes have" if is_sharded else ""
+    where = " on sharded parameters (as in bf16, or on several processes)" if is_sharded else ""
     way_out = "Use torch.optim.AdamW or, to save memory, torchao.optim.AdamW8bit."
     if is_sharded and world.size == 1:
         way_out += " Or set dtype=fp32."
@@ -65,5 +65,5 @@ def check_step(block: Block, world: World) -> None:
     try:
         build_optimizer(block, layer).step()
     except (TypeError, RuntimeError, AssertionError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = str(error).partition("\n")[0].rstrip(".")
         raise InputError(f"optimizer: it cannot take a step{where}: {cause}. {way_out}") from None

@@ -4,6 +4,7 @@ An fp32 run's small updates would round away in bf16. A bf16 run's fp32 weights 
 `rounding.scatter_within_bf16`, which fp32 would compute with.
 """
 
+import json
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -13,61 +14,73 @@ import torch
 from omegaconf import OmegaConf
 
 from torchtune_judges.config import OnlineConfig
+from torchtune_judges.errors import InputError
 from torchtune_judges.files import written_files
 from torchtune_judges.models.linear import product_dtype
 from torchtune_judges.models.source import DTYPES
-from torchtune_judges.ownership import list_checkpoints, read_record, stored_identity
+from torchtune_judges.ownership import DTYPE_RECORD, list_checkpoints, read_record, stored_identity
 from torchtune_judges.processes import World
 from torchtune_judges.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-DTYPE_KEY = "dtype"  # in a run's identity
+DTYPE_KEY = "dtype"  # in a run's identity, and in a model's record
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return "bf16" if dtype == torch.bfloat16 else "fp32"
 
 
-def with_run_dtype(cfg: OnlineConfig, world: World) -> World:
-    """The world to train in. Unless the config names a `dtype`, a run that goes on from another keeps its."""
-    if cfg.dtype is not None:
-        return world
-    folder, start = RunFolder(cfg.output_dir), Path(cfg.pretrained or "").expanduser().resolve()
-    starts_afresh = cfg.overwrite and not list_checkpoints(folder.checkpoints)
-    if cfg.resume_from_checkpoint and not starts_afresh and stored_identity(folder.path):
-        dtype = _resumed_dtype(folder, world)
-        if product_dtype(world.device, dtype) != dtype:
-            log.info("This run began in bf16 and stays in it, which this CPU has to emulate.")
-        return replace(world, dtype=dtype)
-    is_a_runs_model = written_files(start) or stored_identity(start.parent)
-    if is_a_runs_model and world.device.type == "cpu" and _stored_dtype(start) == torch.float32:
-        return replace(world, dtype=evaluation_dtype(cfg, world, start.parent, is_whole_model=True))
-    return world
+def dtype_note(dtype: torch.dtype) -> dict[str, str]:
+    """The file that tells in which type a model or an adapter was trained, wherever its folder goes."""
+    return {DTYPE_RECORD: json.dumps({DTYPE_KEY: dtype_name(dtype)})}
 
 
-def evaluation_dtype(cfg: OnlineConfig, world: World, run: Path, is_whole_model: bool) -> torch.dtype:
-    """The type to sample a model in. `run` is the folder that it is in, which may be a run's.
-
-    A CPU takes bf16 only for a model that was sampled so. Any other may be finer than bf16 can hold, and so
-    is a LoRA run's whole model, into which the adapter is merged.
-    """
-    if cfg.dtype is not None or world.device.type != "cpu":
-        return world.dtype
-    identity = stored_identity(run)
-    is_merge = is_whole_model and identity.get("lora")
-    return torch.bfloat16 if identity.get(DTYPE_KEY) == "bf16" and not is_merge else torch.float32
+def noted_dtype(model: Path) -> torch.dtype | None:
+    return DTYPES.get(read_record(model / DTYPE_RECORD).get(DTYPE_KEY, ""))
 
 
-def _resumed_dtype(folder: RunFolder, world: World) -> torch.dtype:
+def _run_dtype(folder: RunFolder) -> torch.dtype | None:
     """An older run's identity lacks the type. Its config may name it, or else its exports have it."""
     config: Any = OmegaConf.load(folder.config) if folder.config.exists() else {}
     if name := stored_identity(folder.path).get(DTYPE_KEY) or config.get("dtype"):
         return DTYPES[name]
     checkpoints = list_checkpoints(folder.checkpoints)
-    if checkpoints and not config.get("export_dtype"):
-        return _stored_dtype(checkpoints[-1] / "model") or torch.float32
-    return torch.float32 if world.device.type == "cpu" else world.dtype  # the default that it had
+    return (
+        _stored_dtype(checkpoints[-1] / "model") if checkpoints and not config.get("export_dtype") else None
+    )
+
+
+def with_run_dtype(cfg: OnlineConfig, world: World) -> World:
+    """The world to train in. A resumed run keeps its type, and so does a CPU's next run after one in fp32."""
+    folder, is_cpu = RunFolder(cfg.output_dir), world.device.type == "cpu"
+    starts_afresh = cfg.overwrite and not list_checkpoints(folder.checkpoints)
+    if cfg.resume_from_checkpoint and not starts_afresh and stored_identity(folder.path):
+        return replace(world, dtype=_resumed_dtype(cfg, folder, world))
+    if cfg.dtype is None and is_cpu and _was_trained_in_fp32(Path(cfg.pretrained or "").expanduser()):
+        return replace(world, dtype=torch.float32)
+    return world
+
+
+def _resumed_dtype(cfg: OnlineConfig, folder: RunFolder, world: World) -> torch.dtype:
+    dtype = _run_dtype(folder)
+    if dtype is None:  # a CPU's default was then fp32
+        return torch.float32 if cfg.dtype is None and world.device.type == "cpu" else world.dtype
+    if cfg.dtype not in (None, dtype_name(dtype)):
+        raise InputError(
+            f"dtype: is {cfg.dtype}, but the run in {folder.path} is in {dtype_name(dtype)}, which a resume "
+            f"keeps. Undo that, or start a new run from its final/ with dtype={cfg.dtype}."
+        )
+    if product_dtype(world.device, dtype) != dtype:
+        log.info("This run began in bf16 and stays in it, which this CPU has to emulate.")
+    return dtype
+
+
+def _was_trained_in_fp32(model: Path) -> bool:
+    if dtype := noted_dtype(model):
+        return dtype == torch.float32
+    is_an_older_runs = written_files(model) or stored_identity(model.resolve().parent)
+    return bool(is_an_older_runs) and _stored_dtype(model) != torch.bfloat16
 
 
 def _stored_dtype(model: Path) -> torch.dtype | None:

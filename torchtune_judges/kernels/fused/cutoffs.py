@@ -54,11 +54,14 @@ def _read_digits(
     """The highest key of `num_digits` digits that still has `limit` at or above it."""
     cells = tl.arange(0, PARTS)[:, None] * 16 + tl.arange(0, 16)[None, :]
     row_ptr = tallies_ptr + tl.program_id(0) * DIGITS * PARTS * 16
+    filled = num_digits * PARTS * 16
     if IS_SHARE:  # the first digit's lowest candidate has everything above it
-        limit *= tl.sum(tl.load(row_ptr + tl.arange(0, PARTS) * 16, num_digits > 0, 0.0), 0)
+        at = tl.arange(0, PARTS) * 16
+        limit *= tl.sum(tl.load(row_ptr + at, at < filled, 0.0), 0)
     key = tl.zeros((), tl.uint32)
     for digit in tl.static_range(DIGITS):
-        above = tl.sum(tl.load(row_ptr + digit * PARTS * 16 + cells, digit < num_digits, 0.0), 0)
+        own = digit * PARTS * 16 + cells
+        above = tl.sum(tl.load(row_ptr + own, own < filled, 0.0), 0)
         value = tl.max(tl.where((above >= limit) & (digit < num_digits), tl.arange(0, 16), 0), 0)
         key |= value.to(tl.uint32) << (28 - 4 * digit)
     return key
