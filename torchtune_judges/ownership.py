@@ -20,11 +20,10 @@ DESCRIPTION_FILES = [
     *["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"],
     *["configuration_*.py", "modeling_*.py", "tokenization_*.py"],
 ]
-DTYPE_RECORD = "trained_in.json"
 MODEL_FILES = [*DESCRIPTION_FILES, "model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
-MODEL_FILES += [DTYPE_RECORD]
-ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", DTYPE_RECORD]
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 BEST_RECORD = "best.json"
+DTYPE_RECORD = "trained_in.json"
 UNTRAINED = "untrained.safetensors"
 CHECKPOINT_FILES = [
     UNTRAINED,
@@ -80,13 +79,13 @@ def check_nothing_in_the_way(root: Path, writes_adapter: bool = False, writes_be
     logs = [*(root / name for name in LOGS), *by_step(root / "eval", ".jsonl").values()]
     foreign = [path for path in logs if path.exists() and not (holds_run and _may_be_a_runs(path))]
     foreign += [path for name in ("final", "checkpoints", "eval", "pairs") if (path := root / name).is_file()]
-    folders = {root / "final": MODEL_FILES} | dict.fromkeys(
+    folders = {root / "final": [*MODEL_FILES, DTYPE_RECORD]} | dict.fromkeys(
         by_step(root / "checkpoints").values(), CHECKPOINT_FILES
     )
     if writes_adapter:
-        folders[root / "adapter"] = ADAPTER_FILES
+        folders[root / "adapter"] = [*ADAPTER_FILES, DTYPE_RECORD]
     if writes_best:
-        folders[root / "best"] = [*MODEL_FILES, *ADAPTER_FILES, BEST_RECORD]
+        folders[root / "best"] = [*MODEL_FILES, *ADAPTER_FILES, BEST_RECORD, DTYPE_RECORD]
     foreign += [folder for folder in folders if folder.is_file()]
     unlisted = _unlisted_folders(root)
     for folder, patterns in folders.items():

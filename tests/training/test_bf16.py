@@ -139,7 +139,7 @@ def test_two_processes_resume_a_bf16_run_where_the_default_is_fp32(new_run):
 
 def test_a_resume_in_another_type_is_refused(new_run):
     run = new_run(resume_from_checkpoint=True, dtype="bf16").train()
-    with pytest.raises(InputError, match="dtype: is fp32, but the run in .* is in bf16"):
+    with pytest.raises(InputError, match=r"dtype: is fp32, but the run in .* is in bf16"):
         run.set("dtype=fp32").train()
 
 
@@ -147,7 +147,7 @@ def test_a_run_that_recorded_no_type_stays_in_fp32(tmp_path, default_to):
     default_to(BF16)
     folder = shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "run")
     keys = KEYS | {"judge": BY_COLUMN}
-    with pytest.raises(InputError, match="dtype: is bf16, but the run in .* is in fp32"):
+    with pytest.raises(InputError, match=r"dtype: is bf16, but the run in .* is in fp32"):
         Run(folder, folder / "model", dtype="bf16", **keys).train()
     run = Run(folder, folder / "model", **keys).train()
     assert_same_weights(run.weights, load_file(folder / "expected/model.safetensors"), atol=1e-4)
