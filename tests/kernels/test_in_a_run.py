@@ -53,6 +53,7 @@ def test_qlora_is_the_same_with_triton_as_with_torch(new_run, tmp_path, monkeypa
     monkeypatch.setattr("torchtune_judges.models.frozen.DECODING_ROWS", decoding_rows)
     model = write_model(tmp_path / "model", "llama-biased", hidden_size=64, intermediate_size=64)
     keys = SMALL | {"model": model, "device": device, "lora": {"rank": 2, "quantize_base": True}}
+    keys["optimizer"] = SMALL["optimizer"] | {"lr": 0.05}  # at 0.5 the adapters diverge
     plain = new_run("plain", kernels="torch", **keys).train()
     fast = new_run("fast", kernels="triton", **keys)
     recipe = fast.recipe()
@@ -60,7 +61,7 @@ def test_qlora_is_the_same_with_triton_as_with_torch(new_run, tmp_path, monkeypa
         recipe.train()
     recipe.finish()
     assert fast.pairs == plain.pairs and max(line["sampler_gap"] for line in fast.metrics) < 1e-5
-    assert_same_weights(fast.weights, plain.weights, atol=1e-4)
+    assert_same_weights(fast.weights, plain.weights, atol=1e-5)
 
 
 @pytest.mark.interpreter

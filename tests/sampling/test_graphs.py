@@ -7,12 +7,13 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch
 
-from tests.sampling.test_sampler import make_sampler
-from tests.tiny import prompt_batch
+from tests.models.test_stock import load
+from tests.tiny import CPU, prompt_batch
+from torchtune_judges.config import SamplingConfig
 from torchtune_judges.errors import RunError
 from torchtune_judges.kernels.paged import CacheEntry
 from torchtune_judges.models import open_pretrained
-from torchtune_judges.sampling import graphs
+from torchtune_judges.sampling import Sampler, graphs
 from torchtune_judges.sampling.graphs import GraphedSteps
 from torchtune_judges.sampling.pace import GPU_PACE
 
@@ -48,7 +49,7 @@ def test_a_failed_capture_stops_the_run_where_torch_cannot_go_on(monkeypatch):
         GraphedSteps([], MagicMock()).run("a", lambda: None, 0)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "falcon_h1"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text"])
 def test_a_graph_is_kept_whichever_empty_slot_wins_the_race_to_the_cache(model_of, monkeypatch, family):
     store, captures = CacheEntry.store, []
 
@@ -63,7 +64,9 @@ def test_a_graph_is_kept_whichever_empty_slot_wins_the_race_to_the_cache(model_o
 
     monkeypatch.setattr(GraphedSteps, "_capture", staticmethod(capture))
     source = open_pretrained(str(model_of(family)))
-    sampler = make_sampler(source, GPU_PACE, max_new_tokens=64, stop_tokens=list(range(3, 12)))
+    cfg = SamplingConfig(max_new_tokens=64, stop_tokens=list(range(3, 12)))
+    sampler = Sampler(source.arch, source.tokenizer, cfg, CPU, torch.float32, pace=GPU_PACE)
+    sampler.load_weights(load(source))
     sampler.uses_graphs = True
     sampler.sample(prompt_batch([list(range(20 + n, 29 + n)) for n in range(16)]), (0, 1))
     assert sampler._decoding.uses_graphs and len(captures) > 1

@@ -45,10 +45,9 @@ def _run_dtype(folder: RunFolder) -> torch.dtype | None:
     config: Any = OmegaConf.load(folder.config) if folder.config.exists() else {}
     if name := stored_identity(folder.path).get(DTYPE_KEY) or config.get("dtype"):
         return DTYPES[name]
-    checkpoints = list_checkpoints(folder.checkpoints)
-    return (
-        _stored_dtype(checkpoints[-1] / "model") if checkpoints and not config.get("export_dtype") else None
-    )
+    if (checkpoints := list_checkpoints(folder.checkpoints)) and not config.get("export_dtype"):
+        return _stored_dtype(checkpoints[-1] / "model")
+    return None
 
 
 def with_run_dtype(cfg: OnlineConfig, world: World) -> World:
