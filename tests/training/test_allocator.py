@@ -1,8 +1,9 @@
 """Whether a run that the plan accepts survives torch's caching allocator."""
 
+from collections import Counter
+
 import pytest
 import torch
-from omegaconf import OmegaConf
 
 from benchmarks.allocator import MIB, CachingAllocator, replay
 from benchmarks.shipped_memory import CARDS, CONFIGS, CONTEXT_GIB, JOBS, imagine, outcome
@@ -23,9 +24,9 @@ def test_a_segment_is_given_back_only_when_all_of_it_is_free():
 
 
 def test_every_shipped_gpu_config_is_replayed():
-    configs = {path.stem: OmegaConf.load(path) for path in CONFIGS.glob("*.yaml")}
-    on_gpus = {name for name, config in configs.items() if "SmolLM2" not in config.pretrained}
-    assert on_gpus <= set(JOBS)
+    for_cpus = ("smollm2_135m", "granite4_350m")
+    on_gpus = {path.stem for path in CONFIGS.glob("*.yaml") if not path.stem.startswith(for_cpus)}
+    assert on_gpus == {name.split()[0] for name in JOBS}
 
 
 def outcome_of(name, gigabytes):
@@ -48,11 +49,22 @@ def reasoning_events():
     return imagine("qwen3_1_7b_reasoning", 40).trace(uneven_steps=[True, False, True]).events
 
 
-def test_a_released_cache_must_go_back_to_the_driver_for_step_2_to_fit():
+def with_each_cache_in_one_segment(events, num_layers=28):
+    sizes = Counter(event.size for event in events if event.size > GIB / 2 and "sampling" in event.phase)
+    layers = [event.tensor for event in events if event.size == sizes.most_common(1)[0][0]]
+    first = set(layers[::num_layers])
+    rest = set(layers) - first
+    kept = [event for event in events if event.tensor not in rest]
+    return [one._replace(size=num_layers * one.size) if one.tensor in first else one for one in kept]
+
+
+def test_a_released_cache_goes_back_to_the_driver_so_that_step_2_fits():
     events, capacity = call_warm(reasoning_events), (CARDS[40] - CONTEXT_GIB) * GIB
     assert replay(events, capacity) <= capacity
+    worst = with_each_cache_in_one_segment(events)
+    assert replay(worst, capacity) <= capacity
     with pytest.raises(MemoryError, match="step 2"):
-        replay([event for event in events if event.tensor is not None], capacity)
+        replay([event for event in worst if event.tensor is not None], capacity)  # without `empty_cache`
 
 
 @pytest.mark.cuda

@@ -80,7 +80,8 @@ def test_a_small_step_moves_the_bf16_model_as_far_as_the_fp32_one(new_run, on_th
     assert rounded @ exact / (exact @ exact) == pytest.approx(1, abs=0.2)
 
 
-def test_final_holds_the_weights_that_were_evaluated(new_run, on_the_grid, tmp_path):
+def test_final_holds_the_weights_that_were_evaluated(new_run, on_the_grid, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)  # prepacking hides the weights
     evaluated = {}
 
     class Watched(Trainer):
