@@ -86,7 +86,7 @@ def test_a_gpu_trains_in_bf16_through_every_kernel_and_graphs(new_run, model_of,
 
 
 class KeptKeys(TracedSteps):
-    def run(self, key, step):
+    def run(self, key, step, live_rows):
         self.traces[key] = step()
 
 
