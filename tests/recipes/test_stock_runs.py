@@ -91,8 +91,8 @@ def test_a_multimodal_models_other_weights_and_files_reach_final_untouched(
 
 @pytest.mark.parametrize(("family", "keys"), [("qwen3_moe", {}), ("qwen3_5_text", {"lora": {"rank": 4}})])
 def test_it_learns_and_is_evaluated(new_run, model_of, family, keys):
-    run = learning_run(new_run, model=model_of(family), eval={"num_prompts": 2}, **keys).train()
-    assert_learns_to_be_brief(run)
+    run = learning_run(new_run, model=model_of(family), eval={"num_prompts": 2}, **keys)
+    assert_learns_to_be_brief(run.set("max_steps=45", "epochs=45").train())
     evaluate.main(parse_config(run.config, evaluate.EvaluateConfig), World.join("cpu"))
     assert list(run.output.glob("evaluations/*/metrics.jsonl"))
 

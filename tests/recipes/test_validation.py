@@ -98,7 +98,7 @@ def test_evaluate_gives_a_model_the_figures_of_its_run(new_run, validation, keys
     own = {"dataset": validation, "sampling": sampling, "num_prompts": 7, "every_n_steps": 2}
     run = (
         new_run(judge=IS_SHORT, eval=own, seed=3, save_every_n_steps=2, **keys)
-        .set("optimizer.lr=0.02")
+        .set("optimizer.lr=0.05")
         .train()
     )
     for step, overrides in [(3, []), (2, [f"eval.model={run.output}/checkpoints/step_000002", "seed=0"])]:
