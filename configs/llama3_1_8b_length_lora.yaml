@@ -1,5 +1,5 @@
-# Llama 3.1 8B learns to answer briefly through LoRA adapters, on one GPU of 40 GB.
-# With lora.quantize_base=true, 24 GB is enough.
+# Llama 3.1 8B learns to answer briefly through LoRA adapters, on one GPU of 24 GB or more.
+# lora.quantize_base=true leaves more of it for training and sampling.
 #
 #   tune run torchtune_judges/recipes/online_dpo_distributed --config llama3_1_8b_length_lora.yaml
 #
