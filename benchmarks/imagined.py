@@ -64,7 +64,7 @@ class ImaginedRun:
     def trace(self, uneven_steps: Sequence[bool]) -> Trace:
         """A step for each entry, between two evaluations. It trains on two of its micro-batches."""
         cfg, plan, trace = self.cfg, self.plan(), Trace()
-        step_prompts, held_out = cfg.batch_size * cfg.gradient_accumulation_steps, cfg.eval.num_prompts
+        step_prompts, held_out = cfg.batch_size * cfg.gradient_accumulation_steps, cfg.eval.num_prompts or 0
         with _imagined_gpus(self.processes) as world:
             policy, reference = self._models(world)
             for model in (policy, reference):

@@ -9,7 +9,6 @@ adapters or checkpoints, and `eval.judge` a judge.
 
 import dataclasses
 import gc
-import itertools
 import re
 import shutil
 import tempfile
@@ -19,18 +18,18 @@ from pathlib import Path
 from typing import ClassVar
 
 import torch
-from omegaconf import OmegaConf
 
 from torchtune_judges.components import Block
 from torchtune_judges.config import Config, EvalConfig
 from torchtune_judges.config.migration import has_old_rules_for, keep_old_rules
-from torchtune_judges.config.secrets import public_omegaconf
+from torchtune_judges.config_history import config_text
 from torchtune_judges.data import build_dataset
 from torchtune_judges.data.validation import validation_block, validation_split
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.environments.episodes import Episodes
 from torchtune_judges.errors import InputError, Mistakes
-from torchtune_judges.files import written_files
+from torchtune_judges.files import replace_text, written_files
+from torchtune_judges.json_lines import write_lines
 from torchtune_judges.judges import BatchJudge, build_judge, required_columns
 from torchtune_judges.models import ModelSource, open_model, open_pretrained
 from torchtune_judges.models.source import DTYPES
@@ -40,12 +39,12 @@ from torchtune_judges.records import Completion, Prompt
 from torchtune_judges.reporting.evaluation import Evaluator, sample_evaluation
 from torchtune_judges.reporting.report import write_evaluation_report
 from torchtune_judges.reporting.summary import describe_change
-from torchtune_judges.run_folder import RunFolder, write_lines
+from torchtune_judges.run_folder import RunFolder, new_folder
 from torchtune_judges.training.checkpoints import Checkpoint
-from torchtune_judges.training.held_out import evaluation_seed, unseen_prompts
+from torchtune_judges.training.held_out import evaluation_seed, held_out_split, unseen_prompts
 from torchtune_judges.training.precision import DTYPE_KEY, dtype_name, noted_dtype
 from torchtune_judges.training.sharding import load_for_sampling
-from torchtune_judges.training.stored_models import in_process, on_servers
+from torchtune_judges.training.stored_models import in_process, on_servers, open_as_sampled, run_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +63,7 @@ class EvaluateConfig(Config):
 
     def __post_init__(self) -> None:
         """Training's checks do not apply: here, greedy sampling is fine."""
-        if not self.eval.num_prompts:
+        if self.eval.num_prompts == 0:
             raise InputError("eval.num_prompts: must be at least 1 to evaluate.")
         if mistakes := self.eval_sampling_mistakes():
             raise Mistakes(mistakes)
@@ -83,10 +82,10 @@ def opened(name: str | None, key: str, cfg: EvaluateConfig, world: World) -> Ite
     """A model, an adapter or a checkpoint. With no name, it is the one that the config starts from."""
     if name is None:
         source = open_model(cfg, world)
-        yield Contestant(cfg.pretrained or "start", source, (source.adapter or source).folder.parent, True)
+        yield Contestant(cfg.pretrained or "start", source, run_of(source), True)
     elif not any((Path(name).expanduser() / file).exists() for file in ("checkpoint.json", ".metadata")):
-        source = open_pretrained(name, key, world=world, trust_remote_code=cfg.trust_remote_code)
-        yield Contestant(name, source, (source.adapter or source).folder.parent)
+        source = open_as_sampled(name, key, cfg.trust_remote_code, world)
+        yield Contestant(name, source, run_of(source))
     else:
         path, parent = Path(name).expanduser().resolve(), RunFolder(cfg.output_dir).path
         parent.mkdir(parents=True, exist_ok=True)
@@ -134,8 +133,8 @@ def sample(
         sampler = in_process(model, source, cfg, world, episodes)
         return sample_evaluation(sampler, prompts, seed, cfg.eval_sampling)
     longest = max(world.gather_lists([len(prompt.token_ids) for prompt in prompts]))
-    as_started = contestant.is_start and bool(cfg.lora)
-    with on_servers(source, cfg, world, longest, as_started, episodes) as sampler:
+    probe, as_started = world.gather_lists(prompts[:1])[0], contestant.is_start and bool(cfg.lora)
+    with on_servers(source, cfg, world, longest, probe, as_started, episodes) as sampler:
         return sample_evaluation(sampler, prompts, seed, cfg.eval_sampling)
 
 
@@ -155,21 +154,20 @@ def choose_prompts(
     if cfg.eval.dataset is None:
         block = cfg.dataset
         dataset = build_dataset(block, baseline.tokenizer, needs, environment=environment)
-        prompts = unseen_prompts(dataset, cfg, context, runs)
+        split = held_out_split(dataset, cfg, context, runs)
     else:
         block, seed = validation_block(cfg), evaluation_seed(cfg, runs)
-        prompts = validation_split(cfg, baseline.tokenizer, context, needs, seed, environment).held_out
+        split = validation_split(cfg, baseline.tokenizer, context, needs, seed, environment)
+    prompts = unseen_prompts(split, cfg, runs)
     dataset = build_dataset(block, model.tokenizer, needs, environment=environment)
     return [dataset[prompt.row] for prompt in prompts], prompts
 
 
-def new_folder(cfg: EvaluateConfig, label: str) -> Path:
+def evaluation_folder(cfg: EvaluateConfig, label: str) -> Path:
     """One that no earlier evaluation has, with this one's settings."""
     parent = RunFolder(cfg.output_dir).path / "evaluations"
-    paths = (parent / (label if number == 1 else f"{label}_{number}") for number in itertools.count(1))
-    path = next(path for path in paths if not path.exists())
-    path.mkdir(parents=True)
-    OmegaConf.save(public_omegaconf(cfg, resolvable=True), RunFolder(path).config)
+    path = new_folder(parent, lambda number: label if number == 1 else f"{label}_{number}")
+    replace_text(RunFolder(path).config, config_text(cfg))
     return path
 
 
@@ -195,7 +193,7 @@ def main(cfg: EvaluateConfig, world: World) -> None:
 
         words = ("_".join(Path(one.name).parts[-2:]) for one in (model, baseline))
         label = re.sub(r"[^\w.-]", "_", "_vs_".join(words))
-        folder = RunFolder(world.from_main(new_folder(cfg, label) if world.is_main else Path()))
+        folder = RunFolder(world.from_main(evaluation_folder(cfg, label) if world.is_main else Path()))
         start = sample(baseline, prompts, cfg, world, seed, episodes)
         evaluator = Evaluator(prompts, start, {"": judge}, folder, world)
         metrics = evaluator.evaluate(1, lambda: sample(model, own_prompts, cfg, world, seed, own_episodes))

@@ -28,6 +28,7 @@ class Refused(Exception):
 def parse(words):
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
+    parser.add_argument("--host")
     parser.add_argument("--port", type=int)
     parser.add_argument("--logprobs-mode", default="processed_logprobs")
     parser.add_argument("--max-model-len", type=int, default=512)

@@ -1,12 +1,14 @@
 """The `torchtune-judges` command."""
 
 import argparse
-import shutil
+import os
 import sys
+import traceback
 from pathlib import Path
 
 import torchtune_judges
-from torchtune_judges.errors import InputError, RunError, suggest
+from torchtune_judges.errors import InputError, RunError, printable, suggest
+from torchtune_judges.files import files_in, replace_text
 
 
 def shipped_files() -> dict[str, Path]:
@@ -35,14 +37,14 @@ def copy_file(args: argparse.Namespace) -> None:
     if destination.exists() and not args.force:
         raise InputError(f"{destination} exists. Choose another name, or pass --force to replace it.")
     destination.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, destination)
+    replace_text(destination, source.read_text(encoding="utf-8"))
     print(f"Copied {name} to {destination}")
 
 
 def export_checkpoint(args: argparse.Namespace) -> None:
     from torchtune_judges.training.checkpoints import Checkpoint  # loads torch
 
-    if args.destination.exists() and any(args.destination.iterdir()):
+    if args.destination.is_file() or files_in(args.destination):
         raise InputError(f"{args.destination} is not empty. Choose another folder.")
     Checkpoint.open(args.checkpoint).export(args.destination.resolve(), args.dtype, args.trust_remote_code)
     print(f"The model is in {args.destination}")
@@ -66,6 +68,12 @@ def preview(args: argparse.Namespace) -> None:
     if min(args.prompts, args.nproc_per_node) < 1:
         raise InputError("--prompts and --nproc_per_node must be at least 1.")
     run_preview(args.config, args.overrides, args.json, args.prompts, args.nproc_per_node)
+
+
+def selfcheck(args: argparse.Namespace) -> None:
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", args.nproc_per_node]
+    module = ["-m", "torchtune_judges.recipes.selfcheck", *args.overrides]
+    os.execv(sys.executable, [sys.executable, *(launcher if args.nproc_per_node != "1" else []), *module])
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -111,12 +119,21 @@ def main(argv: list[str] | None = None) -> None:
     test.add_argument("overrides", nargs="*", metavar="key=value")
     test.set_defaults(run=audit)
 
+    check = commands.add_parser(
+        "selfcheck", help="test this machine's kernels, collectives, memory and speed"
+    )
+    check.add_argument("--nproc_per_node", default="1", help="the processes to start, or gpu for all (1)")
+    check.add_argument("overrides", nargs="*", metavar="key=value")
+    check.set_defaults(run=selfcheck)
+
     # argparse cannot place overrides that follow a flag, as in `audit PAIRS --config C key=value`.
     args, rest = parser.parse_known_args(argv)
-    if rest and (args.run not in (audit, preview) or any(word.startswith("-") for word in rest)):
+    if rest and (args.run not in (audit, preview, selfcheck) or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.overrides = getattr(args, "overrides", []) + rest
     try:
         args.run(args)
     except (InputError, RunError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(printable(f"Error: {error}"))
+    except Exception:
+        sys.exit(printable(traceback.format_exc()))

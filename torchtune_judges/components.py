@@ -40,18 +40,18 @@ def bind(block: Any, key: str, *args: Any, **offered: Any) -> tuple[Callable[...
     An `offered` keyword is passed only if the callable names it and the block does not set it.
     """
     if not isinstance(block, Mapping) or "_component_" not in block:
-        raise InputError(f"{key}: expected a block with a _component_ key, got {block!r}.")
+        raise InputError(f"{key}: expected a block with a _component_ key, got {_outline(block)}.")
     target = locate(block["_component_"], f"{key}._component_")
     signature = inspect.signature(target)
     kwargs = {name: value for name, value in offered.items() if name in signature.parameters}
     kwargs |= {name: value for name, value in block.items() if name != "_component_"}
 
     if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-        known = list(signature.parameters)[len(args) :]
+        known, prefix = list(signature.parameters)[len(args) :], key and f"{key}."
         if unknown := [name for name in kwargs if name not in known]:
             raise Mistakes(
-                f"{key}.{name}: {block['_component_']} has no such key. {suggest(name, known)} "
-                f"If it is left from another component, add '~{key}.{name}' to the command line."
+                f"{prefix}{name}: {block['_component_']} has no such key. {suggest(name, known)} "
+                f"If it is left from another component, add '~{prefix}{name}' to the command line."
                 for name in unknown
             )
     try:
@@ -67,4 +67,10 @@ def build(block: Any, key: str, *args: Any, **offered: Any) -> Any:
     try:
         return target(*args, **kwargs)
     except ValueError as error:
-        raise InputError(f"{key}: {error}") from error
+        # A nested block's advice names its keys from here on, and the command line needs them from the top.
+        raise InputError(f"{key}: {error}".replace("add '~", f"add '~{key}.")) from error
+
+
+def _outline(value: Any) -> str:
+    """A block's values may be secret, and its keys say enough."""
+    return f"one with the keys {', '.join(map(str, value))}" if isinstance(value, Mapping) else repr(value)

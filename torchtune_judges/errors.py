@@ -4,13 +4,23 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from torchtune_judges.redaction import redact, redact_all
+
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a file, a model or a server cannot steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    """Removes secrets, and spells out control characters so that no file or model can steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], redact(text))
+
+
+def excerpt(value: object, length: int = 80) -> str:
+    """The start of a value's `repr`, for a message."""
+    return redact(repr(value))[:length]
 
 
 class _Message(Exception):
+    def __init__(self, *args: object) -> None:
+        super().__init__(*redact_all(args))
+
     def __str__(self) -> str:
         return printable(super().__str__())
 
@@ -23,7 +33,7 @@ class Mistakes(InputError):
     """Several at once, so that one launch is enough to learn of them all."""
 
     def __init__(self, messages: Iterable[str]) -> None:
-        self.messages = list(dict.fromkeys(messages))
+        self.messages = list(dict.fromkeys(map(redact, messages)))
         listing = "".join(f"\n- {message}" for message in self.messages)
         count = len(self.messages)
         super().__init__(self.messages[0] if count == 1 else f"There are {count} mistakes:{listing}")

@@ -1,106 +1,174 @@
-"""Files and folders that appear and vanish in one step, so that a kill never leaves half of one.
+"""The rule for every path that a command writes: replace only what we wrote and the user has not changed.
 
-A published folder lists its own files. Only those are ever deleted, so what a user puts beside them stays.
+A published folder lists its own files with their checksums, so a user's files beside them stay. It is
+written as a draft, which takes its place in one step. So a kill leaves the old or the new one whole.
 """
 
+import ctypes
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
 from torchtune_judges.errors import RunError
 
 LISTING = ".written.json"
+INNER_DRAFT = ".draft.partial"
+# A folder counts as a model or a checkpoint once it has one of these.
+RECORDS = ("config.json", "adapter_config.json", "checkpoint.json", "best.json")
+BLOCK_BYTES = 2**24
+AT_FDCWD, RENAME_EXCHANGE = -100, 2  # from Linux's headers
 
 
-def draft_of(path: Path) -> Path:
-    """Where to write what `publish` will move to `path`."""
-    return path.with_name(f".{path.name}.partial")
+def crc32(path: Path) -> str | None:
+    """None for a file that cannot be read."""
+    value = 0
+    try:
+        with path.open("rb") as file:
+            while block := file.read(BLOCK_BYTES):
+                value = zlib.crc32(block, value)
+    except OSError:
+        return None
+    return f"{value:08x}"
 
 
 def files_in(folder: Path, patterns: Iterable[str] = ("*",)) -> set[str]:
     """Those at any depth whose path from the folder matches a pattern. A link counts as a file."""
     files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     names = (path.relative_to(folder).as_posix() for path in files)
-    return {name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)}
+    visible = (name for name in names if not name.startswith(INNER_DRAFT))
+    return {name for name in visible if any(fnmatchcase(name, pattern) for pattern in patterns)}
 
 
-def list_as_written(folder: Path, names: Iterable[str]) -> None:
-    replace_text(folder / LISTING, json.dumps(sorted(names)))
+def list_as_written(
+    folder: Path,
+    names: Iterable[str],
+    checksums: Mapping[str, str | None] | None = None,
+    link: str | None = None,
+) -> None:
+    """`checksums` saves reading the files that it has. `link` says through which link the folder is ours."""
+    known = checksums or {}
+    files = {name: [known.get(name) or crc32(folder / name), _stamp(folder / name)] for name in sorted(names)}
+    replace_text(folder / LISTING, json.dumps({"files": files, "link": link}))
 
 
 def written_files(folder: Path) -> set[str]:
-    """None, if the folder has no readable listing."""
-    try:
-        return {*json.loads((folder / LISTING).read_bytes()), LISTING} & files_in(folder)
-    except (OSError, ValueError, TypeError):
+    """Those that its listing names, changed or not. There are none without a readable listing."""
+    listing = _listing(folder)
+    return {*listing["files"], LISTING} & files_in(folder) if listing else set()
+
+
+def own_files(folder: Path) -> set[str]:
+    """Those that we may replace. Through a link, they must have been written through that same link."""
+    listing = _listing(folder)
+    if not listing or (folder.is_symlink() and listing["link"] != _link_id(folder)):
         return set()
 
+    def is_unchanged(name: str) -> bool:
+        if (entry := listing["files"].get(name)) is None:
+            return True
+        checksum, stamp = entry
+        return stamp == _stamp(folder / name) or checksum == crc32(folder / name)  # a copy has a new time
 
-def publish(path: Path) -> None:
+    return set(filter(is_unchanged, written_files(folder)))
+
+
+def draft_of(path: Path) -> Path:
+    """Where to write what `publish` will move to `path`. It is on the same disk, wherever a link leads."""
+    return path.resolve() / INNER_DRAFT if _is_users_folder(path) else _beside(path, "partial")
+
+
+def publish(path: Path, checksums: Mapping[str, str | None] | None = None) -> None:
     """Puts the draft in place of what was published there before."""
-    draft = draft_of(path)
-    names = files_in(draft)
-    list_as_written(draft, names)
-    sync(*draft.rglob("*"), draft)
-    if not path.is_symlink() and (in_the_way := (files_in(path) - written_files(path)) & names):
-        raise FileExistsError(f"{path / min(in_the_way)} is in the way, and no run wrote it")
-    discard(path)
-    if path.exists():  # it holds a user's files, which are never moved. Its own record comes last.
-        for name in [LISTING, *sorted(names, key=lambda name: name in ("checkpoint.json", "best.json"))]:
-            (path / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(draft / name, path / name)
-        shutil.rmtree(draft)
+    draft, target = draft_of(path), path.resolve()
+    names, own = files_in(draft), own_files(path)
+    if in_the_way := (files_in(path) & (names | written_files(path))) - own:
+        raise FileExistsError(f"{path / min(in_the_way)} is in the way: this run did not write it as it is")
+    sync(*draft.rglob("*"))
+    list_as_written(draft, names, checksums, _link_id(path))
+    sync(draft / LISTING, draft)
+    if _is_users_folder(path):  # which stays, with its rights and any shell that is in it
+        for name in [LISTING, *sorted(names, key=lambda name: name in RECORDS)]:
+            _move(draft / name, target / name)
+    elif target.exists():
+        shutil.copymode(target, draft)
+        if not _exchange(draft, target):
+            target.rename(_beside(path, "old.partial"))
+            draft.rename(target)
     else:
-        draft.rename(path)
-    sync(path.parent)
+        draft.rename(target)
+    sync(target.parent)
+    recover(path)
 
 
 @contextmanager
 def publishing(path: Path, notes: Mapping[str, str] | None = None) -> Iterator[Path]:
     """Yields a draft to fill, which then takes the folder's place. `notes` are text files to add, by name."""
-    draft = draft_of(path)
-    shutil.rmtree(draft, ignore_errors=True)
     try:
-        draft.mkdir(parents=True)
+        recover(path)
+        (draft := draft_of(path)).mkdir(parents=True)
         yield draft
         for name, text in (notes or {}).items():
             (draft / name).write_text(text, encoding="utf-8")
         publish(path)
-    except (OSError, SafetensorError) as error:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise RunError(f"{path} could not be written: {error}") from error
+    except BaseException as error:
+        with suppress(OSError):
+            recover(path)
+        if isinstance(error, OSError | SafetensorError):
+            raise RunError(f"{path} could not be written: {error}") from error
+        raise
+
+
+def recover(path: Path) -> None:
+    """Finishes a replacement that has begun, and removes any other draft of this folder."""
+    target, inner = path.resolve(), path.resolve() / INNER_DRAFT
+    draft, old = _beside(path, "partial"), _beside(path, "old.partial")
+    if old.exists() and _listing(draft) and not target.exists():
+        draft.rename(target)
+    if inner.exists() and _listing(target):
+        for name in sorted(files_in(inner), key=lambda name: name in RECORDS):
+            _move(inner / name, target / name)
+    for leftover in (draft, old):
+        if own := written_files(leftover):  # a folder that was replaced may still hold a user's files
+            for name in files_in(leftover) - own - files_in(target):
+                _move(leftover / name, target / name)
+    for leftover in filter(Path.exists, (inner, draft, old)):
+        shutil.rmtree(leftover)
 
 
 def discard(path: Path) -> None:
-    """Deletes what was published there."""
-    written = written_files(path)
-    if path.is_symlink():  # what it leads to belongs elsewhere
-        path.unlink()
-    elif path.is_dir() and written == files_in(path):
-        doomed = path.with_name(f".{path.name}.old.partial")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
+    """Deletes what was published there, unless the user has changed it. A link and other files stay."""
+    own = own_files(path)
+    if not own or own != written_files(path):
+        return
+    if own == files_in(path) and not path.is_symlink():
+        recover(path)
+        shutil.rmtree(path.rename(_beside(path, "partial")))
     else:
-        for name in sorted(written, key=lambda name: name == LISTING):
+        for name in sorted(own, key=lambda name: (name == LISTING, name not in RECORDS)):
             (path / name).unlink()
 
 
-def remove_drafts(folder: Path, names: Iterable[str] = ("final", "adapter", "best", "step_[0-9]*")) -> None:
-    """Of the folders with these names."""
-    for name in names:
-        for path in [*folder.glob(f".{name}.partial"), *folder.glob(f".{name}.old.partial")]:
-            shutil.rmtree(path, ignore_errors=True)
-
-
 def replace_text(path: Path, text: str) -> None:
-    draft_of(path).write_text(text, encoding="utf-8", errors="backslashreplace")
-    draft_of(path).replace(path)
+    replace_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def replace_bytes(path: Path, content: bytes) -> None:
+    """In one step. A link stays, and the file that it leads to is replaced."""
+    draft = _beside(path, "partial")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path.resolve())
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def sync(*paths: Path) -> None:
@@ -111,3 +179,43 @@ def sync(*paths: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _listing(folder: Path) -> dict[str, Any]:
+    """Up to format 3, it is a list of names alone."""
+    try:
+        stored = json.loads((folder / LISTING).read_bytes())
+        if isinstance(stored, list):
+            return {"files": dict.fromkeys(stored), "link": None}
+        return {"files": dict(stored["files"]), "link": stored["link"]}
+    except (OSError, ValueError, TypeError, KeyError):
+        return {}
+
+
+def _is_users_folder(path: Path) -> bool:
+    return path.is_dir() and not _listing(path)
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.lstat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _link_id(path: Path) -> str | None:
+    return f"{zlib.crc32(bytes(path.parent.resolve() / path.name)):08x}" if path.is_symlink() else None
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    target = path.resolve()
+    return target.with_name(f".{target.name}.{suffix}")
+
+
+def _move(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    source.rename(destination)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two folders in one step, if the file system can. NFS cannot, and so needs `recover`."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and not rename(AT_FDCWD, bytes(first), AT_FDCWD, bytes(second), RENAME_EXCHANGE)

@@ -1,16 +1,19 @@
 """Decides what in `output_dir` is a run's. Nothing else there is ever deleted or replaced.
 
-A folder holds a run if it has a run's `identity.json` or checkpoints. The logs there are then the run's. In
-`final/` and in a checkpoint, a run owns the files that the folder's listing names.
+A folder holds a run if it has a run's `identity.json` or checkpoints. The logs there are then the run's. In a
+model's folder or a checkpoint, a run owns the files that the listing names, until the user changes them.
 """
 
 import json
+import os
 import re
+import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.files import LISTING, files_in, list_as_written, written_files
+from torchtune_judges.files import LISTING, files_in, list_as_written, own_files, replace_text, written_files
 
 # All of a Hugging Face folder that loading needs, but the weights.
 DESCRIPTION_FILES = [
@@ -22,6 +25,7 @@ DESCRIPTION_FILES = [
 ]
 MODEL_FILES = [*DESCRIPTION_FILES, "model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+MODEL_FOLDERS = ("final", "adapter", "best", "base")
 BEST_RECORD = "best.json"
 DTYPE_RECORD = "trained_in.json"
 UNTRAINED = "untrained.safetensors"
@@ -33,11 +37,16 @@ CHECKPOINT_FILES = [
     "optimizer_*.pt",
     "judge_*.pt",
     "ahead_*.json",
+    "ties.json",
+    "adapter/*",
 ]
 CHECKPOINT_FILES += [f"model/{pattern}" for pattern in DESCRIPTION_FILES]
-LOGS = ("metrics.jsonl", "pairs/pairs.jsonl", "report.html", "identity.json", "config.yaml")
+LOGS = ["metrics.jsonl", "pairs/pairs.jsonl", "report.html", "identity.json", "config.yaml"]
+LOGS += ["config_history.json", "row_keys.npy"]
+PAGE_SEAL = re.compile(rb"<!-- torchtune-judges ([0-9a-f]{8}) -->\n")
 # Every identity has the first key. One without the second is of format 1, whose folders have no listing.
 WEIGHTS_KEY, RULES_KEY = "the pretrained model's weights", "dataset.reading_rules"
+LEFT_OUT_KEY = "the rows left out of training"
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -73,30 +82,54 @@ def stored_identity(root: Path) -> dict[str, Any]:
     return next((one for one in [*identities, read_record(root / "identity.json")] if WEIGHTS_KEY in one), {})
 
 
-def check_nothing_in_the_way(root: Path, writes_adapter: bool = False, writes_best: bool = False) -> None:
-    """Refuses a folder in which a run would replace something that no run wrote."""
+def check_nothing_in_the_way(root: Path, writes: Collection[str] = (), resumes: bool = False) -> None:
+    """Refuses a folder in which a run would replace what it did not write, or what the user has changed.
+
+    `writes` names the model folders that the run will write, besides `final/`.
+    """
     holds_run = bool(stored_identity(root) or list_checkpoints(root / "checkpoints"))
     logs = [*(root / name for name in LOGS), *by_step(root / "eval", ".jsonl").values()]
     foreign = [path for path in logs if path.exists() and not (holds_run and _may_be_a_runs(path))]
-    foreign += [path for name in ("final", "checkpoints", "eval", "pairs") if (path := root / name).is_file()]
-    folders = {root / "final": [*MODEL_FILES, DTYPE_RECORD]} | dict.fromkeys(
-        by_step(root / "checkpoints").values(), CHECKPOINT_FILES
-    )
-    if writes_adapter:
-        folders[root / "adapter"] = [*ADAPTER_FILES, DTYPE_RECORD]
-    if writes_best:
-        folders[root / "best"] = [*MODEL_FILES, *ADAPTER_FILES, BEST_RECORD, DTYPE_RECORD]
+    foreign += [
+        root / name for name in ("checkpoints", "eval", "pairs", "set_aside") if (root / name).is_file()
+    ]
+    # A model that some run wrote would pass for this run's, even if this run writes none of that name.
+    models = [name for name in MODEL_FOLDERS if name in ("final", *writes) or written_files(root / name)]
+    patterns = [*MODEL_FILES, *ADAPTER_FILES, BEST_RECORD, DTYPE_RECORD, "adapter/*"]
+    folders = {root / name: patterns for name in models}
+    kept = list_checkpoints(root / "checkpoints") if resumes else []
+    folders |= {path: CHECKPOINT_FILES for path in by_step(root / "checkpoints").values() if path not in kept}
     foreign += [folder for folder in folders if folder.is_file()]
     unlisted = _unlisted_folders(root)
-    for folder, patterns in folders.items():
-        if folder not in unlisted:
-            own = written_files(folder) if holds_run else set()
-            foreign += [folder / name for name in sorted(files_in(folder, patterns) - own)]
+    for folder, names in folders.items():
+        if os.path.ismount(folder.resolve()):
+            raise InputError(
+                f"output_dir: {folder} is a mount point. Link it to a folder on that disk instead."
+            )
+        if folder not in unlisted or folder.is_symlink():
+            own = own_files(folder) if holds_run else set()
+            others = (files_in(folder, names) | written_files(folder)) - own
+            foreign += [folder / name for name in sorted(others, key=lambda name: (name == LISTING, name))]
     if foreign:
         raise InputError(
-            f"output_dir: a run would replace {foreign[0]}, which no run in that folder wrote. "
+            f"output_dir: a run would replace {foreign[0]}, which no run in that folder wrote as it is now. "
             "Move it, or choose another output_dir."
         )
+
+
+def write_page(path: Path, html: str) -> None:
+    """Writes a report, with a checksum at its end by which `is_own_page` knows it."""
+    if path.exists() and not is_own_page(path):
+        raise InputError(f"{path} is not a report as a run wrote it, so it is not replaced. Move it.")
+    body = html.encode(errors="replace") + b"\n"
+    replace_text(path, f"{body.decode()}<!-- torchtune-judges {zlib.crc32(body):08x} -->\n")
+
+
+def is_own_page(path: Path) -> bool:
+    page = path.read_bytes() if path.is_file() else b"?"
+    if seal := PAGE_SEAL.search(page):
+        return seal.end() == len(page) and int(seal[1], 16) == zlib.crc32(page[: seal.start()])
+    return not page or b": online DPO report</title>" in page  # before format 4, a page had no checksum
 
 
 def adopt_unlisted(root: Path) -> None:
@@ -116,6 +149,8 @@ def _unlisted_folders(root: Path) -> dict[Path, list[str]]:
 
 def _may_be_a_runs(path: Path) -> bool:
     """A user's config is often called config.yaml too. A run's spells out every key, the rarest included."""
+    if path.name == "report.html":
+        return is_own_page(path)
     if path.name != "config.yaml":
         return True
     text = path.read_bytes()

@@ -31,10 +31,11 @@ from torchtune_judges.training import (
     load_reference,
     plan_memory,
 )
+from torchtune_judges.training.export import write_quantized_base
 from torchtune_judges.training.learner import E, LossStep
 from torchtune_judges.training.lookahead import Lookahead, sampler_lag
 from torchtune_judges.training.precision import with_run_dtype
-from torchtune_judges.training.server_checks import check_gap, check_servers
+from torchtune_judges.training.server_checks import ServerCheck, check_gap
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Run:
         self.clock = Stopwatch(world.device)
         self.stop = StopSignal(world, cfg.stop_timeout_seconds, self.clock)
         self._lookahead: Lookahead | None = None
+        self._server_check: ServerCheck | None = None
         self._cleanup = ExitStack()
         self._cleanup.callback(self.folder.unlock)
         try:
@@ -73,8 +75,9 @@ class Run:
         self.held_out = split.held_out[world.rank :: world.size]
 
         self.kernels = choose_kernels(arch, cfg, world)
+        judges = list(self.eval_judges.values())
         self.plan = plan_memory(
-            arch, cfg, world, split.longest_prompt, self.needs_reference, kernels=self.kernels
+            arch, cfg, world, split.longest_prompt, self.needs_reference, kernels=self.kernels, judges=judges
         )
         self.sampler = build_sampler(
             self.source,
@@ -92,6 +95,7 @@ class Run:
             split, cfg, world.rank, world.size, self.progress.position, self.progress.ties
         )
         log.info(describe_start(cfg, world, self.source, self.loader, self.plan, self.kernels))
+        self.progress.check_has_effect(self.loader)
 
     def load_weights(self) -> None:
         cfg, world, plan, last_step = self.cfg, self.world, self.plan, self.loader.last_step
@@ -106,16 +110,22 @@ class Run:
 
         if isinstance(self.sampler, ServerSampler):
             self.sampler.settle()
-            check_servers(self.sampler, self.policy, self.loader.split.some_prompt(), world)
+            self._server_check = ServerCheck(
+                self.sampler, self.policy, self.loader.split.some_prompt(), world
+            )
+            self._server_check.run()
 
         # Until a checkpoint is restored, the policy is the starting model.
         start = self.sample_held_out(0)
         self.evaluator = Evaluator(self.held_out, start, self.eval_judges, self.folder, world, last_step)
         self.progress.begin(self.learner, self.followers, self.judge)
+        if cfg.lora and cfg.lora.quantize_base:
+            write_quantized_base(self.policy, self.source, self.folder.base, world)
         self.reporter = Reporter(self.folder, cfg, world, self.progress.position.step, last_step)
         if cfg.sampling.steps_ahead:
             stored = self.progress.checkpoint.samples_ahead() if self.progress.checkpoint else {}
-            self._lookahead = Lookahead(cfg, world, self.loader, self.sampler, self.judge, stored)
+            states = self.progress.stored_judge_state
+            self._lookahead = Lookahead(cfg, world, self.loader, self.sampler, self.judge, stored, states)
             self.judge = self.progress.lookahead = self._lookahead
             self._cleanup.callback(self._lookahead.close)
 
@@ -138,6 +148,8 @@ class Run:
         self.clock.restart()
         with self.clock.phase("sync"):
             self.sampler.settle(self.stop.abandonable)
+            if self._server_check is not None:
+                self._server_check.run_if_due(step, self.cfg.sampling)
         if self._lookahead is None:
             self.world.seed_libraries(self.cfg.seed, step)
             return
@@ -147,6 +159,9 @@ class Run:
 
     def update(self, examples: Sequence[E], loss_step: LossStep[E]) -> Update:
         """One optimizer step on the mean loss of all processes' examples, in micro-batches."""
+        if self._lookahead is not None:
+            with self.stop.abandonable():
+                self._lookahead.check_samples_were_taken()
         with self.clock.phase("train"):
             return self.learner.update(examples, loss_step, self.stop.check)
 
@@ -183,7 +198,7 @@ class Run:
         """Call it after saving, so that a judge that fails here costs no training."""
         step = self.progress.position.step
         is_time = self.loader.finished or is_due(step, self.cfg.eval.every_n_steps)
-        if self.cfg.eval.num_prompts and is_time and self.reporter.lacks_evaluation(step):
+        if self.loader.split.held_out and is_time and self.reporter.lacks_evaluation(step):
             as_of_now = self._lookahead.paused(self.stop.abandonable) if self._lookahead else nullcontext()
             with as_of_now, self.followers.newest_weights():
                 self.sampler.settle(self.stop.abandonable)

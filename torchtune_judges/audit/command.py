@@ -19,6 +19,7 @@ from torchtune_judges.judges import BatchJudge, Verdict, build_judge, required_c
 from torchtune_judges.judges.both_orders import judge_both_orders, share_of_first
 from torchtune_judges.records import Rollout
 from torchtune_judges.reporting.statistics import mean, wilson_interval
+from torchtune_judges.terminal import logging_to_stderr
 
 CHUNK = 32
 
@@ -106,7 +107,7 @@ def run_audit(config: str, source: str, overrides: list[str], as_json: bool) -> 
         raise InputError(
             f"audit.labels: expected two labels, the first's and the second's, got {cfg.audit.labels}."
         )
-    with redirect_stdout(sys.stderr):  # a judge's own prints must not spoil the JSON
+    with redirect_stdout(sys.stderr), logging_to_stderr():  # a judge's own prints must not spoil the JSON
         judge = build_judge(cfg.judge)
         pairs, skipped = read_pairs(source, cfg.audit, required_columns(judge))
         result = audit(judge, pairs) | {"num_skipped": skipped}

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from omegaconf import DictConfig
 
 from torchtune_judges.components import bind
-from torchtune_judges.config.parsing import parse_config, resolve
+from torchtune_judges.config.parsing import complete_default_blocks, parse_config, resolve
 from torchtune_judges.errors import InputError, Mistakes
 
 T = TypeVar("T")
@@ -47,6 +47,7 @@ def load_config(raw: DictConfig, schema: type[T], given: tuple[str, ...] = ()) -
         mistakes = found.messages
     known = typing.get_type_hints(schema).keys() - {*given, *getattr(schema, "unused_blocks", ())}
     values = {key: value for key, value in resolve(raw)[0].items() if key in known}
+    complete_default_blocks(values, schema)
     mistakes += out_of_range(values)
     blocks = {key: block for key in BLOCKS if isinstance(block := _at(values, key), dict)}
     slow = [key for key, block in blocks.items() if str(block.get("_component_")).startswith(SLOW_IMPORTS)]

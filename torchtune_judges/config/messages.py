@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torchtune_judges.config.foreign_keys import ADVICE, ADVICE_ON_NULL
+from torchtune_judges.config.secrets import public_config
 from torchtune_judges.errors import InputError, Mistakes
 
 UNKNOWN_KEY = "unexpected_keyword_argument"
@@ -42,7 +43,7 @@ def explain(error: Mapping[str, Any], schema: Any) -> dict[str, str]:
     elif cause is not None or hint is None:
         problem = str(cause or error["msg"])
     else:
-        problem = f"expected {_words(hint)}, got {error['input']!r}."
+        problem = f"expected {_words(hint)}, got {public_config(error['input'], key.rpartition('.')[2])!r}."
         problem += f" {ADVICE_ON_NULL[key]}" if error["input"] is None and key in ADVICE_ON_NULL else ""
     return {key: f"{key or 'the config'}: {problem}"}
 

@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic_core import SchemaValidator, ValidationError
 
 from torchtune_judges.config.messages import UNKNOWN_KEY, explain
-from torchtune_judges.config.secrets import public_config, remember_references  # noqa: F401 (a released name)
+from torchtune_judges.config.secrets import masked_settings, track_config_secrets
 from torchtune_judges.config.validation import BOUNDS, validator_of  # noqa: F401
 from torchtune_judges.errors import Mistakes
 
@@ -32,12 +32,15 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
     """
     validator = validator_of(schema)
     values, mistakes = resolve(raw)
-    remember_references(OmegaConf.to_container(raw), values)
+    written: Any = OmegaConf.to_container(raw)
+    track_config_secrets(written, values)
     others = values.keys() - typing.get_type_hints(schema).keys()
     for key in others if ignore_others else _variables(raw) & others:
         del values[key]
     if getattr(schema, "takes_any_recipes_config", False):
         _drop_other_recipes_keys(values, schema, validator)
+    mistakes |= masked_settings(values)
+    complete_default_blocks(values, schema)
 
     # The checks that span several keys need them all, so a second pass has defaults for the wrong ones.
     for _ in range(2):
@@ -49,6 +52,7 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
                     mistakes.setdefault(key, message)
             for key in mistakes:
                 _remove(values, key)
+            values = _placeholders(schema) | values
         else:
             break
     if mistakes:
@@ -78,6 +82,24 @@ def resolve(raw: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:
         except OmegaConfBaseException as error:
             mistakes[key] = f"{error.full_key or key}: {str(error).splitlines()[0]}"
     return values, mistakes
+
+
+def complete_default_blocks(values: dict[str, Any], schema: Any) -> None:
+    """Lets `loss.beta=0.3` set an argument of the default loss."""
+    for field in dataclasses.fields(schema):
+        block, make = values.get(field.name), field.default_factory
+        if isinstance(block, dict) and "_component_" not in block and callable(make):
+            default = make()
+            if isinstance(default, dict) and "_component_" in default:
+                values[field.name] = default | block
+
+
+def _placeholders(schema: Any) -> dict[str, Any]:
+    """Empty values for the required keys, so that a missing one hides no other mistake."""
+    hints = typing.get_type_hints(schema)
+    required = (f.name for f in dataclasses.fields(schema) if f.default is f.default_factory)
+    kinds = {name: typing.get_origin(hints[name]) or hints[name] for name in required}
+    return {name: kind() for name, kind in kinds.items() if kind in (str, dict)}
 
 
 def _variables(raw: DictConfig) -> set[str]:

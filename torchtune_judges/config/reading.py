@@ -9,6 +9,8 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from torchtune_judges.config.loading import BLOCKS
+from torchtune_judges.config.secrets import track_credentials
 from torchtune_judges.errors import InputError
 
 
@@ -23,7 +25,7 @@ def read_config(argv: list[str]) -> DictConfig:
 def with_overrides(
     config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str]
 ) -> DictConfig:
-    """`key=value` sets a key, or the `_component_` of a top-level block. `~key` removes one."""
+    """`key=value` sets a key, or the `_component_` of a block. `~key` removes one."""
     try:
         loaded: object
         if isinstance(config, Mapping):
@@ -36,10 +38,10 @@ def with_overrides(
         for override in overrides:
             if override.startswith("~"):
                 _remove(values, override[1:].partition("=")[0])
-        assignments = [
-            _assignment(override, values) for override in overrides if not override.startswith("~")
-        ]
-        merged: Any = OmegaConf.merge(values, OmegaConf.from_dotlist(assignments))
+        merged = OmegaConf.create(values)
+        for override in overrides:
+            if not override.startswith("~"):
+                merged = _assign(merged, _assignment(override, values))
         return merged
     except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(
@@ -59,18 +61,26 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _assign(config: DictConfig, assignment: str) -> Any:
+    """A block that names a component replaces the old one, whose arguments were another component's."""
+    key, change = assignment.partition("=")[0], OmegaConf.from_dotlist([assignment])
+    block: Any = OmegaConf.to_container(change)
+    for name in key.split("."):
+        block = block.get(name) if isinstance(block, dict) else None
+    if isinstance(block, dict) and "_component_" in block:
+        OmegaConf.update(config, key, None)
+    return OmegaConf.merge(config, change)
+
+
 def _assignment(override: str, values: Mapping[str, Any]) -> str:
     key, equals, value = override.partition("=")
+    track_credentials(key, value)  # an error in its syntax would quote it
     if not equals or key.startswith("-"):
         raise ValueError(f"got {override}")
     if value == "None":
         value = "null"
-    if (
-        isinstance(values.get(key), dict)
-        and "_component_" in values[key]
-        and value != "null"
-        and value[:1] != "{"
-    ):
+    is_block = key in BLOCKS or (isinstance(values.get(key), dict) and "_component_" in values[key])
+    if is_block and value != "null" and not value.startswith(("{", "${")):
         key += "._component_"
     # Its leading zeros are part of a file's name.
     return f"{key}=!!str {value}" if "max_filename" in key else f"{key}={value}"

@@ -69,13 +69,17 @@ class ReferenceConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    num_prompts: int = setting(32, at_least=0)
+    num_prompts: int | None = setting(None, at_least=0)  # None is left only for all of `dataset`
     every_n_steps: int | None = setting(None, at_least=1)
     judge: Block | None = None
     dataset: Block | None = None
     sampling: Block | None = None
     keep_best: str | None = None
     minimize: bool = False
+
+    def __post_init__(self) -> None:
+        if self.num_prompts is None and self.dataset is None:
+            object.__setattr__(self, "num_prompts", 32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +99,7 @@ class EnvironmentConfig:
     max_added_tokens: int = setting(2048, at_least=1)
     max_result_characters: int = setting(4000, at_least=1)
     timeout_seconds: float = setting(60.0, above=0, at_most=86400)
+    max_open: int | None = setting(None, at_least=1)
     patience_seconds: float = setting(0.5, at_least=0, at_most=86400)
 
     def __post_init__(self) -> None:
@@ -133,6 +138,11 @@ class DataKeys(StepKeys):
     max_steps: int | None = setting(None, at_least=1)
     max_steps_per_epoch: int | None = setting(None, at_least=1)
     shuffle: bool = True
+
+    @property
+    def columns_matter(self) -> bool:
+        """Whether what the model is asked depends on a row's other columns too."""
+        return bool(self.environment and (self.environment.factory or self.environment.user))
 
     @property
     def eval_sampling(self) -> SamplingConfig:
@@ -182,6 +192,7 @@ class OutputKeys:
     overwrite: bool = False
     resume_from_checkpoint: bool = False
     save_every_n_steps: int | None = setting(None, at_least=1)
+    save_every_n_minutes: float | None = setting(30.0, above=0)
     save_at_end: bool = True
     keep_last_n_checkpoints: int | None = setting(2, at_least=1)
     stop_timeout_seconds: float = setting(15.0, above=0)
@@ -215,7 +226,7 @@ class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, Outp
             )
         if sampling.server and self.lora and self.lora.quantize_base:
             mistakes.append("lora.quantize_base: cannot go with sampling.server, whose base is not in NF4.")
-        if self.eval.keep_best is not None and not self.eval.num_prompts:
+        if self.eval.keep_best is not None and self.eval.num_prompts == 0:
             mistakes.append("eval.keep_best: needs evaluations, and eval.num_prompts is 0.")
         if mistakes := mistakes + self.eval_sampling_mistakes():
             raise Mistakes(mistakes)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class PromptDataset:
-    """Prompts by index, at 20 bytes of memory a row."""
+    """Prompts by index, at 60 bytes of memory a row."""
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class PromptDataset:
         self.rendered = rendered
         self.reading_rules = reading_rules
         self.column_digests: dict[str, str] = {}
+        self.row_keys = bytearray()
         self.tokenizer = tokenizer
         self.preamble = preamble
         self.chat_template_kwargs = chat_template_kwargs
@@ -204,7 +205,7 @@ def prompt_dataset(
     dataset = PromptDataset(
         reader.entries(rows), tokenizer, preamble, options, max_prompt_tokens, bool(rendered), reading_rules
     )
-    dataset.column_digests = reader.column_digests
+    dataset.column_digests, dataset.row_keys = reader.column_digests, reader.row_keys
     if not len(dataset):
         raise InputError(f"{source} holds no prompt ({dataset.num_empty} empty rows).")
     return dataset

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from torchtune_judges.components import bind
 from torchtune_judges.data.dataset import PromptDataset
 from torchtune_judges.data.torchtune_datasets import build_dataset
 from torchtune_judges.errors import InputError
@@ -107,6 +108,11 @@ def mixture(
         raise InputError(f"parts must map at least one name to a block with a source, got {parts!r}.")
     blocks = {name: block for name, block in parts.items() if block is not None}
     weights = {name: _checked_weight(name, block) for name, block in blocks.items()}
+    if all(
+        {**shared, **block}.get("_component_", PLAIN_COMPONENT) == PLAIN_COMPONENT
+        for block in blocks.values()
+    ):
+        bind({"_component_": PLAIN_COMPONENT, "source": "", **shared}, "", tokenizer)  # under their own names
     datasets = {}
     for name, block in blocks.items():
         keys = {"_component_": PLAIN_COMPONENT, **shared, **{k: v for k, v in block.items() if k != "weight"}}

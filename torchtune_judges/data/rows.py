@@ -9,6 +9,7 @@ from typing import Any
 
 from torchtune_judges.data.columns import ColumnMapper, fold
 from torchtune_judges.data.conversation import apply_template, is_blank, read_prompt, template_options
+from torchtune_judges.data.separation import row_keys
 from torchtune_judges.errors import InputError
 from torchtune_judges.needs import Needs
 from torchtune_judges.nested import checked_depth
@@ -17,6 +18,21 @@ from torchtune_judges.templates import OLD_PLACEHOLDER, PLACEHOLDER, look_up, pl
 
 # Origin, prompt (empty if the row has none), other columns.
 Entry = tuple[str, str | list[Message], dict[str, Any]]
+
+
+MEDIA_COLUMN = re.compile(r"(image|img|video|audio)s?([_ -](\d+|urls?|paths?))?", re.IGNORECASE)
+MEDIA_TEXT = re.compile(
+    r"^(data:|https?://)|^[\w+/=]{200}|'bytes'|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)\b", re.I
+)
+
+
+def _is_media(cell: Any) -> bool:
+    """Other text, such as the name of a container's image, is not."""
+    if isinstance(cell, list | dict):
+        return any(map(_is_media, cell.values() if isinstance(cell, dict) else cell))
+    return (
+        bool(MEDIA_TEXT.search(cell)) if isinstance(cell, str) else not isinstance(cell, int | float | None)
+    )
 
 
 def placeholder_pattern(old_rules: bool) -> re.Pattern[str]:
@@ -31,6 +47,7 @@ class RowReader:
     old_rules: bool
     cue: str | None  # what the chat template puts after a question, if a prompt that holds it is refused
     needs: Needs | None = None  # for those that depend on the row
+    row_keys: bytearray = field(default_factory=bytearray)  # see `separation`
     _hashes: dict[str, Any] = field(default_factory=lambda: defaultdict(hashlib.sha256))
 
     def __post_init__(self) -> None:
@@ -47,13 +64,16 @@ class RowReader:
                 row = {self.mapper.stored_names.get("prompt", "prompt"): row}
             try:
                 columns = self.mapper(checked_depth(row))
-                prompt = self._prompt(columns)
+                prompt, inputs = self._prompt(columns)
+                self._check_no_media(columns)
                 if prompt and self.needs and self.needs.routes:
                     self.needs.check(columns)
             except InputError as error:
                 raise InputError(f"{origin}: {error}") from None
             if prompt:
                 count += 1
+                others = {name: value for name, value in columns.items() if name not in self._names}
+                self.row_keys += row_keys(row, inputs, prompt, others)
                 for name, value in row.items():
                     self._hashes[name].update(f"{count} {value!r}".encode())
             yield origin, prompt, columns
@@ -63,8 +83,8 @@ class RowReader:
         """Of the columns as they are stored, so whichever of them a judge needs."""
         return {fold(name): digest.hexdigest()[:16] for name, digest in self._hashes.items()}
 
-    def _prompt(self, columns: dict[str, Any]) -> str | list[Message]:
-        """Takes the prompt's own cell out of `columns`."""
+    def _prompt(self, columns: dict[str, Any]) -> tuple[str | list[Message], list[Any]]:
+        """The prompt, and the cells that it is made of. It takes the prompt's own cell out of `columns`."""
         prompt: str | list[Message] = ""
         if "prompt" in self._names:
             options = {} if self.old_rules else {**self.chat_template_kwargs, **template_options(columns)}
@@ -72,18 +92,30 @@ class RowReader:
                 columns.pop("prompt"), bool(options.get("continue_final_message")), self.old_rules
             )
             if not prompt:
-                return ""
+                return "", []
         elif all(map(is_blank, self._values(columns))):
-            return ""
+            return "", []
+        inputs: list[Any] = [prompt]
         if self.template != "{prompt}":
+            cells = columns | {"prompt": prompt}
             prompt = apply_template(self.template, columns, prompt, self._pattern)
+            inputs = self._values(cells)
         if self.cue and isinstance(prompt, str) and self.cue in prompt and prompt.lstrip()[0] in "<[":
             raise InputError(
                 "the prompt looks as if the chat template had been applied to it already. Set "
                 "dataset.rendered=true to take prompts as they are, or dataset.rendered=false to treat this "
                 "one as a user's text."
             )
-        return prompt
+        return prompt, inputs
+
+    def _check_no_media(self, columns: Mapping[str, Any]) -> None:
+        """The model would be trained on questions about what it never sees."""
+        for name in columns:
+            if MEDIA_COLUMN.fullmatch(name) and name not in self.mapper.needs and _is_media(columns[name]):
+                raise InputError(
+                    f'the column "{name}" holds media, but the model gets only text. Remove it, or set '
+                    f"dataset.column_map.{name}={name} to train without it and pass it to the judge alone."
+                )
 
     def _values(self, columns: Mapping[str, Any]) -> list[Any]:
         known = [name for name in self._names if name in columns or name.partition(".")[0] in columns]

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,6 +28,9 @@ class PromptSplit:
     max_prompt_tokens: int
     longest_prompt: int  # in a large data set, of those with the most bytes
     validation: PromptDataset | Mixture | None = None  # where `held_out` is from, if not from `dataset`
+    left_out: Sequence[
+        int
+    ] = ()  # further rows that are not trained on, as they are the same as held-out ones
 
     def some_prompt(self) -> Prompt:
         return next(filter(self.fits, (self.dataset[row] for row in self.train_rows)))
@@ -108,6 +112,11 @@ def _hold_out(split: PromptSplit, count: int, seed: int, distinct: bool) -> Prom
 
 
 def check_enough_prompts(split: PromptSplit, cfg: DataKeys) -> None:
+    if not len(split.train_rows) and split.validation is not None:
+        raise InputError(
+            "eval.dataset: it holds every row of dataset, so none is left to train on. Give it other rows, "
+            "or set eval.num_prompts to hold only so many out."
+        )
     if not len(split.train_rows):
         raise InputError(
             f"eval.num_prompts: holding out {cfg.eval.num_prompts} leaves none of the "

@@ -48,7 +48,7 @@ def _build(
     mapper = ColumnMapper({**required_columns, "prompt": "the run"}, {})
     reader = RowReader(mapper, "{prompt}", {}, old_rules=False, cue=None, needs=Needs(required_columns))
     dataset = PromptDataset(reader.entries(_rows(built, block["_component_"])), tokenizer, [], {}, None)
-    dataset.column_digests = reader.column_digests
+    dataset.column_digests, dataset.row_keys = reader.column_digests, reader.row_keys
     if not len(dataset):
         raise InputError(f"{key}: {block['_component_']} holds no prompt.")
     return dataset

@@ -1,7 +1,7 @@
 """A run's prompts: those to train on, and those to evaluate on, which may have a data set of their own."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from torchtune_judges.components import Block
 from torchtune_judges.config.schema import DataKeys
+from torchtune_judges.data.separation import keys_of, occur_among
 from torchtune_judges.data.splits import PromptSplit, split_prompts
 from torchtune_judges.data.torchtune_datasets import build_dataset
 from torchtune_judges.errors import InputError
@@ -29,23 +30,39 @@ def read_prompts(
     training_needs: Mapping[str, str],
     evaluation_needs: Mapping[str, str],
     environment: "EnvironmentSpec | None" = None,
+    left_out: Sequence[int] | None = None,
 ) -> PromptSplit:
-    """The needs are the columns that the judges require."""
+    """The needs are the columns that the judges require. A resumed run gives the rows that it `left_out`."""
     new_tokens = max(cfg.sampling.max_new_tokens, cfg.eval_sampling.max_new_tokens)
-    if cfg.eval.dataset is None or not cfg.eval.num_prompts:
+    if cfg.eval.dataset is None or cfg.eval.num_prompts == 0:
         dataset = build_dataset(cfg.dataset, tokenizer, evaluation_needs, environment=environment)
-        return split_prompts(dataset, cfg.eval.num_prompts, cfg.seed, context, new_tokens)
-    own = validation_split(cfg, tokenizer, context, evaluation_needs, cfg.seed, environment)
-    dataset = build_dataset(cfg.dataset, tokenizer, training_needs, environment=environment)
-    split = split_prompts(dataset, 0, cfg.seed, context, cfg.sampling.max_new_tokens)
-    hashes = np.asarray(own.dataset.prompt_hashes)[[prompt.row for prompt in own.held_out]]
-    if shared := np.isin(hashes, np.intersect1d(hashes, dataset.prompt_hashes)).sum():
+        split = split_prompts(dataset, cfg.eval.num_prompts or 0, cfg.seed, context, new_tokens)
+    else:
+        own = validation_split(cfg, tokenizer, context, evaluation_needs, cfg.seed, environment)
+        dataset = build_dataset(cfg.dataset, tokenizer, training_needs, environment=environment)
+        split = split_prompts(dataset, 0, cfg.seed, context, cfg.sampling.max_new_tokens)
+        longest = max(split.longest_prompt, *(len(prompt.token_ids) for prompt in own.held_out))
+        split = replace(split, held_out=own.held_out, longest_prompt=longest, validation=own.dataset)
+    return _separated(split, cfg.columns_matter, left_out)
+
+
+def _separated(split: PromptSplit, columns_matter: bool, left_out: Sequence[int] | None) -> PromptSplit:
+    """Training gives up a row that is on both sides. Once it has begun, the evaluation has to."""
+    keys, rows = keys_of(split.dataset), split.train_rows
+    evaluated = keys_of(split.validation or split.dataset)[[prompt.row for prompt in split.held_out]]
+    if left_out is None:
+        left_out = rows[occur_among(keys[rows], evaluated, columns_matter)].tolist()
+        if left_out:
+            log.info(f"Leaving {len(left_out)} more rows out of training, as they are evaluated.")
+    rows = rows[~np.isin(rows, left_out)]
+    is_trained = occur_among(evaluated, keys[rows], columns_matter)
+    if is_trained.any():
         log.warning(
-            f"Warning: {shared} of the {len(hashes)} prompts of eval.dataset are among those to train on, "
-            "so their figures will flatter the model."
+            f"Warning: {is_trained.sum()} of the {len(evaluated)} prompts to evaluate on are among this "
+            "run's training rows, so they are not evaluated."
         )
-    longest = max(split.longest_prompt, *(len(prompt.token_ids) for prompt in own.held_out))
-    return replace(split, held_out=own.held_out, longest_prompt=longest, validation=own.dataset)
+    held_out = [prompt for prompt, trained in zip(split.held_out, is_trained, strict=True) if not trained]
+    return replace(split, train_rows=rows, held_out=held_out, left_out=left_out)
 
 
 def validation_split(
@@ -59,14 +76,13 @@ def validation_split(
     """Of `eval.dataset`, whose `held_out` are the prompts to evaluate on."""
     dataset = build_dataset(validation_block(cfg), tokenizer, needs, "eval.dataset", environment)
     try:
-        split = split_prompts(
-            dataset, cfg.eval.num_prompts, seed, context, cfg.eval_sampling.max_new_tokens, distinct=False
-        )
+        count = cfg.eval.num_prompts or len(dataset)
+        split = split_prompts(dataset, count, seed, context, cfg.eval_sampling.max_new_tokens, distinct=False)
     except InputError as error:
         raise InputError(f"eval.dataset: {error}") from None
     if not split.held_out:
         raise InputError("eval.dataset: all its prompts are too long.")
-    if len(split.train_rows):
+    if len(split.train_rows) and cfg.eval.num_prompts:
         log.info(f"Evaluating on {len(split.held_out)} of {len(dataset)} rows, as eval.num_prompts says.")
     return split
 

@@ -1,23 +1,23 @@
 """One episode from its prompt to its `Completion`. A sampler supplies the model's turns."""
 
 import copy
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torchtune_judges.environments.calls import UNNAMED, Call
 from torchtune_judges.environments.episodes import Episodes
-from torchtune_judges.environments.running import finish, in_thread, taken_by
+from torchtune_judges.environments.running import call_within, finish, in_thread, taken_by
 from torchtune_judges.environments.spec import COLUMN, closes, methods_of
 from torchtune_judges.environments.tool_results import as_text, limited, run_calls
 from torchtune_judges.environments.transcripts import transcript
 from torchtune_judges.environments.turns import Answer
-from torchtune_judges.errors import RunError
+from torchtune_judges.errors import RunError, excerpt
 from torchtune_judges.records import Completion, Episode, FinishReason, Message, Prompt
+from torchtune_judges.rewards.arguments import as_reward
 
 CLOSING_SECONDS = 2.0
 
@@ -54,9 +54,13 @@ class LiveEpisode:
         with self._while_opening, self._blaming("environment.factory"):
             if self._is_abandoned:
                 return
-            self.environment, self._is_open = factory.make(), True
+            self.environment, self._is_open = self._call("the factory", factory.make), True
             self.methods, reset = methods_of(self.environment), self.environment.reset
-            observation = finish(reset(**copy.deepcopy(taken_by(reset, row))))
+            observation = self._call("reset", partial(reset, **copy.deepcopy(taken_by(reset, row))))
+            if getattr(observation, "ndim", 0):
+                raise TypeError(
+                    f"reset must return text or None, and returned an array: {excerpt(observation)}"
+                )
         if observation:
             self._observe(limited(as_text(observation)))
 
@@ -135,9 +139,10 @@ class LiveEpisode:
             return "stop"
         messages, columns = copy.deepcopy(([*self._opening, *self._record.messages], self.prompt.columns))
         with self._blaming("environment.user"):
-            text = finish(user(messages, **taken_by(user, columns, skip=1)))
+            ask = partial(user, messages, **taken_by(user, columns, skip=1))
+            text = finish(ask()) if getattr(user, "has_own_timeout", False) else self._call("the user", ask)
             if not isinstance(text, str | None):
-                raise TypeError(f"it must return text or None, got {repr(text)[:80]}")
+                raise TypeError(f"it must return text or None, got {excerpt(text)}")
         if text is None:
             return "stop"
         if reason := self._lacking():
@@ -178,10 +183,11 @@ class LiveEpisode:
         rewards = {}
         with self._blaming("environment.factory"):
             if hasattr(self.environment, "get_reward"):
-                value = finish(self.environment.get_reward())
-                if value is not None and not math.isfinite(value):
-                    raise ValueError(f"get_reward returned {value}")
-                rewards[type(self.environment).__name__] = None if value is None else float(value)
+                value = self._call("get_reward", self.environment.get_reward)
+                try:
+                    rewards[type(self.environment).__name__] = as_reward(value)
+                except ValueError as error:
+                    raise ValueError(f"get_reward returned {excerpt(value)}. {error}") from None
             self._close()
         return rewards
 
@@ -193,7 +199,10 @@ class LiveEpisode:
     def _close(self) -> None:
         was_open, self._is_open = self._is_open, False
         if was_open and closes(self.environment):
-            finish(self.environment.close())
+            self._call("close", self.environment.close)
+
+    def _call(self, name: str, function: Callable[[], Any]) -> Any:
+        return call_within(self.spec.cfg.timeout_seconds, name, function)
 
     @contextmanager
     def _blaming(self, key: str) -> Iterator[None]:
@@ -204,20 +213,6 @@ class LiveEpisode:
             raise RunError(
                 f"{key} failed on {self.prompt.origin}: {type(error).__name__}: {error}"
             ) from error
-
-
-def with_environment(shared: Episodes, prompt: Prompt, completion: Completion) -> Completion:
-    """A stored episode lacks its environment, which rewards may read. Its calls bring a new one there."""
-    if completion.episode is None or not shared.spec.factories:
-        return completion
-    live = LiveEpisode(shared, prompt, len(completion.token_ids))
-    live.open()
-    # The last turn's calls were run only if their results did not fit.
-    for message in completion.episode.messages[: None if completion.finish_reason == "context" else -1]:
-        calls = [Call.read(field) for field in message.get("tool_calls", ())]
-        run_calls(calls, shared.spec.tools, live.methods, shared.spec.cfg)
-    live.take_reward()
-    return replace(completion, episode=replace(completion.episode, environment=live.environment))
 
 
 def abandon(episodes: Sequence[LiveEpisode]) -> None:

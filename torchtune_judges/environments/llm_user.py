@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torchtune_judges.errors import InputError
+from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import check_count, check_number
 from torchtune_judges.templates import fill_template, template_columns
@@ -19,12 +19,14 @@ OTHER_SIDE = {"user": "assistant", "assistant": "user"}
 class LLMUser:
     """`instructions` say who the user is and what they want. `{name}` in them is a column of the row."""
 
+    has_own_timeout = True
+
     def __init__(
         self,
         model: str,
         base_url: str,
         instructions: str = "Follow up on what the assistant says.",
-        api_key_env: str = "OPENAI_API_KEY",
+        api_key_env: str | None = None,
         timeout: float = 60.0,
         max_retries: int = 5,
         request: Mapping[str, Any] | None = None,
@@ -43,7 +45,7 @@ class LLMUser:
 
     def __call__(self, messages: list[Message], /, **columns: Any) -> str | None:
         """The server's model gets the roles swapped, and sees no tool call."""
-        from torchtune_judges.judges.llm.server import without_special_tokens
+        from torchtune_judges.judges.llm.server import key_advice, openai, without_special_tokens
 
         part = PART.format(instructions=fill_template(self.instructions, columns), end=END)
         chat = [{"role": "user", "content": part}]
@@ -51,6 +53,11 @@ class LLMUser:
             if message["role"] in OTHER_SIDE and not message.get("tool_calls"):
                 chat.append({"role": OTHER_SIDE[message["role"]], "content": message["content"]})
         shown: Any = without_special_tokens(chat)
-        reply = self.client.chat.completions.create(model=self.model, messages=shown, extra_body=self.request)
+        try:
+            reply = self.client.chat.completions.create(
+                model=self.model, messages=shown, extra_body=self.request
+            )
+        except openai.APIStatusError as error:
+            raise RunError(f"{error}{key_advice(self.client, error.status_code)}") from None
         text = (reply.choices[0].message.content or "").rpartition("</think>")[2].strip()
         return None if not text or text.endswith(END) else text

@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -33,6 +33,14 @@ def finish(value: Any, timeout: float | None = None) -> Any:
     with _STARTING:
         loop = _event_loop()
     return asyncio.run_coroutine_threadsafe(asyncio.wait_for(_caught(value), timeout), loop).result()
+
+
+def call_within(seconds: float, name: str, function: Callable[[], Any]) -> Any:
+    """Its result, awaited if need be. A synchronous function that is too slow keeps running, unheeded."""
+    future = in_thread(lambda: finish(function(), seconds + 0.5))  # so that this wait is the first to end
+    if not wait([future], seconds).done:
+        raise TimeoutError(f"{name} did not return within {seconds:g} s (environment.timeout_seconds).")
+    return future.result()
 
 
 async def _caught(value: Awaitable[Any]) -> Any:

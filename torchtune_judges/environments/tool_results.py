@@ -11,9 +11,13 @@ from typing import Any
 from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.environments.calls import MALFORMED, Call
 from torchtune_judges.environments.running import finish, in_thread
+from torchtune_judges.redaction import redact
 
 Tools = Mapping[str, Callable[..., Any]]
 CUT = "\n[The rest is cut off.]"
+ERROR_START, NO_SUCH_TOOL = "{'error': ", "There is no tool"
+# How the results start that say nothing about a tool
+MODELS_OWN_MISTAKES = (str({"error": MALFORMED})[:30], f"{ERROR_START}'{NO_SUCH_TOOL}")
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Result:
 
     @classmethod
     def error(cls, cause: str) -> "Result":
-        return cls(str({"error": cause}), is_error=True)  # as in TRL
+        return cls(str({"error": redact(cause)}), is_error=True)  # as in TRL
 
 
 def run_calls(
@@ -44,7 +48,7 @@ def _run(call: Call, tools: Tools, timeout: float) -> Result:
     if call.arguments is None:
         return Result.error(MALFORMED)
     if call.name not in tools:
-        return Result.error(f"There is no tool {call.name}. The tools are: {', '.join(tools)}.")
+        return Result.error(f"{NO_SUCH_TOOL} {call.name}. The tools are: {', '.join(tools)}.")
     # A little longer than the caller waits, so that it is always the caller who reports a time-out.
     return Result(as_text(finish(tools[call.name](**copy.deepcopy(call.arguments)), timeout + 0.5)))
 
@@ -66,6 +70,7 @@ def as_text(value: Any) -> str:
 
 
 def limited(text: str, most: int | None = None) -> str:
-    """Also without half of a character, which no tokenizer takes."""
+    """The text for the model: without secrets, or half of a character, which no tokenizer takes."""
+    text = redact(text)
     text = text if most is None or len(text) <= most else text[:most] + CUT
     return text.encode(errors="replace").decode()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from torchtune_judges.components import build
-from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.errors import InputError, RunError, excerpt
 from torchtune_judges.judges.activity import judging
 from torchtune_judges.judges.knockout import play_knockouts
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
@@ -154,5 +154,5 @@ def _check_count(judge: Any, answers: Any, rollouts: Sequence[Rollout]) -> None:
     if not hasattr(answers, "__len__") or len(answers) != len(rollouts):
         raise InputError(
             f"{type(judge).__name__} must give one answer for each of {len(rollouts)} prompts, "
-            f"got {repr(answers)[:200]}."
+            f"got {excerpt(answers, 200)}."
         )

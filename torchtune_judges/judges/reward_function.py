@@ -4,18 +4,17 @@ import asyncio
 import copy
 import inspect
 import logging
-import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchtune_judges.components import build, locate
-from torchtune_judges.errors import InputError, RunError, suggest
+from torchtune_judges.errors import InputError, RunError, excerpt, suggest
 from torchtune_judges.judges.message_list import HINT, MessageList
 from torchtune_judges.judges.threads import thread_pool
 from torchtune_judges.records import Completion, Message, Prompt
-from torchtune_judges.rewards.arguments import check_number
+from torchtune_judges.rewards.arguments import LARGEST_REWARD, as_reward, check_number
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +53,8 @@ class Reward:
             raise InputError(f"{key}.format: expected messages or trl, got {form!r}.")
         fn, weight = spec.get("fn"), spec.get("weight", 1.0)
         check_number(f"{key}.weight", weight)
+        if abs(weight) > LARGEST_REWARD:
+            raise InputError(f"{key}.weight: must be within ±{LARGEST_REWARD:g}, got {weight}.")
         if isinstance(fn, Mapping):
             fn = build(fn, f"{key}.fn")
         elif not callable(fn):
@@ -102,7 +103,7 @@ class Reward:
             log.warning(f'Warning: reward "{self.name}" may always give the same value. {HINT}')
         for label, column in [("returned", values), *((f'logged as "{n}"', c) for n, c in extra.items())]:
             if not isinstance(column, list | tuple) or len(column) != len(samples):
-                got = f"{len(column)} values" if isinstance(column, list | tuple) else repr(column)[:80]
+                got = f"{len(column)} values" if isinstance(column, list | tuple) else excerpt(column)
                 raise InputError(
                     f'Reward "{self.name}" {label} {got} for {len(samples)} completions, from '
                     f"{samples[0][0].origin} on. It must give a list with one value per completion."
@@ -177,12 +178,12 @@ class Reward:
         return f"the batch from {samples[0][0].origin} on"
 
     def _number(self, value: Any, prompt: Prompt) -> float | None:
-        if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+        try:
+            return as_reward(value)
+        except ValueError as error:
             raise InputError(
-                f'Reward "{self.name}" returned {value!r} for {prompt.origin}. '
-                "It must give a finite number, or None for a completion that it cannot score."
-            )
-        return None if value is None else float(value)
+                f'Reward "{self.name}" returned {excerpt(value)} for {prompt.origin}. {error}'
+            ) from None
 
 
 def _with_observation(prompt: Prompt, completion: Completion) -> str | list[Message]:

@@ -1,8 +1,10 @@
 """The state of judges and rewards that have `state_dict` and `load_state_dict`."""
 
 import copy
+import io
 import logging
 import pickle
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -40,6 +42,24 @@ def check_state(judge: Any) -> None:
         log.warning(
             f"Warning: the state_dict of {', '.join(sorted(lost))} cannot be pickled, and is not saved."
         )
+
+
+def state_classes(judge: Any) -> set[type]:
+    """The classes that a stored state may hold: those in the state now, and those defined beside a part."""
+    classes: set[type] = set()
+
+    class Noting(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, type):
+                classes.add(value)
+            return NotImplemented
+
+    Noting(io.BytesIO()).dump(copy_state(judge))
+    for part in stateful_parts(judge).values():
+        module = type(part).__module__
+        members = getattr(sys.modules.get(module), "__dict__", {}).values()
+        classes |= {one for one in members if isinstance(one, type) and one.__module__ == module}
+    return classes
 
 
 def load_state(judge: Any, state: Mapping[str, Any]) -> None:

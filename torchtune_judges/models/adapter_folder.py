@@ -15,7 +15,7 @@ from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.family import ModelShape
 from torchtune_judges.models.lora import split_adapters
-from torchtune_judges.ownership import ADAPTER_FILES, read_record
+from torchtune_judges.ownership import ADAPTER_FILES, DTYPE_RECORD, read_record
 
 CONFIG, WEIGHTS = ADAPTER_FILES
 # Each makes an adapter compute something else than a plain one.
@@ -30,6 +30,7 @@ class StoredAdapter:
     base: str
     revision: str | None
     lora: LoraConfig
+    base_digest: str | None = None  # of the weights that it was trained on, if a run of ours wrote it
     infix: str = ""  # what its names have, and the model's lack
 
     @classmethod
@@ -44,8 +45,12 @@ class StoredAdapter:
                 f"An adapter with {unsupported[0]} is not supported. Merge it into its base first."
             )
         alpha = config["lora_alpha"] * (math.sqrt(config["r"]) if config.get("use_rslora") else 1)
-        lora = LoraConfig(rank=config["r"], alpha=alpha)
-        return cls(folder, config["base_model_name_or_path"], config.get("revision"), lora)
+        noted = read_record(folder / DTYPE_RECORD).get("base", {})
+        lora = LoraConfig(rank=config["r"], alpha=alpha, quantize_base=noted.get("quantized", False))
+        base = config["base_model_name_or_path"], config.get("revision")
+        if lora.quantize_base:  # PEFT is given a rounded copy, which would change if it were quantized again
+            base = noted["name"], noted["revision"]
+        return cls(folder, *base, lora, noted.get("weights"))
 
     def weights(self) -> dict[str, Any]:
         """As `LazyWeights`, named after the Hugging Face modules that they adapt."""
@@ -73,6 +78,11 @@ class StoredAdapter:
             raise InputError(
                 f"lora: {self.folder} is an adapter. To go on from it, set lora.rank={self.lora.rank} and "
                 f"lora.alpha={self.lora.alpha:.12g}. For a full finetune, start from a merged model."
+            )
+        if self.lora.quantize_base and not lora.quantize_base:
+            raise InputError(
+                f"lora: {self.folder} was trained on a quantized base, and is another model without it. "
+                "Set lora.quantize_base=true, or start from the merged model."
             )
 
 

@@ -1,5 +1,6 @@
 """Loads the transformers models that judges use."""
 
+import copy
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -19,10 +20,27 @@ def open_helper(loader: Callable[..., Any], name: str, **options: Any) -> Any:
         raise InputError(f'The model "{name}" cannot be loaded: {error}') from None
 
 
-def load_helper(auto_class: Any, name: str, device: str | None) -> Any:
-    """By default on this process's GPU, if there is one. On a GPU it is in bf16."""
+def helper_place(device: str | None) -> tuple[torch.device, torch.dtype]:
+    """By default this process's GPU, if there is one. On a GPU a model is in bf16."""
     place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    dtype = torch.bfloat16 if place.type == "cuda" else torch.float32
+    return place, torch.bfloat16 if place.type == "cuda" else torch.float32
+
+
+def helper_bytes(auto_class: Any, config: Any, device: str | None, planned: torch.device, tokens: int) -> int:
+    """What a model takes on the `planned` device, with one layer's activations for a batch of `tokens`."""
+    place, dtype = helper_place(device)
+    if place.type != planned.type or place.index not in (None, planned.index):
+        return 0
+    with _LOADING, torch.device("meta"):
+        model = auto_class.from_config(copy.deepcopy(config))
+    linears = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
+    dim = model.get_input_embeddings().embedding_dim
+    widest = max((linear.out_features for linear in linears), default=4 * dim)
+    return (model.num_parameters() + tokens * (4 * widest + 12 * dim)) * dtype.itemsize
+
+
+def load_helper(auto_class: Any, name: str, device: str | None) -> Any:
+    place, dtype = helper_place(device)
     with _LOADING:
         model, report = open_helper(auto_class.from_pretrained, name, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):

@@ -94,6 +94,11 @@ def adapter_reader(arch: ModelShape, weights: LazyWeights) -> Reader:
     return read
 
 
+def starting_adapters(arch: ModelShape, rank: int, seed: int, stored: LazyWeights) -> Reader:
+    """Those that are `stored`, and fresh ones for the other projections."""
+    return adapter_reader(arch, {**fresh_adapters(arch, rank, seed), **stored})
+
+
 def split_adapters(adapters: Mapping[str, Tensor], arch: ModelShape) -> Iterator[tuple[str, Tensor]]:
     """From the whole, stacked parameters to one tensor for each Hugging Face module."""
     for name, stacked in adapters.items():

@@ -10,17 +10,19 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.files import publishing
 from torchtune_judges.models.adapter_folder import CONFIG as ADAPTER_CONFIG
-from torchtune_judges.models.adapter_folder import StoredAdapter
+from torchtune_judges.models.adapter_folder import StoredAdapter, write_adapter_config
 from torchtune_judges.models.configs import read_config, read_shape
 from torchtune_judges.models.description import copy_description, in_both_dialects
+from torchtune_judges.models.digests import combined_digest, tensor_digests
 from torchtune_judges.models.family import LazyWeights, ModelShape, NamedTensors
 from torchtune_judges.models.hub import fetch
 from torchtune_judges.models.shards import INDEX, write_shards
 from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenizer, has_tokenizer
-from torchtune_judges.ownership import DESCRIPTION_FILES
+from torchtune_judges.ownership import DESCRIPTION_FILES, DTYPE_RECORD
 from torchtune_judges.processes import World
 
 SMALL_FILES = [*DESCRIPTION_FILES, INDEX]
@@ -42,6 +44,8 @@ class ModelSource:
     changes: Mapping[str, Any] = field(default_factory=dict)  # where `config` departs from the folder's
     hub_id: str | None = None
     adapter: StoredAdapter | None = None  # to lay over these weights
+    quantized_base: Path | None = None  # where a QLoRA run has written these weights, as NF4 rounds them
+    _digests: dict[str, str] | None = None
 
     def __post_init__(self) -> None:
         # A tokenizer can have tokens that were added after the model was made.
@@ -51,6 +55,28 @@ class ModelSource:
     def origin(self) -> tuple[str, str | None]:
         """The name and the revision under which the model can be found from anywhere."""
         return (self.hub_id, self.folder.name) if self.hub_id else (str(self.folder.resolve()), None)
+
+    @property
+    def chat_template(self) -> Any:
+        """A text, or several by name. torchtune's tokenizers have none."""
+        return (
+            self.tokenizer.inner.chat_template if isinstance(self.tokenizer, HuggingFaceTokenizer) else None
+        )
+
+    def tensor_digests(self, world: World | None = None) -> dict[str, str]:
+        """Without the adapter's. With a `world`, every process must make the first call."""
+        if self._digests is None:
+            self._digests = tensor_digests(self.weights(), world)
+        return self._digests
+
+    def describe_adapter(self, folder: Path, lora: LoraConfig, dtype: str) -> None:
+        """Writes PEFT's config for an adapter of this model, and our note of what it was trained on."""
+        name, revision = self.origin
+        for_peft = (str(self.quantized_base), None) if self.quantized_base else (name, revision)
+        write_adapter_config(folder, self.arch, lora, *for_peft)
+        base = {"weights": combined_digest(self.tensor_digests()), "quantized": lora.quantize_base}
+        note = {"dtype": dtype, "base": {"name": name, "revision": revision, **base}}
+        (folder / DTYPE_RECORD).write_text(json.dumps(note), encoding="utf-8")
 
     def save(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
         self.save_tensors(weights.items(), next(iter(weights.values())).dtype, folder)
@@ -96,6 +122,9 @@ def open_pretrained(
                 adapter.base, "its base model", adapter.revision, world, may_untie, trust_remote_code
             )
             source.adapter = adapter.fitted_to(source.arch)
+            is_pinned = source.hub_id is not None and adapter.revision is not None
+            if adapter.base_digest and not is_pinned:
+                _check_same_weights(adapter, combined_digest(source.tensor_digests(world)))
             if has_tokenizer(local):
                 _check_same_tokenizer(HuggingFaceTokenizer(local, trust_remote_code), source.tokenizer)
             return source
@@ -130,6 +159,14 @@ def open_pretrained(
     return ModelSource(
         folder, config, arch, tokenizer, weights, changes=changes, hub_id=None if is_local else name
     )
+
+
+def _check_same_weights(adapter: StoredAdapter, digest: str) -> None:
+    if digest != adapter.base_digest:
+        raise InputError(
+            f"It was trained on other weights than those that are now in {adapter.base}. "
+            "Put that model back, or use the run's merged model."
+        )
 
 
 def _check_same_tokenizer(own: Any, base: Any) -> None:

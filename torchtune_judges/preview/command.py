@@ -12,6 +12,7 @@ from torchtune_judges.config.loading import load_config
 from torchtune_judges.config.reading import with_overrides
 from torchtune_judges.errors import printable
 from torchtune_judges.judges import Judgement
+from torchtune_judges.redaction import redact, redact_all
 from torchtune_judges.terminal import logging_to_stderr
 
 NUM_SHOWN = 4
@@ -21,7 +22,12 @@ ENDINGS = {"stop": [], "length": ["cut off"], "turns": ["out of turns"], "contex
 def run_preview(config: str, overrides: list[str], as_json: bool, num_prompts: int, processes: int) -> None:
     with redirect_stdout(sys.stderr), logging_to_stderr():  # a judge's own prints must not spoil the JSON
         result = preview(load_config(with_overrides(config, overrides), Config), num_prompts, processes)
-    print(json.dumps(result, indent=2, default=str) if as_json else printable(describe(result)))
+    result = redact_all(result)
+    print(
+        json.dumps(result, indent=2, default=lambda value: redact(str(value)))
+        if as_json
+        else printable(describe(result))
+    )
 
 
 def preview(cfg: Config, num_prompts: int, processes: int) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.inputs import Inputs
 from torchtune_judges.judges import Judgement, judge_rollouts
 from torchtune_judges.models import LanguageModel
-from torchtune_judges.ownership import check_nothing_in_the_way
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
 from torchtune_judges.run_folder import RunFolder
@@ -46,14 +45,12 @@ def look_ahead(
     kernels, imagined = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
     capacity = device_capacity(world.device) / (processes if world.device.type == "cpu" else 1)
     obstacles = list(_folder_obstacles(cfg))
+    needs = split.longest_prompt, has_reference, capacity, kernels, list(inputs.eval_judges.values())
     try:
-        plan = plan_memory(source.arch, cfg, imagined, split.longest_prompt, has_reference, capacity, kernels)
+        plan = plan_memory(source.arch, cfg, imagined, *needs)
     except InputError as error:
         obstacles.append(f"{error} To plan for more processes, pass --nproc_per_node.")
-        unchecked = replace(cfg, check_memory=False)
-        plan = plan_memory(
-            source.arch, unchecked, imagined, split.longest_prompt, has_reference, capacity, kernels
-        )
+        plan = plan_memory(source.arch, replace(cfg, check_memory=False), imagined, *needs)
     loader = PromptLoader(split, cfg, 0, processes, Position())
     if cfg.sampling.server is None:
         model = load_for_sampling(source, cfg, world, kernels, as_base=True)
@@ -62,7 +59,9 @@ def look_ahead(
         )
         prompt_seconds += _training_seconds(model, judgements, cfg, has_reference)
     else:
-        with on_servers(source, cfg, world, split.longest_prompt, True, inputs.episodes) as sampler:
+        with on_servers(
+            source, cfg, world, split.longest_prompt, split.some_prompt(), True, inputs.episodes
+        ) as sampler:
             judgements, prompt_seconds = _try(sampler, inputs, cfg, world, num_prompts)
     step_seconds = prompt_seconds * loader.step_rows / processes
     name = str(cfg.pretrained or source.folder)
@@ -122,10 +121,7 @@ def _training_seconds(
 
 
 def _folder_obstacles(cfg: OnlineConfig) -> Iterator[str]:
-    folder = RunFolder(cfg.output_dir)
     try:
-        check_nothing_in_the_way(folder.path, cfg.lora is not None, cfg.eval.keep_best is not None)
-        if not (cfg.overwrite or cfg.resume_from_checkpoint):
-            folder.check_unused()
+        RunFolder(cfg.output_dir).check_usable(cfg)
     except InputError as error:
         yield str(error)

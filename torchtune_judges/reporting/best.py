@@ -7,8 +7,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torchtune_judges.config import public_config
+from torchtune_judges.config.comparison import without_plumbing
 from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, OnlineConfig
 from torchtune_judges.errors import InputError, RunError, suggest
+from torchtune_judges.json_lines import Line
 from torchtune_judges.judges import BatchJudge
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.ownership import BEST_RECORD, read_record
@@ -21,7 +24,9 @@ from torchtune_judges.training.export import write_model
 
 log = logging.getLogger(__name__)
 
-PLUMBING = re.compile("url|api_key|seconds|timeout|concurren|device")
+LOWER_IS_BETTER = re.compile(r"(?<!rewards)/(truncated_rate|abstain_rate|tool_errors)(_low|_high)?$")
+# What the digest in an older best.json leaves out
+FORMAT_3_PLUMBING = re.compile("url|api_key|seconds|timeout|concurren|device")
 
 
 class BestModel:
@@ -36,56 +41,85 @@ class BestModel:
         environment_rewards: Sequence[str] = (),
     ) -> None:
         self.metric = str(cfg.eval.keep_best)
-        self.minimize = cfg.eval.minimize
-        self.path = folder.best
+        self.minimize = cfg.eval.minimize or LOWER_IS_BETTER.search(self.metric) is not None
+        self.folder = folder
+        self.seed = cfg.seed
         sampling = cfg.eval_sampling
         of_episodes = (*EPISODE_MEASURES, *environment_rewards) if cfg.environment else ()
         if self.metric.rpartition("/")[2] not in of_episodes:  # those are checked at the first evaluation
             _check_metric(self.metric, prompts, judges, sampling.num_samples)
         # Figures can be compared only while these stay the same.
         settings = [getattr(sampling, key) for key in EVAL_SAMPLING_KEYS]
-        judge = _without_plumbing(cfg.eval.judge or cfg.judge)
-        measured = json.dumps([settings, judge, [prompt.content for prompt in prompts]], default=repr)
-        self.basis = {
-            "metric": self.metric,
-            "minimize": self.minimize,
-            "evaluation": hashlib.sha256(measured.encode()).hexdigest()[:16],
-        }
+        blocks: list[Any] = [cfg.eval.judge or cfg.judge, cfg.environment]
+        blocks += [cfg.judge] if "training_judge/" in self.metric else []
+        rows = [(prompt.messages, dict(prompt.columns), dict(prompt.template_options)) for prompt in prompts]
+        self.evaluation = _digest(settings, [without_plumbing(public_config(one)) for one in blocks], rows)
+        self._in_format_3 = _digest(
+            settings, without_plumbing(blocks[0], FORMAT_3_PLUMBING), [prompt.content for prompt in prompts]
+        )
 
     def consider(
         self, step: int, metrics: Metrics, policy: LanguageModel, source: ModelSource, world: World
     ) -> bool:
-        """Keeps the policy if no earlier evaluation was as good. Every process must call this."""
+        """Whether the policy is the best so far, and has been kept. Every process must call this."""
         if self.metric not in metrics:
             known = [f"eval/{name}" for name in figure_names(metrics)]
             raise RunError(
                 f"eval.keep_best: there is no {self.metric}. {suggest(self.metric, known, 'Figures')}"
             )
-        value = metrics[self.metric]
-        if value is None or not world.from_main(world.is_main and self._is_best(step, value)):
+        winner = world.from_main(self._new_winner(step, metrics) if world.is_main else None)
+        if winner is None:
             return False
-        record = json.dumps({"step": step, "value": value, **self.basis}, indent=2)
-        write_model(policy, source, self.path, world, notes={BEST_RECORD: record})
-        return True
+        best_step, value = winner
+        basis = {"metric": self.metric, "minimize": self.minimize, "evaluation": self.evaluation}
+        notes = {BEST_RECORD: json.dumps({"step": best_step, "value": value, **basis}, indent=2)}
+        starting_seed = None if best_step else self.seed
+        write_model(policy, source, self.folder.best, world, notes, True, starting_seed)
+        return best_step == step
 
-    def _is_best(self, step: int, value: float) -> bool:
-        kept = read_record(self.path / BEST_RECORD)
-        if not kept.items() >= self.basis.items():
-            if kept:
-                log.warning(
-                    f"Warning: the evaluation has changed, so {self.path} is chosen anew from step {step} on."
-                )
-            return True
-        if (step, value) == (kept["step"], kept["value"]):  # a resumed run has come here again
-            return True
-        return value < kept["value"] if self.minimize else value > kept["value"]
+    def _new_winner(self, step: int, metrics: Metrics) -> tuple[int, float] | None:
+        """The step and the figure of the model that `best/` must now hold, unless it holds that already."""
+        if (value := metrics[self.metric]) is None:
+            return None
+        kept = read_record(self.folder.best / BEST_RECORD)
+        is_comparable = kept.get("evaluation") in (self.evaluation, self._in_format_3)
+        if is_comparable and (kept["metric"], kept["minimize"]) == (self.metric, self.minimize):
+            is_replayed = (step, value) == (kept["step"], kept["value"])  # a resumed run has come here again
+            return (step, value) if is_replayed or self._beats(value, kept["value"]) else None
+        if kept:
+            log.warning(
+                f"Warning: the evaluation has changed, so {self.folder.best} is chosen anew from step {step} "
+                f"on. The model that it held is now in {self.folder.set_best_aside()}."
+            )
+        start = _starting_figure(self.metric, metrics)
+        return (step, value) if start is None or self._beats(value, start) else (0, start)
+
+    def _beats(self, value: float, other: float) -> bool:
+        return value < other if self.minimize else value > other
 
 
-def _without_plumbing(value: Any) -> Any:
-    """A judge is the same at another address, with another key or with more patience."""
-    if not isinstance(value, dict):
-        return value
-    return {str(key): _without_plumbing(item) for key, item in value.items() if not PLUMBING.search(str(key))}
+def describe_best(folder: RunFolder, steps: Sequence[Line]) -> str | None:
+    """Which model `best/` holds, as in "of step 20 by eval/win_rate"."""
+    if not (best := read_record(folder.best / BEST_RECORD)):
+        return None
+    if not best["step"]:
+        return f"the starting one, as no step beat it by {best['metric']}"
+    is_logged = any(
+        (line["step"], line.get(best["metric"])) == (best["step"], best["value"]) for line in steps
+    )
+    return f"of step {best['step']} by {best['metric']}" + ("" if is_logged else " in an earlier attempt")
+
+
+def _starting_figure(metric: str, metrics: Metrics) -> float | None:
+    """Against itself, the starting model wins half of the time and changes nothing."""
+    if metric.startswith("eval/change/"):
+        return 0.0
+    own = metrics.get(metric.replace("eval/", "eval/start/", 1))
+    return 0.5 if own is None and re.search(r"/win_rate(_low|_high)?$", metric) else own
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()[:16]
 
 
 def _check_metric(

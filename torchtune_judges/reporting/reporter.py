@@ -1,5 +1,6 @@
 """Writes each step to the run's folder, the metric logger and the progress bar. Only rank 0 writes."""
 
+import re
 import resource
 import sys
 from collections import deque
@@ -8,22 +9,24 @@ from itertools import islice
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 from tqdm import tqdm
 
 from torchtune_judges.components import build
 from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.config.secrets import public_omegaconf
-from torchtune_judges.errors import RunError
-from torchtune_judges.files import replace_text
+from torchtune_judges.config_history import ConfigHistory, config_text
+from torchtune_judges.errors import RunError, printable
+from torchtune_judges.json_lines import Line, read_lines, write_lines
 from torchtune_judges.judges import Judgement
-from torchtune_judges.ownership import BEST_RECORD, read_record
 from torchtune_judges.processes import World
+from torchtune_judges.redaction import redact
 from torchtune_judges.reporting import ties
+from torchtune_judges.reporting.best import describe_best
 from torchtune_judges.reporting.entropy import entropy_advice
 from torchtune_judges.reporting.pair_log import pair_line, step_metrics
 from torchtune_judges.reporting.summary import describe_change, describe_in_a_line
-from torchtune_judges.run_folder import Line, RunFolder, read_lines, write_lines
+from torchtune_judges.reporting.tool_failures import ToolFailures
+from torchtune_judges.run_folder import RunFolder
 
 
 class Reporter:
@@ -34,11 +37,14 @@ class Reporter:
         self.cfg = cfg
         self.world = world
         self.logger: Any = None
+        self.tools = ToolFailures()
         self.since_warning: deque[Line] = deque(maxlen=ties.WINDOW)
         self.first_and_last: list[Line] | None = []  # steps, until it has warned of their entropy
         if world.is_main:
             self.first_and_last = list(islice(read_lines(folder.metrics), ties.WINDOW))
-            replace_text(folder.config, OmegaConf.to_yaml(public_omegaconf(cfg, resolvable=True)))
+            self.history, self.config = ConfigHistory(folder), config_text(cfg)
+            if first_step == 0:
+                self.history.note(self.config, 1)
             if cfg.metric_logger is not None:
                 self.logger = build(cfg.metric_logger, "metric_logger")
                 self.logger.log_config(public_omegaconf(cfg, resolvable=False))
@@ -57,12 +63,15 @@ class Reporter:
         line: Line = {"step": step, "loss": None, "kl": None, **step_metrics(everyone), **metrics}
         line["dropped_prompts"] = sum(part[1] for part in parts)
         line |= {key: max(part[2].get(key, 0) for part in parts) for key in costs}
-        write_lines(self.folder.pairs, [pair_line(step, judgement) for judgement in everyone])
-        write_lines(self.folder.metrics, [line])
+        self.folder.write_logs(
+            lambda: self.history.note(self.config, step),
+            lambda: write_lines(self.folder.pairs, [pair_line(step, judgement) for judgement in everyone]),
+            lambda: write_lines(self.folder.metrics, [line]),
+        )
 
         numbers = {key: value for key, value in line.items() if value is not None and key != "step"}
-        if self.logger is not None and step % self.cfg.log_every_n_steps == 0:
-            self.logger.log_dict(numbers, step=step)
+        if step % self.cfg.log_every_n_steps == 0:
+            self._send(numbers, step)
         shown = [
             key
             for key in numbers
@@ -70,6 +79,8 @@ class Reporter:
         ]
         self.bar.set_postfix({key: numbers[key] for key in shown}, refresh=False)
         self.bar.update()
+        for warning in self.tools.watch(everyone):
+            self.bar.write(printable(f"Warning: {warning}"), file=sys.stderr)
         self.since_warning.append(line)
         if advice := ties.tie_advice(self.since_warning):
             self.bar.write(f"Warning: {advice}", file=sys.stderr)
@@ -87,12 +98,14 @@ class Reporter:
 
     def log_evaluation(self, step: int, metrics: Line, is_best: bool = False) -> None:
         if self.world.is_main:
+            self.folder.write_logs(lambda: self.history.note(self.config, step, is_evaluation=True))
             self.folder.add_to_last_metrics(metrics)
             self.bar.write(describe_in_a_line(step, metrics) + (", kept in best/" if is_best else ""))
+        self._send({key: value for key, value in metrics.items() if value is not None}, step)
+
+    def _send(self, numbers: Line, step: int) -> None:
         if self.logger is not None:
-            self.logger.log_dict(
-                {key: value for key, value in metrics.items() if value is not None}, step=step
-            )
+            self.logger.log_dict({_name_for(self.logger, key): numbers[key] for key in numbers}, step=step)
 
     def close(self) -> None:
         self.bar.close()
@@ -118,9 +131,18 @@ class Reporter:
             )
         else:
             print(f"Nothing was trained, so {self.folder.result} is the starting model. {reason}")
-        if best := read_record(self.folder.best / BEST_RECORD):
-            print(f"The best model, of step {best['step']} by {best['metric']}, is in {self.folder.best}")
+        if best := describe_best(self.folder, steps):
+            print(printable(f"The best model, {best}, is in {self.folder.best}"))
+        for warning in self.tools.standing():
+            print(printable(f"Warning: {warning}"), file=sys.stderr)
         print(f"The report is {report}")
+
+
+def _name_for(logger: Any, key: str) -> str:
+    """MLflow refuses a name with any but a few kinds of characters."""
+    if not any("mlflow" in kind.__name__.lower() for kind in type(logger).__mro__):
+        return redact(key)
+    return re.sub(r"[^\w\-. /]|\.(?=[./]|$)|/(?=/|$)", "_", redact(key).replace("@", "_at_"))[:250]
 
 
 def _peak_memory_gib(device: torch.device) -> float:

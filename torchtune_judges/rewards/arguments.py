@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 from torchtune_judges.errors import InputError
 
+LARGEST_REWARD = 1e100  # sums and variances of larger ones would overflow
 LogExtra = Callable[[str, list[Any]], None]
 
 
@@ -60,3 +62,16 @@ def check_count(name: str, value: Any, at_least: int) -> None:
 def check_number(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, got {value!r}.")
+
+
+def as_reward(value: Any) -> float | None:
+    """What a reward function or an environment returned, as a number."""
+    if value is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # as from an array of several numbers
+        if hasattr(value, "__float__") and abs(float(value)) <= LARGEST_REWARD:
+            return float(value)
+    raise ValueError(
+        f"It must give a finite number within ±{LARGEST_REWARD:g}, or None for a completion that it "
+        "cannot score."
+    )

@@ -1,6 +1,7 @@
 """A Hugging Face sequence classifier as a reward function."""
 
 import bisect
+import inspect
 import threading
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.helpers import load_helper, open_helper
+from torchtune_judges.models.helpers import helper_bytes, load_helper, open_helper
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import LogExtra, check_count, check_lists, completion_texts
@@ -31,7 +32,7 @@ class ModelReward:
         device: str | None,
     ) -> None:
         check_count("batch_size", batch_size, at_least=1)
-        config = open_helper(AutoConfig.from_pretrained, model)
+        self.config = config = open_helper(AutoConfig.from_pretrained, model)
         self.name = model
         self.label = _label_index(label, config.id2label)
         self.include_prompt = include_prompt
@@ -46,6 +47,10 @@ class ModelReward:
     @cached_property
     def model(self) -> Any:
         return load_helper(AutoModelForSequenceClassification, self.name, self.device)
+
+    def memory_bytes(self, device: torch.device, row_tokens: int) -> int:
+        tokens = self.batch_size * min(self.max_tokens, row_tokens)
+        return helper_bytes(AutoModelForSequenceClassification, self.config, self.device, device, tokens)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "model"}
@@ -101,6 +106,11 @@ class ModelReward:
             _without_start(chat, bisect.bisect_left(range(characters), True, key=fits)), text
         ), True
 
+    @property
+    def _without_cache(self) -> dict[str, bool]:
+        """A decoder would keep every layer's keys and values."""
+        return {"use_cache": False} if "use_cache" in inspect.signature(self.model.forward).parameters else {}
+
     @torch.no_grad()
     def _score(self, encodings: list[dict[str, list[int]]]) -> list[float]:
         config = self.model.config
@@ -119,7 +129,7 @@ class ModelReward:
             for key in rows[0]
         }
         try:
-            logits = self.model(**batch).logits.float()
+            logits = self.model(**batch, **self._without_cache).logits.float()
         finally:
             config.pad_token_id = own_pad
         if logits.shape[1] == 1 or config.problem_type in ("regression", "multi_label_classification"):

@@ -48,30 +48,42 @@ class EpisodeSchedule:
         self.decoding, self.prompts, self.samples, self.seed = decoding, prompts, samples, seed
         most = decoding.slots.max_new_tokens
         self.groups = [[LiveEpisode(shared, prompt, most) for _ in range(samples)] for prompt in prompts]
-        self.waiting = deque(range(len(prompts)))
+        self.most_open = shared.spec.cfg.max_open or 2 * decoding.slots.size
+        self.num_opened = self.longest_prompt = 0  # of the prompts, in their order
+        self.waiting: deque[int] = deque()  # those that are open, and have no slots yet
         self.parked: list[_Parked] = []
         self.num_over = [0] * len(prompts)
         self.patience = shared.spec.cfg.patience_seconds
 
     def waves(self) -> Iterator[list[Rollout]]:
         """In the batch's order, so that they do not depend on timing."""
-        episodes = [episode for group in self.groups for episode in group]
         try:
-            for opened in [in_thread(episode.open) for episode in episodes]:
-                opened.result()
-            longest = max(len(episode.token_ids) for episode in episodes)
             for index, (prompt, group) in enumerate(zip(self.prompts, self.groups, strict=True)):
                 while self.num_over[index] < self.samples:
-                    self._advance(longest)
+                    self._advance()
                 yield [Rollout(prompt, tuple(one.completion for one in group if one.completion))]
         finally:
-            abandon(episodes)
+            abandon([episode for group in self.groups[: self.num_opened] for episode in group])
 
-    def _advance(self, longest_prompt: int) -> None:
+    def _open_more(self) -> None:
+        """As many prompts as `environment.max_open` leaves room for, and one if none is open."""
+        num_open = self.num_opened * self.samples - sum(self.num_over)
+        count = max((self.most_open - num_open) // self.samples, not num_open)
+        indices = range(self.num_opened, min(self.num_opened + count, len(self.prompts)))
+        self.num_opened = indices.stop
+        episodes = [episode for index in indices for episode in self.groups[index]]
+        for opened in [in_thread(episode.open) for episode in episodes]:
+            opened.result()
+        self.longest_prompt = max([self.longest_prompt, *(len(episode.token_ids) for episode in episodes)])
+        self.waiting += indices
+
+    def _advance(self) -> None:
         decoding = self.decoding
+        if not self.waiting:
+            self._open_more()
         if answered := self._take_answered():
             self._resume(answered)
-        elif count := decoding.room(len(self.waiting), self.samples, longest_prompt, len(self.parked)):
+        elif count := decoding.room(len(self.waiting), self.samples, self.longest_prompt, len(self.parked)):
             self._start([self.waiting.popleft() for _ in range(count)])
         elif decoding.has_work:
             # A row that decodes on after its end would spoil its recurrent state.

@@ -79,7 +79,8 @@ class BaseSampler(ABC):
         self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None = None
     ) -> Iterator[list[Rollout]]:
         """The same rollouts, in waves as they finish."""
-        if self.begun and num_samples is None and (futures := self.begun.pop(batch_key(batch, seed), None)):
+        is_usual = num_samples in (None, self.cfg.num_samples)
+        if self.begun and is_usual and (futures := self.begun.pop(batch_key(batch, seed), None)):
             yield [future.result() for future in futures]
         else:
             yield from self._waves(batch, seed, num_samples)

@@ -5,7 +5,7 @@ import json
 import logging
 import shutil
 from collections.abc import Iterator
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +16,25 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.files import LISTING, discard, draft_of, files_in, publish, publishing
-from torchtune_judges.judges.state import State
+from torchtune_judges.files import LISTING, discard, draft_of, files_in, publish, publishing, recover
+from torchtune_judges.judges.state import State, state_classes
 from torchtune_judges.models import ModelSource, open_pretrained
-from torchtune_judges.models.adapter_folder import write_adapter_config, write_adapter_weights
+from torchtune_judges.models.adapter_folder import write_adapter_weights
 from torchtune_judges.models.builders import build_model
 from torchtune_judges.models.source import DTYPES, tensors_in
-from torchtune_judges.ownership import UNTRAINED, list_checkpoints, read_record
+from torchtune_judges.ownership import DTYPE_RECORD, UNTRAINED, list_checkpoints, read_record
 from torchtune_judges.processes import World
+from torchtune_judges.redaction import redact, redact_all
 from torchtune_judges.training.checksums import altered_files, checksums
 from torchtune_judges.training.followers import Followers
-from torchtune_judges.training.identity import Identity
+from torchtune_judges.training.identity import Identity, storable
 from torchtune_judges.training.learner import Learner
-from torchtune_judges.training.precision import DTYPE_KEY, dtype_note
+from torchtune_judges.training.precision import DTYPE_KEY, dtype_name, dtype_note
+from torchtune_judges.training.unpickling import ForbiddenType, SafePlanner, SafeReader, load_data
 
 log = logging.getLogger(__name__)
 
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Checkpoint:
         if altered := altered_files(self.path, self.checksums, world):
             raise _damaged(self.path, f"{altered[0]} is missing, or fails its checksum")
 
-    def judge_state(self, world: World) -> State:
+    def judge_state(self, world: World, judge: Any) -> State:
         """This process's. With more processes than before, the new ones start from copies."""
         path = self.path / f"judge_{world.rank % self.num_processes}.pt"
         if not path.exists():
@@ -75,13 +77,18 @@ class Checkpoint:
                 f"Each process's judge had a state of its own, and {self.num_processes} became {world.size}."
             )
         place = {f"cuda:{index}": str(world.device) for index in range(self.num_processes)}
-        return self._read(lambda: torch.load(path, place, weights_only=False))
+        return self._read(lambda: load_data(path, place, state_classes(judge)))
 
     def samples_ahead(self) -> dict[str, Any]:
         """All processes' samples for the steps after this one."""
         return {
             key: value for path in self.path.glob("ahead_*.json") for key, value in read_record(path).items()
         }
+
+    def chat_template(self) -> str | None:
+        path = self.path / "model" / "chat_template.jinja"
+        older = read_record(self.path / "model" / "tokenizer_config.json").get("chat_template")
+        return path.read_text(encoding="utf-8") if path.exists() else older
 
     def ties(self) -> dict[str, Any]:
         return read_record(self.path / "ties.json")
@@ -90,17 +97,13 @@ class Checkpoint:
         """Fills all weights and the optimizer's state. The optimizer's settings stay those of the config."""
         optimizer, world, parameters = learner.optimizer, learner.world, _parameters(learner.policy)
         state: dict[str, dict[str, Any]] = {name: {} for name in parameters}
-        stored = self._read(lambda: dcp.FileSystemReader(self.path).read_metadata()).state_dict_metadata
+        stored = self._read(SafeReader(self.path).read_metadata).state_dict_metadata
         for key, entry in stored.items():
             if key.startswith("optimizer."):
                 name, _, field = key.removeprefix("optimizer.").rpartition(".")
                 state[name][field] = _placeholder(entry, parameters[name])
         with followers.restoring({key.partition(".")[0] for key in stored}) as others:
-            self._read(
-                lambda: dcp.load(
-                    {"policy": parameters, "optimizer": state, **others}, checkpoint_id=self.path
-                )
-            )
+            self._load({"policy": parameters, "optimizer": state, **others})
 
         by_index = {index: values for index, values in enumerate(state.values()) if values}
         if (self.path / "optimizer_0.pt").exists():
@@ -108,7 +111,8 @@ class Checkpoint:
                 raise InputError(
                     f"{self.path} holds low-bit optimizer state, so it needs {self.num_processes} processes."
                 )
-            by_index = self._read(lambda: torch.load(self.path / f"optimizer_{world.rank}.pt", world.device))
+            own = self.path / f"optimizer_{world.rank}.pt"
+            by_index = self._read(lambda: torch.load(own, world.device, weights_only=True))
         optimizer.load_state_dict({"state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
         counts_steps = learner.cfg.lr_scheduler_counts == "steps"
         learner.advance_schedule(self.position.step if counts_steps else self.num_updates)
@@ -135,8 +139,9 @@ class Checkpoint:
         kind = DTYPES[dtype] if dtype else source.config.dtype
         note = dtype_note(DTYPES[self.identity.get(DTYPE_KEY, "fp32")])
         if (self.path / "adapter").exists():
-            with publishing(folder, note) as draft:
+            with publishing(folder, {} if (self.path / "adapter" / DTYPE_RECORD).exists() else note) as draft:
                 shutil.copytree(self.path / "adapter", draft, dirs_exist_ok=True)
+                source.tokenizer.save(draft)
                 write_adapter_weights(draft, dict(self._policy(kind)), source.arch)
         else:
             model = build_model(source.arch, torch.device("cpu"), kind)
@@ -146,15 +151,21 @@ class Checkpoint:
 
     def _policy(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
         """Its parameters, read one at a time."""
-        stored = self._read(lambda: dcp.FileSystemReader(self.path).read_metadata()).state_dict_metadata
+        stored = self._read(SafeReader(self.path).read_metadata).state_dict_metadata
         for key in (key for key in stored if key.startswith("policy.")):
             tensor = torch.empty(stored[key].size, dtype=torch.float32)
-            self._read(partial(dcp.load, {key: tensor}, checkpoint_id=self.path, no_dist=True))
+            self._load({key: tensor}, no_dist=True)
             yield key.removeprefix("policy."), tensor.to(dtype)
+
+    def _load(self, state: dict[str, Any], no_dist: bool = False) -> None:
+        reader = SafeReader(self.path)
+        self._read(lambda: dcp.load(state, storage_reader=reader, planner=SafePlanner(), no_dist=no_dist))
 
     def _read(self, action: Any) -> Any:
         try:
             return action()
+        except ForbiddenType as error:
+            raise InputError(f"{self.path} is refused: {error}") from None
         except (Exception, dcp.CheckpointException) as error:  # a damaged pickle can raise anything
             raise _damaged(self.path, _cause(error)) from None
 
@@ -184,19 +195,21 @@ def save_checkpoint(
     """Every process must call this. Older checkpoints go only after this one is complete."""
     world, path = learner.world, folder / f"step_{position.step:06d}"
     draft = draft_of(path)
-    record = {
+    record: dict[str, Any] = {
         "format": FORMAT,
         "position": dataclasses.asdict(position),
         "num_updates": learner.num_updates,
         "num_processes": world.size,
-        "identity": identity,
+        "identity": storable(identity),
     }
     try:
         draft.mkdir(parents=True, exist_ok=True)
         if judge_state:
             torch.save(judge_state, draft / f"judge_{world.rank}.pt")
         if samples_ahead:
-            (draft / f"ahead_{world.rank}.json").write_text(json.dumps(samples_ahead), encoding="utf-8")
+            (draft / f"ahead_{world.rank}.json").write_text(
+                json.dumps(redact_all(samples_ahead), default=_plain), encoding="utf-8"
+            )
         if ties and world.is_main:
             (draft / "ties.json").write_text(json.dumps(ties), encoding="utf-8")
         _write_tensors(draft, learner, followers)
@@ -206,10 +219,11 @@ def save_checkpoint(
         record["checksums"] = checksums(draft, names, world)
         if world.is_main:
             (draft / "checkpoint.json").write_text(json.dumps(record, indent=2), encoding="utf-8")
-            publish(path)
+            publish(path, record["checksums"])
     except (Exception, dcp.CheckpointException) as error:  # a full disk takes many forms
         free = shutil.disk_usage(folder.parent).free / 2**30
-        shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
+            recover(path)
         raise RunError(
             f"{path} could not be saved, with {free:.1f} GiB free on its disk: {_cause(error)}. "
             "Earlier checkpoints are whole."
@@ -225,7 +239,7 @@ def _describe(folder: Path, policy: Any, source: ModelSource, world: World) -> N
     """Writes what an export needs besides the policy's parameters."""
     source.save_description(folder / "model", source.export_dtype or world.dtype)
     if policy.lora is not None:
-        write_adapter_config(folder / "adapter", source.arch, policy.lora, *source.origin)
+        source.describe_adapter(folder / "adapter", policy.lora, dtype_name(world.dtype))
     elif untrained := policy.untrained(source.weights()):
         save_file(untrained, folder / UNTRAINED)
 
@@ -253,6 +267,11 @@ def _placeholder(entry: Any, parameter: torch.Tensor) -> Any:
     if entry.size == parameter.shape:
         return torch.empty_like(parameter, dtype=entry.properties.dtype)
     return torch.empty(entry.size, dtype=entry.properties.dtype)
+
+
+def _plain(value: Any) -> Any:
+    """For what a judge may put into a verdict."""
+    return value.tolist() if hasattr(value, "tolist") else redact(str(value))
 
 
 def _cause(error: BaseException) -> str:

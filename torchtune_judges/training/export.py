@@ -1,24 +1,31 @@
 """Gathers the policy, one tensor at a time, and writes it as a Hugging Face folder or as an adapter."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from torchtune_judges.config.schema import LoraConfig
-from torchtune_judges.files import discard, publishing
+from torchtune_judges.files import discard, own_files, publishing
 from torchtune_judges.models import LanguageModel, ModelSource
-from torchtune_judges.models.adapter_folder import write_adapter_config, write_adapter_weights
-from torchtune_judges.models.lora import merged_weights
+from torchtune_judges.models.adapter_folder import write_adapter_weights
+from torchtune_judges.models.frozen import dense
+from torchtune_judges.models.lora import merged_weights, starting_adapters
+from torchtune_judges.models.shards import write_shards
 from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.processes import World
-from torchtune_judges.training.precision import dtype_note
+from torchtune_judges.training.precision import dtype_name, dtype_note
 
 
 def export_model(policy: LanguageModel, source: ModelSource, folder: Path, world: World) -> None:
     """Writes a run's `final/`, and with LoRA its `adapter/` beside that. Every process must call this."""
     if policy.lora is not None:
-        _write_adapter(policy, policy.lora, source, folder.with_name("adapter"), world, {})
+        adapters = dict(whole_weights(policy, world.dtype))
+        if world.is_main:
+            with publishing(folder.with_name("adapter")) as draft:
+                _fill_with_adapter(draft, adapters, policy.lora, source, world)
+        world.barrier()  # where a failed write is noticed, before the next gather
     if policy.lora is None or policy.lora.merge:
         write_model(policy, source, folder, world, {})
     elif world.is_main:
@@ -26,42 +33,84 @@ def export_model(policy: LanguageModel, source: ModelSource, folder: Path, world
 
 
 def write_model(
-    policy: LanguageModel, source: ModelSource, folder: Path, world: World, notes: Mapping[str, str]
-) -> None:
-    """A Hugging Face folder, or an adapter if none is to be merged. `notes` are further files, by name.
-
-    The type is by default the one that was sampled. A merge is in fp32, since in bf16 most of the update
-    would round away.
-    """
-    if policy.lora is None:
-        dtype = source.export_dtype or world.dtype
-        tensors, notes = whole_weights(policy, dtype), {**notes, **dtype_note(world.dtype)}
-    elif policy.lora.merge:
-        dtype, adapters = source.export_dtype or torch.float32, dict(whole_weights(policy, world.dtype))
-        merged = merged_weights(policy.base, adapters, policy.lora) if world.is_main else iter(())
-        tensors = ((name, weight.to(dtype)) for name, weight in merged)
-        notes = {**notes, **dtype_note(torch.float32)}
-    else:
-        return _write_adapter(policy, policy.lora, source, folder, world, notes)
-    try:
-        if world.is_main:
-            source.save_tensors(policy.as_stored(tensors, source.weights), dtype, folder, notes)
-    finally:
-        for _ in tensors:  # every process takes part in each gather, even after a write has failed
-            pass
-
-
-def _write_adapter(
     policy: LanguageModel,
-    lora: LoraConfig,
     source: ModelSource,
     folder: Path,
     world: World,
     notes: Mapping[str, str],
+    with_adapter: bool = False,
+    starting_seed: int | None = None,
 ) -> None:
-    adapters = dict(whole_weights(policy, world.dtype))
-    if world.is_main:
-        with publishing(folder, {**notes, **dtype_note(world.dtype)}) as draft:
-            write_adapter_config(draft, source.arch, lora, *source.origin)
-            write_adapter_weights(draft, adapters, source.arch)
-    world.barrier()  # where a failed write is noticed, before the next gather
+    """A Hugging Face folder, or an adapter if none is to be merged. `notes` are further files, by name.
+
+    The type is by default the one that was sampled. A merge is in fp32, since in bf16 most of the update
+    would round away. `with_adapter`, a merge also has its adapter in a subfolder. With the run's
+    `starting_seed`, it writes the model that the run began with, whatever the policy has learnt since.
+    """
+    lora = policy.lora
+    dtype = source.export_dtype or (world.dtype if lora is None else torch.float32)
+    wanted = dtype if lora is None else world.dtype
+    tensors = whole_weights(policy, wanted)
+    if starting_seed is not None:
+        tensors = _starting_weights(policy, source, starting_seed, wanted) if world.is_main else iter(())
+    adapters = {} if lora is None else dict(tensors)
+    try:
+        if world.is_main:
+            with publishing(folder, notes) as draft:
+                if lora is None:
+                    _fill_with_model(draft, tensors, policy, source, dtype, world.dtype)
+                elif not lora.merge:
+                    _fill_with_adapter(draft, adapters, lora, source, world)
+                else:
+                    merged = ((name, w.to(dtype)) for name, w in merged_weights(policy.base, adapters, lora))
+                    _fill_with_model(draft, merged, policy, source, dtype, torch.float32)
+                    if with_adapter:
+                        _fill_with_adapter(draft / "adapter", adapters, lora, source, world)
+    finally:
+        for _ in tensors:  # every process takes part in each gather, even after a write has failed
+            pass
+    world.barrier()  # where a failed write is noticed
+
+
+def write_quantized_base(policy: LanguageModel, source: ModelSource, folder: Path, world: World) -> None:
+    """The frozen model as NF4 has rounded it. Over the original, an adapter would be another model."""
+    if world.is_main and "config.json" not in own_files(folder):
+        tensors = ((name, dense(weight)) for name, weight in policy.base.frozen.items())
+        with publishing(folder) as draft:
+            _fill_with_model(draft, tensors, policy, source, world.dtype, world.dtype)
+    source.quantized_base = folder.absolute()
+    world.barrier()
+
+
+def _starting_weights(
+    policy: LanguageModel, source: ModelSource, seed: int, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    if policy.lora is None:
+        read = policy.reader(source.weights())
+    else:
+        stored = source.adapter.weights() if source.adapter else {}
+        read = starting_adapters(source.arch, policy.lora.rank, seed, stored)
+    for name, parameter in policy.state_dict().items():
+        yield name, read(name, parameter.shape).to(policy.device, dtype)
+
+
+def _fill_with_model(
+    draft: Path,
+    tensors: Iterator[tuple[str, Tensor]],
+    policy: LanguageModel,
+    source: ModelSource,
+    dtype: torch.dtype,
+    trained_in: torch.dtype,
+) -> None:
+    source.save_description(draft, dtype)
+    write_shards(policy.as_stored(tensors, source.weights), draft)
+    for name, text in dtype_note(trained_in).items():
+        (draft / name).write_text(text, encoding="utf-8")
+
+
+def _fill_with_adapter(
+    draft: Path, adapters: Mapping[str, Tensor], lora: LoraConfig, source: ModelSource, world: World
+) -> None:
+    source.describe_adapter(draft, lora, dtype_name(world.dtype))
+    source.tokenizer.save(draft)
+    write_adapter_weights(draft, adapters, source.arch)

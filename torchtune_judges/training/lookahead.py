@@ -14,19 +14,22 @@ from typing import Any
 
 import numpy as np
 
-from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config import OnlineConfig, public_config
+from torchtune_judges.config.comparison import without_plumbing
 from torchtune_judges.data import PromptBatch, PromptLoader
-from torchtune_judges.environments.live import with_environment
+from torchtune_judges.errors import InputError
 from torchtune_judges.judges import BatchJudge, Verdict, judge_rollouts
 from torchtune_judges.judges.activity import judging
 from torchtune_judges.judges.state import State, copy_state, load_state, unchanged_state
 from torchtune_judges.judges.threads import thread_pool
+from torchtune_judges.models.digests import digest
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout
 from torchtune_judges.sampling.front import BaseSampler, Guard, batch_key, finished
 
-# What a checkpoint holds: by step, row and settings, the completions that older weights have sampled.
-Stored = dict[str, list[dict[str, Any]]]
+# What a checkpoint holds: by step, row and settings, the completions that older weights have sampled. An
+# environment cannot be stored for a judge to read again, so its episodes are stored with their verdict.
+Stored = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Lookahead:
         sampler: BaseSampler,
         judge: BatchJudge,
         stored: Stored,
+        stored_judge_state: State,
     ) -> None:
         self.cfg = cfg
         self.world = world
@@ -66,7 +70,9 @@ class Lookahead:
         self._loader = iter(
             PromptLoader(loader.split, cfg, world.rank, world.size, loader.start, loader.ties)
         )
-        self._stored = stored
+        self._stored, self._stored_judge_state = stored, stored_judge_state
+        self._has_environments = bool(cfg.environment and cfg.environment.factory)
+        self._judge_digest = digest(repr(without_plumbing(public_config(cfg.judge))).encode())
         self._steps: dict[int, _Step] = {}
         self._last_begun = self._current = loader.start.step
         self._thread = thread_pool(1)
@@ -82,19 +88,36 @@ class Lookahead:
     def _begin(self, step: int, batch: PromptBatch) -> None:
         now, seed = time.perf_counter(), (self.cfg.seed, step)
         stored = [self._stored.get(self._key(step, prompt.place)) for prompt in batch.prompts]
-        if all(stored):
-            rollouts = [finished(self._restored(*both)) for both in zip(batch.prompts, stored, strict=True)]
-        else:
+        verdicts = [self._stored.get(self._verdict_key(step, prompt.place)) for prompt in batch.prompts]
+        if not all(stored) or (self._has_environments and not all(verdicts)):
             rollouts = self.sampler.begin(batch, seed)
+            verdicts = []
+        else:
+            rollouts = [finished(_restored(*both)) for both in zip(batch.prompts, stored, strict=True)]
         if rollouts:
             self.sampler.begun[batch_key(batch, seed)] = rollouts
-        self._steps[step] = _Step(now, rollouts, self._thread.submit(self._judge_step, step, rollouts))
+        if verdicts and all(verdicts):
+            judged = self._thread.submit(self._restore_verdicts, step, rollouts, verdicts)
+        else:
+            judged = self._thread.submit(self._judge_step, step, rollouts)
+        self._steps[step] = _Step(now, rollouts, judged)
 
-    def _restored(self, prompt: Prompt, stored: Any) -> Rollout:
-        completions = [Completion.from_json(fields) for fields in stored]
-        if episodes := self.sampler.episodes:
-            completions = [with_environment(episodes, prompt, completion) for completion in completions]
-        return Rollout(prompt, tuple(completions))
+    def _restore_verdicts(self, step: int, futures: list[Future[Rollout]], stored: list[Any]) -> _Judged:
+        prefix, states = f"ahead/{step}/", self._stored_judge_state
+        load_state(
+            self.judge, {key.removeprefix(prefix): states[key] for key in states if key.startswith(prefix)}
+        )
+        verdicts = {id(f.result()): Verdict(**fields) for f, fields in zip(futures, stored, strict=True)}
+        return _Judged(verdicts, copy_state(self.judge), time.perf_counter())
+
+    def check_samples_were_taken(self) -> None:
+        """Or else every batch would be sampled and judged twice."""
+        if any(futures is self._steps[self._current].rollouts for futures in self.sampler.begun.values()):
+            raise InputError(
+                "sampling.steps_ahead: this recipe did not take the samples that were made ahead. It must "
+                "call sampler.stream with the step's own batch and seed, and without num_samples. Set "
+                "sampling.num_samples instead, or sampling.steps_ahead=0."
+            )
 
     def _judge_step(self, step: int, futures: list[Future[Rollout]]) -> _Judged:
         rollouts = sorted((future.result() for future in futures), key=lambda rollout: rollout.prompt.place)
@@ -142,19 +165,30 @@ class Lookahead:
             idle, covered = idle + max(0, start - covered), max(covered, end)
         return idle + max(0, now - covered)
 
-    def state(self) -> Stored:
-        """The samples of the steps that are not over. A resumed run judges them again."""
-        return {
-            self._key(number, future.result().prompt.place): [
-                c.as_json() for c in future.result().completions
-            ]
-            for number, step in self._steps.items()
-            for future in step.rollouts
-            if future.done() and not future.cancelled() and future.exception() is None
-        }
+    def state(self, seconds_to_wait: float | None) -> tuple[Stored, State]:
+        """The samples of the steps that are not over, and the judge's state after those with verdicts."""
+        stored: Stored = {}
+        judge_states: State = {}
+        if self._has_environments:
+            wait([step.judged for step in self._steps.values()], seconds_to_wait)
+        for number, step in self._steps.items():
+            judged = step.judged.result() if self._has_environments and _has_result(step.judged) else None
+            for rollout in (future.result() for future in step.rollouts if _has_result(future)):
+                place = rollout.prompt.place
+                stored[self._key(number, place)] = [one.as_json() for one in rollout.completions]
+                if judged is not None:
+                    stored[self._verdict_key(number, place)] = dataclasses.asdict(
+                        judged.verdicts[id(rollout)]
+                    )
+            if judged is not None:
+                judge_states |= {f"ahead/{number}/{key}": one for key, one in judged.judge_state.items()}
+        return stored, judge_states
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _verdict_key(self, step: int, place: tuple[int, int]) -> str:
+        return f"{self._key(step, place)} verdict of {self._judge_digest}"
 
     def _key(self, step: int, place: tuple[int, int]) -> str:
         sampling = self.cfg.sampling
@@ -162,8 +196,16 @@ class Lookahead:
         return " ".join(map(str, (step, *place, *settings)))
 
 
+def _restored(prompt: Prompt, stored: Any) -> Rollout:
+    return Rollout(prompt, tuple(map(Completion.from_json, stored)))
+
+
+def _has_result(future: Future[Any]) -> bool:
+    return future.done() and not future.cancelled() and future.exception() is None
+
+
 def _end_of(judged: Future[_Judged], now: float) -> float:
-    return judged.result().done_at if judged.done() and judged.exception() is None else now
+    return judged.result().done_at if _has_result(judged) else now
 
 
 def sampler_lag(step: int, cfg: OnlineConfig) -> int:

@@ -2,13 +2,16 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
 
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.errors import InputError
+from torchtune_judges.judges.memory import judge_bytes
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
@@ -23,6 +26,7 @@ USABLE = 0.92  # the rest is for the CUDA context, NCCL's buffers and fragmentat
 MAX_MICRO_BATCH_TOKENS = {"cuda": 16384, "cpu": 1024}
 MAX_LORA_TOKENS = {"cuda": 16384, "cpu": 512}  # a micro-batch then has no whole gradient to add up
 MAX_SAMPLER_ROWS = {"cuda": 256, "cpu": 64}
+ALL_PROMPTS = 2**20  # in place of a validation file's size: enough to fill every slot
 SLOT_BYTES = 48  # for each new token: its id, log-prob and noise, and the copies that check a CUDA graph
 
 
@@ -51,6 +55,7 @@ def plan_memory(
     has_reference: bool = True,
     capacity: float | None = None,
     kernels: Kernels | None = None,
+    judges: Sequence[Any] = (),
 ) -> MemoryPlan:
     """Fills in the sizes that the config leaves open, or refuses a run that cannot fit."""
     sampling, kind, environment = cfg.sampling, world.device.type, cfg.environment
@@ -63,7 +68,8 @@ def plan_memory(
     pair_tokens *= math.ceil(min(sampling.num_samples, 2 * sampling.pairs_per_prompt) / 2)
     costs = Costs.estimate(arch, cfg, world, has_reference, kernels, prompt_share, row_length)
     capacity = capacity or device_capacity(world.device)
-    free = USABLE * capacity - costs.resident
+    judging = judge_bytes(judges, world.device, row_length)
+    free = USABLE * capacity - costs.resident - judging
 
     sampler = _plan_sampler(cfg, world, costs, longest_prompt, added, free)
 
@@ -79,12 +85,15 @@ def plan_memory(
     tokens = cfg.micro_batch_tokens or max(1, min(most_tokens, room))
 
     training = costs.training(max(pair_tokens, min(tokens, wanted)))
-    peak = costs.resident + max(sampler.peak, kept_cache + training)
+    peak = costs.resident + judging + max(sampler.peak, kept_cache + training)
     if cfg.check_memory and peak > USABLE * capacity:
+        for_judges = f"{judging / GIB:.1f} for the judges' models, " if judging else ""
+        remedies = _remedies(cfg, world) + (["a judge on a server or another device"] if judging else [])
         raise InputError(
             f"This run needs about {peak / GIB:.1f} GiB a process, of {USABLE * capacity / GIB:.1f} usable: "
-            f"{costs.resident / GIB:.1f} for weights and optimizer state, then {training / GIB:.1f} to train "
-            f"or {sampler.peak / GIB:.1f} to sample. What would help: {', '.join(_remedies(cfg, world))}. "
+            f"{costs.resident / GIB:.1f} for weights and optimizer state, {for_judges}then "
+            f"{training / GIB:.1f} to train or {sampler.peak / GIB:.1f} to sample. "
+            f"What would help: {', '.join(remedies)}. "
             "To try all the same, set check_memory=false."
         )
     return MemoryPlan(tokens, sampler.rows, keep_cache, peak, costs.padding_cost, sampler.cache_tokens)
@@ -106,7 +115,9 @@ def _plan_sampler(
         return _SamplerPlan(0, 0, 0, 0)
     sampling, evaluation, pace = cfg.sampling, cfg.eval_sampling, Pace.for_device(world.device)
     step_prompts = cfg.batch_size * cfg.gradient_accumulation_steps
-    eval_prompts = math.ceil(cfg.eval.num_prompts / world.size)
+    eval_prompts = math.ceil(
+        (ALL_PROMPTS if cfg.eval.num_prompts is None else cfg.eval.num_prompts) / world.size
+    )
     new_tokens = max(sampling.max_new_tokens, evaluation.max_new_tokens)
     length = pace.span(longest_prompt + new_tokens + added)
     length += -length % pace.block_tokens

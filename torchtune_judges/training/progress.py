@@ -3,32 +3,42 @@
 import json
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config_history import ConfigHistory
 from torchtune_judges.data import Position, PromptLoader
+from torchtune_judges.data.separation import save_row_keys
 from torchtune_judges.data.splits import PromptSplit, check_enough_prompts
 from torchtune_judges.data.tie_record import TieRecord
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import replace_text, sync
-from torchtune_judges.judges.state import check_state, copy_state, load_state
+from torchtune_judges.judges.state import State, check_state, copy_state, load_state
 from torchtune_judges.models import ModelSource
-from torchtune_judges.ownership import check_nothing_in_the_way, list_checkpoints, stored_identity
+from torchtune_judges.ownership import list_checkpoints, stored_identity
 from torchtune_judges.processes import Stopped, StopSignal, World
 from torchtune_judges.processes.stops import Failed
 from torchtune_judges.run_folder import RunFolder
 from torchtune_judges.training.checkpoints import Checkpoint, save_checkpoint
 from torchtune_judges.training.followers import Followers, is_due
-from torchtune_judges.training.identity import check_same_run, run_identity
+from torchtune_judges.training.identity import (
+    TEMPLATE_KEY,
+    check_same_run,
+    run_identity,
+    storable,
+    template_digest,
+)
 from torchtune_judges.training.learner import Learner
 from torchtune_judges.training.lookahead import Lookahead
 
 log = logging.getLogger(__name__)
 
 RESUME = "To go on, set resume_from_checkpoint=true."
+STOPPING_SECONDS = 2.0
 
 
 class Progress:
@@ -41,10 +51,13 @@ class Progress:
         self.world = world
         self.folder = folder
         self.source = source
+        self.split = split
         self.lookahead: Lookahead | None = None  # to be set after `begin`
+        self.stored_judge_state: State = {}
         check_enough_prompts(split, cfg)
         if world.is_main:
             folder.lock()
+            folder.recover()
         world.barrier()
         saved = list_checkpoints(folder.checkpoints) if cfg.resume_from_checkpoint else []
         self.checkpoint = Checkpoint.open(saved[-1]) if saved else None
@@ -53,21 +66,23 @@ class Progress:
 
         if self.checkpoint is None:
             inputs = [source.folder, *([source.adapter.folder] if source.adapter else [])]
-            for path in (folder.final, folder.adapter, folder.best):
+            for path in (folder.final, folder.adapter, folder.best, folder.best / "adapter", folder.base):
                 if path.resolve() in map(Path.resolve, inputs):
                     raise InputError(
                         f"output_dir: this run would delete {path}, the model that it starts from."
                     )
         elif cfg.max_steps is not None and cfg.max_steps < self.position.step:
             raise InputError(f"max_steps: is {cfg.max_steps}, but {self.checkpoint.path} is past that.")
-        check_nothing_in_the_way(folder.path, cfg.lora is not None, cfg.eval.keep_best is not None)
+        folder.check_usable(cfg)
         restarts = self.checkpoint is None and not cfg.overwrite
-        if restarts:
-            folder.check_unused(may_restart=cfg.resume_from_checkpoint)
 
         self.identity = run_identity(cfg, source, split, world)
         if self.checkpoint is not None:
-            check_same_run(self.checkpoint.identity, self.identity, self.checkpoint.path, split)
+            stored = self.checkpoint.identity
+            # Before format 4, only the checkpoint's copy of the template tells what it was.
+            if TEMPLATE_KEY not in stored and isinstance(source.chat_template, str):
+                stored = stored | {TEMPLATE_KEY: template_digest(self.checkpoint.chat_template())}
+            check_same_run(stored, self.identity, self.checkpoint.path, split)
             self.checkpoint.verify(world)
         elif restarts and folder.metrics.exists():
             check_same_run(stored_identity(folder.path), self.identity, folder.path, split)
@@ -95,7 +110,8 @@ class Progress:
         self._learner, self._followers, self._judge = learner, followers, judge
         if self.checkpoint is not None:
             self.checkpoint.restore(learner, followers)
-            load_state(judge, self.checkpoint.judge_state(self.world))
+            self.stored_judge_state = self.checkpoint.judge_state(self.world, judge)
+            load_state(judge, self.stored_judge_state)
             log.info(f"Resuming from {self.checkpoint.path}")
         self.position = self._position
         self.world.barrier()
@@ -103,9 +119,19 @@ class Progress:
             # A run that starts again for want of a checkpoint has no other trained model than its best.
             restarts = self.cfg.resume_from_checkpoint and not self.cfg.overwrite
             self.folder.rewind(self.position.step, keep_best=restarts and self.folder.metrics.exists())
-            replace_text(self.folder.identity, json.dumps(self.identity, indent=2))
+            ConfigHistory(self.folder).rewind(self.position.step)
+            replace_text(self.folder.identity, json.dumps(storable(self.identity), indent=2))
+            save_row_keys(self.split.dataset, self.folder.row_keys)
             self.folder.mark_unfinished(self.position.step)
         self.world.barrier()
+        self._saved_at = time.monotonic()
+
+    def check_has_effect(self, loader: PromptLoader) -> None:
+        """A run with no step left is not recorded under settings that it never used."""
+        if self.checkpoint is not None and loader.finished:
+            if not self.folder.unfinished.exists():
+                ConfigHistory(self.folder).check_describes(self.cfg, self.position.step)
+            log.info(f"The run has taken all its {self.position.step} steps, so nothing more is trained.")
 
     @contextmanager
     def safeguard(self, stop: StopSignal, loader: PromptLoader) -> Iterator[None]:
@@ -125,8 +151,16 @@ class Progress:
         return not self._learner.is_updating and self._learner.num_updates == self._num_updates
 
     def save_if_due(self, is_last: bool) -> None:
-        if is_due(self.position.step, self.cfg.save_every_n_steps) or (is_last and self.cfg.save_at_end):
-            self.save()
+        minutes = self.cfg.save_every_n_minutes
+        is_time = minutes is not None and self.world.from_main(
+            time.monotonic() - self._saved_at >= 60 * minutes
+        )
+        if (
+            is_time
+            or is_due(self.position.step, self.cfg.save_every_n_steps)
+            or (is_last and self.cfg.save_at_end)
+        ):
+            self.save(seconds_to_wait=None)
 
     def save_on_stop(self, current_step: int | None = None) -> None:
         """Call it while handling `Stopped`."""
@@ -143,14 +177,14 @@ class Progress:
         place = f"After step {step}" if current_step is None else f"Step {current_step}"
         cause.explain(place, f"{outcome} {RESUME}" if outcome else "Nothing is saved.")
 
-    def save(self) -> None:
-        """A save that failed is not tried again."""
+    def save(self, seconds_to_wait: float | None = STOPPING_SECONDS) -> None:
+        """A save that failed is not tried again. It may wait so long for the verdicts of the steps ahead."""
         if self.position.step > self._tried_step:
             self.world.barrier()  # where a process that has failed meanwhile is noticed
             self._tried_step = self.position.step
             check_state(self._judge)
-            if self.world.is_main:  # a checkpoint must never be ahead of the logs
-                sync(*filter(Path.exists, (self.folder.metrics, self.folder.pairs)))
+            self._complete_logs()
+            ahead, judge_states = self.lookahead.state(seconds_to_wait) if self.lookahead else ({}, {})
             save_checkpoint(
                 self.folder.checkpoints,
                 self._learner,
@@ -159,10 +193,21 @@ class Progress:
                 self.position,
                 self.identity,
                 self.cfg.keep_last_n_checkpoints,
-                self._judge_state,
-                self.lookahead.state() if self.lookahead else None,
+                self._judge_state | judge_states,
+                ahead,
                 self.ties.as_json() if self.ties else None,
             )
-            self._saved_step = self.position.step
+            self._saved_step, self._saved_at = self.position.step, time.monotonic()
             if self.world.is_main:
-                self.folder.mark_unfinished(self._saved_step)
+                self.folder.write_logs(lambda: self.folder.mark_unfinished(self._saved_step))
+
+    def _complete_logs(self) -> None:
+        """A checkpoint must never be ahead of the logs, or a resume would leave a gap in them."""
+        failure, logs = None, (self.folder.metrics, self.folder.pairs)
+        try:
+            if self.world.is_main:
+                self.folder.write_logs(lambda: sync(*filter(Path.exists, logs)))
+        except RunError as error:
+            failure = f"Step {self.position.step} is not saved: {error}. Earlier checkpoints are whole."
+        if failure := self.world.from_main(failure):
+            raise RunError(failure)

@@ -15,7 +15,7 @@ from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.models.builders import build_model
 from torchtune_judges.models.frozen import check_quantizable, freeze
-from torchtune_judges.models.lora import adapter_reader, fresh_adapters, with_adapters
+from torchtune_judges.models.lora import starting_adapters, with_adapters
 from torchtune_judges.models.weights import load_parameters, load_weights
 from torchtune_judges.processes import World
 from torchtune_judges.training.export import export_model  # noqa: F401 (a released name)
@@ -78,7 +78,11 @@ def load_for_sampling(
     """
     quantize = cfg.lora is not None and cfg.lora.quantize_base
     if source.adapter is not None:
-        lora = replace(source.adapter.lora, quantize_base=quantize)
+        lora = source.adapter.lora
+        if source.adapter.base_digest is None:  # it does not say whether its base was quantized
+            lora = replace(lora, quantize_base=quantize)
+        elif as_base and quantize:
+            lora = replace(lora, quantize_base=True)
         return load_reference(source, replace(cfg, lora=lora), world, kernels)
     if as_base and cfg.lora is not None:
         return load_policy(source, cfg, world, kernels)
@@ -109,9 +113,8 @@ def _shard_and_load(
     if model.lora is None:
         load_weights(model, source.weights())
     else:
-        fresh = fresh_adapters(source.arch, model.lora.rank, cfg.seed)
         stored = source.adapter.weights() if source.adapter else {}
-        load_parameters(model, adapter_reader(source.arch, {**fresh, **stored}))
+        load_parameters(model, starting_adapters(source.arch, model.lora.rank, cfg.seed, stored))
     if is_rounded:
         scatter_within_bf16(model, cfg.seed)
     return model

@@ -56,8 +56,9 @@ class LLMPairwiseJudge(BaseJudge):
             if base_url is None
             else ("server.ServerBackend", [model, base_url])
         )
-        backend, keys = bind({"_component_": f"{__package__}.{path}", **options}, "judge", *args)
+        backend, keys = bind({"_component_": f"{__package__}.{path}", **options}, "", *args)
         self.backend: Backend = backend(*args, **keys)
+        self.named_parts = {"": self.backend}
         self._failures = 0
         self._lock = threading.Lock()
 

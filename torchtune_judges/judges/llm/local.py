@@ -11,10 +11,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.llm.question import LABELS, Reply
-from torchtune_judges.models.helpers import load_helper, open_helper
+from torchtune_judges.models.helpers import helper_bytes, load_helper, open_helper
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import check_count
+
+RUBRIC_TOKENS = 512  # with the question's own words
 
 
 class LocalBackend:
@@ -26,7 +28,8 @@ class LocalBackend:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         check_count("batch_size", batch_size, at_least=1)
-        self.context = open_helper(AutoConfig.from_pretrained, model).max_position_embeddings
+        self.config = open_helper(AutoConfig.from_pretrained, model)
+        self.context = self.config.max_position_embeddings
         self.name = model
         self.device = device
         self.batch_size = batch_size
@@ -50,6 +53,11 @@ class LocalBackend:
     @cached_property
     def model(self) -> Any:
         return load_helper(AutoModelForCausalLM, self.name, self.device)
+
+    def memory_bytes(self, device: torch.device, row_tokens: int) -> int:
+        """A question holds two completions, and the rubric."""
+        tokens = self.batch_size * min(self.context, 2 * row_tokens + RUBRIC_TOKENS)
+        return helper_bytes(AutoModelForCausalLM, self.config, self.device, device, tokens)
 
     def ask(self, questions: Sequence[list[Message]]) -> list[Reply]:
         with self._lock:

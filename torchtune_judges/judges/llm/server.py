@@ -12,10 +12,12 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from torchtune_judges.config.secrets import track_credentials
 from torchtune_judges.errors import InputError, printable
 from torchtune_judges.judges.llm.outage import Outage, Unavailable
 from torchtune_judges.judges.llm.question import LABELS, Reply, read_reply, write_question
 from torchtune_judges.records import Message, Prompt
+from torchtune_judges.redaction import redact, track_secret
 from torchtune_judges.rewards.arguments import check_count, check_number
 
 try:
@@ -31,20 +33,34 @@ SPECIAL_START = re.compile(
     r"<(?=[|\uff5c]|\w+\|>|/?\w*_\w*>|/?(?:s|bos|eos|pad|unk|mask|sep|cls|sop|eop|think|SYS|unused\d+)>)"
     r"|\[(?=/?g?[A-Z][A-Z_]{2,}\])"
 )
+OPENAI_KEY, OPENAI_URL = "OPENAI_API_KEY", re.compile(r"https://([\w-]+\.)?api\.openai\.com(:443)?(/|$)")
+NO_KEY = "none"  # a local server needs none, but the client insists on one
 PROBE = write_question(
     "The shorter one is better.", Prompt("Hi", [{"role": "user", "content": "Hi"}]), "Hi", "Hello"
 )
 
 
-def connect(base_url: str, api_key_env: str, timeout: float, max_retries: int) -> openai.OpenAI:
+def connect(base_url: str, api_key_env: str | None, timeout: float, max_retries: int) -> openai.OpenAI:
+    """OpenAI's key goes only to OpenAI, unless `api_key_env` names it."""
     if not str(base_url).startswith(("http://", "https://")):
-        raise InputError(f"base_url must start with http:// or https://, got {base_url!r}.")
-    if api_key_env != "OPENAI_API_KEY" and api_key_env not in os.environ:
+        raise InputError("base_url must start with http:// or https://.")
+    if api_key_env not in (None, OPENAI_KEY) and api_key_env not in os.environ:
         raise InputError("api_key_env must be the name of an environment variable that is set.")
-    key = (
-        os.environ.get(api_key_env, "").strip() or "none"
-    )  # a local server needs none, but the client insists
-    return openai.OpenAI(base_url=base_url, api_key=key, timeout=timeout, max_retries=max_retries)
+    track_credentials("base_url", base_url)
+    is_openai = OPENAI_URL.match(base_url) is not None
+    variable = api_key_env or (OPENAI_KEY if is_openai else "")
+    track_secret(key := os.environ.get(variable, "").strip())
+    client = openai.OpenAI(base_url=base_url, api_key=key or NO_KEY, timeout=timeout, max_retries=max_retries)
+    if not is_openai and api_key_env != OPENAI_KEY:  # the client has read these from the environment
+        client.organization = client.project = None
+    return client
+
+
+def key_advice(client: openai.OpenAI, status: int) -> str:
+    """What to add to a refusal that a missing key may explain."""
+    return " No key was sent: name its variable in api_key_env." * (
+        status in (401, 403) and client.api_key == NO_KEY
+    )
 
 
 def without_special_tokens(messages: Sequence[Message]) -> list[Message]:
@@ -57,7 +73,7 @@ class ServerBackend:
         self,
         model: str,
         base_url: str,
-        api_key_env: str = "OPENAI_API_KEY",
+        api_key_env: str | None = None,
         max_concurrency: int = 16,
         timeout: float = 60.0,
         max_retries: int = 3,
@@ -70,7 +86,6 @@ class ServerBackend:
         check_number("timeout", timeout)
         check_number("max_outage_seconds", max_outage_seconds)
         self.client = connect(base_url, api_key_env, timeout, max_retries=0)  # its retries would wait unseen
-        self._key = os.environ.get(api_key_env, "").strip()
         self.model = model
         self.timeout = timeout
         self.max_retries = max_retries
@@ -121,35 +136,28 @@ class ServerBackend:
                     if time.monotonic() > deadline:
                         raise Unavailable(f"timed out: the reply was not whole after {self.timeout:g} s", 200)
         except openai.APIStatusError as error:
-            cause = self._shown(f"status {error.status_code}: {error.response.text}")
+            cause = _shown(f"status {error.status_code}: {error.response.text}")
             if error.status_code in (408, 429) or error.status_code >= 500:
                 raise Unavailable(cause, error.status_code, _retry_after(error.response.headers)) from None
             self.outage.end()
-            return Reply(None, cause)
+            return Reply(None, cause + key_advice(self.client, error.status_code))
         except Unavailable:
             raise
         except Exception as error:  # while a body is read, the errors are those of the client's HTTP library
-            raise Unavailable(self._shown(f"{type(error).__name__}: {error}")) from None
+            raise Unavailable(_shown(f"{type(error).__name__}: {error}")) from None
         self.outage.end()
-        # A stand-in key such as "x" is no secret, and masking it would spoil the JSON.
-        text = body.decode(errors="replace")
-        return self._read(self._masked(text) if len(self._key) > 5 else text)
+        return self._read(redact(body.decode(errors="replace")))  # some servers repeat the key
 
     def _read(self, body: str) -> Reply:
         try:
             choice = json.loads(body)["choices"][0]
             return _read_logprobs(choice) if self.logprobs else _read_text(choice)
         except (ValueError, RecursionError, AttributeError, LookupError, TypeError):
-            return Reply(None, self._shown(f"unexpected response: {body}"))
+            return Reply(None, _shown(f"unexpected response: {body}"))
 
-    def _masked(self, text: str) -> str:
-        """Some servers repeat the key."""
-        if not self._key:
-            return text
-        return text.replace(self._key, "<secret>").replace(self._key.replace("/", r"\/"), "<secret>")
 
-    def _shown(self, text: str) -> str:
-        return printable(self._masked(text)[:300])
+def _shown(text: str) -> str:
+    return printable(text)[:300]
 
 
 def _request_body(logprobs: bool, request: Mapping[str, Any]) -> dict[str, Any]:

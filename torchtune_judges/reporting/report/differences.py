@@ -1,9 +1,12 @@
 """The config keys in which runs differ."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import yaml
+
+from torchtune_judges.config_history import Stage
 
 
 def config_differences(configs: Sequence[str]) -> dict[str, list[Any]]:
@@ -12,6 +15,16 @@ def config_differences(configs: Sequence[str]) -> dict[str, list[Any]]:
     flat = [dict(_flattened(block, str(block.get("output_dir")))) for block in blocks]
     table = {key: [values.get(key) for values in flat] for own in flat for key in own}
     return {key: values for key, values in table.items() if any(value != values[0] for value in values)}
+
+
+def config_changes(stages: Sequence[Stage]) -> list[tuple[str, dict[str, list[Any]]]]:
+    """For each time that a run went on under another config: from when, and each key's old and new value."""
+    changes = []
+    for old, new in pairwise(stages):
+        keys = config_differences([old.config, new.config])
+        if keys := {key: keys[key] for key in keys if key not in ("overwrite", "resume_from_checkpoint")}:
+            changes.append((f"{'the evaluation of ' if new.is_evaluation else ''}step {new.step}", keys))
+    return changes
 
 
 def _flattened(block: Mapping[str, Any], folder: str, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,25 +1,36 @@
 """Reads runs' folders, finished or not, and fills in the page."""
 
+import html
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jinja2
 
+from torchtune_judges.config_history import ConfigHistory
 from torchtune_judges.errors import InputError
-from torchtune_judges.ownership import BEST_RECORD, read_record
+from torchtune_judges.json_lines import Line, read_lines
+from torchtune_judges.ownership import stored_identity, write_page
+from torchtune_judges.reporting.best import describe_best
 from torchtune_judges.reporting.changes import Example, Figure, read_examples, read_figures
 from torchtune_judges.reporting.report.charts import draw_charts
-from torchtune_judges.reporting.report.differences import config_differences
+from torchtune_judges.reporting.report.differences import config_changes, config_differences
 from torchtune_judges.reporting.report.symptoms import find_symptoms, part_names
-from torchtune_judges.run_folder import Line, RunFolder, read_lines
+from torchtune_judges.reporting.tool_failures import ToolFailures
+from torchtune_judges.run_folder import RunFolder
 
+T = TypeVar("T")
+
+PAIR_TEXTS = ("prompt", "chosen", "rejected")
 MAX_PAIRS = 2000
 MAX_EXAMPLES = 1000
+MAX_TEXT_CHARACTERS = 4000
+MAX_TABLE_CHARACTERS = 4_000_000  # of all runs' pairs together, and likewise of their examples
 STEP_KEYS = {
     "num_prompts",
     "completion_tokens",
@@ -40,15 +51,16 @@ class RunView:
     figures: list[Figure]
     examples: list[Example]
     num_examples: int
-    best: Line
+    best: str | None
+    stages: list[tuple[str, dict[str, list[Any]]]]  # each change of the config, and from when
     parts: list[str]
     pairs: list[Line]
     num_judged: int
     config: str
 
     @classmethod
-    def read(cls, folder: RunFolder, name: str) -> "RunView":
-        if not (folder.metrics.exists() or folder.config.exists()):
+    def read(cls, folder: RunFolder, name: str, num_runs: int = 1) -> "RunView":
+        if not (folder.metrics.exists() or stored_identity(folder.path)):
             raise InputError(f"{folder.path} is no run's folder: it has no metrics.jsonl.")
         steps = list(read_lines(folder.metrics))
         if incomplete := next((line for line in steps if not line.keys() >= STEP_KEYS), None):
@@ -62,18 +74,24 @@ class RunView:
         evaluation = next((line for line in reversed(steps) if "eval/win_rate" in line), {})
         examples = read_examples(folder, evaluation["step"]) if evaluation else []
         num_judged = sum(line["num_prompts"] for line in steps)
+        pairs = list(read_lines(folder.pairs, every=max(1, math.ceil(num_judged / MAX_PAIRS))))
+        tools = ToolFailures()
+        for _, lines in groupby(pairs, lambda line: line["step"]):
+            tools.add(message for line in lines for side in line.get("messages", ()) for message in side)
+        room = MAX_TABLE_CHARACTERS // num_runs
         return cls(
             name=name,
             finished=folder.result.exists() and not folder.unfinished.exists(),
             steps=steps,
             evaluation=evaluation,
-            warnings=find_symptoms(steps),
+            warnings=find_symptoms(steps) + tools.standing(),
             figures=read_figures(evaluation),
-            examples=_evenly_drawn(examples),
+            examples=_evenly_drawn(examples, room),
             num_examples=len(examples),
-            best=read_record(folder.best / BEST_RECORD),
+            best=describe_best(folder, steps),
+            stages=config_changes(ConfigHistory(folder).stages),
             parts=part_names(steps),
-            pairs=list(read_lines(folder.pairs, every=max(1, math.ceil(num_judged / MAX_PAIRS)))),
+            pairs=_thinned(pairs, (_size(pair.get(key) for key in PAIR_TEXTS) for pair in pairs), room),
             num_judged=num_judged,
             config=folder.config.read_text(encoding="utf-8") if folder.config.exists() else "",
         )
@@ -85,7 +103,7 @@ def write_report(paths: Sequence[Path], output: Path | None = None) -> Path:
     if len(set(names)) < len(names):
         parent = os.path.commonpath([path.resolve().parent for path in paths])
         names = [str(path.resolve().relative_to(parent)) for path in paths]
-    runs = [RunView.read(RunFolder(path), name) for path, name in zip(paths, names, strict=True)]
+    runs = [RunView.read(RunFolder(path), name, len(paths)) for path, name in zip(paths, names, strict=True)]
     charts = draw_charts({run.name: run.steps for run in runs})
     output = output or (RunFolder(paths[0]).report if len(paths) == 1 else paths[0] / "comparison.html")
     differences = config_differences([run.config for run in runs]) if len(runs) > 1 else {}
@@ -98,21 +116,40 @@ def write_evaluation_report(folder: RunFolder) -> Path:
     examples, config = read_examples(folder, line["step"]), folder.config.read_text(encoding="utf-8")
     shown = {
         "figures": read_figures(line),
-        "examples": _evenly_drawn(examples),
+        "examples": _evenly_drawn(examples, MAX_TABLE_CHARACTERS),
         "num_examples": len(examples),
     }
     return _render("evaluation.html", folder.report, line=line, config=config, **shown)
 
 
-def _evenly_drawn(examples: list[Example]) -> list[Example]:
-    return examples[:: max(1, math.ceil(len(examples) / MAX_EXAMPLES))]
+def _evenly_drawn(examples: list[Example], room: int) -> list[Example]:
+    drawn = examples[:: max(1, math.ceil(len(examples) / MAX_EXAMPLES))]
+    texts = ([one.before.get("prompt"), one.before["text"], one.after["text"]] for one in drawn)
+    return _thinned(drawn, map(_size, texts), room)
+
+
+def _thinned(rows: list[T], sizes: Iterable[int], room: int) -> list[T]:
+    return rows[:: max(1, math.ceil(sum(sizes) / room))]
+
+
+def _size(texts: Iterable[Any]) -> int:
+    return sum(len(html.escape(_shortened(text))) for text in texts)
+
+
+def _shortened(value: Any) -> str:
+    text, half = str(value), MAX_TEXT_CHARACTERS // 2
+    if len(text) <= MAX_TEXT_CHARACTERS:
+        return text
+    note = f"[{len(text) - 2 * half:,} characters are left out. The logs have them.]"
+    return f"{text[:half]}\n{note}\n{text[-half:]}"
 
 
 def _render(template: str, output: Path, **values: Any) -> Path:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"number": _number, "percent": lambda value: _number(value, ".0%")}
-    output.write_text(environment.get_template(template).render(values), encoding="utf-8", errors="replace")
+    environment.filters["shortened"] = _shortened
+    write_page(output, environment.get_template(template).render(values))
     return output
 
 

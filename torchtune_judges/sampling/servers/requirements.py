@@ -94,7 +94,9 @@ class Requirements:
         length = min(self.length + self.added_tokens, self.source.arch.max_length)
         variables = ["VLLM_SERVER_DEV_MODE=1"]
         words = ["vllm", "serve", name, *(["--revision", revision] if revision else [])]
-        words += ["--port", str(urlsplit(server.url).port or 8000), "--max-model-len", str(length)]
+        address = urlsplit(server.url)  # without --host, vLLM would listen on every interface
+        words += ["--host", str(address.hostname), "--port", str(address.port or 8000)]
+        words += ["--max-model-len", str(length)]
         words += ["--logprobs-mode", LOGPROBS_MODE, "--generation-config", "vllm"]
         if self.lora_rank is None:
             words += ["--weight-transfer-config", json.dumps({"backend": PATCH_BACKEND})]

@@ -14,13 +14,13 @@ from torch import Tensor
 from torchtune_judges.config import OnlineConfig, SamplingConfig
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.environments.episodes import Episodes
-from torchtune_judges.environments.live import LiveEpisode, abandon
+from torchtune_judges.environments.live import abandon
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt, Rollout
 from torchtune_judges.sampling.front import BaseSampler, Guard
-from torchtune_judges.sampling.servers.episodes import play
+from torchtune_judges.sampling.servers.episodes import Playing, play
 from torchtune_judges.sampling.servers.keeper import Keeper
 from torchtune_judges.sampling.servers.pool import PAUSE_SECONDS, Pool, ask, request_for
 from torchtune_judges.sampling.servers.requirements import Requirements
@@ -66,8 +66,8 @@ class ServerSampler(BaseSampler):
         self.version: Version | None = None
         self._unpublished: Mapping[str, Tensor] | None = None
         self._in_flight: list[Future[Rollout]] = []
-        self._playing: set[LiveEpisode] = set()
         most = cfg.sampling.max_batch_size
+        self._playing = Playing((cfg.environment and cfg.environment.max_open) or 2 * (most or MAX_REQUESTS))
         self._threads = ThreadPoolExecutor(
             max(1, most // cfg.sampling.num_samples) if most else MAX_REQUESTS, "sample"
         )
@@ -99,8 +99,8 @@ class ServerSampler(BaseSampler):
         if self._unpublished is None:
             return
         state, self._unpublished = self._unpublished, None
-        if self.version is None and self.world.is_main:
-            self.publisher.clear()
+        if self.version is None:
+            self.publisher.take_over_run()
         if self.lora is not None:
             version = self.publisher.adapters(state, self.lora)
         else:
@@ -183,10 +183,10 @@ class ServerSampler(BaseSampler):
     def close(self) -> None:
         self.pool.closed.set()
         self._threads.shutdown(wait=False, cancel_futures=True)
-        abandon(list(self._playing))
+        abandon(list(self._playing.episodes))
         for keeper in self.keepers:
             keeper.close()
-        if self.world.is_main and self.version is not None:
+        if self.world.is_main:
             self.publisher.clear()
 
     def _troubles(self) -> list[str]:

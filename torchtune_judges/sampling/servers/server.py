@@ -7,6 +7,7 @@ from typing import Any
 from urllib import error, request
 
 from torchtune_judges.config.schema import ServerConfig, server_root
+from torchtune_judges.redaction import redact
 
 GLANCE_SECONDS = 10.0  # for a request that computes nothing
 PREFIX = "torchtune-judges-"  # of each name that we give to weights
@@ -44,9 +45,7 @@ class Server:
     def __init__(self, url: str, cfg: ServerConfig) -> None:
         self.url = server_root(url)
         self.timeout = cfg.timeout_seconds
-        self._headers = {"Content-Type": "application/json"}
-        if cfg.api_key:
-            self._headers["Authorization"] = f"Bearer {cfg.api_key}"
+        self._api_key = cfg.api_key
         # The servers are on the job's own network, where a proxy for the internet would only be in the way.
         self._opener = request.build_opener(request.ProxyHandler({}))
 
@@ -63,14 +62,15 @@ class Server:
         return self._call(route, json.dumps(body).encode(), self.timeout)
 
     def _call(self, route: str, body: bytes | None, timeout: float) -> Any:
+        question = request.Request(self.url + route, body, {"Content-Type": "application/json"})
+        if self._api_key:  # urllib would take an ordinary header along to wherever it is redirected
+            question.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         try:
-            with self._opener.open(
-                request.Request(self.url + route, body, self._headers), timeout=timeout
-            ) as reply:
+            with self._opener.open(question, timeout=timeout) as reply:
                 return json.load(reply) if reply.headers.get_content_type() == "application/json" else None
         except error.HTTPError as failure:
             with failure:
-                text = failure.read(500).decode(errors="replace")
+                text = redact(failure.read(2**16).decode(errors="replace"))[:500]
             raise Unavailable(f"{self.url}{route} answered {failure.code}: {text}", failure.code) from None
         except (OSError, HTTPException, ValueError) as failure:
             raise Unavailable(f"{self.url}{route} did not answer: {failure}") from None

@@ -49,7 +49,9 @@ class Publisher:
         self.token = world.from_main(secrets.token_hex(4))
         # A run's folders have a stem in common, by which it finds those that it left when it was killed.
         self._stem = PREFIX + hashlib.sha256(bytes(run.resolve())).hexdigest()[:8]
-        self.folder = weights_dir.resolve() / f"{self._stem}-{self.token}"
+        self.folder = weights_dir.resolve() / f"{self._stem}-visitor-{self.token}"
+        self._num_empty: dict[Path, int] = {}  # for each folder of patches, how many it starts with
+        self._spares: list[Path] = []  # such folders that no server reads any more
         self._bytes_written = 0
         self._count = 0
         self._newest = Version("")
@@ -121,13 +123,25 @@ class Publisher:
     def remove_all_but(self, *versions: Version) -> None:
         kept = [path for one in versions for path in (one.adapter, one.whole, one.whole and one.patches)]
         for path in self.folder.glob(f"{PREFIX}*"):
-            if path not in kept:
+            if path in kept or path in self._spares:
+                continue
+            if path in self._num_empty:
+                for patch in sorted(path.iterdir())[self._num_empty[path] :]:
+                    patch.unlink()
+                self._spares.append(path)
+            else:
                 shutil.rmtree(path, ignore_errors=True)
 
     def clear(self) -> None:
-        """Also removes what this run left when it was killed."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def take_over_run(self) -> None:
+        """For the trainer, which holds the run's lock. It removes what the run left when it was killed."""
+        self.folder = self.folder.with_name(f"{self._stem}-{self.token}")
         for path in self.folder.parent.glob(f"{self._stem}-{'[0-9a-f]' * len(self.token)}"):
-            shutil.rmtree(path, ignore_errors=True)
+            if self.world.is_main:
+                shutil.rmtree(path, ignore_errors=True)
+        self.world.barrier()
 
     def _changes(self, state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Each whole parameter, with NaN where it is as before, so that one gather carries it all."""
@@ -156,10 +170,15 @@ class Publisher:
     def _write_patches(self, changes: NamedTensors, version: Version) -> int:
         """It returns the last one's number."""
         if not version.patches.exists():
-            version.patches.mkdir()
-            # vLLM reads them all, from the first.
-            for earlier in range(version.first_patch):
+            # vLLM reads them all, from the first. A spare folder has most of the empty ones already.
+            num_empty = 0
+            if self._spares:
+                num_empty = self._num_empty.pop(spare := self._spares.pop())
+                spare.rename(version.patches)
+            version.patches.mkdir(exist_ok=True)
+            for earlier in range(num_empty, version.first_patch):
                 write_patches([], version.patches, earlier)
+            self._num_empty[version.patches] = version.first_patch
         return write_patches(
             self._as_stored(changes, with_untrained=False), version.patches, version.last_patch
         )
