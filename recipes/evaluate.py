@@ -29,7 +29,6 @@ from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.environments.episodes import Episodes
 from torchtune_judges.errors import InputError, Mistakes
 from torchtune_judges.files import replace_text, written_files
-from torchtune_judges.json_lines import write_lines
 from torchtune_judges.judges import BatchJudge, build_judge, required_columns
 from torchtune_judges.models import ModelSource, open_model, open_pretrained
 from torchtune_judges.models.source import DTYPES
@@ -39,7 +38,7 @@ from torchtune_judges.records import Completion, Prompt
 from torchtune_judges.reporting.evaluation import Evaluator, sample_evaluation
 from torchtune_judges.reporting.report import write_evaluation_report
 from torchtune_judges.reporting.summary import describe_change
-from torchtune_judges.run_folder import RunFolder, new_folder
+from torchtune_judges.run_folder import RunFolder, new_folder, write_lines
 from torchtune_judges.training.checkpoints import Checkpoint
 from torchtune_judges.training.held_out import evaluation_seed, held_out_split, unseen_prompts
 from torchtune_judges.training.precision import DTYPE_KEY, dtype_name, noted_dtype

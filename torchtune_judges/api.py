@@ -65,10 +65,9 @@ def _let_go_of_models(error: BaseException | None) -> None:
 
 
 def _run(cfg: Any, recipe: Any) -> TrainingResult:
-    from torchtune_judges.json_lines import read_lines
     from torchtune_judges.processes.in_process import single_world
     from torchtune_judges.recipes.online_dpo_distributed import Recipe
-    from torchtune_judges.run_folder import RunFolder
+    from torchtune_judges.run_folder import RunFolder, read_lines
 
     with single_world(cfg) as world:
         trainer = (recipe or Recipe)(cfg, world)

@@ -4,18 +4,18 @@ import errno
 import fcntl
 import itertools
 import json
+import math
 import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import discard, recover, replace_text, sync, written_files
-from torchtune_judges.json_lines import Line, last_line, read_lines, size_up_to, write_lines
 from torchtune_judges.ownership import (
     MODEL_FOLDERS,
     adopt_unlisted,
@@ -24,6 +24,9 @@ from torchtune_judges.ownership import (
     list_checkpoints,
     read_record,
 )
+from torchtune_judges.redaction import redact, redact_all
+
+Line = dict[str, Any]
 
 
 class RunFolder:
@@ -43,7 +46,7 @@ class RunFolder:
         self.history = self.path / "config_history.json"
         self.row_keys = self.path / "row_keys.npy"
         self.set_aside = self.path / "set_aside"
-        self._last_line = self.path / ".last_line.jsonl"  # of `metrics`, while that line is rewritten
+        self._spare_line = self.path / ".last_line.jsonl"  # of `metrics`, while that line is rewritten
         self._unwritten: deque[Callable[[], None]] = deque()
         self.unfinished = self.path / ".unfinished"  # from a run's start until its `final/` is written
         self._lock: IO[str] | None = None
@@ -152,14 +155,14 @@ class RunFolder:
                 elif path.exists():
                     os.truncate(path, 0)
         else:
-            for line in read_lines(self._last_line):
+            for line in read_lines(self._spare_line):
                 if self.last_metrics().get("step", 0) < line["step"] <= step:
                     write_lines(self.metrics, [line])
-        self._last_line.unlink(missing_ok=True)
+        self._spare_line.unlink(missing_ok=True)
 
     def _set_logs_aside(self, step: int) -> None:
         logs = [log for log in (self.pairs, self.metrics) if log.exists()]
-        sizes = {log: size_up_to(log, step) if step else 0 for log in logs}  # read before either is cut
+        sizes = {log: _size_up_to(log, step) if step else 0 for log in logs}  # read before either is cut
         cuts = {log: size for log, size in sizes.items() if size < log.stat().st_size}
         samples = [path for at, path in by_step(self.eval, ".jsonl").items() if at > step or not step]
         if not (cuts or samples):
@@ -197,17 +200,17 @@ class RunFolder:
             self._unwritten.popleft()
 
     def last_metrics(self) -> Line:
-        return last_line(self.metrics)[1]
+        return _last_line(self.metrics)[1]
 
     def add_to_last_metrics(self, values: Line) -> None:
         """Only the last line is rewritten. Meanwhile a copy of it waits for `rewind`, in case of a kill."""
-        start, line = last_line(self.metrics)
+        start, line = _last_line(self.metrics)
         line |= values
         self.write_logs(
-            lambda: write_lines(self._last_line, [line], mode="w"),
+            lambda: write_lines(self._spare_line, [line], mode="w"),
             lambda: os.truncate(self.metrics, start),
             lambda: write_lines(self.metrics, [line]),
-            self._last_line.unlink,
+            self._spare_line.unlink,
         )
 
 
@@ -219,3 +222,85 @@ def new_folder(parent: Path, name: Callable[[int], str]) -> Path:
         with suppress(FileExistsError):
             (path := parent / name(next(numbers))).mkdir()
             return path
+
+
+def write_lines(path: Path, lines: Iterable[Line], mode: str = "a") -> None:
+    """Appends all the lines or none. In mode "w", it replaces the file in one step."""
+    plain = (redact_all(_finite(line)) for line in lines)
+    text = "".join(json.dumps(line, ensure_ascii=False, default=_as_text) + "\n" for line in plain)
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if mode == "w":
+            replace_text(path, text)
+        else:
+            with path.open(mode, encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+    except OSError as error:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise RunError(f"{path} could not be written: {error}") from error
+
+
+def read_lines(path: Path, every: int = 1) -> Iterator[Line]:
+    """The whole lines of a log. A live or killed run may have written none yet, or only part of the last."""
+    if path.exists():
+        with path.open("rb") as file:
+            for number, text in itertools.islice(enumerate(file, start=1), 0, None, every):
+                if text.endswith(b"\n"):
+                    yield _parse(text, path, f"line {number}")
+
+
+def _last_line(path: Path) -> tuple[int, Line]:
+    """Where the last whole line starts, and that line. It reads only the end of the file."""
+    start, text = path.stat().st_size if path.exists() else 0, b""
+    while start and text.count(b"\n") < 2:
+        with path.open("rb") as file:
+            file.seek(start := max(0, start - len(text) - 2**14))
+            text = file.read()
+    if (end := text.rfind(b"\n")) < 0:
+        return 0, {}
+    begin = text.rfind(b"\n", 0, end) + 1
+    return start + begin, _parse(text[begin:end], path, "the last line")
+
+
+def _size_up_to(log: Path, step: int) -> int:
+    """The bytes of the lines up to this step. What a crash left after them may be anything."""
+    size = latest = 0
+    with log.open("rb") as file:
+        for number, text in enumerate(file, start=1):
+            if not text.endswith(b"\n"):
+                break
+            try:
+                latest = _parse(text, log, f"line {number}")["step"]
+            except InputError:
+                if latest < step:
+                    raise
+                break
+            if latest > step:
+                break
+            size += len(text)
+    return size
+
+
+def _parse(text: bytes, path: Path, place: str) -> Line:
+    try:
+        line = json.loads(text)
+    except ValueError:
+        line = None
+    if not isinstance(line, dict) or not isinstance(line.get("step", line.get("row")), int):
+        raise InputError(f"{path} is damaged: {place} is not JSON that a run wrote. Delete that line.")
+    return line
+
+
+def _as_text(value: Any) -> str:
+    return redact(str(value))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -11,7 +11,6 @@ from torchtune_judges.config import public_config
 from torchtune_judges.config.comparison import without_plumbing
 from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, OnlineConfig
 from torchtune_judges.errors import InputError, RunError, suggest
-from torchtune_judges.json_lines import Line
 from torchtune_judges.judges import BatchJudge
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.ownership import BEST_RECORD, read_record
@@ -19,7 +18,7 @@ from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
 from torchtune_judges.reporting.figures import MEASURES, Metrics, figure_names, pass_sizes
 from torchtune_judges.reporting.pair_log import EPISODE_MEASURES
-from torchtune_judges.run_folder import RunFolder
+from torchtune_judges.run_folder import Line, RunFolder
 from torchtune_judges.training.export import write_model
 
 log = logging.getLogger(__name__)

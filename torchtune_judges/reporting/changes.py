@@ -3,9 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from torchtune_judges.json_lines import Line, read_lines
 from torchtune_judges.reporting.figures import figure_names, is_graded
-from torchtune_judges.run_folder import RunFolder
+from torchtune_judges.run_folder import Line, RunFolder, read_lines
 
 
 @dataclass(frozen=True)

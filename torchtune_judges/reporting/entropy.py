@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from torchtune_judges.json_lines import Line
 from torchtune_judges.reporting.statistics import mean
 from torchtune_judges.reporting.ties import WINDOW
+from torchtune_judges.run_folder import Line
 
 COLLAPSED = 0.1  # of the entropy in the run's first steps
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import PromptBatch
-from torchtune_judges.json_lines import Line, write_lines
 from torchtune_judges.judges import BatchJudge
 from torchtune_judges.judges.both_orders import judge_both_orders
 from torchtune_judges.judges.state import unchanged_state
@@ -15,7 +14,7 @@ from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout, TrainerState
 from torchtune_judges.reporting.figures import NEW, OLD, Duel, Metrics, evaluation_metrics
 from torchtune_judges.reporting.pair_log import with_columns
-from torchtune_judges.run_folder import RunFolder
+from torchtune_judges.run_folder import Line, RunFolder, write_lines
 from torchtune_judges.sampling.front import BaseSampler
 
 # For each prompt, its one sample or all of them

@@ -16,7 +16,6 @@ from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.config_history import ConfigHistory, config_text
 from torchtune_judges.errors import RunError, printable
-from torchtune_judges.json_lines import Line, read_lines, write_lines
 from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import redact
@@ -26,7 +25,7 @@ from torchtune_judges.reporting.entropy import entropy_advice
 from torchtune_judges.reporting.pair_log import pair_line, step_metrics
 from torchtune_judges.reporting.summary import describe_change, describe_in_a_line
 from torchtune_judges.reporting.tool_failures import ToolFailures
-from torchtune_judges.run_folder import RunFolder
+from torchtune_judges.run_folder import Line, RunFolder, read_lines, write_lines
 
 
 class Reporter:

@@ -1,6 +1,5 @@
 """The names of `torchtune_judges.run_folder`, where programs first found them."""
 
-from torchtune_judges.json_lines import Line, read_lines, write_lines
-from torchtune_judges.run_folder import RunFolder
+from torchtune_judges.run_folder import Line, RunFolder, read_lines, write_lines
 
 __all__ = ["Line", "RunFolder", "read_lines", "write_lines"]

@@ -7,12 +7,11 @@ import torch
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.errors import printable
-from torchtune_judges.json_lines import Line
 from torchtune_judges.kernels import PLAIN, Kernels
 from torchtune_judges.models import ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.reporting.changes import Example, read_examples, read_figures
-from torchtune_judges.run_folder import RunFolder
+from torchtune_judges.run_folder import Line, RunFolder
 from torchtune_judges.training.memory import GIB, MemoryPlan, device_capacity
 from torchtune_judges.training.precision import dtype_name
 

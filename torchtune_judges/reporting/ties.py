@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from torchtune_judges.json_lines import Line
+from torchtune_judges.run_folder import Line
 
 WINDOW = 5
 MOSTLY = 0.9

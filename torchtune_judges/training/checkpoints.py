@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -159,7 +160,9 @@ class Checkpoint:
 
     def _load(self, state: dict[str, Any], no_dist: bool = False) -> None:
         reader = SafeReader(self.path)
-        self._read(lambda: dcp.load(state, storage_reader=reader, planner=SafePlanner(), no_dist=no_dist))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            self._read(lambda: dcp.load(state, storage_reader=reader, planner=SafePlanner(), no_dist=no_dist))
 
     def _read(self, action: Any) -> Any:
         try:

@@ -11,10 +11,9 @@ from torchtune_judges.data import PromptDataset, split_prompts
 from torchtune_judges.data.separation import keys_of, occur_among
 from torchtune_judges.data.splits import PromptSplit
 from torchtune_judges.errors import InputError
-from torchtune_judges.json_lines import read_lines
 from torchtune_judges.ownership import stored_identity
 from torchtune_judges.records import Message, Prompt
-from torchtune_judges.run_folder import RunFolder
+from torchtune_judges.run_folder import RunFolder, read_lines
 from torchtune_judges.training.identity import has_the_same_rows
 
 log = logging.getLogger(__name__)

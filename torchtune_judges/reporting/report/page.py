@@ -14,7 +14,6 @@ import jinja2
 
 from torchtune_judges.config_history import ConfigHistory
 from torchtune_judges.errors import InputError
-from torchtune_judges.json_lines import Line, read_lines
 from torchtune_judges.ownership import stored_identity, write_page
 from torchtune_judges.reporting.best import describe_best
 from torchtune_judges.reporting.changes import Example, Figure, read_examples, read_figures
@@ -22,7 +21,7 @@ from torchtune_judges.reporting.report.charts import draw_charts
 from torchtune_judges.reporting.report.differences import config_changes, config_differences
 from torchtune_judges.reporting.report.symptoms import find_symptoms, part_names
 from torchtune_judges.reporting.tool_failures import ToolFailures
-from torchtune_judges.run_folder import RunFolder
+from torchtune_judges.run_folder import Line, RunFolder, read_lines
 
 T = TypeVar("T")
 

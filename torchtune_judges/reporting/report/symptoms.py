@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from torchtune_judges.json_lines import Line
 from torchtune_judges.reporting.entropy import entropy_advice
 from torchtune_judges.reporting.statistics import mean
 from torchtune_judges.reporting.ties import WINDOW, tie_advice
+from torchtune_judges.run_folder import Line
 
 
 def find_symptoms(steps: Sequence[Line]) -> list[str]:

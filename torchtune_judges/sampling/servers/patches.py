@@ -47,4 +47,6 @@ def _write_file(patches: list[_Patch], folder: Path, number: int) -> None:
         if patches
     }
     metadata = {"format": "sparse_disk/1", "patches": json.dumps(entries)}
-    save_file(tensors, folder / f"patch-{number:012d}.safetensors", metadata)
+    # A server that is late may still be reading the file that this replaces.
+    save_file(tensors, folder / "partial", metadata)
+    (folder / "partial").replace(folder / f"patch-{number:012d}.safetensors")

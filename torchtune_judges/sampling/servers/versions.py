@@ -37,7 +37,7 @@ class Version:
     @property
     def patches(self) -> Path:
         assert self.whole is not None
-        return self.whole.with_name(f"{self.whole.name}-patches")
+        return self.whole.with_name("patches")
 
 
 class Publisher:
@@ -50,8 +50,7 @@ class Publisher:
         # A run's folders have a stem in common, by which it finds those that it left when it was killed.
         self._stem = PREFIX + hashlib.sha256(bytes(run.resolve())).hexdigest()[:8]
         self.folder = weights_dir.resolve() / f"{self._stem}-visitor-{self.token}"
-        self._num_empty: dict[Path, int] = {}  # for each folder of patches, how many it starts with
-        self._spares: list[Path] = []  # such folders that no server reads any more
+        self._num_emptied = 0  # patches, from the first on
         self._bytes_written = 0
         self._count = 0
         self._newest = Version("")
@@ -121,15 +120,9 @@ class Publisher:
         return count
 
     def remove_all_but(self, *versions: Version) -> None:
-        kept = [path for one in versions for path in (one.adapter, one.whole, one.whole and one.patches)]
+        kept = [path for one in versions for path in (one.adapter, one.whole)]
         for path in self.folder.glob(f"{PREFIX}*"):
-            if path in kept or path in self._spares:
-                continue
-            if path in self._num_empty:
-                for patch in sorted(path.iterdir())[self._num_empty[path] :]:
-                    patch.unlink()
-                self._spares.append(path)
-            else:
+            if path not in kept:
                 shutil.rmtree(path, ignore_errors=True)
 
     def clear(self) -> None:
@@ -169,16 +162,12 @@ class Publisher:
 
     def _write_patches(self, changes: NamedTensors, version: Version) -> int:
         """It returns the last one's number."""
-        if not version.patches.exists():
-            # vLLM reads them all, from the first. A spare folder has most of the empty ones already.
-            num_empty = 0
-            if self._spares:
-                num_empty = self._num_empty.pop(spare := self._spares.pop())
-                spare.rename(version.patches)
-            version.patches.mkdir(exist_ok=True)
-            for earlier in range(num_empty, version.first_patch):
-                write_patches([], version.patches, earlier)
-            self._num_empty[version.patches] = version.first_patch
+        version.patches.mkdir(exist_ok=True)
+        # vLLM reads them all, from the first. Those of earlier whole weights, which are sampled no more, must
+        # therefore be empty.
+        for earlier in range(self._num_emptied, version.first_patch):
+            write_patches([], version.patches, earlier)
+        self._num_emptied = version.first_patch
         return write_patches(
             self._as_stored(changes, with_untrained=False), version.patches, version.last_patch
         )
