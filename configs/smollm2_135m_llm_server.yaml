@@ -14,7 +14,7 @@ dataset:
   system_prompt: Be helpful.
   max_prompt_tokens: 512
 
-# Needs the `llm` extra and a running server: see docs/judges.md. A key, if any, goes in OPENAI_API_KEY.
+# Needs the `llm` extra and a running server: see docs/judges.md. For a key, name its variable in api_key_env.
 judge:
   _component_: torchtune_judges.judges.LLMPairwiseJudge
   base_url: http://127.0.0.1:8080/v1

@@ -1,8 +1,8 @@
 """Tests this machine before a run: kernels, collectives, sharding, resuming, memory and speed.
 
-It downloads nothing, and exits with status 1 if a check fails. `tune run` insists on a config, so name none:
+It downloads nothing, and exits with status 1 if a check fails. Under `tune run`, pass `--config none`.
 
-    tune run --nproc_per_node 8 torchtune_judges/recipes/selfcheck --config none
+    torchtune-judges selfcheck --nproc_per_node 8
 """
 
 from torchtune_judges.recipes.online_dpo_distributed import Recipe

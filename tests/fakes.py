@@ -201,3 +201,22 @@ class Slow(ByColumn):
     def compare(self, rollouts):
         time.sleep(self.seconds)
         return super().compare(rollouts)
+
+
+def by_step_with(**options):
+    return by_step
+
+
+class MLFlowLogger(BrokenLogger):
+    def __init__(self):
+        self.names = set()
+
+    def log_dict(self, values, step):
+        self.names |= values.keys()
+
+
+class HoldsModel(ByColumn):
+    def __init__(self, path):
+        from transformers import AutoModelForCausalLM
+
+        self.model = AutoModelForCausalLM.from_pretrained(path)

@@ -14,6 +14,7 @@ from torchtune.config._utils import _merge_yaml_and_cli_args
 from torchtune_judges.recipes.evaluate import EvaluateConfig
 
 from tests.runs import ROOT, write_jsonl
+from torchtune_judges import train
 from torchtune_judges.config import Config, OnlineConfig, parse_config, public_config, reading, setting
 from torchtune_judges.config.loading import load_config
 from torchtune_judges.config.reading import read_config
@@ -264,3 +265,57 @@ def test_overrides_mean_what_they_mean_to_torchtune(new_run, overrides):
     run.command()
     argv = ["--config", str(run.folder / "config.yaml"), *overrides.split()]
     assert read_config(argv) == _merge_yaml_and_cli_args(*TuneRecipeArgumentParser().parse_known_args(argv))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "loss"),
+    [
+        (["loss.beta=0.3"], {"_component_": "torchtune.rlhf.loss.DPOLoss", "beta": 0.3}),
+        (["loss=a.B", "loss.beta=0.3"], {"_component_": "a.B", "beta": 0.3}),
+        (["loss.beta=0.3", "loss={_component_: a.B}"], {"_component_": "a.B"}),
+        (["loss=a.B", "loss={beta: 0.3}"], {"_component_": "a.B", "beta": 0.3}),
+    ],
+)
+def test_an_override_applies_to_a_default_block_and_a_new_component_replaces_it(new_run, overrides, loss):
+    assert parse_config(reading.with_overrides(new_run().config, overrides), Config).loss == loss
+
+
+def test_a_block_given_to_train_replaces_the_configs(new_run):
+    run = new_run(max_steps=1)
+    train(run.config, "loss.beta=0.3", judge={"_component_": "tests.fakes.ByColumn"})
+    assert OmegaConf.load(run.output / "config.yaml").judge == {"_component_": "tests.fakes.ByColumn"}
+
+
+@pytest.mark.parametrize("key", ["output_dir", "judge", "optimizer", "dataset"])
+def test_a_missing_key_hides_no_other_mistake(new_run, key):
+    with pytest.raises(
+        InputError, match=rf"(?s)2 mistakes.*{key}: this key is required.*sampling\.temperature"
+    ):
+        train(new_run().config, f"~{key}", "sampling.temperature=0")
+
+
+MIXTURE = "dataset={_component_: torchtune_judges.data.mixture, parts: {code: {source: 'bundled:questions'}}}"
+REWARD = "{_component_: torchtune_judges.RewardPairwiseJudge, rewards: {r: {fn: FN}}}"
+REWARD = REWARD.replace("FN", "{_component_: tests.fakes.Counting}")
+
+
+@pytest.mark.parametrize(
+    ("block", "key"),
+    [
+        (MIXTURE, "dataset.parts.code.x"),
+        (MIXTURE, "dataset.x"),
+        (f"judge={REWARD}", "judge.rewards.r.fn.x"),
+        (f"eval.judge={REWARD}", "eval.judge.rewards.r.fn.x"),
+        (
+            "eval.judge={_component_: torchtune_judges.LLMPairwiseJudge, model: m, base_url: 'http://127.0.0.1:9'}",
+            "eval.judge.x",
+        ),
+    ],
+)
+def test_the_advice_to_remove_a_key_works(new_run, block, key):
+    run = new_run()
+    run.config = reading.with_overrides(run.config, [block, f"{key}=1"])
+    with pytest.raises(InputError) as refusal:
+        run.recipe()
+    run.config = reading.with_overrides(run.config, re.findall(r"add '(~\S+)'", str(refusal.value)))
+    assert run.recipe().loader.last_step

@@ -129,3 +129,97 @@ def test_checkpoints_that_were_moved_away_are_missed(new_run, tmp_path):
     with pytest.raises(InputError, match="the run saved step 3"):
         run.train()
     assert len(run.metrics) == 3
+
+
+KEEPS_BEST = {"lora": {}, "max_steps": 1, "eval": {"num_prompts": 1, "keep_best": "eval/win_rate"}}
+
+
+@pytest.mark.parametrize("name", ["best", "adapter", "final"])
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_model_that_another_run_wrote_is_refused(new_run, name, overwrite):
+    run = new_run(overwrite=overwrite)
+    shutil.copytree(new_run("other", **KEEPS_BEST).train().output / name, run.output / name)
+    before = snapshot(run.output)
+    with pytest.raises(InputError, match=f"would replace .*{name}/"):
+        run.train()
+    assert snapshot(run.output) == before
+
+
+@pytest.mark.parametrize(
+    "name", ["final/generation_config.json", "adapter/adapter_config.json", "best/config.json", "report.html"]
+)
+@pytest.mark.parametrize("key", ["overwrite", "resume_from_checkpoint"])
+def test_a_file_that_the_user_has_edited_is_theirs(new_run, monkeypatch, name, key):
+    monkeypatch.setattr("torchtune_judges.reporting.report.page.draw_charts", lambda runs: [])
+    run = new_run(**KEEPS_BEST).train(report=True)
+    (run.output / name).write_text((run.output / name).read_text().replace(" ", "\t", 1))
+    before = snapshot(run.output)
+    with pytest.raises(InputError, match=f"would replace .*{name}"):
+        run.set(f"{key}=true").train()
+    assert snapshot(run.output) == before
+
+
+def test_a_copy_of_a_run_with_new_times_is_still_a_runs(new_run):
+    run = new_run(resume_from_checkpoint=True, **KEEPS_BEST)
+    shutil.copytree(new_run("other", **KEEPS_BEST).train().output, run.output, copy_function=shutil.copyfile)
+    assert len(run.set("max_steps=2").train().metrics) == 2
+
+
+def test_a_checkpoint_that_the_user_has_edited_is_not_pruned(new_run):
+    run = new_run(save_every_n_steps=1, max_steps=2, resume_from_checkpoint=True).train()
+    (run.output / "checkpoints/step_000001/model/generation_config.json").write_text("{}")
+    run.set("max_steps=4").train()
+    assert sorted(path.parent.name[-1] for path in run.output.glob("checkpoints/*/.metadata")) == [
+        "1",
+        "3",
+        "4",
+    ]
+
+
+@pytest.mark.parametrize("name", ["final", "best", "adapter", "checkpoints", "metrics.jsonl", "report.html"])
+def test_a_link_to_another_disk_stays_and_is_written_through(new_run, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("torchtune_judges.reporting.report.page.draw_charts", lambda runs: [])
+    run, target = new_run(**KEEPS_BEST), tmp_path / "big" / name
+    (target.parent if "." in name else target).mkdir(parents=True)
+    run.output.mkdir()
+    (run.output / name).symlink_to(target)
+    for keys in (
+        [],
+        ["resume_from_checkpoint=true", "max_steps=2"],
+        ["resume_from_checkpoint=false", "overwrite=true"],
+    ):
+        run.set(*keys).train(report=True)
+        assert (run.output / name).is_symlink() and any(snapshot(target.parent).values())
+    assert list(target.parent.iterdir()) == [target]
+
+
+def test_export_fills_the_working_folder(new_run, tmp_path, monkeypatch):
+    checkpoint = new_run(max_steps=1).train().output / "checkpoints/step_000001"
+    (tmp_path / "mine").mkdir(mode=0o700)
+    monkeypatch.chdir(tmp_path / "mine")
+    main(["export", str(checkpoint), "."])
+    assert load_hf(".") and (tmp_path / "mine").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("name", ["report.html", "comparison.html", "notes.txt"])
+def test_report_replaces_no_file_of_the_users(new_run, name):
+    run = new_run(max_steps=1).train()
+    plant(run.output, [name])
+    more = {"comparison.html": [str(run.output)], "notes.txt": ["--output", str(run.output / name)]}
+    with pytest.raises(SystemExit, match="is not replaced"):
+        main(["report", str(run.output), *more.get(name, [])])
+    assert (run.output / name).read_text() == "mine"
+
+
+def test_a_config_alone_is_no_run_to_report_on(tmp_path):
+    plant(tmp_path, ["config.yaml"])
+    with pytest.raises(SystemExit, match="is no run's folder"):
+        main(["report", str(tmp_path)])
+
+
+@pytest.mark.parametrize("name", ["ties.json", "adapter/adapter_config.json"])
+def test_every_file_of_a_checkpoint_is_known(new_run, name):
+    run = new_run()
+    plant(run.output, [f"checkpoints/step_000003/{name}"])
+    with pytest.raises(InputError, match=f"would replace .*{name}"):
+        run.train()

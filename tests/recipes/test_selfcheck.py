@@ -1,5 +1,6 @@
 import re
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -88,3 +89,11 @@ def test_each_kernel_gets_a_row(tmp_path, monkeypatch, capsys):
     with pytest.raises(RunError, match=r"failed: kernel swiglu\."):
         selfcheck.main(SelfcheckConfig(output_dir=str(tmp_path), kernels="triton"), World.join("cpu"))
     assert list(results(capsys.readouterr().out).values()).count("ok") == 10
+
+
+@pytest.mark.parametrize("more", [[], ["--nproc_per_node", "2"]])
+def test_it_is_a_command_too_and_opens_with_no_notice(tmp_path, more):
+    command = [sys.executable, "-c", "from torchtune_judges.cli import main; main()", "selfcheck", *more]
+    result = subprocess.run([*command, "device=cpu"], cwd=tmp_path, env=ENV, capture_output=True, text=True)
+    assert result.returncode == 0 and "save and resume" in result.stdout, result.stderr
+    assert "torchao" not in result.stdout + result.stderr

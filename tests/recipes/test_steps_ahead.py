@@ -12,9 +12,9 @@ from tests.recipes.test_training import BY_COLUMN, assert_learns_to_be_brief, le
 from tests.runs import Trainer, assert_same_run, assert_same_weights
 from tests.tiny import load_hf, plain_logprobs
 from torchtune_judges import train
-from torchtune_judges.errors import RunError
-from torchtune_judges.judges import Verdict
-from torchtune_judges.training import export_model
+from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.judges import Verdict, judge_rollouts
+from torchtune_judges.training import Preferences, export_model
 
 
 @pytest.mark.parametrize(
@@ -107,3 +107,21 @@ def test_it_learns_and_a_fork_gets_it_unchanged(new_run):
         new_run("fork").config, "sampling.steps_ahead=1", "optimizer.lr=1e-2", recipe=grpo.Recipe
     ).metrics
     assert [line["sampler_gap"] > 1e-3 for line in metrics] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda sampler, batch, seed: next(sampler.stream(batch, seed, num_samples=3)),
+        lambda sampler, batch, seed: next(sampler.stream(batch, (*seed, 1))),
+        lambda sampler, batch, seed: sampler.sample(batch, seed),
+    ],
+    ids=["more samples", "another seed", "sample"],
+)
+def test_a_fork_that_would_sample_everything_twice_is_refused(new_run, sample):
+    class Fork(Trainer):
+        def prompts_to_preferences(self, batch, step):
+            return Preferences(judge_rollouts(self.judge, sample(self.sampler, batch, (0, step))))
+
+    with pytest.raises(InputError, match="did not take the samples that were made ahead"):
+        new_run().set("sampling.steps_ahead=1").train(Fork)

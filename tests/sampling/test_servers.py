@@ -392,3 +392,51 @@ def test_an_address_at_which_nothing_answers_is_refused(new_run):
 def test_keys_that_cannot_work_are_refused_as_the_config_is_read(new_run, overrides, message):
     with pytest.raises(InputError, match=message):
         parse_config(new_run().set(*overrides).config, Config)
+
+
+@only_fake
+@pytest.mark.parametrize("key", ["top_p=0.9", "top_k=20", "min_p=0.01", "steps_ahead=1"])
+def test_a_server_that_ignores_new_weights_is_noticed_under_any_setting(server_run, model, key):
+    with Served(model) as deaf:
+        deaf.server.engine.collective_rpc = lambda **_: None
+        run = server_run(urls=deaf.url).set(f"sampling.{key}", "optimizer.lr=0.05")
+        with pytest.raises(RunError, match=r"(?s)Step 2: .*computes another model.* --host 127\.0\.0\.1 "):
+            run.train()
+
+
+def test_evaluate_and_preview_check_the_base_under_an_adapter(server_run, model, tmp_path, capsys):
+    run = server_run(lora={"rank": 8}, max_steps=1, eval={"num_prompts": 1}).train()
+    other = Run(tmp_path / "other", model).set("optimizer.lr=0.05").train().output / "final"
+    with Served(other, "--enable-lora") as wrong:
+        run.set(f"sampling.server.urls=[{wrong.url}]")
+        with pytest.raises(InputError, match="computes another model"):
+            evaluated(run)
+        with pytest.raises(SystemExit, match="computes another model"):
+            preview(run, capsys)
+
+
+@pytest.mark.parametrize("command", ["preview", "evaluate"])
+def test_another_command_leaves_a_live_runs_weights_alone(server_run, model, capsys, command):
+    run = server_run(max_steps=1, eval={"num_prompts": 1}, resume_from_checkpoint=True).train()
+    live = run.set("max_steps=2").recipe()
+    before = sorted(run.output.glob("server/**/*"))
+    with Served(model) as second:
+        run.set(f"sampling.server.urls=[{second.url}]")
+        preview(run, capsys) if command == "preview" else evaluated(run)
+    assert before and sorted(run.output.glob("server/**/*")) == before
+    live.train()
+    live.finish()
+
+
+def test_no_patch_is_emptied_twice(server_run, model, monkeypatch):
+    emptied = []
+
+    def noting(changes, folder, after):
+        emptied.extend([after] * (changes == []))
+        return patches.write_patches(changes, folder, after)
+
+    monkeypatch.setattr("torchtune_judges.sampling.servers.versions.write_patches", noting)
+    optimizer = KINDS["changed"]["optimizer"] | {"every": 5}
+    run = server_run(optimizer=optimizer, max_steps=10, batch_size=1).set("optimizer.lr=0.01").train()
+    assert_in_step(run)
+    assert len(emptied) > 4 and emptied == list(range(len(emptied)))

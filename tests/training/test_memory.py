@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.workloads import SHAPES, WORKLOADS
 from tests.runs import ENV, Run
@@ -121,3 +122,28 @@ for rows in range(700, 100, -1):
     env["MALLOC_MMAP_THRESHOLD_"] = str(2**16)
     before, after = map(int, subprocess.check_output([sys.executable, "-c", script], env=env).split())
     assert after - before < 4 * 2**20
+
+
+@pytest.mark.parametrize("kind", ["reward model", "llm", "eval.judge", "own module"])
+def test_a_judges_model_is_planned_for(new_run, model, classifier, monkeypatch, kind):
+    reward = {
+        "_component_": "torchtune_judges.rewards.get_model_reward",
+        "model": str(classifier),
+        "label": 0,
+    }
+    rewards = {"_component_": "torchtune_judges.RewardPairwiseJudge", "rewards": {"r": reward}}
+    keys, folder = {
+        "reward model": ({"judge": rewards}, classifier),
+        "llm": ({"judge": {"_component_": "torchtune_judges.LLMPairwiseJudge", "model": str(model)}}, model),
+        "eval.judge": ({"eval": {"num_prompts": 0, "judge": rewards}}, classifier),
+        "own module": ({"judge": {"_component_": "tests.fakes.HoldsModel", "path": str(model)}}, model),
+    }[kind]
+    weights = sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
+    plain, run = (
+        new_run("plain", micro_batch_tokens=99).recipe().plan.peak_bytes,
+        new_run(micro_batch_tokens=99, **keys),
+    )
+    assert run.recipe().plan.peak_bytes >= plain + weights
+    monkeypatch.setattr("torchtune_judges.training.memory.device_capacity", lambda device: plain / 0.92 + 1)
+    with pytest.raises(InputError, match="for the judges' models"):
+        run.set("sampling.max_batch_size=8").recipe()
