@@ -12,8 +12,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from torchtune_judges.errors import InputError
-from torchtune_judges.files import LISTING, files_in, list_as_written, own_files, replace_text, written_files
+from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.files import LISTING, files_in, list_as_written, own_files, replace_bytes, written_files
 
 # All of a Hugging Face folder that loading needs, but the weights.
 DESCRIPTION_FILES = [
@@ -122,7 +122,10 @@ def write_page(path: Path, html: str) -> None:
     if path.exists() and not is_own_page(path):
         raise InputError(f"{path} is not a report as a run wrote it, so it is not replaced. Move it.")
     body = html.encode(errors="replace") + b"\n"
-    replace_text(path, f"{body.decode()}<!-- torchtune-judges {zlib.crc32(body):08x} -->\n")
+    try:
+        replace_bytes(path, body + b"<!-- torchtune-judges %08x -->\n" % zlib.crc32(body))
+    except OSError as error:
+        raise RunError(f"{path} could not be written: {error.strerror}") from error
 
 
 def is_own_page(path: Path) -> bool:

@@ -4,37 +4,45 @@ Like the environment, the tracked values belong to the process. Messages, logs, 
 results all pass through `redact`.
 """
 
+import html
 import json
 import re
 from typing import Any
-from urllib.parse import quote, quote_plus, unquote
 
 MASK = "<secret>"
 # Removing such a value from every text would damage texts that have nothing to do with it.
 TOO_COMMON = re.compile(r".{0,5}|[A-Za-z]{6,7}", re.DOTALL)
 
-# Each spelling of each value, with what replaces it. It is swapped whole, as other threads may be reading.
-_tracked: tuple[dict[str, str], re.Pattern[str]] = {}, re.compile("(?!)")
+# The mask of each value, and a pattern with a group for each. Both change at once, as threads may be reading.
+_tracked: tuple[list[tuple[str, str]], re.Pattern[str]] = [], re.compile("(?!)")
 
 
 def track_secret(value: str, mask: str = MASK) -> None:
-    """From now on, `redact` replaces this value: as it is, and as a URL, JSON or Python would spell it."""
+    """From now on, `redact` replaces this value, however a URL, JSON, HTML or Python has escaped it."""
     global _tracked
-    value = value.strip()
-    masks = _tracked[0]
+    value, masks = value.strip(), dict(_tracked[0])
     if TOO_COMMON.fullmatch(value) or MASK in value or masks.get(value) in (mask, MASK):
         return
-    in_json, raw = json.dumps(value)[1:-1], value.encode(errors="replace")
-    spellings = [value, in_json, in_json.replace("/", r"\/"), repr(value)[1:-1], unquote(value)]
-    spellings += [quote(raw), quote(raw, safe=""), quote_plus(raw)]
-    masks = masks | dict.fromkeys(spellings, mask)
-    _tracked = masks, re.compile("|".join(map(re.escape, sorted(masks, key=len, reverse=True))))
+    longest_first = sorted((masks | {value: mask}).items(), key=lambda item: -len(item[0]))
+    patterns = ("".join(map(_spellings, secret)) + "()" for secret, _ in longest_first)
+    _tracked = longest_first, re.compile("|".join(patterns))
+
+
+def _spellings(character: str) -> str:
+    if character.isascii() and character.isalnum():
+        return character
+    escapes = {character, repr(character)[1:-1], json.dumps(character)[1:-1], html.escape(character)}
+    escapes |= {rf"\u{ord(character):04x}", "+" if character == " " else character}
+    in_url = "".join(f"%(?:25)?(?i:{byte:02x})" for byte in character.encode(errors="replace"))
+    plain = "|".join(map(re.escape, sorted(escapes, key=len, reverse=True)))
+    # Each level of quoting doubles the backslashes.
+    return rf"(?:\\{{0,15}}(?:{plain})|{in_url})"
 
 
 def redact(text: str) -> str:
     """Call it before cutting a text short, since part of a secret is no longer recognized."""
     masks, pattern = _tracked
-    return pattern.sub(lambda match: masks[match[0]], text)
+    return pattern.sub(lambda match: masks[(match.lastindex or 1) - 1][1], text)
 
 
 def redact_all(value: Any) -> Any:

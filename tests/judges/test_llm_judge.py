@@ -95,7 +95,12 @@ def test_sustained_failures_stop_training_with_the_servers_message_but_never_the
 ):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-hunter2")
     server.answer = lambda q: (401, json.dumps({"error": {"message": "sk-hunter2 has expired"}}))
-    keys = {"model": "m", "base_url": server.url, "max_consecutive_failures": 6}
+    keys = {
+        "model": "m",
+        "base_url": server.url,
+        "max_consecutive_failures": 6,
+        "api_key_env": "OPENAI_API_KEY",
+    }
     run = new_run(judge={"_component_": "torchtune_judges.judges.LLMPairwiseJudge", **keys})
     with pytest.raises(RunError, match=r"Step 2: .* pairs in a row.*<secret> has expired"):
         run.train()

@@ -40,11 +40,11 @@ def test_a_users_files_outlast_pruning_resuming_and_overwriting(new_run, model):
     plant(run.output, USERS_FILES)
     start = shutil.copytree(model, run.output / "checkpoints/start")
     run.set(f"pretrained={start}").train()
-    run.set("resume_from_checkpoint=true", "max_steps=4").train()
-    run.set("resume_from_checkpoint=false", "max_steps=2").train()
+    run.set("resume_from_checkpoint=true", "overwrite=false", "max_steps=4").train()
+    run.set("resume_from_checkpoint=false", "overwrite=true", "max_steps=2").train()
     assert [(run.output / name).read_text() for name in USERS_FILES] == ["mine"] * len(USERS_FILES)
     assert [path.parent.name for path in run.output.glob("checkpoints/*/.metadata")] == ["step_000002"]
-    assert len(run.set("resume_from_checkpoint=true", "max_steps=3").train().metrics) == 3
+    assert len(run.set("resume_from_checkpoint=true", "overwrite=false", "max_steps=3").train().metrics) == 3
     assert load_hf(start) and load_hf(run.output / "final")
 
 
@@ -118,7 +118,10 @@ def test_nothing_is_deleted_through_a_link(new_run):
     for name in ("checkpoints/step_000002", "final"):
         (run.output / name).symlink_to(other.output / name)
     before = snapshot(other.output)
-    assert len(run.set("resume_from_checkpoint=true").train().metrics) == 3
+    with pytest.raises(InputError, match=r"would replace .*final"):
+        run.set("resume_from_checkpoint=true").train()
+    (run.output / "final").unlink()
+    assert len(run.train().metrics) == 3
     assert snapshot(other.output) == before
 
 

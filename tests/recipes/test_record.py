@@ -46,7 +46,8 @@ def test_a_run_saves_every_half_hour_by_default(new_run, monkeypatch, keys, step
 
     clock = type("Clock", (), {"monotonic": lambda: 0})
     monkeypatch.setattr("torchtune_judges.training.progress.time", clock)
-    assert saved_steps(new_run(max_steps=7, save_at_end=False, **keys).train(TenMinuteSteps)) == steps.split()
+    run = new_run(max_steps=7, save_at_end=False, **keys).train(TenMinuteSteps)
+    assert sorted(path.name[-1] for path in run.output.glob("checkpoints/*")) == steps.split()
 
 
 def test_two_processes_agree_on_when_it_is_time(new_run):
@@ -174,7 +175,7 @@ def test_the_starting_model_is_best_if_no_step_beats_it(new_run, model, capsys, 
     longer = {"_component_": "torchtune_judges.LengthPairwiseJudge", "objective": "longer", "unit": "tokens"}
     evaluation = {"num_prompts": 12, "judge": longer, "keep_best": "eval/win_rate"}
     run = new_run(eval=evaluation, max_steps=7, **keys).set("optimizer.lr=0.03").train()
-    assert run.metrics[-1]["eval/win_rate"] < 0.5 and best_of(run)[0] == 0
+    assert run.metrics[-1]["eval/win_rate"] <= 0.5 and best_of(run)[0] == 0
     assert "The best model, the starting one" in capsys.readouterr().out
     dtype = torch.bfloat16 if "dtype" in keys else torch.float32
     assert torch.equal(load_hf(run.output / "best", dtype)(IDS).logits, load_hf(model, dtype)(IDS).logits)

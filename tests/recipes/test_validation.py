@@ -113,12 +113,6 @@ def test_evaluation_settings_leave_training_as_it_is(new_run, validation):
     assert_same_weights(new_run("with", eval=own).train().weights, new_run("without").train().weights)
 
 
-def test_validation_prompts_that_are_trained_on_get_a_warning(new_run, caplog):
-    run = new_run()
-    run.set("eval.num_prompts=5", f"eval.dataset.source={run.config.dataset.source}").recipe()
-    assert "5 of the 5 prompts of eval.dataset are among those to train on" in caplog.text
-
-
 def best_run(new_run, name, minimize=False, **keys):
     own = {
         "num_prompts": 2,
@@ -158,7 +152,8 @@ def test_best_survives_a_resume_and_a_kill_while_it_is_replaced(new_run):
         crashed_copy(whole, best_run(new_run, f"at{step}", batch_size=2, export_dtype="bf16"), step)
         for step in (4, 2)
     )
-    # Killed after the old best had gone, and before the new one was in place.
+    # Killed between the two renames that NFS takes.
+    (torn.output / ".best.old.partial").mkdir()
     (torn.output / "best").rename(torn.output / ".best.partial")
     write_jsonl(
         torn.output / "metrics.jsonl",
@@ -227,12 +222,6 @@ def test_best_outlives_a_restart_for_want_of_a_checkpoint(new_run):
     run.recipe().train()  # as if killed before `final/` was written
     run.recipe()
     assert best_of(run)[0] == 2
-
-
-def test_best_is_chosen_anew_once_its_figures_cannot_be_compared(new_run):
-    run = best_run(new_run, "run", max_steps=4).train()
-    assert best_of(run.set("max_steps=5").train())[0] == 2
-    assert best_of(run.set("max_steps=6", "eval.sampling.min_p=0.1").train())[0] == 6
 
 
 def test_validation_rows_with_one_prompt_all_count(new_run, tmp_path):

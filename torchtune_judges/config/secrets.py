@@ -11,6 +11,7 @@ import re
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -74,10 +75,10 @@ def track_credentials(key: str, text: str) -> None:
         track_secret(text)
         track_secret(text.removeprefix("Bearer ").removeprefix("Basic "))
     for user in URL_USER.findall(text):
-        track_secret(user.partition(":")[2] or user)
+        track_secret(unquote(user.partition(":")[2] or user))
     for name, value in URL_FIELD.findall(text):
         if _is_credential(name, value):
-            track_secret(value)
+            track_secret(unquote(value))
 
 
 def masked_settings(values: Mapping[str, Any]) -> dict[str, str]:

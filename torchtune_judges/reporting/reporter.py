@@ -43,7 +43,7 @@ class Reporter:
             self.first_and_last = list(islice(read_lines(folder.metrics), ties.WINDOW))
             self.history, self.config = ConfigHistory(folder), config_text(cfg)
             if first_step == 0:
-                self.history.note(self.config, 1)
+                folder.write_logs(lambda: self.history.note(self.config, 1))
             if cfg.metric_logger is not None:
                 self.logger = build(cfg.metric_logger, "metric_logger")
                 self.logger.log_config(public_omegaconf(cfg, resolvable=False))

@@ -16,7 +16,7 @@ from torchtune_judges.data.separation import save_row_keys
 from torchtune_judges.data.splits import PromptSplit, check_enough_prompts
 from torchtune_judges.data.tie_record import TieRecord
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.files import replace_text, sync
+from torchtune_judges.files import replace_text, sync, written_files
 from torchtune_judges.judges.state import State, check_state, copy_state, load_state
 from torchtune_judges.models import ModelSource
 from torchtune_judges.ownership import list_checkpoints, stored_identity
@@ -84,7 +84,7 @@ class Progress:
                 stored = stored | {TEMPLATE_KEY: template_digest(self.checkpoint.chat_template())}
             check_same_run(stored, self.identity, self.checkpoint.path, split)
             self.checkpoint.verify(world)
-        elif restarts and folder.metrics.exists():
+        elif restarts and (folder.metrics.exists() or written_files(folder.best)):
             check_same_run(stored_identity(folder.path), self.identity, folder.path, split)
         self.ties = None
         if cfg.sampling.skip_tied:
@@ -116,15 +116,17 @@ class Progress:
         self.position = self._position
         self.world.barrier()
         if self.world.is_main:
-            # A run that starts again for want of a checkpoint has no other trained model than its best.
-            restarts = self.cfg.resume_from_checkpoint and not self.cfg.overwrite
-            self.folder.rewind(self.position.step, keep_best=restarts and self.folder.metrics.exists())
-            ConfigHistory(self.folder).rewind(self.position.step)
-            replace_text(self.folder.identity, json.dumps(storable(self.identity), indent=2))
-            save_row_keys(self.split.dataset, self.folder.row_keys)
-            self.folder.mark_unfinished(self.position.step)
+            self.folder.write_logs(self._take_folder_back)
         self.world.barrier()
         self._saved_at = time.monotonic()
+
+    def _take_folder_back(self) -> None:
+        # A run that starts again for want of a checkpoint has no other trained model than its best.
+        self.folder.rewind(self.position.step, keep_best=not self.cfg.overwrite)
+        ConfigHistory(self.folder).rewind(self.position.step)
+        replace_text(self.folder.identity, json.dumps(storable(self.identity), indent=2))
+        save_row_keys(self.split.dataset, self.folder.row_keys)
+        self.folder.mark_unfinished(self.position.step)
 
     def check_has_effect(self, loader: PromptLoader) -> None:
         """A run with no step left is not recorded under settings that it never used."""

@@ -47,6 +47,7 @@ def connect(base_url: str, api_key_env: str | None, timeout: float, max_retries:
     if api_key_env not in (None, OPENAI_KEY) and api_key_env not in os.environ:
         raise InputError("api_key_env must be the name of an environment variable that is set.")
     track_credentials("base_url", base_url)
+    track_secret(os.environ.get(OPENAI_KEY, ""))
     is_openai = OPENAI_URL.match(base_url) is not None
     variable = api_key_env or (OPENAI_KEY if is_openai else "")
     track_secret(key := os.environ.get(variable, "").strip())
