@@ -143,7 +143,9 @@ def test_a_planted_secret_is_found_nowhere(new_run, agent, server, monkeypatch, 
     seen += [*LOGGED, *capfd.readouterr(), *(repr(request["messages"]) for request in server.requests)]
     seen += [path.read_bytes().decode("latin-1") for path in run.output.rglob("*") if path.is_file()]
     assert any("<secret>" in text or "<$V" in text for text in seen)
-    assert not [(core, text[:2000]) for core in cores for text in seen if core in text]
+    assert not [
+        text[max(0, at - 80) : at + 80] for core in cores for text in seen if (at := text.find(core)) >= 0
+    ]
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def _spellings(character: str) -> str:
     in_url = "".join(f"%(?:25)?(?i:{byte:02x})" for byte in character.encode(errors="replace"))
     plain = "|".join(map(re.escape, sorted(escapes, key=len, reverse=True)))
     # Each level of quoting doubles the backslashes.
-    return rf"(?:\\{{0,15}}(?:{plain})|{in_url})"
+    return rf"(?:\\|%5[Cc]){{0,15}}(?:{plain}|{in_url})"
 
 
 def redact(text: str) -> str:

@@ -157,6 +157,10 @@ AHEAD_AND_TIES = {
     "rows": [{"prompt": f"Q{i}", "verdict": "pair" if i % 3 else "tie"} for i in range(12)],
     "sampling": {"max_new_tokens": 4, "steps_ahead": 1, "skip_tied": True},
 }
+WITH_BEST = {
+    "lora": {"rank": 2, "merge": False},
+    "eval": {"num_prompts": 2, "every_n_steps": 2, "keep_best": "eval/win_rate"},
+}
 
 
 @pytest.mark.parametrize(
@@ -165,6 +169,7 @@ AHEAD_AND_TIES = {
         ("format_2_lora", "format_1", "adapter/adapter_model.safetensors", {"lora": {"rank": 2}}),
         ("format_3", "format_3", "final/model.safetensors", {}),
         ("format_3_ahead", "format_1", "final/model.safetensors", AHEAD_AND_TIES),
+        ("format_4", "format_1", "adapter/adapter_model.safetensors", WITH_BEST),
     ],
 )
 def test_a_stored_run_resumes_and_exports(tmp_path, fixture, model, result, keys):
@@ -177,6 +182,7 @@ def test_a_stored_run_resumes_and_exports(tmp_path, fixture, model, result, keys
     losses = [line["loss"] for line in read_jsonl(folder / "expected/metrics.jsonl")]
     assert [line["loss"] for line in run.metrics] == pytest.approx(losses, abs=1e-4)
     assert_same_weights(load_file(run.output / result), expected, atol=1e-4)
+    assert not list(run.output.glob("set_aside/*/best"))
 
 
 def test_a_text_half_loads_in_the_type_of_final_and_takes_an_adapter_of_the_whole_model(new_run, tmp_path):
