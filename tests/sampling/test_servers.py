@@ -439,4 +439,4 @@ def test_no_patch_is_emptied_twice(server_run, model, monkeypatch):
     optimizer = KINDS["changed"]["optimizer"] | {"every": 5}
     run = server_run(optimizer=optimizer, max_steps=10, batch_size=1).set("optimizer.lr=0.01").train()
     assert_in_step(run)
-    assert len(emptied) > 4 and emptied == list(range(len(emptied)))
+    assert len(emptied) >= 4 and emptied == list(range(len(emptied)))

@@ -4,6 +4,7 @@ Saving them anew through transformers would leave keys that its older versions, 
 """
 
 import json
+import re
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 from torchtune_judges.files import files_in
 from torchtune_judges.ownership import DESCRIPTION_FILES
 
+NOT_TOKENIZER = re.compile(r"config|generation_config|modeling_|\w*processor_")
+
 
 def copy_description(
     source: Path, folder: Path, changes: Mapping[str, Any], stop_ids: Collection[int]
@@ -19,10 +22,7 @@ def copy_description(
     """`changes` are for config.json. Generation is made to end at each of `stop_ids`."""
     # A model with code of its own may import any of the files beside it.
     code = ["*.py"] if "auto_map" in read_json(source / "config.json") else []
-    for name in files_in(source, DESCRIPTION_FILES + code):
-        if "/" not in name or name.startswith("additional_chat_templates/"):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / name, folder / name)
+    _copy(source, folder, DESCRIPTION_FILES + code)
 
     config = {**read_json(folder / "config.json"), **changes}
     # transformers 5 reads the first name, and most of version 4 the second.
@@ -37,6 +37,21 @@ def copy_description(
     known = as_ids(generation.get("eos_token_id"))
     if missing := sorted(set(stop_ids) - set(known)):
         _write_json(path, generation | {"eos_token_id": known + missing})
+
+
+def copy_tokenizer(source: Path, folder: Path, class_name: str) -> None:
+    """Into an adapter's folder, which has no config.json to tell the tokenizer's class."""
+    _copy(source, folder, [pattern for pattern in DESCRIPTION_FILES if not NOT_TOKENIZER.match(pattern)])
+    path = folder / "tokenizer_config.json"
+    if not (config := read_json(path) if path.exists() else {}).get("tokenizer_class"):
+        _write_json(path, config | {"tokenizer_class": class_name})
+
+
+def _copy(source: Path, folder: Path, patterns: list[str]) -> None:
+    for name in files_in(source, patterns):
+        if "/" not in name or name.startswith("additional_chat_templates/"):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, folder / name)
 
 
 def in_both_dialects(keys: Mapping[str, Any]) -> dict[str, Any]:

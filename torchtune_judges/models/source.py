@@ -16,7 +16,7 @@ from torchtune_judges.files import publishing
 from torchtune_judges.models.adapter_folder import CONFIG as ADAPTER_CONFIG
 from torchtune_judges.models.adapter_folder import StoredAdapter, write_adapter_config
 from torchtune_judges.models.configs import read_config, read_shape
-from torchtune_judges.models.description import copy_description, in_both_dialects
+from torchtune_judges.models.description import copy_description, copy_tokenizer, in_both_dialects
 from torchtune_judges.models.digests import combined_digest, tensor_digests
 from torchtune_judges.models.family import LazyWeights, ModelShape, NamedTensors
 from torchtune_judges.models.hub import fetch
@@ -78,6 +78,11 @@ class ModelSource:
         note = {"dtype": dtype, "base": {"name": name, "revision": revision, **base}}
         (folder / DTYPE_RECORD).write_text(json.dumps(note), encoding="utf-8")
 
+    def save_tokenizer(self, folder: Path) -> None:
+        own = self.tokenizer
+        loaded = own if isinstance(own, HuggingFaceTokenizer) else HuggingFaceTokenizer(self.folder)
+        copy_tokenizer(self.folder, folder, type(loaded.inner).__name__)
+
     def save(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
         self.save_tensors(weights.items(), next(iter(weights.values())).dtype, folder)
 
@@ -126,7 +131,9 @@ def open_pretrained(
             if adapter.base_digest and not is_pinned:
                 _check_same_weights(adapter, combined_digest(source.tensor_digests(world)))
             if has_tokenizer(local):
-                _check_same_tokenizer(HuggingFaceTokenizer(local, trust_remote_code), source.tokenizer)
+                _check_same_tokenizer(
+                    HuggingFaceTokenizer(local, trust_remote_code), source.tokenizer, adapter
+                )
             return source
         folder = (
             local
@@ -169,8 +176,10 @@ def _check_same_weights(adapter: StoredAdapter, digest: str) -> None:
         )
 
 
-def _check_same_tokenizer(own: Any, base: Any) -> None:
-    if (own.inner.chat_template, len(own.inner)) != (base.inner.chat_template, len(base.inner)):
+def _check_same_tokenizer(own: Any, base: Any, adapter: StoredAdapter) -> None:
+    # Ours is a copy of the base's files. Beside a config.json, transformers may add tokens to those.
+    has_other_tokens = adapter.base_digest is None and len(own.inner) != len(base.inner)
+    if has_other_tokens or own.inner.chat_template != base.inner.chat_template:
         raise InputError(
             "The adapter has another chat template or other tokens than its base. "
             "Merge it into its base, and save the result with the adapter's tokenizer."

@@ -142,7 +142,7 @@ class Checkpoint:
         if (self.path / "adapter").exists():
             with publishing(folder, {} if (self.path / "adapter" / DTYPE_RECORD).exists() else note) as draft:
                 shutil.copytree(self.path / "adapter", draft, dirs_exist_ok=True)
-                source.tokenizer.save(draft)
+                source.save_tokenizer(draft)
                 write_adapter_weights(draft, dict(self._policy(kind)), source.arch)
         else:
             model = build_model(source.arch, torch.device("cpu"), kind)

@@ -112,5 +112,5 @@ def _fill_with_adapter(
     draft: Path, adapters: Mapping[str, Tensor], lora: LoraConfig, source: ModelSource, world: World
 ) -> None:
     source.describe_adapter(draft, lora, dtype_name(world.dtype))
-    source.tokenizer.save(draft)
+    source.save_tokenizer(draft)
     write_adapter_weights(draft, adapters, source.arch)
