@@ -17,6 +17,7 @@ from tests.fake_server import FakeServer
 from tests.runs import Run
 from tests.stock import write_stock
 from tests.tiny import FAMILIES, write_classifier, write_model
+from torchtune_judges import redaction
 from torchtune_judges.models import open_pretrained
 
 torch.set_num_threads(1)
@@ -58,6 +59,13 @@ def source(model):
 @pytest.fixture(scope="session")
 def classifier(tmp_path_factory):
     return write_classifier(tmp_path_factory.mktemp("classifier"))
+
+
+@pytest.fixture(autouse=True)
+def own_secrets(monkeypatch):
+    """A process tracks secrets for good, and one test's are ordinary text to another."""
+    monkeypatch.setattr(redaction, "_tracked", redaction._tracked)
+    monkeypatch.setattr("torchtune_judges.config.references._REFERENCES", {})
 
 
 @pytest.fixture

@@ -16,12 +16,13 @@ from tests.agents import tool_that
 from tests.fake_server import chat
 from torchtune_judges import InputError, LLMPairwiseJudge, RunError, train
 from torchtune_judges.cli import main
-from torchtune_judges.config import public_config
+from torchtune_judges.config import Config, parse_config, public_config
 from torchtune_judges.config.schema import ServerConfig
 from torchtune_judges.data import prompt_dataset
 from torchtune_judges.environments import LLMUser
 from torchtune_judges.judges.llm.server import connect
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
+from torchtune_judges.redaction import redact
 from torchtune_judges.sampling.servers.server import Server
 
 HERE = "tests.test_secrets"
@@ -284,3 +285,35 @@ def test_the_printed_and_the_shipped_server_commands_name_their_address():
     for path in (root / "docs/scaling.md", root / "examples/slurm_servers.sh"):
         [command] = [line for line in path.read_text().splitlines() if " serve " in line]
         assert "--host" in command
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"headers": ["Authorization: Bearer VALUE"]},
+        {"dsn": "host=db password=VALUE"},
+        {"command": ["grader", "--api-key", "VALUE"]},
+        {"api_key_2": "VALUE"},
+        {"url": "https://h/run?code=VALUE"},
+        {"hf": "hf_VALUE"},
+    ],
+)
+def test_a_credential_within_a_text_is_masked(new_run, setting):
+    secret = f"abcdefghij0123456789{next(iter(setting))}"
+    block = json.loads(json.dumps(setting).replace("VALUE", secret))
+    cfg = parse_config(new_run(judge={"_component_": "x.Y", **block}).config, Config)
+    assert secret not in repr(public_config(cfg))
+
+
+def test_ordinary_values_from_the_environment_damage_nothing(new_run, monkeypatch):
+    variables = {"SEED": "1", "METRIC": "eval/win_rate", "WORD": "completion_tok", "DB_PASSWORD": "postgres"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    judge = {"_component_": "tests.fakes.TakesAnything", "a": "${root}/p1", "b": "${oc.env:WORD}-1"}
+    keys = {"seed": "${oc.decode:${oc.env:SEED}}", "root": "v1", "judge": judge, "max_steps": 1}
+    run = new_run(eval={"num_prompts": 1, "keep_best": "${oc.env:METRIC}"}, **keys).train()
+    assert {"eval/win_rate", "completion_tokens"} <= run.metrics[0].keys() and redact(
+        "postgres"
+    ) == "postgres"
+    stored = OmegaConf.to_container(OmegaConf.load(run.output / "config.yaml"))["judge"]
+    assert (stored["a"], stored["b"]) == ("v1/p1", "${oc.env:WORD}-1")

@@ -1,13 +1,13 @@
 """The record of which config took which steps. A config enters it only once it has been used."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
 
-from torchtune_judges.config.comparison import changed_settings
+from torchtune_judges.config.comparison import changed_settings, hidden_digests
 from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.errors import InputError
 from torchtune_judges.files import replace_text
@@ -20,6 +20,16 @@ class Stage:
     step: int  # the first one under this config
     config: str  # as YAML
     is_evaluation: bool = False  # whether it began with that step's evaluation, after another took the step
+    digests: dict[str, str] = field(default_factory=dict)  # of the values that `config` does not show
+
+    @classmethod
+    def of(cls, cfg: Any) -> "Stage":
+        return cls(1, config_text(cfg), digests=hidden_digests(cfg))
+
+
+def changed_unseen(old: Stage, new: Stage) -> list[str]:
+    """The keys whose value has changed behind a mask or a reference to the environment."""
+    return [key for key, digest in old.digests.items() if new.digests.get(key, digest) != digest]
 
 
 def config_text(cfg: Any) -> str:
@@ -37,11 +47,12 @@ class ConfigHistory:
         ):  # before format 4, that is all that a run kept
             self.stages = [Stage(1, folder.config.read_text(encoding="utf-8"))]
 
-    def note(self, config: str, step: int, is_evaluation: bool = False) -> None:
+    def note(self, stage: Stage, step: int, is_evaluation: bool = False) -> None:
         """Call it before the step or its evaluation is logged."""
         last = self.stages[-1] if self.stages else None
-        if last is None or last.config != config or (last.is_evaluation and not is_evaluation):
-            self._store([*self.stages, Stage(step, config, is_evaluation)])
+        is_new = last is None or (last.config, last.digests) != (stage.config, stage.digests)
+        if is_new or (last and last.is_evaluation and not is_evaluation):
+            self._store([*self.stages, replace(stage, step=step, is_evaluation=is_evaluation)])
 
     def rewind(self, step: int) -> None:
         if self.stages and self.stages[-1].step > step > 0:
@@ -49,8 +60,10 @@ class ConfigHistory:
 
     def check_describes(self, cfg: Any, step: int) -> None:
         """For a run that has finished: a setting that can no longer take effect is refused."""
-        stored = yaml.safe_load(self.stages[-1].config) if self.stages else {}
-        if changes := list(changed_settings(stored or {}, yaml.safe_load(config_text(cfg)))):
+        new = Stage.of(cfg)
+        old = self.stages[-1] if self.stages else new
+        changes = list(changed_settings(yaml.safe_load(old.config) or {}, yaml.safe_load(new.config)))
+        if changes := changes or changed_unseen(old, new):
             raise InputError(
                 f"resume_from_checkpoint: the run in {self.folder.path} finished at step {step}, so this "
                 f"would change nothing: {'; '.join(changes)}. To train on, raise max_steps or epochs. To "

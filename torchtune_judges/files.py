@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -51,7 +51,7 @@ def list_as_written(
     folder: Path,
     names: Iterable[str],
     checksums: Mapping[str, str | None] | None = None,
-    link: str | None = None,
+    link: Sequence[int] = (),
 ) -> None:
     """`checksums` saves reading the files that it has. `link` says through which link the folder is ours."""
     known = checksums or {}
@@ -68,7 +68,7 @@ def written_files(folder: Path) -> set[str]:
 def own_files(folder: Path) -> set[str]:
     """Those that we may replace. Through a link, they must have been written through that same link."""
     listing = _listing(folder)
-    if not listing or (folder.is_symlink() and listing["link"] != _link_id(folder)):
+    if not listing or (folder.is_symlink() and not {*listing["link"]} & {*_link_ids(folder)}):
         return set()
 
     def is_unchanged(name: str) -> bool:
@@ -92,7 +92,7 @@ def publish(path: Path, checksums: Mapping[str, str | None] | None = None) -> No
     if in_the_way := (files_in(path) & (names | written_files(path))) - own:
         raise FileExistsError(f"{path / min(in_the_way)} is in the way: this run did not write it as it is")
     sync(*draft.rglob("*"))
-    list_as_written(draft, names, checksums, _link_id(path))
+    list_as_written(draft, names, checksums, _link_ids(path))
     sync(draft / LISTING, draft)
     if _is_users_folder(path):  # which stays, with its rights and any shell that is in it
         for name in [LISTING, *sorted(names, key=lambda name: name in RECORDS)]:
@@ -186,8 +186,8 @@ def _listing(folder: Path) -> dict[str, Any]:
     try:
         stored = json.loads((folder / LISTING).read_bytes())
         if isinstance(stored, list):
-            return {"files": dict.fromkeys(stored), "link": None}
-        return {"files": dict(stored["files"]), "link": stored["link"]}
+            return {"files": dict.fromkeys(stored), "link": []}
+        return {"files": dict(stored["files"]), "link": list(stored["link"])}
     except (OSError, ValueError, TypeError, KeyError):
         return {}
 
@@ -201,8 +201,13 @@ def _stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
-def _link_id(path: Path) -> str | None:
-    return f"{zlib.crc32(bytes(path.parent.resolve() / path.name)):08x}" if path.is_symlink() else None
+def _link_ids(path: Path) -> list[int]:
+    """A link is known by its place or, once its folder has been renamed, by its inode. A copy has neither."""
+    return (
+        [zlib.crc32(bytes(path.parent.resolve() / path.name)), path.lstat().st_ino]
+        if path.is_symlink()
+        else []
+    )
 
 
 def _beside(path: Path, suffix: str) -> Path:

@@ -11,7 +11,7 @@ from torchtune_judges.judges import BatchJudge, PreferFinished, build_judge, req
 from torchtune_judges.judges.more_pairs import MorePairs
 from torchtune_judges.judges.reward import check_environment_rewards
 from torchtune_judges.models import ModelSource, open_model
-from torchtune_judges.ownership import LEFT_OUT_KEY, list_checkpoints, stored_identity
+from torchtune_judges.ownership import list_checkpoints, stored_identity
 from torchtune_judges.processes import World
 from torchtune_judges.reporting.best import BestModel
 from torchtune_judges.run_folder import RunFolder
@@ -54,8 +54,8 @@ class Inputs:
         needs = required_columns(judge), required_columns(*eval_judges.values())
         folder = RunFolder(cfg.output_dir)
         resumes = cfg.resume_from_checkpoint and list_checkpoints(folder.checkpoints)
-        left_out = stored_identity(folder.path).get(LEFT_OUT_KEY, []) if resumes else None
-        split = read_prompts(cfg, source.tokenizer, context, *needs, environment, left_out)
+        resumed = stored_identity(folder.path) if resumes else None
+        split = read_prompts(cfg, source.tokenizer, context, *needs, environment, resumed)
         best = (
             BestModel(cfg, split.held_out, eval_judges, folder, own_rewards) if cfg.eval.keep_best else None
         )

@@ -46,7 +46,8 @@ LOGS += ["config_history.json", "row_keys.npy"]
 PAGE_SEAL = re.compile(rb"<!-- torchtune-judges ([0-9a-f]{8}) -->\n")
 # Every identity has the first key. One without the second is of format 1, whose folders have no listing.
 WEIGHTS_KEY, RULES_KEY = "the pretrained model's weights", "dataset.reading_rules"
-LEFT_OUT_KEY = "the rows left out of training"
+# These two are not compared. A resumed run takes them over.
+LEFT_OUT_KEY, DEFAULT_SIZE_KEY = "the rows left out of training", "the default size of an evaluation"
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -110,6 +111,11 @@ def check_nothing_in_the_way(root: Path, writes: Collection[str] = (), resumes: 
             own = own_files(folder) if holds_run else set()
             others = (files_in(folder, names) | written_files(folder)) - own
             foreign += [folder / name for name in sorted(others, key=lambda name: (name == LISTING, name))]
+    if foreign and (link := foreign[0].parent).is_symlink() and not own_files(link):
+        raise InputError(
+            f"output_dir: a run would replace {foreign[0]}, but {link} is a link to files that this run did "
+            "not write through it. Link it to an empty folder, or remove the link."
+        )
     if foreign:
         raise InputError(
             f"output_dir: a run would replace {foreign[0]}, which no run in that folder wrote as it is now. "

@@ -39,16 +39,29 @@ def _spellings(character: str) -> str:
     return rf"(?:\\|%5[Cc]){{0,15}}(?:{plain}|{in_url})"
 
 
-def redact(text: str) -> str:
-    """Call it before cutting a text short, since part of a secret is no longer recognized."""
+def redact(text: str, only: str | None = None) -> str:
+    """Call it before cutting a text short, since part of a secret is no longer recognized.
+
+    With `only`, it replaces just the values that have this mask.
+    """
     masks, pattern = _tracked
-    return pattern.sub(lambda match: masks[(match.lastindex or 1) - 1][1], text)
+
+    def replacement(match: re.Match[str]) -> str:
+        mask = masks[(match.lastindex or 1) - 1][1]
+        return mask if only in (None, mask) else match[0]
+
+    return pattern.sub(replacement, text)
 
 
 def redact_all(value: Any) -> Any:
     """A copy of nested lists and dicts, with `redact` applied to each text."""
     if isinstance(value, dict):
-        return {redact_all(key): redact_all(item) for key, item in value.items()}
+        return {_redact_name(key): redact_all(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [redact_all(item) for item in value]
     return redact(value) if isinstance(value, str) else value
+
+
+def _redact_name(key: Any) -> Any:
+    """A word from the environment must not rename a metric."""
+    return redact(key, MASK) if isinstance(key, str) else key

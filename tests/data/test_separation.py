@@ -12,7 +12,7 @@ from tests.runs import read_jsonl, write_jsonl
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.data.validation import read_prompts
 from torchtune_judges.errors import InputError
-from torchtune_judges.ownership import LEFT_OUT_KEY
+from torchtune_judges.ownership import DEFAULT_SIZE_KEY, LEFT_OUT_KEY
 
 READINGS = [
     {"prompt_column": "question"},
@@ -29,7 +29,7 @@ def write_rows(rng, path, numbers):
     rows, pad, has_id = [], rng.choice(["", " ", "\r\n"]), rng.random() < 0.5
     for index, n in enumerate(numbers):
         question = f"What comes after the number {n}?{pad}"
-        chat = [{"role": "system", "content": path.name}, {"role": "user", "content": question}]
+        chat = [{"role": "user", "content": question}]
         rows.append(
             {"question": question, "hint": "add 1", "chat": chat, "n": n} | ({"id": index} if has_id else {})
         )
@@ -163,3 +163,53 @@ def test_a_column_of_media_is_refused_with_advice_that_works(new_run, cell):
 @pytest.mark.parametrize("cell", [{"images": []}, {"image": None}, {"image": "ubuntu:24.04"}])
 def test_such_a_column_without_media_is_read(new_run, cell):
     assert new_run(rows=[{"prompt": "Hi", **cell}]).recipe().loader.last_step == 1
+
+
+def chat(system, user="Go"):
+    return {"prompt": [{"role": "system", "content": system}, {"role": "user", "content": user}]}
+
+
+@pytest.mark.parametrize(
+    ("template", "train", "validation", "is_same"),
+    [
+        (None, chat("Task 1"), chat("Task 2"), False),
+        (None, chat("Be kind.", "Why?"), {"prompt": "Why?"}, True),
+        (None, {"prompt": "caf\u00e9"}, {"prompt": "cafe\u0301"}, True),
+        ("{a} - {b}", {"a": 5, "b": 3}, {"a": 3, "b": 5}, False),
+        ("{a} - {b}", {"a": 5, "b": 3}, {"b": "3", "a": "5", "id": 1}, True),
+        (
+            "{task} {input}",
+            {"task": "Translate this", "input": "dog"},
+            {"task": "Translate this", "input": ""},
+            False,
+        ),
+    ],
+)
+def test_what_counts_as_the_same_row(new_run, source, tmp_path, template, train, validation, is_same):
+    own = {"source": write_jsonl(tmp_path / "validation.jsonl", [validation])}
+    run = new_run(rows=[train], eval={"dataset": own})
+    run.config.dataset.template = template
+    assert (
+        read_prompts(parse_config(run.config, Config), source.tokenizer, 1024, {}, {}).left_out
+        == [0] * is_same
+    )
+
+
+def test_an_id_makes_no_other_task_of_a_prompt_that_has_only_one(new_run, agent, tmp_path):
+    tasks = [{"prompt": f"Task {goal}", "goal": goal, "id": goal} for goal in range(4)]
+    source = write_jsonl(tmp_path / "validation.jsonl", [task | {"id": "val"} for task in tasks[2:]])
+    keys = {"environment": {"factory": "tests.agents.Tally"}, "eval": {"dataset": {"source": source}}}
+    assert new_run(model=agent, rows=tasks, **keys).recipe().loader.split.left_out == [2, 3]
+
+
+def test_an_older_run_keeps_its_32_validation_rows(new_run, tmp_path):
+    source = write_jsonl(tmp_path / "validation.jsonl", [{"prompt": f"V{i}"} for i in range(50)])
+    run = new_run(eval={"dataset": {"source": source}}, resume_from_checkpoint=True, max_steps=1).train()
+    record = json.loads((path := run.output / "checkpoints/step_000001/checkpoint.json").read_text())
+    del record["identity"][DEFAULT_SIZE_KEY]
+    path.write_text(json.dumps(record))
+    for step in (2, 3):
+        assert (
+            len(read_jsonl(run.set(f"max_steps={step}").train().output / f"eval/step_00000{step}.jsonl"))
+            == 32
+        )

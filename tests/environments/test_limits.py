@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import sqlite3
 import threading
 import time
 from decimal import Decimal
@@ -148,3 +149,24 @@ def test_the_calculator_is_exact_or_refuses(expression, result):
             calculate(expression)
     else:
         assert calculate(expression) == result
+
+
+class Database(agents.Tally):
+    def __init__(self):
+        self.connection = sqlite3.connect(":memory:")
+
+    def reset(self, goal):
+        return super().reset(self.connection.execute("select ?", [goal]).fetchone()[0])
+
+    def get_reward(self):
+        return self.connection.execute("select ?", [self.total]).fetchone()[0]
+
+    def close(self):
+        self.connection.close()
+
+
+def test_an_environment_lives_in_one_thread_which_ends_with_it(tally_run):
+    before = threading.active_count()
+    assert tally_run(factory=f"{HERE}.Database").train().pairs
+    time.sleep(0.2)
+    assert threading.active_count() <= before + 2

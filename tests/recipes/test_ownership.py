@@ -226,3 +226,14 @@ def test_every_file_of_a_checkpoint_is_known(new_run, name):
     plant(run.output, [f"checkpoints/step_000003/{name}"])
     with pytest.raises(InputError, match=f"would replace .*{name}"):
         run.train()
+
+
+def test_a_renamed_run_still_owns_what_its_link_leads_to_and_a_copy_does_not(new_run, tmp_path):
+    run, copy, moved = (new_run(name, resume_from_checkpoint=True) for name in ("run", "copy", "moved"))
+    run.output.mkdir()
+    (run.output / "final").symlink_to(tmp_path / "big")
+    shutil.copytree(run.set("max_steps=1").train().output, copy.output, symlinks=True)
+    with pytest.raises(InputError, match="final is a link to files that this run did not write"):
+        copy.train()
+    run.output.rename(moved.output)
+    assert len(moved.train().metrics) == 3

@@ -105,7 +105,7 @@ def test_the_report_says_from_which_step_a_setting_held(new_run):
     assert stored(run).optimizer.lr == 0.25
 
     shutil.rmtree(run.output / "checkpoints/step_000004")
-    run.set("optimizer.lr=0.5").recipe()
+    run.set("optimizer.lr=0.5", "max_steps=5").recipe()
     assert stored(run).optimizer.lr == 1e-3
 
 
@@ -284,3 +284,34 @@ def test_mlflow_gets_names_that_it_takes(new_run):
     recipe = new_run(metric_logger={"_component_": "tests.fakes.MLFlowLogger"}, **keys).recipe()
     recipe.train()
     assert {"eval/pass_at_2/is short_", "rewards/is short_", "loss"} <= recipe.reporter.logger.names
+
+
+@pytest.mark.parametrize("key", ["mode", "key"])
+def test_a_change_that_the_stored_config_cannot_show_still_counts(new_run, monkeypatch, key):
+    run = best_run(new_run, "run", max_steps=2)
+    reward = {"_component_": "tests.fakes.by_step_with", key: "${oc.env:MODE}"}
+    run.config.eval.judge.rewards = {"peak": "tests.fakes.by_step", "cites_url": reward}
+    monkeypatch.setenv("MODE", "long")
+    run.train()
+    monkeypatch.setenv("MODE", "short")
+    with pytest.raises(InputError, match=f"would change nothing: eval.judge.rewards.cites_url.{key}"):
+        run.train()
+    run.set("max_steps=3").train(report=True)
+    assert (run.output / "set_aside/1/best").exists() and "a hidden value" in (
+        run.output / "report.html"
+    ).read_text()
+
+
+def test_a_finished_run_is_not_trained_again_from_an_earlier_checkpoint(new_run):
+    run = new_run(save_at_end=False, save_every_n_steps=2, **RESUMES).train()
+    with pytest.raises(InputError, match="finished at step 3"):
+        run.set("judge.objective=longer").train()
+
+
+def test_a_value_that_an_older_run_did_not_mask_is_no_change(new_run):
+    run = new_run(judge={"_component_": "tests.fakes.TakesAnything", "auth": "none"}, **RESUMES).train()
+    (run.output / "config_history.json").unlink()
+    (run.output / "config.yaml").write_text(
+        (run.output / "config.yaml").read_text().replace("<secret>", "none")
+    )
+    assert len(run.train().metrics) == 3

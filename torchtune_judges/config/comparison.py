@@ -1,11 +1,14 @@
 """Tells the settings that decide what a run computes from those that only say how it gets there."""
 
 import dataclasses
+import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torchtune_judges.config.schema import MachineKeys, ModelKeys, OutputKeys, StepKeys
+from torchtune_judges.config.secrets import public_config, without_credentials
+from torchtune_judges.redaction import MASK
 
 # A judge is the same at another address, with another key, in other batches or with more patience.
 PLUMBING = re.compile(
@@ -24,23 +27,53 @@ NOT_COMPARED |= {"dataset", "epochs", "max_steps", "max_steps_per_epoch", "judge
 NOT_COMPARED |= {"eval.num_prompts", "eval.every_n_steps"}
 
 
-def without_plumbing(value: Any, plumbing: re.Pattern[str] = PLUMBING) -> Any:
-    if not isinstance(value, dict):
-        return value
-    kept = (key for key in value if not plumbing.search(str(key)))
-    return {str(key): without_plumbing(value[key], plumbing) for key in kept}
+def comparable(block: Any, name: str = "") -> Any:
+    """A block's values as they were resolved, but for its plumbing and its credentials."""
+    return _without_plumbing(without_credentials(block), name)
 
 
-def changed_settings(
-    old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "", in_component: bool = False
+def hidden_digests(cfg: Any) -> dict[str, str]:
+    """By dotted key, a digest of each value that counts, but that the stored config does not show."""
+    shown = dict(_flattened(public_config(cfg)))
+    return {
+        key: hashlib.sha256(repr(value).encode()).hexdigest()[:8]
+        for key, value in _flattened(comparable(cfg))
+        if value != shown[key] and not any(f"{key}.".startswith(f"{other}.") for other in NOT_COMPARED)
+    }
+
+
+def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    """Describes each that differs between two stored configs."""
+    return _changes(_without_plumbing(old), _without_plumbing(new), "", False)
+
+
+def _changes(
+    old: Mapping[str, Any], new: Mapping[str, Any], prefix: str, in_component: bool
 ) -> Iterator[str]:
-    """Describes each. Outside a component, a key that only one config has is of another version or fork."""
+    """Outside a component, a key that only one config has is of another version or fork."""
     in_component |= "_component_" in old
     for name in [name for name in {**old, **new} if in_component or (name in old and name in new)]:
         key, before, now = f"{prefix}{name}", old.get(name), new.get(name)
-        if key in NOT_COMPARED or (prefix and PLUMBING.search(str(name))):
+        if key in NOT_COMPARED:
             continue
         if isinstance(before, dict) and isinstance(now, dict):
-            yield from changed_settings(before, now, f"{key}.", in_component)
-        elif before != now:
+            yield from _changes(before, now, f"{key}.", in_component)
+        elif before != now and not (before and now and MASK in f"{before}{now}"):
             yield f"{key} (was {before!r}, is {now!r})"
+
+
+def _without_plumbing(value: Any, name: str = "") -> Any:
+    """The top level has none, and a reward or a judge may have any name."""
+    if not isinstance(value, Mapping):
+        return value
+    has_settings = "_component_" in value or name in ("sampling", "environment")
+    kept = (key for key in value if not (has_settings and PLUMBING.search(str(key))))
+    return {str(key): _without_plumbing(value[key], key) for key in kept}
+
+
+def _flattened(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in block.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

@@ -9,59 +9,57 @@ import enum
 import os
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from omegaconf import DictConfig, OmegaConf
 
+from torchtune_judges.config.references import (
+    Reference,
+    as_written,
+    escaped,
+    map_texts,
+    texts_from_environment,
+    texts_in,
+)
 from torchtune_judges.redaction import MASK, redact, track_secret
 
 # These are matched against names in snake case.
 CREDENTIAL = re.compile(
-    r"(^|_)((api|openai|anthropic|access|private|subscription|secret)_?keys?|secrets?|pass(word|wd|phrase)"
-    r"|auth(orization)?|credentials?|cookies?|bearer|sig|(api|auth|access|hf|hub|bearer)_?tokens?)$"
+    r"(^|_)((api|openai|anthropic|access|private|subscription|secret)_?keys?|secrets?|pass(word|wd|phrase)|pwd"
+    r"|auth(orization)?|credentials?|cookies?|bearer|sig|(api|auth|access|hf|hub|bearer)_?tokens?)"
+    r"(_\d+|_value)?$"
 )
 CREDENTIAL_BLOCK = re.compile(r"auth|credentials|cookies|secrets|api_keys")  # all of whose values are secret
-PERHAPS_CREDENTIAL = re.compile(r"(^|_)(keys?|token)$")
+PERHAPS_CREDENTIAL = re.compile(r"(^|_)(keys?|token)(_\d+|_value)?$")
 # What such a name holds when it is no credential, as in `answer_key: solution` or `stop_token: </think>`.
 WORD_OR_TAG = re.compile(r"[a-z_. ]{0,24}|[A-Z][a-z]*|\W*|[<\[].*[>\]]|\d{1,6}")
 URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
 URL_FIELD = re.compile(r"(?<=[?&;])([\w.-]+)=([^&;#\s]+)")
-ENV_REFERENCE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
-# A run must be able to say where its model came from, and where its files went.
-PUBLIC_KEYS = ("output_dir", "pretrained")
+# Credentials within a text: in a header, in a connection string, after a flag, in a query, or by their look.
+WITHIN_TEXT = re.compile(
+    r"(?:\b(?:Bearer|Basic) |\b(?:password|pwd)=|--(?:api-key|token|password)[ =]|[?&]\w+=(?=[\w%+/-]{20})"
+    r"|\b(?=(?:sk-|hf_|gh[po]_|github_pat_|xox[bp]-|AIza)[\w-]{16}))((?=[^\s&]*\d)[^\s&;\"']+)"
+)
+# A run must be able to say where its model came from, where its files went, and what chose the best.
+PUBLIC_KEYS = ("output_dir", "pretrained", "eval.keep_best")
 PART_KEYS = {"_component_", "fn", "source"}  # a block with one is a component, whatever it is called
 # What YAML can hold. A fork's field with any other default is left out.
 PLAIN = (str, int, float, types.NoneType, dict, list, tuple, set, os.PathLike, enum.Enum)
 
 
-class Reference(str):
-    """Text in OmegaConf's syntax, with `${oc.env:NAME}` where a variable's value stood."""
-
-
-# By resolved text. Like the environment, it belongs to the process, so it also covers copies of a config.
-_REFERENCES: dict[str, Reference] = {}
-
-
 def track_config_secrets(written: Mapping[str, Any], resolved: Mapping[str, Any]) -> None:
     """Tracks the secrets in a config and in the environment. `written` still has its `${...}`."""
     for name, value in os.environ.items():  # a tool may read these without the config naming them
-        track_credentials(name, value)
-    names = ENV_REFERENCE.findall("\n".join(text for _, text in _texts(written)))
-    by_value = {os.environ[name]: name for name in names if os.environ.get(name)}
-    values = re.compile(f"({'|'.join(map(re.escape, sorted(by_value, key=len, reverse=True))) or '(?!)'})")
-    public = "\n".join(str(resolved.get(key)) for key in PUBLIC_KEYS)
-    for text in {text for _, text in _texts(resolved)} - {text for _, text in _texts(written)}:
-        if found := values.findall(text):
-            parts = values.split(text)
-            _REFERENCES[text] = Reference(
-                "".join(f"${{oc.env:{by_value[p]}}}" if p in by_value else _escaped(p) for p in parts)
-            )
-        for value in found:
-            if value not in public and not os.path.exists(value):
-                track_secret(value, f"<${by_value[value]}>")
-    for key, text in _texts(resolved):
+        if not re.fullmatch(r"[a-z]{,16}", value):  # such as the password "postgres"
+            track_credentials(name, value)
+    texts = list(texts_in(resolved))
+    public = "\n".join(text for key, text in texts if key in PUBLIC_KEYS or key.endswith("_component_"))
+    for name, text in texts_from_environment(written, resolved):
+        if (value := os.environ[name]) in text and value not in public and not os.path.exists(value):
+            track_secret(value, f"<${name}>")
+    for key, text in texts:
         track_credentials(key, text)
 
 
@@ -74,6 +72,8 @@ def track_credentials(key: str, text: str) -> None:
     if is_named and name not in PART_KEYS and not os.path.exists(text):
         track_secret(text)
         track_secret(text.removeprefix("Bearer ").removeprefix("Basic "))
+    for value in WITHIN_TEXT.findall(text):
+        track_secret(value)
     for user in URL_USER.findall(text):
         track_secret(unquote(user.partition(":")[2] or user))
     for name, value in URL_FIELD.findall(text):
@@ -83,7 +83,7 @@ def track_credentials(key: str, text: str) -> None:
 
 def masked_settings(values: Mapping[str, Any]) -> dict[str, str]:
     """A message for each key whose value is a mask, as in a run's stored config."""
-    texts = list(_texts(values))
+    texts = list(texts_in(values))
     if any("</secret>" in text for _, text in texts):  # then it is a tag of the user's own
         return {}
     return {
@@ -96,6 +96,15 @@ def masked_settings(values: Mapping[str, Any]) -> dict[str, str]:
 
 def public_config(value: Any, name: str = "") -> Any:
     """Parsed settings as plain data, without secrets. `name` is the key that they stand under."""
+    return _as_plain(value, name, _public_text)
+
+
+def without_credentials(value: Any) -> Any:
+    """As `public_config`, but with the other values from the environment. It is only for comparing."""
+    return _as_plain(value, "", lambda text, name: MASK if _is_credential(name, text) else redact(text, MASK))
+
+
+def _as_plain(value: Any, name: str, show: Callable[[str, str], str]) -> Any:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         value = {
@@ -105,18 +114,18 @@ def public_config(value: Any, name: str = "") -> Any:
         }
     if isinstance(value, dict):
         inherits = CREDENTIAL_BLOCK.fullmatch(name) and not value.keys() & PART_KEYS
-        return {key: public_config(item, name if inherits else str(key)) for key, item in value.items()}
+        return {key: _as_plain(item, name if inherits else str(key), show) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
-        return [public_config(item, name) for item in value]
+        return [_as_plain(item, name, show) for item in value]
     if isinstance(value, os.PathLike | enum.Enum):
         value = value.value if isinstance(value, enum.Enum) else os.fspath(value)
     if type(value) is int and _is_credential(name, str(value)):
         return MASK
-    return _public_text(value, name) if isinstance(value, str) else value
+    return show(value, name) if isinstance(value, str) else value
 
 
 def _public_text(text: str, name: str) -> str:
-    written = _REFERENCES.get(text, text)
+    written = as_written(text)
     if _is_credential(name, text) or name.lower() in ("key", "token"):
         masked = _unless_reference(written)
     else:
@@ -143,29 +152,7 @@ def _unless_reference(text: str) -> str:
 def public_omegaconf(settings: Any, resolvable: bool) -> DictConfig:
     """Only if `resolvable` do its references read the environment again. Loggers resolve what they get."""
 
-    def literal(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: literal(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [literal(item) for item in value]
-        if isinstance(value, Reference) and resolvable:
-            return str(value)
-        return _escaped(value) if isinstance(value, str) else value
+    def literal(text: str) -> str:
+        return str(text) if isinstance(text, Reference) and resolvable else escaped(text)
 
-    return OmegaConf.create(literal(public_config(settings)))
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(text))
-
-
-def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each text and whole number in a config, with its dotted key. A list's items share one key."""
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _texts(item, f"{key}.{name}" if key else str(name))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item, key)
-    elif isinstance(value, str) or type(value) is int:
-        yield key, str(value)
+    return OmegaConf.create(map_texts(public_config(settings), literal))

@@ -53,6 +53,10 @@ class RowReader:
     def __post_init__(self) -> None:
         self._pattern = placeholder_pattern(self.old_rules)
         self._names = placeholders(self.template, self._pattern)
+        stored = self.mapper.stored_names
+        self._by_stored_name = sorted(
+            set(self._names), key=lambda name: (fold(stored.get(name) or name), name)
+        )
 
     def entries(self, rows: Iterable[tuple[str, Any]]) -> Iterator[Entry]:
         count = 0
@@ -93,13 +97,13 @@ class RowReader:
             )
             if not prompt:
                 return "", []
-        elif all(map(is_blank, self._values(columns))):
+        elif all(map(is_blank, self._values(columns, self._names))):
             return "", []
         inputs: list[Any] = [prompt]
         if self.template != "{prompt}":
             cells = columns | {"prompt": prompt}
             prompt = apply_template(self.template, columns, prompt, self._pattern)
-            inputs = self._values(cells)
+            inputs = self._values(cells, self._by_stored_name)
         if self.cue and isinstance(prompt, str) and self.cue in prompt and prompt.lstrip()[0] in "<[":
             raise InputError(
                 "the prompt looks as if the chat template had been applied to it already. Set "
@@ -117,8 +121,8 @@ class RowReader:
                     f"dataset.column_map.{name}={name} to train without it and pass it to the judge alone."
                 )
 
-    def _values(self, columns: Mapping[str, Any]) -> list[Any]:
-        known = [name for name in self._names if name in columns or name.partition(".")[0] in columns]
+    def _values(self, columns: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+        known = [name for name in names if name in columns or name.partition(".")[0] in columns]
         if not known:
             raise InputError(
                 f'no column "{self._names[0]}", which dataset.template needs. Columns: {", ".join(columns)}.'

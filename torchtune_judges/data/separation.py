@@ -6,7 +6,8 @@ Rows are compared before any template, and whichever file or part of a mixture t
 
 import hashlib
 import io
-from collections.abc import Iterable, Mapping
+import unicodedata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +16,18 @@ import numpy as np
 from torchtune_judges.files import replace_bytes
 from torchtune_judges.records import Message
 
-# The stored row; the cells that the template reads; the prompt that it gives; the longest of those cells,
-# which another template may ask on its own; and the other columns, which an environment may read.
-STORED, INPUTS, PROMPT, LONGEST_INPUT, OTHERS = range(NUM_KEYS := 5)
+# The stored row; the cells that the template reads; the prompt that it gives; the longest of those cells, or
+# a chat's user turns, which another row may ask on their own; and the other columns, for an environment.
+STORED, INPUTS, PROMPT, CORE, OTHERS = range(NUM_KEYS := 5)
 
 
 def row_keys(
-    row: Mapping[str, Any], inputs: Iterable[Any], prompt: str | list[Message], others: Mapping[str, Any]
+    row: Mapping[str, Any], inputs: Sequence[Any], prompt: str | list[Message], others: Mapping[str, Any]
 ) -> bytes:
-    asked = sorted(filter(None, map(_words, inputs)), key=lambda text: (-len(text), text))
-    texts = [
-        _cells(row),
-        "\0".join(asked),
-        _words(prompt),
-        asked[0] if asked else _words(prompt),
-        _cells(others),
-    ]
+    """The `inputs` come in the order of their columns' names."""
+    cores = ([turn for turn in cell if turn["role"] == "user"] if _is_chat(cell) else cell for cell in inputs)
+    core = max(map(_words, cores), key=len)
+    texts = [_cells(row), "\1".join(map(_words, inputs)), _words(prompt), core, _cells(others)]
     return b"".join(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest() for text in texts)
 
 
@@ -46,13 +43,22 @@ def keys_of(dataset: Any) -> np.ndarray:
 def occur_among(rows: np.ndarray, others: np.ndarray, columns_matter: bool = False) -> np.ndarray:
     """For the keys of each of `rows`, whether it is one of the `others`.
 
-    Where `columns_matter`, as to an environment, one prompt with other columns is another task.
+    Where `columns_matter`, as to an environment, a prompt that comes with various columns is not the task.
     """
     is_same = np.isin(rows[:, STORED], others[:, STORED])
     if columns_matter:
-        rows, others = rows ^ rows[:, [OTHERS]], others ^ others[:, [OTHERS]]
-    is_same |= np.isin(rows[:, [INPUTS, PROMPT]], others[:, [INPUTS, PROMPT, LONGEST_INPUT]]).any(axis=1)
-    return is_same | np.isin(rows[:, LONGEST_INPUT], others[:, [INPUTS, PROMPT]])
+        general = np.union1d(_general_prompts(rows), _general_prompts(others))
+        rows, others = (
+            keys ^ (keys[:, [OTHERS]] * np.isin(keys[:, [INPUTS]], general)) for keys in (rows, others)
+        )
+    is_same |= np.isin(rows[:, [INPUTS, PROMPT]], others[:, [INPUTS, PROMPT]]).any(axis=1)
+    is_same |= np.isin(rows[:, INPUTS], others[:, CORE])
+    return is_same | np.isin(rows[:, CORE], others[:, INPUTS])
+
+
+def _general_prompts(keys: np.ndarray) -> np.ndarray:
+    inputs, counts = np.unique(np.unique(keys[:, [INPUTS, OTHERS]], axis=0)[:, 0], return_counts=True)
+    return inputs[counts > 1]
 
 
 def save_row_keys(dataset: Any, path: Path) -> None:
@@ -61,10 +67,15 @@ def save_row_keys(dataset: Any, path: Path) -> None:
 
 
 def _words(value: Any) -> str:
-    """A cell without its spacing. A chat counts by its user's turns, whatever its system prompt is."""
-    if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
-        return "\0".join(_words(item.get("content")) for item in value if item["role"] == "user")
-    return "" if value is None else " ".join(str(value).split())
+    """A cell without its spacing. A chat of one user's turn counts as that text."""
+    if _is_chat(value):
+        turns = [(turn["role"], _words(turn.get("content")), turn.get("tool_calls")) for turn in value]
+        return turns[0][1] if [role for role, *_ in turns] == ["user"] else repr(turns)
+    return "" if value is None else unicodedata.normalize("NFC", " ".join(str(value).split()))
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value)
 
 
 def _cells(row: Mapping[str, Any]) -> str:

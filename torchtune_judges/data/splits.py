@@ -31,6 +31,7 @@ class PromptSplit:
     left_out: Sequence[
         int
     ] = ()  # further rows that are not trained on, as they are the same as held-out ones
+    default_size: int | None = None  # of `held_out`, where `eval.dataset` comes without `eval.num_prompts`
 
     def some_prompt(self) -> Prompt:
         return next(filter(self.fits, (self.dataset[row] for row in self.train_rows)))

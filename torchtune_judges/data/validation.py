@@ -13,6 +13,7 @@ from torchtune_judges.data.separation import keys_of, occur_among
 from torchtune_judges.data.splits import PromptSplit, split_prompts
 from torchtune_judges.data.torchtune_datasets import build_dataset
 from torchtune_judges.errors import InputError
+from torchtune_judges.ownership import DEFAULT_SIZE_KEY, LEFT_OUT_KEY
 
 if TYPE_CHECKING:
     from torchtune_judges.environments import EnvironmentSpec
@@ -30,9 +31,14 @@ def read_prompts(
     training_needs: Mapping[str, str],
     evaluation_needs: Mapping[str, str],
     environment: "EnvironmentSpec | None" = None,
-    left_out: Sequence[int] | None = None,
+    resumed: Mapping[str, Any] | None = None,
 ) -> PromptSplit:
-    """The needs are the columns that the judges require. A resumed run gives the rows that it `left_out`."""
+    """The needs are the columns that the judges require. `resumed` is the identity of a run to go on with."""
+    left_out = None if resumed is None else resumed.get(LEFT_OUT_KEY, [])
+    # A run that began before format 4 keeps the default of that time, so that its figures stay comparable.
+    default_size = None if resumed is None else resumed.get(DEFAULT_SIZE_KEY, 32)
+    if cfg.eval.num_prompts is None:
+        cfg = replace(cfg, eval=replace(cfg.eval, num_prompts=default_size))
     new_tokens = max(cfg.sampling.max_new_tokens, cfg.eval_sampling.max_new_tokens)
     if cfg.eval.dataset is None or cfg.eval.num_prompts == 0:
         dataset = build_dataset(cfg.dataset, tokenizer, evaluation_needs, environment=environment)
@@ -43,7 +49,7 @@ def read_prompts(
         split = split_prompts(dataset, 0, cfg.seed, context, cfg.sampling.max_new_tokens)
         longest = max(split.longest_prompt, *(len(prompt.token_ids) for prompt in own.held_out))
         split = replace(split, held_out=own.held_out, longest_prompt=longest, validation=own.dataset)
-    return _separated(split, cfg.columns_matter, left_out)
+    return _separated(replace(split, default_size=default_size), cfg.columns_matter, left_out)
 
 
 def _separated(split: PromptSplit, columns_matter: bool, left_out: Sequence[int] | None) -> PromptSplit:

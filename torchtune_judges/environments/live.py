@@ -10,7 +10,7 @@ from typing import Any
 
 from torchtune_judges.environments.calls import UNNAMED, Call
 from torchtune_judges.environments.episodes import Episodes
-from torchtune_judges.environments.running import call_within, finish, in_thread, taken_by
+from torchtune_judges.environments.running import CallThread, finish, in_thread, taken_by
 from torchtune_judges.environments.spec import COLUMN, closes, methods_of
 from torchtune_judges.environments.tool_results import as_text, limited, run_calls
 from torchtune_judges.environments.transcripts import transcript
@@ -40,6 +40,7 @@ class LiveEpisode:
         )
         self._is_open = self._is_abandoned = False
         self._while_opening = threading.Lock()
+        self._thread = CallThread(self.spec.cfg.timeout_seconds)
 
     @property
     def num_sampled(self) -> int:
@@ -54,9 +55,9 @@ class LiveEpisode:
         with self._while_opening, self._blaming("environment.factory"):
             if self._is_abandoned:
                 return
-            self.environment, self._is_open = self._call("the factory", factory.make), True
+            self.environment, self._is_open = self._thread.call("the factory", factory.make), True
             self.methods, reset = methods_of(self.environment), self.environment.reset
-            observation = self._call("reset", partial(reset, **copy.deepcopy(taken_by(reset, row))))
+            observation = self._thread.call("reset", partial(reset, **copy.deepcopy(taken_by(reset, row))))
             if getattr(observation, "ndim", 0):
                 raise TypeError(
                     f"reset must return text or None, and returned an array: {excerpt(observation)}"
@@ -140,7 +141,11 @@ class LiveEpisode:
         messages, columns = copy.deepcopy(([*self._opening, *self._record.messages], self.prompt.columns))
         with self._blaming("environment.user"):
             ask = partial(user, messages, **taken_by(user, columns, skip=1))
-            text = finish(ask()) if getattr(user, "has_own_timeout", False) else self._call("the user", ask)
+            text = (
+                finish(ask())
+                if getattr(user, "has_own_timeout", False)
+                else self._thread.call("the user", ask)
+            )
             if not isinstance(text, str | None):
                 raise TypeError(f"it must return text or None, got {excerpt(text)}")
         if text is None:
@@ -183,7 +188,7 @@ class LiveEpisode:
         rewards = {}
         with self._blaming("environment.factory"):
             if hasattr(self.environment, "get_reward"):
-                value = self._call("get_reward", self.environment.get_reward)
+                value = self._thread.call("get_reward", self.environment.get_reward)
                 try:
                     rewards[type(self.environment).__name__] = as_reward(value)
                 except ValueError as error:
@@ -194,15 +199,17 @@ class LiveEpisode:
     def abandon(self) -> None:
         with self._while_opening:
             self._is_abandoned = True
+            if self._thread.is_busy:
+                self._thread.end()
             self._close()
 
     def _close(self) -> None:
         was_open, self._is_open = self._is_open, False
-        if was_open and closes(self.environment):
-            self._call("close", self.environment.close)
-
-    def _call(self, name: str, function: Callable[[], Any]) -> Any:
-        return call_within(self.spec.cfg.timeout_seconds, name, function)
+        try:
+            if was_open and closes(self.environment):
+                self._thread.call("close", self.environment.close)
+        finally:
+            self._thread.end()
 
     @contextmanager
     def _blaming(self, key: str) -> Iterator[None]:

@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future, wait
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,15 +16,15 @@ _STARTING = threading.Lock()
 def in_thread(function: Callable[[], T]) -> Future[T]:
     """A daemon thread, since a pool's would keep the process from exiting."""
     future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="episode", daemon=True).start()
+    threading.Thread(target=_settle, args=(future, function), name="episode", daemon=True).start()
     return future
+
+
+def _settle(future: Future[T], function: Callable[[], T]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def finish(value: Any, timeout: float | None = None) -> Any:
@@ -35,12 +36,41 @@ def finish(value: Any, timeout: float | None = None) -> Any:
     return asyncio.run_coroutine_threadsafe(asyncio.wait_for(_caught(value), timeout), loop).result()
 
 
-def call_within(seconds: float, name: str, function: Callable[[], Any]) -> Any:
-    """Its result, awaited if need be. A synchronous function that is too slow keeps running, unheeded."""
-    future = in_thread(lambda: finish(function(), seconds + 0.5))  # so that this wait is the first to end
-    if not wait([future], seconds).done:
-        raise TimeoutError(f"{name} did not return within {seconds:g} s (environment.timeout_seconds).")
-    return future.result()
+class CallThread:
+    """Makes calls one after another in one thread, since such things as a database connection need that."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.is_busy = False
+        self._calls: SimpleQueue[Any] | None = None
+
+    def call(self, name: str, function: Callable[[], Any]) -> Any:
+        """Its result, awaited if need be. A synchronous function that is too slow keeps running, unheeded."""
+        if (calls := self._calls) is None:
+            calls = self._calls = SimpleQueue()
+            in_thread(functools.partial(_serve, calls))
+        future: Future[Any] = Future()
+        # A little longer than the wait, so that it is always the wait that reports a time-out.
+        calls.put((future, lambda: finish(function(), self.seconds + 0.5)))
+        self.is_busy = True
+        is_done, self.is_busy = wait([future], self.seconds).done, False
+        if not is_done:
+            self.end()
+            raise TimeoutError(
+                f"{name} did not return within {self.seconds:g} s (environment.timeout_seconds)."
+            )
+        return future.result()
+
+    def end(self) -> None:
+        """A later call starts a new thread."""
+        calls, self._calls = self._calls, None
+        if calls is not None:
+            calls.put(None)
+
+
+def _serve(calls: SimpleQueue[Any]) -> None:
+    for future, function in iter(calls.get, None):
+        _settle(future, function)
 
 
 async def _caught(value: Awaitable[Any]) -> Any:

@@ -123,8 +123,13 @@ def open_pretrained(
             adapter = StoredAdapter.open(local)
             if Path(adapter.base, ADAPTER_CONFIG).is_file():
                 raise InputError(f"Its base model, {adapter.base}, is an adapter too.")
+            role = (
+                f"its base model, as {DTYPE_RECORD} names it"
+                if adapter.lora.quantize_base
+                else "its base model"
+            )
             source = open_pretrained(
-                adapter.base, "its base model", adapter.revision, world, may_untie, trust_remote_code
+                adapter.base, role, adapter.revision, world, may_untie, trust_remote_code
             )
             source.adapter = adapter.fitted_to(source.arch)
             is_pinned = source.hub_id is not None and adapter.revision is not None

@@ -7,8 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchtune_judges.config import public_config
-from torchtune_judges.config.comparison import without_plumbing
+from torchtune_judges.config.comparison import comparable
 from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, OnlineConfig
 from torchtune_judges.errors import InputError, RunError, suggest
 from torchtune_judges.judges import BatchJudge
@@ -24,8 +23,6 @@ from torchtune_judges.training.export import write_model
 log = logging.getLogger(__name__)
 
 LOWER_IS_BETTER = re.compile(r"(?<!rewards)/(truncated_rate|abstain_rate|tool_errors)(_low|_high)?$")
-# What the digest in an older best.json leaves out
-FORMAT_3_PLUMBING = re.compile("url|api_key|seconds|timeout|concurren|device")
 
 
 class BestModel:
@@ -43,19 +40,19 @@ class BestModel:
         self.minimize = cfg.eval.minimize or LOWER_IS_BETTER.search(self.metric) is not None
         self.folder = folder
         self.seed = cfg.seed
+        self._since = 0  # the step at which the choice last started again
         sampling = cfg.eval_sampling
         of_episodes = (*EPISODE_MEASURES, *environment_rewards) if cfg.environment else ()
         if self.metric.rpartition("/")[2] not in of_episodes:  # those are checked at the first evaluation
             _check_metric(self.metric, prompts, judges, sampling.num_samples)
         # Figures can be compared only while these stay the same.
         settings = [getattr(sampling, key) for key in EVAL_SAMPLING_KEYS]
-        blocks: list[Any] = [cfg.eval.judge or cfg.judge, cfg.environment]
-        blocks += [cfg.judge] if "training_judge/" in self.metric else []
+        judge = cfg.eval.judge or cfg.judge
+        blocks = [comparable(judge), comparable(cfg.environment, "environment")]
+        blocks += [comparable(cfg.judge)] if "training_judge/" in self.metric else []
         rows = [(prompt.messages, dict(prompt.columns), dict(prompt.template_options)) for prompt in prompts]
-        self.evaluation = _digest(settings, [without_plumbing(public_config(one)) for one in blocks], rows)
-        self._in_format_3 = _digest(
-            settings, without_plumbing(blocks[0], FORMAT_3_PLUMBING), [prompt.content for prompt in prompts]
-        )
+        self.evaluation = _digest(settings, blocks, rows)
+        self._in_format_3 = _digest(settings, _as_in_format_3(judge), [prompt.content for prompt in prompts])
 
     def consider(
         self, step: int, metrics: Metrics, policy: LanguageModel, source: ModelSource, world: World
@@ -70,7 +67,12 @@ class BestModel:
         if winner is None:
             return False
         best_step, value = winner
-        basis = {"metric": self.metric, "minimize": self.minimize, "evaluation": self.evaluation}
+        basis: dict[str, Any] = {
+            "metric": self.metric,
+            "minimize": self.minimize,
+            "evaluation": self.evaluation,
+        }
+        basis["since"] = self._since
         notes = {BEST_RECORD: json.dumps({"step": best_step, "value": value, **basis}, indent=2)}
         starting_seed = None if best_step else self.seed
         write_model(policy, source, self.folder.best, world, notes, True, starting_seed)
@@ -83,9 +85,11 @@ class BestModel:
         kept = read_record(self.folder.best / BEST_RECORD)
         is_comparable = kept.get("evaluation") in (self.evaluation, self._in_format_3)
         if is_comparable and (kept["metric"], kept["minimize"]) == (self.metric, self.minimize):
+            self._since = kept.get("since", 0)
             is_replayed = (step, value) == (kept["step"], kept["value"])  # a resumed run has come here again
             return (step, value) if is_replayed or self._beats(value, kept["value"]) else None
         if kept:
+            self._since = step
             log.warning(
                 f"Warning: the evaluation has changed, so {self.folder.best} is chosen anew from step {step} "
                 f"on. The model that it held is now in {self.folder.set_best_aside()}."
@@ -102,7 +106,8 @@ def describe_best(folder: RunFolder, steps: Sequence[Line]) -> str | None:
     if not (best := read_record(folder.best / BEST_RECORD)):
         return None
     if not best["step"]:
-        return f"the starting one, as no step beat it by {best['metric']}"
+        rivals = f"no step from {best['since']} on" if best.get("since") else "no step"
+        return f"the starting one, as {rivals} beat it by {best['metric']}"
     is_logged = any(
         (line["step"], line.get(best["metric"])) == (best["step"], best["value"]) for line in steps
     )
@@ -115,6 +120,14 @@ def _starting_figure(metric: str, metrics: Metrics) -> float | None:
         return 0.0
     own = metrics.get(metric.replace("eval/", "eval/start/", 1))
     return 0.5 if own is None and re.search(r"/win_rate(_low|_high)?$", metric) else own
+
+
+def _as_in_format_3(value: Any) -> Any:
+    """A judge's block, as it went into the digest of an older best.json."""
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key in value if not re.search("url|api_key|seconds|timeout|concurren|device", str(key)))
+    return {str(key): _as_in_format_3(value[key]) for key in kept}
 
 
 def _digest(*values: Any) -> str:

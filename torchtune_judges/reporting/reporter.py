@@ -14,11 +14,11 @@ from tqdm import tqdm
 from torchtune_judges.components import build
 from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.config.secrets import public_omegaconf
-from torchtune_judges.config_history import ConfigHistory, config_text
+from torchtune_judges.config_history import ConfigHistory, Stage
 from torchtune_judges.errors import RunError, printable
 from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
-from torchtune_judges.redaction import redact
+from torchtune_judges.redaction import MASK, redact
 from torchtune_judges.reporting import ties
 from torchtune_judges.reporting.best import describe_best
 from torchtune_judges.reporting.entropy import entropy_advice
@@ -41,9 +41,9 @@ class Reporter:
         self.first_and_last: list[Line] | None = []  # steps, until it has warned of their entropy
         if world.is_main:
             self.first_and_last = list(islice(read_lines(folder.metrics), ties.WINDOW))
-            self.history, self.config = ConfigHistory(folder), config_text(cfg)
+            self.history, self.stage = ConfigHistory(folder), Stage.of(cfg)
             if first_step == 0:
-                folder.write_logs(lambda: self.history.note(self.config, 1))
+                folder.write_logs(lambda: self.history.note(self.stage, 1))
             if cfg.metric_logger is not None:
                 self.logger = build(cfg.metric_logger, "metric_logger")
                 self.logger.log_config(public_omegaconf(cfg, resolvable=False))
@@ -63,7 +63,7 @@ class Reporter:
         line["dropped_prompts"] = sum(part[1] for part in parts)
         line |= {key: max(part[2].get(key, 0) for part in parts) for key in costs}
         self.folder.write_logs(
-            lambda: self.history.note(self.config, step),
+            lambda: self.history.note(self.stage, step),
             lambda: write_lines(self.folder.pairs, [pair_line(step, judgement) for judgement in everyone]),
             lambda: write_lines(self.folder.metrics, [line]),
         )
@@ -97,7 +97,7 @@ class Reporter:
 
     def log_evaluation(self, step: int, metrics: Line, is_best: bool = False) -> None:
         if self.world.is_main:
-            self.folder.write_logs(lambda: self.history.note(self.config, step, is_evaluation=True))
+            self.folder.write_logs(lambda: self.history.note(self.stage, step, is_evaluation=True))
             self.folder.add_to_last_metrics(metrics)
             self.bar.write(describe_in_a_line(step, metrics) + (", kept in best/" if is_best else ""))
         self._send({key: value for key, value in metrics.items() if value is not None}, step)
@@ -140,8 +140,8 @@ class Reporter:
 def _name_for(logger: Any, key: str) -> str:
     """MLflow refuses a name with any but a few kinds of characters."""
     if not any("mlflow" in kind.__name__.lower() for kind in type(logger).__mro__):
-        return redact(key)
-    return re.sub(r"[^\w\-. /]|\.(?=[./]|$)|/(?=/|$)", "_", redact(key).replace("@", "_at_"))[:250]
+        return redact(key, MASK)
+    return re.sub(r"[^\w\-. /]|\.(?=[./]|$)|/(?=/|$)", "_", redact(key, MASK).replace("@", "_at_"))[:250]
 
 
 def _peak_memory_gib(device: torch.device) -> float:

@@ -11,7 +11,7 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.models import ModelSource
 from torchtune_judges.models.digests import combined_digest, digest, tensor_digests
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
-from torchtune_judges.ownership import LEFT_OUT_KEY, RULES_KEY, WEIGHTS_KEY
+from torchtune_judges.ownership import DEFAULT_SIZE_KEY, LEFT_OUT_KEY, RULES_KEY, WEIGHTS_KEY
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import redact_all
 from torchtune_judges.training.precision import DTYPE_KEY, dtype_name
@@ -44,6 +44,7 @@ def run_identity(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, wor
         "the tokenizer's vocabulary": inner
         and digest(json.dumps(inner.get_vocab(), sort_keys=True).encode()),
         LEFT_OUT_KEY: split.left_out,
+        DEFAULT_SIZE_KEY: split.default_size,
         "dataset.parts, by their shares": getattr(dataset, "shares", None),
         "eval.num_prompts": cfg.eval.num_prompts if split.validation is None else 0,  # those held out
         "lora": cfg.lora and {key: value for key, value in vars(cfg.lora).items() if key != "merge"},
@@ -89,7 +90,9 @@ def check_same_run(
     if changes := [
         f"{key} (was {old!r}, is {current[key]!r})"
         for key, old in stored.items()
-        if key in current and key != LEFT_OUT_KEY and old not in (current[key], _hidden(current[key]))
+        if key in current
+        and key not in (LEFT_OUT_KEY, DEFAULT_SIZE_KEY)
+        and old not in (current[key], _hidden(current[key]))
     ]:
         raise InputError(
             f"resume_from_checkpoint: {place} is from a different run. What changed: {'; '.join(changes)}. "

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from torchtune_judges.config import OnlineConfig, public_config
-from torchtune_judges.config.comparison import without_plumbing
+from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config.comparison import comparable
 from torchtune_judges.data import PromptBatch, PromptLoader
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import BatchJudge, Verdict, judge_rollouts
@@ -72,7 +72,7 @@ class Lookahead:
         )
         self._stored, self._stored_judge_state = stored, stored_judge_state
         self._has_environments = bool(cfg.environment and cfg.environment.factory)
-        self._judge_digest = digest(repr(without_plumbing(public_config(cfg.judge))).encode())
+        self._judge_digest = digest(repr(comparable(cfg.judge)).encode())
         self._steps: dict[int, _Step] = {}
         self._last_begun = self._current = loader.start.step
         self._thread = thread_pool(1)

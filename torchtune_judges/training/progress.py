@@ -130,9 +130,13 @@ class Progress:
 
     def check_has_effect(self, loader: PromptLoader) -> None:
         """A run with no step left is not recorded under settings that it never used."""
-        if self.checkpoint is not None and loader.finished:
-            if not self.folder.unfinished.exists():
-                ConfigHistory(self.folder).check_describes(self.cfg, self.position.step)
+        if self.checkpoint is None:
+            return
+        if not self.folder.unfinished.exists():  # its last checkpoint may be older than its last step
+            reached = max(self.position.step, self.folder.last_metrics().get("step", 0))
+            if loader.finished or loader.last_step <= reached:
+                ConfigHistory(self.folder).check_describes(self.cfg, reached)
+        if loader.finished:
             log.info(f"The run has taken all its {self.position.step} steps, so nothing more is trained.")
 
     @contextmanager

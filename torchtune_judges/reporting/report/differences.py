@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from torchtune_judges.config_history import Stage
+from torchtune_judges.config_history import Stage, changed_unseen
 
 
 def config_differences(configs: Sequence[str]) -> dict[str, list[Any]]:
@@ -21,7 +21,8 @@ def config_changes(stages: Sequence[Stage]) -> list[tuple[str, dict[str, list[An
     """For each time that a run went on under another config: from when, and each key's old and new value."""
     changes = []
     for old, new in pairwise(stages):
-        keys = config_differences([old.config, new.config])
+        unseen = {key: ["a hidden value", "another"] for key in changed_unseen(old, new)}
+        keys = unseen | config_differences([old.config, new.config])
         if keys := {key: keys[key] for key in keys if key not in ("overwrite", "resume_from_checkpoint")}:
             changes.append((f"{'the evaluation of ' if new.is_evaluation else ''}step {new.step}", keys))
     return changes
