@@ -89,6 +89,19 @@ def test_a_multimodal_models_other_weights_and_files_reach_final_untouched(
     assert (run.output / "final/preprocessor_config.json").exists()
 
 
+@pytest.mark.parametrize(
+    ("family", "keys"), [("gpt2", {}), ("qwen2_moe", {}), ("gemma3", {}), ("lfm2", {"lora": {"rank": 2}})]
+)
+def test_best_can_be_the_starting_model(new_run, model_of, family, keys):
+    ties = {"_component_": "torchtune_judges.RewardPairwiseJudge", "rewards": {"r": "tests.fakes.by_step"}}
+    evaluation = {"num_prompts": 2, "judge": ties, "keep_best": "eval/win_rate"}
+    run = new_run(model=model_of(family), judge=BY_COLUMN, eval=evaluation, max_steps=1, **keys).train()
+    assert json.loads((run.output / "best/best.json").read_text())["step"] == 0
+    start, best = (load_file(path / "model.safetensors") for path in (model_of(family), run.output / "best"))
+    assert_same_weights(best, start)
+    assert not all(torch.equal(run.weights[name], start[name]) for name in start)
+
+
 @pytest.mark.parametrize(("family", "keys"), [("qwen3_moe", {}), ("qwen3_5_text", {"lora": {"rank": 4}})])
 def test_it_learns_and_is_evaluated(new_run, model_of, family, keys):
     run = learning_run(new_run, model=model_of(family), eval={"num_prompts": 2}, **keys)
