@@ -158,6 +158,7 @@ def test_a_planted_secret_is_found_nowhere(new_run, agent, server, monkeypatch, 
         ],
         *[{"api_keys": ["S3cr3t"]}, {"auth": ["me", "S3cr3t"]}, {"auth": {"user": "me", "pw": "S3cr3t"}}],
         *[{"headers": {"Cookie": "S3cr3t"}}, {"headers": {"X-Api-Key": "S3cr3t"}}, {"password": 1600016}],
+        *[{name: "https://h/services/T1/S3cr3t"} for name in ("webhook", "slack_webhook_url", "webHookUrl")],
         *[{"url": "https://h/v1?a=1&api_key=S3cr3t"}, {"dsn": "postgres://me:p@S3cr3t@h/db"}],
     ],
 )

@@ -28,8 +28,8 @@ from torchtune_judges.redaction import MASK, redact, track_secret
 # These are matched against names in snake case.
 CREDENTIAL = re.compile(
     r"(^|_)((api|openai|anthropic|access|private|subscription|secret)_?keys?|secrets?|pass(word|wd|phrase)|pwd"
-    r"|auth(orization)?|credentials?|cookies?|bearer|sig|(api|auth|access|hf|hub|bearer)_?tokens?)"
-    r"(_\d+|_value)?$"
+    r"|auth(orization)?|credentials?|cookies?|bearer|sig|(api|auth|access|hf|hub|bearer)_?tokens?"
+    r"|web_?hook(_?url)?)(_\d+|_value)?$"
 )
 CREDENTIAL_BLOCK = re.compile(r"auth|credentials|cookies|secrets|api_keys")  # all of whose values are secret
 PERHAPS_CREDENTIAL = re.compile(r"(^|_)(keys?|token)(_\d+|_value)?$")
