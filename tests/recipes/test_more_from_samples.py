@@ -142,9 +142,10 @@ def test_a_schedule_may_count_the_steps_that_tie(new_run, counts, last):
     metrics = new_run(lr_scheduler=schedule, lr_scheduler_counts=counts, **keys).train().metrics
     assert [line.get("lr") for line in metrics] == [1e-3, None, None, None, pytest.approx(1e-3 * last)]
     resumed = new_run(lr_scheduler=schedule, lr_scheduler_counts="steps", **keys)
-    assert resumed.set("resume_from_checkpoint=true").recipe().learner.optimizer.param_groups[0][
-        "lr"
-    ] == pytest.approx(1e-3 * 3 / 8)
+    optimizer = (
+        resumed.set("resume_from_checkpoint=true", "max_steps=6", "epochs=2").recipe().learner.optimizer
+    )
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(1e-3 * 3 / 8)
 
 
 def test_the_entropy_is_that_of_the_policy(new_run, model):

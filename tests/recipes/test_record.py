@@ -85,6 +85,15 @@ def test_a_finished_run_is_not_relabelled(new_run, change):
     assert (run.output / "config.yaml").read_text() == before
 
 
+def test_a_finished_run_may_go_back_to_an_older_checkpoint_with_other_settings(new_run):
+    run = new_run(save_every_n_steps=1, keep_last_n_checkpoints=3, resume_from_checkpoint=True).train()
+    before = run.metrics
+    shutil.rmtree(run.output / "checkpoints/step_000003")
+    assert [line["lr"] for line in run.set("optimizer.lr=0.25").train().metrics] == [1e-3, 1e-3, 0.25]
+    assert stored(run).optimizer.lr == 0.25
+    assert json.loads((run.output / "set_aside/1/metrics.jsonl").read_text()) == before[-1]
+
+
 def test_a_finished_run_may_be_started_again_as_a_scheduler_would(new_run):
     run = new_run(**RESUMES).train()
     assert_same_run(

@@ -132,8 +132,10 @@ class Progress:
         """A run with no step left is not recorded under settings that it never used."""
         if self.checkpoint is None:
             return
-        if not self.folder.unfinished.exists():  # its last checkpoint may be older than its last step
-            reached = max(self.position.step, self.folder.last_metrics().get("step", 0))
+        if not self.folder.unfinished.exists():
+            # With save_at_end, a checkpoint older than the logs is one that the user has gone back to.
+            logged = 0 if self.cfg.save_at_end else self.folder.last_metrics().get("step", 0)
+            reached = max(self.position.step, logged)
             if loader.finished or loader.last_step <= reached:
                 ConfigHistory(self.folder).check_describes(self.cfg, reached)
         if loader.finished:
