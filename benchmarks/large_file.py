@@ -32,8 +32,9 @@ def main() -> None:
                 for part in range(files):
                     path = write_rows(folder / f"{part}.jsonl", range(part * rows, (part + 1) * rows))
                     keys.append(f"dataset.parts.part{part}.source={path}")
+            args = argparse.Namespace(device="cpu", dtype="fp32", steps=1, lora=False, set=keys)
             start = time.perf_counter()
-            steps = run("ours", work, argparse.Namespace(device="cpu", steps=1, lora=False, set=keys), folder)
+            steps = run("ours", work, args, folder)
             seconds = time.perf_counter() - start
             if isinstance(steps, str):
                 raise SystemExit(steps)

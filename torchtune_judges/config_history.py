@@ -42,9 +42,8 @@ class ConfigHistory:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.stages = [Stage(**stage) for stage in read_record(folder.history).get("stages", [])]
-        if (
-            not self.stages and folder.config.exists() and folder.config.stat().st_size
-        ):  # before format 4, that is all that a run kept
+        # Before format 4, config.yaml is all that a run kept.
+        if not self.stages and folder.config.exists() and folder.config.stat().st_size:
             self.stages = [Stage(1, folder.config.read_text(encoding="utf-8"))]
 
     def note(self, stage: Stage, step: int, is_evaluation: bool = False) -> None:

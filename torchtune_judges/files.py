@@ -160,7 +160,7 @@ def replace_text(path: Path, text: str) -> None:
     replace_bytes(path, text.encode(errors="backslashreplace"))
 
 
-def replace_bytes(path: Path, content: bytes) -> None:
+def replace_bytes(path: Path, content: bytes | memoryview) -> None:
     """In one step. A link stays, and the file that it leads to is replaced."""
     draft = _beside(path, "partial")
     try:

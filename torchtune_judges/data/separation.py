@@ -8,6 +8,8 @@ import hashlib
 import io
 import unicodedata
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +27,12 @@ def row_keys(
     row: Mapping[str, Any], inputs: Sequence[Any], prompt: str | list[Message], others: Mapping[str, Any]
 ) -> bytes:
     """The `inputs` come in the order of their columns' names."""
-    cores = ([turn for turn in cell if turn["role"] == "user"] if _is_chat(cell) else cell for cell in inputs)
-    core = max(map(_words, cores), key=len)
-    texts = [_cells(row), "\1".join(map(_words, inputs)), _words(prompt), core, _cells(others)]
-    return b"".join(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest() for text in texts)
+    asked = [_words(cell) for cell in inputs]
+    cores = asked
+    if any(map(_is_chat, inputs)):
+        cores = [_words(_users_turns(cell) if _is_chat(cell) else cell) for cell in inputs]
+    texts = [_cells(row), "\1".join(asked), _words(prompt), max(cores, key=len), _cells(others)]
+    return b"".join(map(_key, texts))
 
 
 def keys_of(dataset: Any) -> np.ndarray:
@@ -51,9 +55,9 @@ def occur_among(rows: np.ndarray, others: np.ndarray, columns_matter: bool = Fal
         rows, others = (
             keys ^ (keys[:, [OTHERS]] * np.isin(keys[:, [INPUTS]], general)) for keys in (rows, others)
         )
-    is_same |= np.isin(rows[:, [INPUTS, PROMPT]], others[:, [INPUTS, PROMPT]]).any(axis=1)
-    is_same |= np.isin(rows[:, INPUTS], others[:, CORE])
-    return is_same | np.isin(rows[:, CORE], others[:, INPUTS])
+    for own, other in [*product((INPUTS, PROMPT), repeat=2), (INPUTS, CORE), (CORE, INPUTS)]:
+        is_same |= np.isin(rows[:, own], others[:, other])
+    return is_same
 
 
 def _general_prompts(keys: np.ndarray) -> np.ndarray:
@@ -63,20 +67,36 @@ def _general_prompts(keys: np.ndarray) -> np.ndarray:
 
 def save_row_keys(dataset: Any, path: Path) -> None:
     np.save(buffer := io.BytesIO(), keys_of(dataset))
-    replace_bytes(path, buffer.getvalue())
+    replace_bytes(path, buffer.getbuffer())
+
+
+@lru_cache(maxsize=8)  # several of a row's keys are usually one
+def _key(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
 
 
 def _words(value: Any) -> str:
     """A cell without its spacing. A chat of one user's turn counts as that text."""
+    if isinstance(value, str):
+        return _normalized(value)
     if _is_chat(value):
         turns = [(turn["role"], _words(turn.get("content")), turn.get("tool_calls")) for turn in value]
         return turns[0][1] if [role for role, *_ in turns] == ["user"] else repr(turns)
-    return "" if value is None else unicodedata.normalize("NFC", " ".join(str(value).split()))
+    return "" if value is None else _normalized(str(value))
+
+
+@lru_cache(maxsize=32)  # a cell goes into several keys
+def _normalized(text: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value)
 
 
+def _users_turns(chat: list[Message]) -> list[Message]:
+    return [turn for turn in chat if turn["role"] == "user"]
+
+
 def _cells(row: Mapping[str, Any]) -> str:
-    return "\1".join(f"{name}\1{_words(row[name])}" for name in sorted(row, key=str))
+    return "\1".join([f"{name}\1{_words(row[name])}" for name in sorted(row, key=str)])

@@ -28,9 +28,7 @@ class PromptSplit:
     max_prompt_tokens: int
     longest_prompt: int  # in a large data set, of those with the most bytes
     validation: PromptDataset | Mixture | None = None  # where `held_out` is from, if not from `dataset`
-    left_out: Sequence[
-        int
-    ] = ()  # further rows that are not trained on, as they are the same as held-out ones
+    left_out: Sequence[int] = ()  # further rows that are not trained on, as copies of held-out ones
     default_size: int | None = None  # of `held_out`, where `eval.dataset` comes without `eval.num_prompts`
 
     def some_prompt(self) -> Prompt:
