@@ -330,6 +330,7 @@ def test_a_server_that_hangs_within_a_request_is_left_for_another(server_run, mo
             hung.append(other.server.freeze()) or other.server.thawed.wait()
         )
         recipe.train()
+        recipe.finish()  # or it would go on loading its weights into the shared server
     assert hung and [line["num_prompts"] for line in run.metrics] == [4, 4]
 
 
