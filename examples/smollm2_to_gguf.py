@@ -8,16 +8,15 @@ import sys
 from pathlib import Path
 
 import gguf
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def convert(target: str) -> None:
-    folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
     config, tokenizer, chat = (
-        json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))
+        json.loads(Path(hf_hub_download(MODEL, f"{name}.json")).read_text(encoding="utf-8"))
         for name in ("config", "tokenizer", "tokenizer_config")
     )
     head_dim = config["hidden_size"] // config["num_attention_heads"]
@@ -49,7 +48,7 @@ def convert(target: str) -> None:
     writer.add_chat_template(chat["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, weight in load_file(folder / "model.safetensors").items():
+    for name, weight in load_file(hf_hub_download(MODEL, "model.safetensors")).items():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp's RoPE pairs neighbours, not a head's two halves
             weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
         weight = weight.half() if weight.ndim == 2 else weight.float()

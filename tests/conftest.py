@@ -1,8 +1,10 @@
 import functools
 import gc
 import os
+from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 # Then every CPU defaults to fp32, and emulates bf16. tests/training/test_bf16.py tries this CPU as it is.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
@@ -21,6 +23,8 @@ from torchtune_judges import redaction
 from torchtune_judges.models import open_pretrained
 
 torch.set_num_threads(1)
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 pytest_plugins = ["pytester", "tests.skips"]
@@ -44,6 +48,15 @@ def model_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(model_of):
     return model_of("llama")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The real model's folder. It is fetched file by file, since a mirror of the hub may serve no listing."""
+    descriptions = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    for file in descriptions:
+        hf_hub_download(SMOLLM2, file)
+    return str(Path(hf_hub_download(SMOLLM2, "model.safetensors")).parent)
 
 
 @pytest.fixture(scope="session")

@@ -163,7 +163,7 @@ def test_the_local_back_end_reads_the_labels_probabilities(model):
 
 
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's llama-server")
-def test_a_real_server_agrees_with_the_same_model_in_this_process(tmp_path):
+def test_a_real_server_agrees_with_the_same_model_in_this_process(smollm2, tmp_path):
     subprocess.run([sys.executable, ROOT / "examples/smollm2_to_gguf.py", tmp_path / "m.gguf"], check=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -188,5 +188,5 @@ def test_a_real_server_agrees_with_the_same_model_in_this_process(tmp_path):
             [served] = judge.compare([PAIR])
         finally:
             process.kill()
-    [local] = LLMPairwiseJudge("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu").compare([PAIR])
+    [local] = LLMPairwiseJudge(smollm2, device="cpu").compare([PAIR])
     assert served.extra["wins_as_first"] == pytest.approx(local.extra["wins_as_first"], abs=0.01)

@@ -40,9 +40,8 @@ def assert_same_samples(actual, expected):
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-4)
 
 
-def test_smollm2_samples_the_same_paged_and_unpaged_also_when_blocks_run_out(preempted):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    source = open_pretrained(name)
+def test_smollm2_samples_the_same_paged_and_unpaged_also_when_blocks_run_out(smollm2, preempted):
+    source = open_pretrained(smollm2)
     prompts = [source.tokenizer.encode(text) for text in ["Once upon a time", 6 * "One, two, three. ", "Why"]]
     sampler = make_sampler(source, UNPAGED, stop_tokens=[], max_new_tokens=20)
     unpaged = completions(sampler, prompts)
@@ -51,7 +50,7 @@ def test_smollm2_samples_the_same_paged_and_unpaged_also_when_blocks_run_out(pre
         sampler.release_cache()
         assert_same_samples(completions(sampler, prompts), unpaged)
     assert preempted
-    expected = plain_logprobs(load_hf(name), prompts[1], unpaged[2].token_ids)
+    expected = plain_logprobs(load_hf(smollm2), prompts[1], unpaged[2].token_ids)
     assert unpaged[2].logprobs == pytest.approx(expected.tolist(), abs=2e-4)
 
 
