@@ -49,8 +49,11 @@ class ConfigHistory:
     def note(self, stage: Stage, step: int, is_evaluation: bool = False) -> None:
         """Call it before the step or its evaluation is logged."""
         last = self.stages[-1] if self.stages else None
-        is_new = last is None or (last.config, last.digests) != (stage.config, stage.digests)
-        if is_new or (last and last.is_evaluation and not is_evaluation):
+        if (
+            last is None
+            or (last.config, last.digests) != (stage.config, stage.digests)
+            or (last.is_evaluation and not is_evaluation)
+        ):
             self._store([*self.stages, replace(stage, step=step, is_evaluation=is_evaluation)])
 
     def rewind(self, step: int) -> None:

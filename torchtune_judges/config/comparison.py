@@ -34,10 +34,10 @@ def comparable(block: Any, name: str = "") -> Any:
 
 def hidden_digests(cfg: Any) -> dict[str, str]:
     """By dotted key, a digest of each value that counts, but that the stored config does not show."""
-    shown = dict(_flattened(public_config(cfg)))
+    shown = dict(flattened(public_config(cfg)))
     return {
         key: hashlib.sha256(repr(value).encode()).hexdigest()[:8]
-        for key, value in _flattened(comparable(cfg))
+        for key, value in flattened(comparable(cfg))
         if value != shown[key] and not any(f"{key}.".startswith(f"{other}.") for other in NOT_COMPARED)
     }
 
@@ -71,9 +71,10 @@ def _without_plumbing(value: Any, name: str = "") -> Any:
     return {str(key): _without_plumbing(value[key], key) for key in kept}
 
 
-def _flattened(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no block, with its dotted key."""
     for name, value in block.items():
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
+            yield from flattened(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

@@ -67,13 +67,15 @@ class BestModel:
         if winner is None:
             return False
         best_step, value = winner
-        basis: dict[str, Any] = {
+        record = {
+            "step": best_step,
+            "value": value,
             "metric": self.metric,
             "minimize": self.minimize,
             "evaluation": self.evaluation,
+            "since": self._since,
         }
-        basis["since"] = self._since
-        notes = {BEST_RECORD: json.dumps({"step": best_step, "value": value, **basis}, indent=2)}
+        notes = {BEST_RECORD: json.dumps(record, indent=2)}
         starting_seed = None if best_step else self.seed
         write_model(policy, source, self.folder.best, world, notes, True, starting_seed)
         return best_step == step

@@ -139,9 +139,10 @@ class Reporter:
 
 def _name_for(logger: Any, key: str) -> str:
     """MLflow refuses a name with any but a few kinds of characters."""
+    name = redact(key, MASK)
     if not any("mlflow" in kind.__name__.lower() for kind in type(logger).__mro__):
-        return redact(key, MASK)
-    return re.sub(r"[^\w\-. /]|\.(?=[./]|$)|/(?=/|$)", "_", redact(key, MASK).replace("@", "_at_"))[:250]
+        return name
+    return re.sub(r"[^\w\-. /]|\.(?=[./]|$)|/(?=/|$)", "_", name.replace("@", "_at_"))[:250]
 
 
 def _peak_memory_gib(device: torch.device) -> float:

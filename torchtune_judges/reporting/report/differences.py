@@ -6,13 +6,13 @@ from typing import Any
 
 import yaml
 
+from torchtune_judges.config.comparison import flattened
 from torchtune_judges.config_history import Stage, changed_unseen
 
 
 def config_differences(configs: Sequence[str]) -> dict[str, list[Any]]:
     """From YAML texts to each run's value for each such key. Paths in a run's own folder do not count."""
-    blocks = [yaml.safe_load(text) or {} for text in configs]
-    flat = [dict(_flattened(block, str(block.get("output_dir")))) for block in blocks]
+    flat = [dict(_settings(yaml.safe_load(text) or {})) for text in configs]
     table = {key: [values.get(key) for values in flat] for own in flat for key in own}
     return {key: values for key, values in table.items() if any(value != values[0] for value in values)}
 
@@ -28,11 +28,8 @@ def config_changes(stages: Sequence[Stage]) -> list[tuple[str, dict[str, list[An
     return changes
 
 
-def _flattened(block: Mapping[str, Any], folder: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in block.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, folder, f"{prefix}{key}.")
-        elif isinstance(value, str) and f"{value}/".startswith(f"{folder}/"):
-            yield f"{prefix}{key}", "${output_dir}" + value.removeprefix(folder)
-        else:
-            yield f"{prefix}{key}", value
+def _settings(block: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    folder = str(block.get("output_dir"))
+    for key, value in flattened(block):
+        is_inside = isinstance(value, str) and f"{value}/".startswith(f"{folder}/")
+        yield key, "${output_dir}" + value.removeprefix(folder) if is_inside else value
