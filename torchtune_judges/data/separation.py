@@ -27,11 +27,8 @@ def row_keys(
     row: Mapping[str, Any], inputs: Sequence[Any], prompt: str | list[Message], others: Mapping[str, Any]
 ) -> bytes:
     """The `inputs` come in the order of their columns' names."""
-    asked = [_words(cell) for cell in inputs]
-    cores = asked
-    if any(map(_is_chat, inputs)):
-        cores = [_words(_users_turns(cell) if _is_chat(cell) else cell) for cell in inputs]
-    texts = [_cells(row), "\1".join(asked), _words(prompt), max(cores, key=len), _cells(others)]
+    cores = [_words(_users_turns(cell) if _is_chat(cell) else cell) for cell in inputs]
+    texts = [_cells(row), "\1".join(map(_words, inputs)), _words(prompt), max(cores, key=len), _cells(others)]
     return b"".join(map(_key, texts))
 
 
