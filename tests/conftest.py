@@ -16,16 +16,13 @@ if not torch.cuda.is_available():
 
 from tests.agents import write_agent
 from tests.fake_server import FakeServer
-from tests.runs import Run
+from tests.runs import SMOLLM2, Run
 from tests.stock import write_stock
 from tests.tiny import FAMILIES, write_classifier, write_model
 from torchtune_judges import redaction
 from torchtune_judges.models import open_pretrained
 
 torch.set_num_threads(1)
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 pytest_plugins = ["pytester", "tests.skips"]
 

@@ -21,6 +21,7 @@ from torchtune_judges.processes import World
 
 ROOT = Path(__file__).parent.parent
 RECIPE = "torchtune_judges/recipes/online_dpo_distributed"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNE = [sys.executable, "-m", "torchtune._cli.tune", "run"]
 QUICK_START = str(ROOT / "tests/quick_start")
 ENV = os.environ | {

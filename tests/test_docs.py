@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from benchmarks.memory_table import table
-from tests.runs import ENV, ROOT, TUNE, write_jsonl
+from tests.runs import ENV, ROOT, SMOLLM2, TUNE, write_jsonl
 from torchtune_judges import train
 from torchtune_judges.cli import main
 
@@ -29,7 +29,6 @@ PAGES = [
         )
     ),
 ]
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_the_manuals_commands_work(model, tmp_path, monkeypatch):

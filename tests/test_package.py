@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 from omegaconf import OmegaConf
 
-from tests.runs import ENV, QUICK_START, RECIPE, ROOT, TUNE, Run
+from tests.runs import ENV, QUICK_START, RECIPE, ROOT, SMOLLM2, TUNE, Run
 from tests.sampling.test_servers import Served
 from tests.tiny import write_classifier
 from torchtune_judges.cli import main
@@ -34,7 +34,7 @@ def made_tiny(model_of, agent, classifier, server, tmp_path):
     rows = [{"prompt": f"Q{i}", "question": f"Q{i}", "answer": i} for i in range(9)]
     reward_model = write_classifier(tmp_path / "reward_model", "llama")
     stand_ins = {
-        "HuggingFaceTB/SmolLM2-135M-Instruct": str(model_of("llama")),
+        SMOLLM2: str(model_of("llama")),
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": str(classifier),
         "Skywork/Skywork-Reward-V2-Qwen3-1.7B": str(reward_model),
         "Skywork/Skywork-Reward-V2-Llama-3.2-3B": str(reward_model),
