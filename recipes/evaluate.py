@@ -29,6 +29,7 @@ from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.environments.episodes import Episodes
 from torchtune_judges.errors import InputError, Mistakes
 from torchtune_judges.files import replace_text, written_files
+from torchtune_judges.fingerprint_keys import Key
 from torchtune_judges.judges import BatchJudge, build_judge, required_columns
 from torchtune_judges.models import ModelSource, open_model, open_pretrained
 from torchtune_judges.models.source import DTYPES
@@ -41,7 +42,7 @@ from torchtune_judges.reporting.summary import describe_change
 from torchtune_judges.run_folder import RunFolder, new_folder, write_lines
 from torchtune_judges.training.checkpoints import Checkpoint
 from torchtune_judges.training.held_out import evaluation_seed, held_out_split, unseen_prompts
-from torchtune_judges.training.precision import DTYPE_KEY, dtype_name, noted_dtype
+from torchtune_judges.training.precision import dtype_name, noted_dtype
 from torchtune_judges.training.sharding import load_for_sampling
 from torchtune_judges.training.stored_models import in_process, on_servers, open_as_sampled, run_of
 
@@ -111,7 +112,7 @@ def sampling_dtype(contestant: Contestant, cfg: EvaluateConfig, world: World) ->
     if cfg.dtype is not None or world.device.type != "cpu":
         return world.dtype
     if contestant.is_start or contestant.name == cfg.pretrained:
-        return DTYPES[stored_identity(RunFolder(cfg.output_dir).path).get(DTYPE_KEY, "fp32")]
+        return DTYPES[stored_identity(RunFolder(cfg.output_dir).path).get(Key.DTYPE, "fp32")]
     return noted_dtype((contestant.source.adapter or contestant.source).folder) or torch.float32
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import LISTING, files_in, list_as_written, own_files, replace_bytes, written_files
+from torchtune_judges.fingerprint_keys import Key
 
 # All of a Hugging Face folder that loading needs, but the weights.
 DESCRIPTION_FILES = [
@@ -44,10 +45,6 @@ CHECKPOINT_FILES += [f"model/{pattern}" for pattern in DESCRIPTION_FILES]
 LOGS = ["metrics.jsonl", "pairs/pairs.jsonl", "report.html", "identity.json", "config.yaml"]
 LOGS += ["config_history.json", "row_keys.npy"]
 PAGE_SEAL = re.compile(rb"<!-- torchtune-judges ([0-9a-f]{8}) -->\n")
-# Every identity has the first key. One without the second is of format 1, whose folders have no listing.
-WEIGHTS_KEY, RULES_KEY = "the pretrained model's weights", "dataset.reading_rules"
-# These two are not compared. A resumed run takes them over.
-LEFT_OUT_KEY, DEFAULT_SIZE_KEY = "the rows left out of training", "the default size of an evaluation"
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -80,7 +77,7 @@ def stored_identity(root: Path) -> dict[str, Any]:
     """That of the run in this folder. It is empty if there is no run."""
     checkpoints = reversed(list_checkpoints(root / "checkpoints"))
     identities = [read_record(path / "checkpoint.json").get("identity", {}) for path in checkpoints]
-    return next((one for one in [*identities, read_record(root / "identity.json")] if WEIGHTS_KEY in one), {})
+    return next((one for one in [*identities, read_record(root / "identity.json")] if Key.WEIGHTS in one), {})
 
 
 def check_nothing_in_the_way(root: Path, writes: Collection[str] = (), resumes: bool = False) -> None:
@@ -151,7 +148,7 @@ def adopt_unlisted(root: Path) -> None:
 def _unlisted_folders(root: Path) -> dict[Path, list[str]]:
     folders = dict.fromkeys(list_checkpoints(root / "checkpoints"), CHECKPOINT_FILES)
     identity = read_record(root / "identity.json")
-    if WEIGHTS_KEY in identity and RULES_KEY not in identity:
+    if Key.WEIGHTS in identity and Key.READING_RULES not in identity:
         folders[root / "final"] = MODEL_FILES
     return {path: names for path, names in folders.items() if path.is_dir() and not (path / LISTING).exists()}
 

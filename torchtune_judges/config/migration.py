@@ -5,7 +5,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from torchtune_judges.ownership import RULES_KEY, list_checkpoints, stored_identity
+from torchtune_judges.fingerprint_keys import Key
+from torchtune_judges.ownership import list_checkpoints, stored_identity
 
 
 def resumes_under_old_rules(cfg: Any) -> bool:
@@ -15,13 +16,13 @@ def resumes_under_old_rules(cfg: Any) -> bool:
     root = Path(cfg.output_dir).expanduser()
     starts_afresh = cfg.overwrite and not list_checkpoints(root / "checkpoints")
     identity = stored_identity(root)
-    return bool(identity) and not starts_afresh and identity.get(RULES_KEY, 1) == 1
+    return bool(identity) and not starts_afresh and identity.get(Key.READING_RULES, 1) == 1
 
 
 def has_old_rules_for(run: Path, dataset_block: dict[str, Any]) -> bool:
     """Whether the run in this folder began in format 1, on this source."""
     identity, config = stored_identity(run), run / "config.yaml"
-    if not identity or identity.get(RULES_KEY, 1) != 1 or not config.exists():
+    if not identity or identity.get(Key.READING_RULES, 1) != 1 or not config.exists():
         return False
     stored: Any = OmegaConf.to_container(OmegaConf.load(config))
     return stored.get("dataset", {}).get("source") == dataset_block.get("source")

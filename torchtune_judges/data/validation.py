@@ -13,7 +13,7 @@ from torchtune_judges.data.separation import keys_of, occur_among
 from torchtune_judges.data.splits import PromptSplit, split_prompts
 from torchtune_judges.data.torchtune_datasets import build_dataset
 from torchtune_judges.errors import InputError
-from torchtune_judges.ownership import DEFAULT_SIZE_KEY, LEFT_OUT_KEY
+from torchtune_judges.fingerprint_keys import Key
 
 if TYPE_CHECKING:
     from torchtune_judges.environments import EnvironmentSpec
@@ -34,9 +34,9 @@ def read_prompts(
     resumed: Mapping[str, Any] | None = None,
 ) -> PromptSplit:
     """The needs are the columns that the judges require. `resumed` is the identity of a run to go on with."""
-    left_out = None if resumed is None else resumed.get(LEFT_OUT_KEY, [])
+    left_out = None if resumed is None else resumed.get(Key.LEFT_OUT_ROWS, [])
     # A run that began before format 4 keeps the default of that time, so that its figures stay comparable.
-    default_size = None if resumed is None else resumed.get(DEFAULT_SIZE_KEY, 32)
+    default_size = None if resumed is None else resumed.get(Key.DEFAULT_EVAL_SIZE, 32)
     if cfg.eval.num_prompts is None:
         cfg = replace(cfg, eval=replace(cfg.eval, num_prompts=default_size))
     new_tokens = max(cfg.sampling.max_new_tokens, cfg.eval_sampling.max_new_tokens)

@@ -1,6 +1,6 @@
 """The shape of a model that our own decoder computes, read from its Hugging Face config."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -83,12 +83,28 @@ class Architecture:
 
     @property
     def identity(self) -> dict[str, Any]:
-        # Another machine may round these differently.
-        rope = {
+        """These names are part of the stored format, so they are spelled out and never follow a rename."""
+        return {
+            "vocab_size": self.vocab_size,
+            "num_layers": self.num_layers,
+            "dim": self.dim,
+            "mlp_dim": self.mlp_dim,
+            "num_heads": self.num_heads,
+            "num_kv_heads": self.num_kv_heads,
+            "head_dim": self.head_dim,
+            "norm_eps": self.norm_eps,
+            "qkv_bias": self.qkv_bias,
+            "attention_out_bias": self.attention_out_bias,
+            "mlp_bias": self.mlp_bias,
+            "qk_norm": self.qk_norm,
+            "tied_embeddings": self.tied_embeddings,
+            "context": self.context,
+            # Another machine may round these two differently.
             "rope_frequencies": f"{self.rope_frequencies[-1]:.3e}",
             "rope_scale": f"{self.rope_scale:.4f}",
+            "windows": self.windows,
+            "sliding_context": self.sliding_context,
         }
-        return asdict(self) | rope
 
     @property
     def layer_parameters(self) -> int:

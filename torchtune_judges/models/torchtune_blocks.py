@@ -19,10 +19,11 @@ from torchtune_judges.components import bind, build
 from torchtune_judges.config.migration import keep_old_rules, resumes_under_old_rules
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.architecture import FAMILIES, Architecture
-from torchtune_judges.models.source import DTYPES, ModelSource, open_pretrained, read_config
+from torchtune_judges.models.configs import read_config
+from torchtune_judges.models.family import LazyWeights
+from torchtune_judges.models.source import DTYPES, ModelSource, open_pretrained
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer, stop_token_id
 from torchtune_judges.models.torchtune_tokenizer import TorchtuneTokenizer
-from torchtune_judges.models.weights import LazyWeights
 from torchtune_judges.processes import World
 
 STOCK_MODULES = {

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torchtune_judges.config.loading import load_config
 from torchtune_judges.config.reading import read_config
 from torchtune_judges.processes.failures import FailureWatch, exit_now
-from torchtune_judges.processes.stopping import Stopped
+from torchtune_judges.processes.stops import Stopped
 from torchtune_judges.processes.world import World
 from torchtune_judges.terminal import logging_to_stderr
 

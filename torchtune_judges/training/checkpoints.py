@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import LISTING, discard, draft_of, files_in, publish, publishing, recover
+from torchtune_judges.fingerprint_keys import Key
 from torchtune_judges.judges.state import State, state_classes
 from torchtune_judges.models import ModelSource, open_pretrained
 from torchtune_judges.models.adapter_folder import write_adapter_weights
@@ -30,7 +31,7 @@ from torchtune_judges.training.checksums import altered_files, checksums
 from torchtune_judges.training.followers import Followers
 from torchtune_judges.training.identity import Identity, storable
 from torchtune_judges.training.learner import Learner
-from torchtune_judges.training.precision import DTYPE_KEY, dtype_name, dtype_note
+from torchtune_judges.training.precision import dtype_name, dtype_note
 from torchtune_judges.training.unpickling import ForbiddenType, SafePlanner, SafeReader, load_data
 
 log = logging.getLogger(__name__)
@@ -138,7 +139,7 @@ class Checkpoint:
             str(self.path / "model"), trust_remote_code=trust_remote_code, will_run=False
         )
         kind = DTYPES[dtype] if dtype else source.config.dtype
-        note = dtype_note(DTYPES[self.identity.get(DTYPE_KEY, "fp32")])
+        note = dtype_note(DTYPES[self.identity.get(Key.DTYPE, "fp32")])
         if (self.path / "adapter").exists():
             with publishing(folder, {} if (self.path / "adapter" / DTYPE_RECORD).exists() else note) as draft:
                 shutil.copytree(self.path / "adapter", draft, dirs_exist_ok=True)

@@ -11,6 +11,7 @@ from torchtune_judges.data import PromptDataset, split_prompts
 from torchtune_judges.data.separation import keys_of, occur_among
 from torchtune_judges.data.splits import PromptSplit
 from torchtune_judges.errors import InputError
+from torchtune_judges.fingerprint_keys import Key
 from torchtune_judges.ownership import stored_identity
 from torchtune_judges.records import Message, Prompt
 from torchtune_judges.run_folder import RunFolder, read_lines
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def evaluation_seed(cfg: DataKeys, runs: Sequence[Path]) -> int:
     """That of the first run in these folders, so that its evaluations are repeated."""
-    return next((identity["seed"] for identity in map(stored_identity, runs) if identity), cfg.seed)
+    return next((identity[Key.SEED] for identity in map(stored_identity, runs) if identity), cfg.seed)
 
 
 def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Sequence[Path]) -> PromptSplit:
@@ -30,7 +31,7 @@ def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Se
     identities = {run: identity for run in runs if (identity := stored_identity(run))}
     own = next((run for run, identity in identities.items() if has_the_same_rows(identity, dataset)), None)
     if own is not None:
-        held_out, seed = identities[own]["eval.num_prompts"], identities[own]["seed"]
+        held_out, seed = identities[own][Key.NUM_HELD_OUT], identities[own][Key.SEED]
         if wanted > held_out:
             raise InputError(
                 f"eval.num_prompts: is {wanted}, but the run in {own} held only {held_out} of these "

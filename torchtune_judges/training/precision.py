@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.files import written_files
+from torchtune_judges.fingerprint_keys import Key
 from torchtune_judges.models.linear import product_dtype
 from torchtune_judges.models.source import DTYPES
 from torchtune_judges.ownership import DTYPE_RECORD, list_checkpoints, read_record, stored_identity
@@ -24,8 +25,6 @@ from torchtune_judges.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-DTYPE_KEY = "dtype"  # in a run's identity, and in a model's record
-
 
 def dtype_name(dtype: torch.dtype) -> str:
     return "bf16" if dtype == torch.bfloat16 else "fp32"
@@ -33,17 +32,17 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def dtype_note(dtype: torch.dtype) -> dict[str, str]:
     """The file that tells in which type a model or an adapter was trained, wherever its folder goes."""
-    return {DTYPE_RECORD: json.dumps({DTYPE_KEY: dtype_name(dtype)})}
+    return {DTYPE_RECORD: json.dumps({"dtype": dtype_name(dtype)})}
 
 
 def noted_dtype(model: Path) -> torch.dtype | None:
-    return DTYPES.get(read_record(model / DTYPE_RECORD).get(DTYPE_KEY, ""))
+    return DTYPES.get(read_record(model / DTYPE_RECORD).get("dtype", ""))
 
 
 def _run_dtype(folder: RunFolder) -> torch.dtype | None:
     """An older run's identity lacks the type. Its config may name it, or else its exports have it."""
     config: Any = OmegaConf.load(folder.config) if folder.config.exists() else {}
-    if name := stored_identity(folder.path).get(DTYPE_KEY) or config.get("dtype"):
+    if name := stored_identity(folder.path).get(Key.DTYPE) or config.get("dtype"):
         return DTYPES[name]
     if (checkpoints := list_checkpoints(folder.checkpoints)) and not config.get("export_dtype"):
         return _stored_dtype(checkpoints[-1] / "model")

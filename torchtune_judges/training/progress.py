@@ -17,6 +17,7 @@ from torchtune_judges.data.splits import PromptSplit, check_enough_prompts
 from torchtune_judges.data.tie_record import TieRecord
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.files import replace_text, sync, written_files
+from torchtune_judges.fingerprint_keys import Key
 from torchtune_judges.judges.state import State, check_state, copy_state, load_state
 from torchtune_judges.models import ModelSource
 from torchtune_judges.ownership import list_checkpoints, stored_identity
@@ -25,13 +26,7 @@ from torchtune_judges.processes.stops import Failed
 from torchtune_judges.run_folder import RunFolder
 from torchtune_judges.training.checkpoints import Checkpoint, save_checkpoint
 from torchtune_judges.training.followers import Followers, is_due
-from torchtune_judges.training.identity import (
-    TEMPLATE_KEY,
-    check_same_run,
-    run_identity,
-    storable,
-    template_digest,
-)
+from torchtune_judges.training.identity import check_same_run, run_identity, storable, template_digest
 from torchtune_judges.training.learner import Learner
 from torchtune_judges.training.lookahead import Lookahead
 
@@ -80,8 +75,8 @@ class Progress:
         if self.checkpoint is not None:
             stored = self.checkpoint.identity
             # Before format 4, only the checkpoint's copy of the template tells what it was.
-            if TEMPLATE_KEY not in stored and isinstance(source.chat_template, str):
-                stored = stored | {TEMPLATE_KEY: template_digest(self.checkpoint.chat_template())}
+            if Key.CHAT_TEMPLATE not in stored and isinstance(source.chat_template, str):
+                stored = stored | {Key.CHAT_TEMPLATE: template_digest(self.checkpoint.chat_template())}
             check_same_run(stored, self.identity, self.checkpoint.path, split)
             self.checkpoint.verify(world)
         elif restarts and (folder.metrics.exists() or written_files(folder.best)):
