@@ -42,6 +42,7 @@ from torchtune_judges.reporting.summary import describe_change
 from torchtune_judges.run_folder import RunFolder, new_folder, write_lines
 from torchtune_judges.training.checkpoints import Checkpoint
 from torchtune_judges.training.held_out import evaluation_seed, held_out_split, unseen_prompts
+from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.precision import dtype_name, noted_dtype
 from torchtune_judges.training.sharding import load_for_sampling
 from torchtune_judges.training.stored_models import in_process, on_servers, open_as_sampled, run_of
@@ -129,7 +130,9 @@ def sample(
     source = contestant.source
     world = dataclasses.replace(world, dtype=sampling_dtype(contestant, cfg, world))
     if cfg.sampling.server is None:
-        model = load_for_sampling(source, cfg, world, as_base=contestant.is_start)
+        model = load_for_sampling(
+            source, cfg, world, choose_kernels(source.arch, cfg, world), as_base=contestant.is_start
+        )
         sampler = in_process(model, source, cfg, world, episodes)
         return sample_evaluation(sampler, prompts, seed, cfg.eval_sampling)
     longest = max(world.gather_lists([len(prompt.token_ids) for prompt in prompts]))

@@ -16,7 +16,6 @@ from torchtune_judges.data import PromptBatch
 from torchtune_judges.judges import judge_stream
 from torchtune_judges.losses import build_loss
 from torchtune_judges.processes import World, launch
-from torchtune_judges.released import OnlineDPORecipe  # noqa: F401 (a fork can drop this line)
 from torchtune_judges.run import Run
 from torchtune_judges.training import Pair, PairBatch, Preferences
 

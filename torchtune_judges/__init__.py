@@ -16,14 +16,18 @@ from torchtune_judges.judges import (
     VotePairwiseJudge,
     judge_all,
 )
+from torchtune_judges.records import Completion, Prompt, Rollout
 
 __all__ = [
+    "Completion",
     "InputError",
     "LLMPairwiseJudge",
     "LengthPairwiseJudge",
     "PairwiseJudge",
     "PriorityPairwiseJudge",
+    "Prompt",
     "RewardPairwiseJudge",
+    "Rollout",
     "RoutedPairwiseJudge",
     "RunError",
     "TrainingResult",

@@ -72,7 +72,7 @@ def _run(cfg: Any, recipe: Any) -> TrainingResult:
     with single_world(cfg) as world:
         trainer = (recipe or Recipe)(cfg, world)
         trainer.train()
-        (trainer if hasattr(trainer, "finish") else trainer.run).finish()  # the first, in older forks
+        trainer.run.finish()
         del trainer  # so that its memory can be given back
     folder = RunFolder(cfg.output_dir)
     return TrainingResult(list(read_lines(folder.metrics)), folder.result)

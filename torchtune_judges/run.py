@@ -116,7 +116,7 @@ class Run:
             self._server_check.run()
 
         # Until a checkpoint is restored, the policy is the starting model.
-        start = self.sample_held_out(0)
+        start = self.sample_held_out()
         self.evaluator = Evaluator(self.held_out, start, self.eval_judges, self.folder, world, last_step)
         self.progress.begin(self.learner, self.followers, self.judge)
         if cfg.lora and cfg.lora.quantize_base:
@@ -202,9 +202,7 @@ class Run:
             as_of_now = self._lookahead.paused(self.stop.abandonable) if self._lookahead else nullcontext()
             with as_of_now, self.followers.newest_weights():
                 self.sampler.settle(self.stop.abandonable)
-                metrics = self.evaluator.evaluate(
-                    step, lambda: self.sample_held_out(step), self.stop.abandonable()
-                )
+                metrics = self.evaluator.evaluate(step, self.sample_held_out, self.stop.abandonable())
             # Before the log has it, so that a resumed run evaluates again if this is cut short.
             with self.stop.patience():
                 best = self._best_model
@@ -213,10 +211,8 @@ class Run:
                 )
             self.reporter.log_evaluation(step, metrics, is_best)
 
-    def sample_held_out(self, step: int) -> HeldOutSamples:
-        sampling = self.cfg.eval_sampling
-        samples = sample_evaluation(self.sampler, self.held_out, self.cfg.seed, sampling)
-        return samples if sampling.num_samples > 1 else [only for [only] in samples]
+    def sample_held_out(self) -> HeldOutSamples:
+        return sample_evaluation(self.sampler, self.held_out, self.cfg.seed, self.cfg.eval_sampling)
 
     def finish(self) -> None:
         """Writes `final/` and the report."""

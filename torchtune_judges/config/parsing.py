@@ -12,7 +12,7 @@ from pydantic_core import SchemaValidator, ValidationError
 
 from torchtune_judges.config.messages import UNKNOWN_KEY, explain
 from torchtune_judges.config.secrets import masked_settings, track_config_secrets
-from torchtune_judges.config.validation import BOUNDS, validator_of  # noqa: F401
+from torchtune_judges.config.validation import validator_of
 from torchtune_judges.errors import Mistakes
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from torchtune_judges.data.mixtures import mixture
 from torchtune_judges.data.torchtune_datasets import build_dataset
 
 if TYPE_CHECKING:
-    from torchtune_judges.data.loader import Position, PromptBatch, PromptLoader, split_prompts
+    from torchtune_judges.data.loader import Position, PromptBatch, PromptLoader
 
 __all__ = [
     "Position",
@@ -18,7 +18,6 @@ __all__ = [
     "build_dataset",
     "mixture",
     "prompt_dataset",
-    "split_prompts",
 ]
 
 

@@ -15,7 +15,6 @@ from torchtune.data import padded_collate
 from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data.mixtures import Mixture
 from torchtune_judges.data.splits import PromptSplit, check_enough_prompts
-from torchtune_judges.data.splits import split_prompts as split_prompts  # released from here
 from torchtune_judges.data.tie_record import TieRecord
 from torchtune_judges.records import Prompt, TrainerState
 

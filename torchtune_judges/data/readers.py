@@ -10,7 +10,6 @@ import pyarrow
 import pyarrow.parquet
 
 from torchtune_judges.data.streams import (
-    MAX_ROW_CHARACTERS,  # noqa: F401 (a released name)
     OPENERS,
     READ_ERRORS,
     Rows,
@@ -18,7 +17,6 @@ from torchtune_judges.data.streams import (
     open_bytes,
     open_text,
     read_lines,
-    too_long,  # noqa: F401 (a released name)
 )
 from torchtune_judges.data.tables import names_any, read_table, read_workbook
 from torchtune_judges.errors import InputError

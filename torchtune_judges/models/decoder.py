@@ -15,8 +15,6 @@ from torchtune.training import set_activation_checkpointing
 
 from torchtune_judges.kernels import PLAIN, Kernels
 from torchtune_judges.kernels.plain import HeadNorms, Rope
-from torchtune_judges.kernels.plain import rotate_halves as rotate  # noqa: F401 (a released name)
-from torchtune_judges.kernels.table import compiled  # noqa: F401 (a released name)
 from torchtune_judges.models.architecture import Architecture
 from torchtune_judges.models.family import Attend, LanguageModel, LazyWeights, NamedTensors, Reader
 from torchtune_judges.models.linear import Linear

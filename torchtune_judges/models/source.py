@@ -83,9 +83,6 @@ class ModelSource:
         loaded = own if isinstance(own, HuggingFaceTokenizer) else HuggingFaceTokenizer(self.folder)
         copy_tokenizer(self.folder, folder, type(loaded.inner).__name__)
 
-    def save(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
-        self.save_tensors(weights.items(), next(iter(weights.values())).dtype, folder)
-
     def save_tensors(
         self, tensors: NamedTensors, dtype: torch.dtype, folder: Path, notes: Mapping[str, str] | None = None
     ) -> None:

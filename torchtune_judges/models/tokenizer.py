@@ -34,8 +34,6 @@ class ChatTokenizer(Protocol):
         """The text, with tags such as <think>, but without turn markers, padding and other special tokens."""
         ...
 
-    def save(self, folder: Path) -> None: ...
-
 
 class HuggingFaceTokenizer:
     """A folder's own tokenizer and chat template. With no template, a prompt is plain text."""
@@ -142,9 +140,6 @@ class HuggingFaceTokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         kept = [token for token in token_ids if token not in self._hidden_ids]
         return self.inner.decode(kept, clean_up_tokenization_spaces=False)
-
-    def save(self, folder: Path) -> None:
-        self.inner.save_pretrained(folder)
 
 
 def _unmarked(text: str) -> str:

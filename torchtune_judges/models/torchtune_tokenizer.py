@@ -9,7 +9,7 @@ from torchtune.data import Message as TuneMessage
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.special_tokens import answer_tags
-from torchtune_judges.models.tokenizer import HuggingFaceTokenizer, configured_stop_ids, has_tokenizer
+from torchtune_judges.models.tokenizer import configured_stop_ids, has_tokenizer
 from torchtune_judges.records import Message
 
 
@@ -67,6 +67,3 @@ class TorchtuneTokenizer:
         # A model's output layer can be wider than its tokenizer's vocabulary.
         size = getattr(self.inner, "vocab_size", None) or len(self.inner.encoder)
         return self._text([i for i in token_ids if i < size and i not in self._hidden_ids])
-
-    def save(self, folder: Path) -> None:
-        HuggingFaceTokenizer(self.folder).save(folder)

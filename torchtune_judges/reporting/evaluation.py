@@ -17,8 +17,7 @@ from torchtune_judges.reporting.pair_log import with_columns
 from torchtune_judges.run_folder import Line, RunFolder, write_lines
 from torchtune_judges.sampling.front import BaseSampler
 
-# For each prompt, its one sample or all of them
-HeldOutSamples = Sequence[Completion] | Sequence[Sequence[Completion]]
+HeldOutSamples = Sequence[Sequence[Completion]]  # for each prompt
 
 
 def sample_evaluation(
@@ -29,14 +28,6 @@ def sample_evaluation(
         batch = PromptBatch.collate(prompts, sampler.tokenizer.pad_id)
         # The step 0 and the last number keep these draws apart from those of training.
         return [rollout.completions for rollout in sampler.sample(batch, (seed, 0, 1))]
-
-
-def sample_held_out(
-    sampler: BaseSampler, prompts: Sequence[Prompt], seed: int, step: int
-) -> list[Completion]:
-    """One sample a prompt, with the sampler's own settings. The step plays no part."""
-    cfg = replace(sampler.cfg, num_samples=1)
-    return [samples[0] for samples in sample_evaluation(sampler, prompts, seed, cfg)]
 
 
 class Evaluator:
@@ -83,7 +74,7 @@ class Evaluator:
 
     def _duels(self, samples: HeldOutSamples, state: TrainerState) -> list[Duel]:
         numbered = []
-        for prompt, new, old in zip(self.prompts, _as_groups(samples), _as_groups(self.start), strict=True):
+        for prompt, new, old in zip(self.prompts, samples, self.start, strict=True):
             prompt = replace(prompt, trainer_state=state)
             numbered += [(Rollout(prompt, both), n) for n, both in enumerate(zip(new, old, strict=True))]
         rollouts = [rollout for rollout, _ in numbered]
@@ -92,10 +83,6 @@ class Evaluator:
             Duel(rollout, number, {prefix: own[index] for prefix, own in verdicts.items()})
             for index, (rollout, number) in enumerate(numbered)
         ]
-
-
-def _as_groups(samples: HeldOutSamples) -> list[Sequence[Completion]]:
-    return [[own] if isinstance(own, Completion) else own for own in samples]
 
 
 def _sample_line(duel: Duel, side: int) -> Line:

@@ -41,7 +41,6 @@ class BaseSampler(ABC):
         self.dtype = dtype
         self.episodes = episodes  # None if a completion is one turn
         self.stops = Stops(cfg, tokenizer, arch.vocab_size)
-        self.stop_ids = self.stops.ids
         # By `batch_key`, the rollouts that were begun in an earlier step, each of which `stream` gives once.
         self.begun: dict[Hashable, list[Future[Rollout]]] = {}
 
@@ -103,7 +102,6 @@ class BaseSampler(ABC):
     def _configure(self, cfg: SamplingConfig) -> None:
         if (cfg.stop_tokens, cfg.stop_strings) != (self.cfg.stop_tokens, self.cfg.stop_strings):
             self.stops = Stops(cfg, self.tokenizer, self.arch.vocab_size)
-            self.stop_ids = self.stops.ids
         self.cfg = cfg
 
 

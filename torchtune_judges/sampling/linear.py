@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from torchtune_judges.models.linear import TYPICAL_ROWS, onednn_linear, prepack
+from torchtune_judges.models.linear import onednn_linear, prepack
 
 
 class PrepackedLinear(nn.Module):
-    TYPICAL_ROWS = TYPICAL_ROWS
-
     def __init__(self) -> None:
         super().__init__()
         self.weight = torch.empty(0)

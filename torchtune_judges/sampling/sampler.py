@@ -95,7 +95,7 @@ class Sampler(BaseSampler):
             self.release_cache()
         like = torch.empty(0, device=self.engine.device, dtype=self.engine.dtype)
         layout = CacheLayout(size, length, self.pace.block_tokens, self.cache_tokens)
-        slots = Slots(self.arch, layout, self.cfg.max_new_tokens, self.stop_ids, like)
+        slots = Slots(self.arch, layout, self.cfg.max_new_tokens, self.stops.ids, like)
         self._decoding = Decoding(self.engine, slots, self.stops, self.pace, self.uses_graphs)
         return self._decoding
 

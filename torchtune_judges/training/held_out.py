@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from torchtune_judges.config.schema import DataKeys
-from torchtune_judges.data import PromptDataset, split_prompts
+from torchtune_judges.data import PromptDataset
 from torchtune_judges.data.separation import keys_of, occur_among
-from torchtune_judges.data.splits import PromptSplit
+from torchtune_judges.data.splits import PromptSplit, split_prompts
 from torchtune_judges.errors import InputError
 from torchtune_judges.fingerprint_keys import Key
 from torchtune_judges.ownership import stored_identity

@@ -50,7 +50,7 @@ class Learner:
         world: World,
         num_steps: int,
         max_tokens: int,
-        padding_cost: float = 0.5,
+        padding_cost: float,
     ) -> None:
         self.policy = policy
         self.cfg = cfg

@@ -100,7 +100,7 @@ class Progress:
         )
         self._position, self._num_updates = position, self._learner.num_updates
 
-    def begin(self, learner: Learner, followers: Followers, judge: Any = None) -> None:
+    def begin(self, learner: Learner, followers: Followers, judge: Any) -> None:
         """Restores the newest checkpoint, if any, and takes the folder back to that step."""
         self._learner, self._followers, self._judge = learner, followers, judge
         if self.checkpoint is not None:
@@ -165,7 +165,7 @@ class Progress:
         ):
             self.save(seconds_to_wait=None)
 
-    def save_on_stop(self, current_step: int | None = None) -> None:
+    def save_on_stop(self, current_step: int) -> None:
         """Call it while handling `Stopped`."""
         cause, step = sys.exception(), self.position.step
         if not isinstance(cause, Failed):
@@ -177,8 +177,7 @@ class Progress:
             outcome = f"The run is saved as of step {self._saved_step}." if self._saved_step else ""
         except RunError as error:
             outcome = str(error)
-        place = f"After step {step}" if current_step is None else f"Step {current_step}"
-        cause.explain(place, f"{outcome} {RESUME}" if outcome else "Nothing is saved.")
+        cause.explain(f"Step {current_step}", f"{outcome} {RESUME}" if outcome else "Nothing is saved.")
 
     def save(self, seconds_to_wait: float | None = STOPPING_SECONDS) -> None:
         """A save that failed is not tried again. It may wait so long for the verdicts of the steps ahead."""

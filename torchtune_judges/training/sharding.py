@@ -18,8 +18,6 @@ from torchtune_judges.models.frozen import check_quantizable, freeze
 from torchtune_judges.models.lora import starting_adapters, with_adapters
 from torchtune_judges.models.weights import load_parameters, load_weights
 from torchtune_judges.processes import World
-from torchtune_judges.training.export import export_model  # noqa: F401 (a released name)
-from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.rounding import scatter_within_bf16
 
 
@@ -32,11 +30,8 @@ def check_lora(source: ModelSource, lora: LoraConfig | None) -> None:
         check_quantizable(source.arch)
 
 
-def load_policy(
-    source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels | None = None
-) -> LanguageModel:
+def load_policy(source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels) -> LanguageModel:
     """Weights in fp32, which compute in `world.dtype`. In bf16, most of a small update would round away."""
-    check_lora(source, cfg.lora)
     model = _build(source, cfg, world, kernels)
     if cfg.lora is not None:
         model = with_adapters(freeze(model, source.weights(), world.dtype, cfg.lora.quantize_base), cfg.lora)
@@ -49,7 +44,7 @@ def load_reference(
     source: ModelSource,
     cfg: MachineKeys,
     world: World,
-    kernels: Kernels | None = None,
+    kernels: Kernels,
     policy: LanguageModel | None = None,
 ) -> LanguageModel:
     """Frozen weights in `world.dtype`, or in fp32 if they are to follow the policy in small steps.
@@ -70,7 +65,7 @@ def load_reference(
 
 
 def load_for_sampling(
-    source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels | None = None, as_base: bool = False
+    source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels, as_base: bool = False
 ) -> LanguageModel:
     """A model to hand to a sampler. It may be an adapter, whose update must not be merged into bf16.
 
@@ -91,12 +86,8 @@ def load_for_sampling(
     return model
 
 
-def _build(
-    source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels | None = None
-) -> LanguageModel:
-    model = build_model(
-        source.arch, world.device, world.dtype, kernels or choose_kernels(source.arch, cfg, world)
-    )
+def _build(source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels) -> LanguageModel:
+    model = build_model(source.arch, world.device, world.dtype, kernels)
     if cfg.compile:
         model.compile_layers()
     return model

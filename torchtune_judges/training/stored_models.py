@@ -17,6 +17,7 @@ from torchtune_judges.run_folder import RunFolder
 from torchtune_judges.sampling import Sampler
 from torchtune_judges.sampling.front import BaseSampler
 from torchtune_judges.sampling.servers import ServerSampler
+from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.memory import cache_tokens_without_training
 from torchtune_judges.training.server_checks import check_servers
 from torchtune_judges.training.sharding import load_for_sampling
@@ -65,7 +66,12 @@ def on_servers(
     ) as sampler:
         sampler.switch_to(sampler.publisher.as_started() if as_started else sampler.publisher.stored())
         if lora is not None:
-            check_servers(sampler, load_for_sampling(source, cfg, world), probe, world)
+            check_servers(
+                sampler,
+                load_for_sampling(source, cfg, world, choose_kernels(source.arch, cfg, world)),
+                probe,
+                world,
+            )
         yield sampler
         world.barrier()  # the main process keeps the servers up to date until all are done
 

@@ -56,11 +56,6 @@ class StockArchitecture:
     footprint: Footprint = Footprint()
 
     @property
-    def context(self) -> int:
-        """The name by which a copy of the released recipe asks."""
-        return self.max_length
-
-    @property
     def operations(self) -> list[str]:
         attention = ["packed_attention", "decode_attention"] if self.attention else []
         return [*attention, "pick_and_normalize", "logit_gradient", "choose_tokens", "append_tokens"]
