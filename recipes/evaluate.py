@@ -19,33 +19,33 @@ from typing import ClassVar
 
 import torch
 
-from torchtune_judges.components import Block
+from torchtune_judges.checkpoint.dtype import dtype_name, noted_dtype
+from torchtune_judges.checkpoint.format import Checkpoint
 from torchtune_judges.config import Config, EvalConfig
-from torchtune_judges.config.migration import has_old_rules_for, keep_old_rules
-from torchtune_judges.config_history import config_text
+from torchtune_judges.config.components import Block
 from torchtune_judges.data import build_dataset
-from torchtune_judges.data.validation import validation_block, validation_split
+from torchtune_judges.data.reading_rules import has_old_rules_for, keep_old_rules
+from torchtune_judges.data.splits import validation_block, validation_split
 from torchtune_judges.environments import EnvironmentSpec
-from torchtune_judges.environments.episodes import Episodes
+from torchtune_judges.environments.episode import Episodes
 from torchtune_judges.errors import InputError, Mistakes
-from torchtune_judges.files import replace_text, written_files
-from torchtune_judges.fingerprint_keys import Key
+from torchtune_judges.evaluation.evaluator import Evaluator, sample_evaluation
+from torchtune_judges.evaluation.held_out import evaluation_seed, held_out_split, unseen_prompts
+from torchtune_judges.evaluation.stored_models import in_process, on_servers, open_as_sampled, run_of
 from torchtune_judges.judges import BatchJudge, build_judge, required_columns
 from torchtune_judges.models import ModelSource, open_model, open_pretrained
 from torchtune_judges.models.source import DTYPES
-from torchtune_judges.ownership import stored_identity
 from torchtune_judges.processes import World, launch
 from torchtune_judges.records import Completion, Prompt
-from torchtune_judges.reporting.evaluation import Evaluator, sample_evaluation
 from torchtune_judges.reporting.report import write_evaluation_report
 from torchtune_judges.reporting.summary import describe_change
-from torchtune_judges.run_folder import RunFolder, new_folder, write_lines
-from torchtune_judges.training.checkpoints import Checkpoint
-from torchtune_judges.training.held_out import evaluation_seed, held_out_split, unseen_prompts
+from torchtune_judges.storage.atomic import replace_text, written_files
+from torchtune_judges.storage.config_history import config_text
+from torchtune_judges.storage.fingerprint_keys import Key
+from torchtune_judges.storage.ownership import stored_identity
+from torchtune_judges.storage.run_folder import RunFolder, new_folder, write_lines
 from torchtune_judges.training.kernel_choice import choose_kernels
-from torchtune_judges.training.precision import dtype_name, noted_dtype
-from torchtune_judges.training.sharding import load_for_sampling
-from torchtune_judges.training.stored_models import in_process, on_servers, open_as_sampled, run_of
+from torchtune_judges.training.loading import load_for_sampling
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,11 +7,10 @@ It downloads nothing, and exits with status 1 if a check fails. Under `tune run`
 
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
+from torchtune_judges.cli.selfcheck import checks
+from torchtune_judges.cli.selfcheck.bench import SelfcheckConfig, Table, open_bench
 from torchtune_judges.errors import RunError
 from torchtune_judges.processes import World, launch
-from torchtune_judges.selfcheck import checks, measurements
-from torchtune_judges.selfcheck.bench import SelfcheckConfig, open_bench
-from torchtune_judges.selfcheck.table import Table
 
 CHECKS = {
     "kernels": checks.kernels,
@@ -20,8 +19,8 @@ CHECKS = {
     "sharded step": checks.sharded_step,
     "weight sync": checks.weight_sync,
     "save and resume": checks.save_and_resume,
-    "memory and speed": measurements.memory_and_speed,
-    "reserved memory": measurements.reserved_memory,
+    "memory and speed": checks.memory_and_speed,
+    "reserved memory": checks.reserved_memory,
 }
 
 

@@ -1,16 +1,22 @@
-"""`train`, the recipe as a function."""
+"""`train`, the recipe as a function. It leaves the caller's process as it found it."""
 
 import dataclasses
 import os
+import random
+import sys
 import traceback
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from torchtune_judges.errors import InputError, RunError
+from tqdm import tqdm
+
+from torchtune_judges.errors import InputError, RunError, logging_to_stderr
 from torchtune_judges.judges.adapter import GivenJudge
 from torchtune_judges.redaction import redact
+from torchtune_judges.rewards.grading.pool import stop_workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +36,10 @@ def train(
     # Here, so that importing the package stays quick.
     from omegaconf import DictConfig
 
-    from torchtune_judges.borrowing import borrowed_process
+    pass
     from torchtune_judges.config import Config
     from torchtune_judges.config.loading import load_config
-    from torchtune_judges.config.reading import with_overrides
+    from torchtune_judges.config.overrides import with_overrides
 
     schema = Config if recipe is None else typing.get_type_hints(recipe.__init__).get("cfg", Config)
     try:
@@ -65,9 +71,9 @@ def _let_go_of_models(error: BaseException | None) -> None:
 
 
 def _run(cfg: Any, recipe: Any) -> TrainingResult:
-    from torchtune_judges.processes.in_process import single_world
+    from torchtune_judges.processes.launch import single_world
     from torchtune_judges.recipes.online_dpo_distributed import Recipe
-    from torchtune_judges.run_folder import RunFolder, read_lines
+    from torchtune_judges.storage.run_folder import RunFolder, read_lines
 
     with single_world(cfg) as world:
         trainer = (recipe or Recipe)(cfg, world)
@@ -76,3 +82,22 @@ def _run(cfg: Any, recipe: Any) -> TrainingResult:
         del trainer  # so that its memory can be given back
     folder = RunFolder(cfg.output_dir)
     return TrainingResult(list(read_lines(folder.metrics)), folder.result)
+
+
+@contextmanager
+def borrowed_process() -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(_restore_environment, dict(os.environ))
+        undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(setattr, tqdm, "monitor_interval", tqdm.monitor_interval)
+        tqdm.monitor_interval = 0  # or its first bar starts a thread that stays
+        undo.callback(stop_workers)
+        undo.enter_context(logging_to_stderr())
+        yield
+
+
+def _restore_environment(variables: dict[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)

@@ -1,8 +1,10 @@
-"""Errors whose message says all that the user needs, so they are shown without a traceback."""
+"""Errors that are shown without a traceback, and the log handler that prints to the terminal."""
 
 import difflib
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from torchtune_judges.redaction import redact, redact_all
 
@@ -56,3 +58,28 @@ def suggest(name: str, known: Iterable[str], label: str = "Known keys") -> str:
     if nearest := difflib.get_close_matches(name, known, n=1):
         return f'Did you mean "{nearest[0]}"?'
     return f"{label}: {', '.join(known) or 'none'}."
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+@contextmanager
+def logging_to_stderr(is_main: bool = True) -> Iterator[None]:
+    """Processes other than the main one say only what is their own news."""
+    logger, data_logger = logging.getLogger("torchtune_judges"), logging.getLogger("torchtune_judges.data")
+    before = logger.level, logger.propagate, data_logger.level
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable())
+    logger.addHandler(handler)
+    logger.propagate = False
+    logger.setLevel(logging.INFO if is_main else logging.WARNING)
+    data_logger.setLevel(logging.NOTSET if is_main else logging.ERROR)  # all processes read the same prompts
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+        data_logger.setLevel(before[2])

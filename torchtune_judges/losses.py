@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtune_judges.components import Block, build
+from torchtune_judges.config.components import Block, build
 from torchtune_judges.errors import InputError
 
 

@@ -6,17 +6,17 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 
 import torch
 
+from torchtune_judges.checkpoint.dtype import with_run_dtype
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
-from torchtune_judges.inputs import Inputs
+from torchtune_judges.evaluation.evaluator import Evaluator, HeldOutSamples, sample_evaluation
 from torchtune_judges.processes import StopSignal, World
-from torchtune_judges.reporting.evaluation import Evaluator, HeldOutSamples, sample_evaluation
+from torchtune_judges.processes.timing import Stopwatch
 from torchtune_judges.reporting.reporter import Reporter
 from torchtune_judges.reporting.summary import describe_start
-from torchtune_judges.run_folder import RunFolder
-from torchtune_judges.sampling.builders import build_sampler
-from torchtune_judges.sampling.servers import ServerSampler
-from torchtune_judges.timing import Stopwatch
+from torchtune_judges.sampling import build_sampler
+from torchtune_judges.sampling.vllm import ServerSampler
+from torchtune_judges.storage.run_folder import RunFolder
 from torchtune_judges.training import (
     Followers,
     Learner,
@@ -32,9 +32,9 @@ from torchtune_judges.training import (
     plan_memory,
 )
 from torchtune_judges.training.export import write_quantized_base
+from torchtune_judges.training.inputs import Inputs
 from torchtune_judges.training.learner import E, LossStep
-from torchtune_judges.training.lookahead import Lookahead, sampler_lag
-from torchtune_judges.training.precision import with_run_dtype
+from torchtune_judges.training.prefetch import Lookahead, sampler_lag
 from torchtune_judges.training.server_checks import ServerCheck, check_gap
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from torchtune_judges.components import Block
-from torchtune_judges.config.parsing import parse_block, setting
+from torchtune_judges.config.components import Block
+from torchtune_judges.config.loading import parse_block, setting
 from torchtune_judges.errors import Mistakes, suggest
 
 

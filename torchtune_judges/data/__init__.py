@@ -3,9 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torchtune_judges.data.dataset import PromptDataset, prompt_dataset
+from torchtune_judges.data.dataset import PromptDataset, build_dataset, prompt_dataset
 from torchtune_judges.data.mixtures import mixture
-from torchtune_judges.data.torchtune_datasets import build_dataset
 
 if TYPE_CHECKING:
     from torchtune_judges.data.loader import Position, PromptBatch, PromptLoader

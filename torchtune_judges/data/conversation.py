@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from torchtune_judges.columns import PLACEHOLDER, fill_template, from_text
 from torchtune_judges.errors import InputError
-from torchtune_judges.nested import from_text
 from torchtune_judges.records import Message
-from torchtune_judges.templates import PLACEHOLDER, fill_template
 
 ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},

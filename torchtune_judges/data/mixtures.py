@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchtune_judges.components import bind
-from torchtune_judges.data.dataset import PromptDataset
-from torchtune_judges.data.torchtune_datasets import build_dataset
+from torchtune_judges.columns import PART_COLUMN, Needs
+from torchtune_judges.config.components import bind
+from torchtune_judges.data.dataset import PromptDataset, build_dataset
 from torchtune_judges.errors import InputError
-from torchtune_judges.needs import PART_COLUMN, Needs
 from torchtune_judges.records import Prompt
 
 if TYPE_CHECKING:

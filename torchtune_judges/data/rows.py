@@ -1,4 +1,4 @@
-"""From the rows of a file to prompts with their columns."""
+"""Turns the rows of a file into prompts with their columns."""
 
 import hashlib
 import re
@@ -7,14 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchtune_judges.data.columns import ColumnMapper, fold
+from torchtune_judges.columns import (
+    OLD_PLACEHOLDER,
+    PLACEHOLDER,
+    Needs,
+    checked_depth,
+    dig,
+    look_up,
+    placeholders,
+)
 from torchtune_judges.data.conversation import apply_template, is_blank, read_prompt, template_options
 from torchtune_judges.data.separation import row_keys
 from torchtune_judges.errors import InputError
-from torchtune_judges.needs import Needs
-from torchtune_judges.nested import checked_depth
 from torchtune_judges.records import Message
-from torchtune_judges.templates import OLD_PLACEHOLDER, PLACEHOLDER, look_up, placeholders
 
 # Origin, prompt (empty if the row has none), other columns.
 Entry = tuple[str, str | list[Message], dict[str, Any]]
@@ -24,6 +29,62 @@ MEDIA_COLUMN = re.compile(r"(image|img|video|audio)s?([_ -](\d+|urls?|paths?))?"
 MEDIA_TEXT = re.compile(
     r"^(data:|https?://)|^[\w+/=]{200}|'bytes'|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)\b", re.I
 )
+
+
+def fold(name: str) -> str:
+    """A column's name, without regard to case and spacing."""
+    return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
+
+
+class ColumnMapper:
+    """Renames a row's columns to the names in `needs`, which maps each to whoever needs it.
+
+    A stored name such as `reward_model.ground_truth` may reach into a column.
+    """
+
+    def __init__(
+        self, needs: Mapping[str, str], column_map: Mapping[str, str], section: str = "dataset"
+    ) -> None:
+        # A template that does not use {prompt} needs no prompt column.
+        self.needs = {name: f"{section}.column_map" for name in column_map if name != "prompt"} | dict(needs)
+        self.stored_names = {name: column_map.get(name, name) for name in self.needs}
+        self._mapped = {name for name, stored in column_map.items() if name != stored}
+        self._section = section
+        self._header: tuple[str, ...] | None = None
+        self._sources: dict[str, str] = {}
+        self._paths: dict[str, list[str]] = {}
+
+    def __call__(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        if (header := tuple(row)) != self._header:
+            self._sources, self._header = self._match(header), header
+        columns = {name: row[source] for name, source in self._sources.items()}
+        return columns | {
+            name: dig(columns[name], self._sources[name], path) for name, path in self._paths.items()
+        }
+
+    def _match(self, header: tuple[str, ...]) -> dict[str, str]:
+        found, self._paths = {}, {}
+        for name, stored in self.stored_names.items():
+            matches = _spellings(stored, header)
+            if not matches and "." in stored:
+                column, *self._paths[name] = stored.split(".")
+                matches = _spellings(column, header)
+            if not matches:
+                key = "prompt_column" if name == "prompt" else f"column_map.{name}"
+                raise InputError(
+                    f'no column "{stored}", which {self.needs[name]} needs. Columns: {", ".join(header)}. '
+                    f"Set {self._section}.{key}."
+                )
+            if len(matches) > 1:
+                raise InputError(f'the columns {matches} could each be "{stored}". Rename all but one.')
+            found[name] = matches[0]
+        # A mapped column stays under its own name too; one that differs only in spelling does not.
+        respelled = {column for name, column in found.items() if name not in self._mapped}
+        return {column.strip(): column for column in header if column not in respelled} | found
+
+
+def _spellings(name: str, header: tuple[str, ...]) -> list[str]:
+    return [name] if name in header else [column for column in header if fold(column) == fold(name)]
 
 
 def _is_media(cell: Any) -> bool:

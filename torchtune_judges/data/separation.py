@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from torchtune_judges.files import replace_bytes
 from torchtune_judges.records import Message
+from torchtune_judges.storage.atomic import replace_bytes
 
 # The stored row; the cells that the template reads; the prompt that it gives; the longest of those cells, or
 # a chat's user turns, which another row may ask on their own; and the other columns, for an environment.

@@ -1,22 +1,44 @@
-"""Resolves `dataset.source` to rows: a file, a pattern, a folder, bundled prompts or a hub data set."""
+"""Resolves `dataset.source` to rows: a file, a pattern, a folder, bundled prompts or a hub data set.
 
+In a folder it never skips a file silently. `datasets` knows the same split names, but it takes Test.csv for
+training data, and drops files without a message.
+"""
+
+import glob
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+from yaml import YAMLError
+
 from torchtune_judges.data.bundled import BUNDLED
-from torchtune_judges.data.folders import folder_files, matching_files, old_folder_files
-from torchtune_judges.data.readers import READERS, read_file
-from torchtune_judges.data.streams import Rows, kind_of
+from torchtune_judges.data.readers import OLD_READERS, READERS, Rows, kind_of, read_file
 from torchtune_judges.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
+
 # As in `load_dataset("csv", data_files=...)`.
 FORMAT_NAMES = {"json": ".json", "csv": ".csv", "parquet": ".parquet", "arrow": ".arrow", "text": ".txt"}
 MAX_LISTED_FILES = 20
+
+
+SPLIT_OF_WORD = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+SPLIT_OF_WORD |= {word + end: split for word, split in SPLIT_OF_WORD.items() for end in ("set", "data")}
+# What `datasets` writes beside the data, notes, and a spreadsheet's lock files.
+NO_DATA = re.compile(
+    r"(config|dataset_infos?|dataset_dict)\.json$|(readme|licen[cs]e|notice|requirements)\.txt$|~\$",
+    re.IGNORECASE,
+)
+WAY_OUT = "Name the files in data_files, as a list or a pattern."
 
 
 def read_rows(
@@ -78,3 +100,126 @@ def _local_files(source: str, split: str, options: Mapping[str, Any], old_rules:
     if source in FORMAT_NAMES and (data_files or data_dir) and "://" not in str(data_files) and not old_rules:
         return folder_files(Path(), split, None, data_dir, data_files)
     return None
+
+
+def folder_files(
+    folder: Path, split: str, name: str | None = None, data_dir: str | None = None, data_files: Any = None
+) -> list[Path]:
+    """The arguments mean what they do to `datasets.load_dataset`."""
+    if data_files is None and data_dir is None and (config := _configuration(folder, name)):
+        data_files, data_dir = config.get("data_files"), config.get("data_dir")
+    elif name not in (None, "default") and data_files is None:
+        if not (folder / str(name)).is_dir():
+            raise InputError(f'name: {folder} has no configuration or subfolder "{name}".')
+        folder /= str(name)
+    folder /= data_dir or ""
+    if data_files is None:
+        return _of_split(_data_files(folder, "**/*"), folder, split)
+    from datasets.data_files import sanitize_patterns  # it takes a second
+
+    patterns = sanitize_patterns(data_files)
+    if split not in patterns:
+        raise InputError(
+            f'split: the files of {folder} have no split "{split}". Splits: {", ".join(patterns)}.'
+        )
+    return [file for pattern in patterns[split] for file in matching_files(folder, pattern)]
+
+
+def matching_files(folder: Path, pattern: str) -> list[Path]:
+    """The file of this name, or else the data files that match it."""
+    named = folder / Path(pattern).expanduser()
+    if files := [named] if named.is_file() else _data_files(folder, str(Path(pattern).expanduser())):
+        return files
+    raise InputError(f"no data file matches {named}. The working folder is {Path.cwd()}.")
+
+
+def old_folder_files(folder: Path, split: str) -> list[Path]:
+    """Under reading rules 1."""
+    words = {
+        file: set(re.split(r"[\W_]+", str(file.relative_to(folder)).lower()))
+        for file in sorted(folder.rglob("*"))
+        if file.suffix.lower() in OLD_READERS
+        and not any(p.startswith(".") for p in file.relative_to(folder).parts)
+    }
+    splits = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+    has_splits = any(splits & found for found in words.values())
+    return [file for file, found in words.items() if split in found or not has_splits]
+
+
+def _configuration(folder: Path, name: str | None) -> Mapping[str, Any] | None:
+    """From the data set card, in a folder that was downloaded from the hub."""
+    try:
+        card = (
+            huggingface_hub.metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None
+        )
+    except (ValueError, YAMLError) as error:
+        raise InputError(f"{folder / 'README.md'} has a header that cannot be read: {error}") from None
+    configs = {config.get("config_name", "default"): config for config in (card or {}).get("configs") or []}
+    if not configs or name in configs:
+        return configs.get(name)
+    defaults = [c for key, c in configs.items() if c.get("default") or key == "default" or len(configs) == 1]
+    if name is not None or not defaults:
+        raise InputError(f"name: set it to one of the configurations of {folder}: {', '.join(configs)}.")
+    return defaults[0]
+
+
+def _data_files(folder: Path, pattern: str) -> list[Path]:
+    paths = sorted(folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True))
+    return [
+        path for path in paths if kind_of(path) in READERS and path.is_file() and not NO_DATA.match(path.name)
+    ]
+
+
+def _of_split(files: Sequence[Path], folder: Path, split: str) -> list[Path]:
+    if not files:
+        raise InputError(f"{folder} holds no {', '.join(READERS)} file.")
+    words = {file: _words(str(file.relative_to(folder))) for file in files}
+    splits = {
+        file: {SPLIT_OF_WORD[w] for w in found.split() if w in SPLIT_OF_WORD} for file, found in words.items()
+    }
+    own_split = SPLIT_OF_WORD.get(split.lower())
+    # Beside test.csv, eval.csv is a split of its own. Training takes all that could be meant, or asks.
+    named = [file for file in files if _words(split) in words[file]]
+    alike = [file for file in files if own_split in splits[file]]
+    chosen = alike if own_split == "train" or not named else named
+    if not chosen and not any(splits.values()):
+        chosen = list(files)
+    elif not chosen:
+        raise InputError(
+            f'{folder} has no file of the split "{split}" among {_listed(files, folder)}. {WAY_OUT}'
+        )
+    elif own_split is not None:
+        kinds = set(map(_family, chosen))
+        unclear = [file for file in files if not splits[file] and _family(file) in kinds]
+        if unclear := unclear + [file for file in chosen if len(splits[file]) > 1]:
+            raise InputError(
+                f'{folder}: is {_listed(unclear, folder)} of the split "{split}" or not? {WAY_OUT}'
+            )
+        # As in main/train.jsonl beside socratic/train.jsonl.
+        parents = {_without_splits(file.parent.relative_to(folder)) for file in chosen}
+        if len(parents) > 1:
+            listing = ", ".join(sorted(parents))
+            raise InputError(f"name: set it to one of the subfolders of {folder}: {listing}. {WAY_OUT}")
+    if len(kinds := set(map(_family, chosen))) > 1:
+        raise InputError(f"{folder} mixes {' and '.join(sorted(kinds))} files. {WAY_OUT}")
+    return chosen
+
+
+def _family(file: Path) -> str:
+    return kind_of(file).replace(".ndjson", ".jsonl")
+
+
+def _without_splits(folder: Path) -> str:
+    """Up to the first part that names a split. What lies below that is all of the split."""
+    names_no_split = (not SPLIT_OF_WORD.keys() & set(_words(part).split()) for part in folder.parts)
+    return str(Path(*folder.parts[: sum(takewhile(bool, names_no_split))]))
+
+
+def _words(text: str) -> str:
+    """Between spaces, so that " train " is found in "myTrain1.csv" and not in "constraints.csv"."""
+    return " " + " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", text)).lower() + " "
+
+
+def _listed(files: Sequence[Path], folder: Path) -> str:
+    names = [str(file.relative_to(folder)) for file in files]
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torchtune_judges.columns import fill_template, template_columns
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import check_count, check_number
-from torchtune_judges.templates import fill_template, template_columns
 
 END = "[END]"
 PART = (

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from torchtune_judges.components import bind, build, locate
+from torchtune_judges.columns import Needs, Route
+from torchtune_judges.config.components import bind, build, locate
 from torchtune_judges.config.schema import EnvironmentConfig
-from torchtune_judges.environments.running import finish, required_keywords
+from torchtune_judges.environments.threads import finish, required_keywords
 from torchtune_judges.errors import InputError
-from torchtune_judges.needs import Needs, Route
 
 Schema = dict[str, Any]
 COLUMN = "environment"  # which of several factories serves a row

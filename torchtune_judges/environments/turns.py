@@ -28,7 +28,7 @@ PROBE_SCHEMA = {
 
 
 @dataclass(frozen=True)
-class Answer:
+class TurnTokens:
     end_of_turn: int  # the token with which the template ends the model's turn
     token_ids: list[int]  # from there to the start of the model's next turn
 
@@ -39,12 +39,12 @@ class TurnWriter:
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self.tokenizer = tokenizer
 
-    def user(self, message: Message, options: Mapping[str, Any]) -> Answer:
+    def user(self, message: Message, options: Mapping[str, Any]) -> TurnTokens:
         return self._after({"role": "assistant", "content": MARK}, [message], options)
 
     def results(
         self, calls: Sequence[Call], results: Sequence[Message], options: Mapping[str, Any]
-    ) -> Answer:
+    ) -> TurnTokens:
         errors = []
         for turn, answers in _spellings(calls, results):
             try:
@@ -74,7 +74,7 @@ class TurnWriter:
             return before[: len(before) - len(cue) + shared], own[shared:] + MARK + tail.partition(end)[0]
         raise InputError("the model's chat template cannot end with a tool call")
 
-    def _after(self, turn: Message, answers: Sequence[Message], options: Mapping[str, Any]) -> Answer:
+    def _after(self, turn: Message, answers: Sequence[Message], options: Mapping[str, Any]) -> TurnTokens:
         closing = self._ids_after_mark([turn], {**options, "add_generation_prompt": False})
         guarded = [m | {"content": self.tokenizer.without_control_tokens(m["content"])} for m in answers]
         following = self._ids_after_mark([turn, *guarded], options)
@@ -82,7 +82,7 @@ class TurnWriter:
         stops = (n for ids in (closing, following) for n, i in enumerate(ids) if i in self.tokenizer.stop_ids)
         if (end := next(stops, None)) is None or end >= len(following):
             raise InputError("the model's chat template ends no turn with one of the model's stop tokens")
-        return Answer(following[end], following[end + 1 :])
+        return TurnTokens(following[end], following[end + 1 :])
 
     def _ids_after_mark(self, messages: list[Message], options: Mapping[str, Any]) -> list[int]:
         _, mark, rest = self.tokenizer.render([QUESTION, *messages], options).partition(MARK)

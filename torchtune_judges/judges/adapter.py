@@ -7,13 +7,19 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from torchtune_judges.components import build
+from torchtune_judges.columns import Needs
+from torchtune_judges.config.components import build
 from torchtune_judges.errors import InputError, RunError, excerpt
-from torchtune_judges.judges.activity import judging
+from torchtune_judges.judges.batching import (
+    checked_index,
+    judge_all,
+    judging,
+    no_grad,
+    refuses_threads,
+    uses_gpu,
+)
 from torchtune_judges.judges.knockout import play_knockouts
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
-from torchtune_judges.judges.threads import checked_index, judge_all, no_grad, refuses_threads, uses_gpu
-from torchtune_judges.needs import Needs
 from torchtune_judges.records import Rollout
 
 TEXT_METHODS = ("run", "judge_all", "judge")

@@ -7,9 +7,9 @@ from dataclasses import replace
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.adapter import is_thread_safe, judge_rollouts, ranks_many, required_columns
 from torchtune_judges.judges.base import BaseJudge
+from torchtune_judges.judges.combined import RoutedPairwiseJudge
 from torchtune_judges.judges.finished import PreferFinished
 from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict, is_ahead
-from torchtune_judges.judges.routed import RoutedPairwiseJudge
 from torchtune_judges.records import Rollout
 
 

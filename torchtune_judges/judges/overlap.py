@@ -5,8 +5,8 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
 from torchtune_judges.judges.adapter import is_thread_safe, judge_rollouts
+from torchtune_judges.judges.batching import thread_pool
 from torchtune_judges.judges.protocol import BatchJudge, Judgement
-from torchtune_judges.judges.threads import thread_pool
 from torchtune_judges.records import Rollout
 
 

@@ -5,18 +5,18 @@ import copy
 import inspect
 import logging
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchtune_judges.components import build, locate
+from torchtune_judges.config.components import build, locate
 from torchtune_judges.errors import InputError, RunError, excerpt, suggest
-from torchtune_judges.judges.message_list import HINT, MessageList
-from torchtune_judges.judges.threads import thread_pool
+from torchtune_judges.judges.batching import thread_pool
 from torchtune_judges.records import Completion, Message, Prompt
 from torchtune_judges.rewards.arguments import LARGEST_REWARD, as_reward, check_number
 
 log = logging.getLogger(__name__)
+
 
 Sample = tuple[Prompt, Completion]
 SPEC_KEYS = ("fn", "weight", "format")
@@ -30,6 +30,12 @@ KEYWORDS = (
     "log_extra",
     "log_metric",
     "trainer_state",
+)
+
+
+HINT = (
+    "It seems to take each completion for text, but gets a list with one message. Set `format: trl` beside "
+    'its fn to get text where the prompt is text, as in TRL, or read completion[0]["content"].'
 )
 
 
@@ -199,3 +205,38 @@ def _with_observation(prompt: Prompt, completion: Completion) -> str | list[Mess
 
 def _as_list(values: Any) -> Any:
     return values.tolist() if hasattr(values, "tolist") else values
+
+
+class MessageList(list[Any]):
+    """`"+" in completion` and `len(completion)` work on a list too, and silently mean something else."""
+
+    was_opened = False
+    was_used_as_text = False
+
+    @property
+    def is_mistaken_for_text(self) -> bool:
+        return self.was_used_as_text and not self.was_opened
+
+    def __getitem__(self, index: Any) -> Any:
+        self.was_opened = True
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.was_opened = True
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        self.was_used_as_text = True
+        return super().__len__()
+
+    def __contains__(self, item: Any) -> bool:
+        self.was_used_as_text |= isinstance(item, str)
+        return super().__contains__(item)
+
+    def __eq__(self, other: object) -> bool:
+        self.was_used_as_text |= isinstance(other, str)
+        return super().__eq__(other)
+
+    def count(self, item: Any) -> int:
+        self.was_used_as_text |= isinstance(item, str)
+        return super().count(item)

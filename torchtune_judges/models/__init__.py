@@ -1,8 +1,7 @@
 """From a Hugging Face folder, or torchtune's blocks, to a model and a tokenizer, and back."""
 
-from torchtune_judges.models.architecture import Architecture
-from torchtune_judges.models.decoder import Decoder
-from torchtune_judges.models.family import LanguageModel, ModelShape
+from torchtune_judges.models.base import LanguageModel, ModelShape
+from torchtune_judges.models.native import Architecture, Decoder
 from torchtune_judges.models.packing import ScoringBatch
 from torchtune_judges.models.source import ModelSource, open_pretrained
 from torchtune_judges.models.tokenizer import ChatTokenizer

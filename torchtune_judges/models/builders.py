@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.models.base import LanguageModel, ModelShape
 from torchtune_judges.models.cache import Cache, CacheLayout, KVCache
-from torchtune_judges.models.decoder import Decoder
-from torchtune_judges.models.family import LanguageModel, ModelShape
-from torchtune_judges.models.stock import StockArchitecture, StockDecoder, stock_cache
+from torchtune_judges.models.hf import StockArchitecture, StockDecoder, stock_cache
+from torchtune_judges.models.native import Decoder
 
 
 def build_model(

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from torchtune_judges.kernels import Kernels
-from torchtune_judges.kernels.paged import CacheEntry, PagedRows, gather_rows
-from torchtune_judges.kernels.scores import attention_at
-from torchtune_judges.models.family import Attend, Attention, LanguageModel
+from torchtune_judges.kernels.attention import CacheEntry, PagedRows, attention_at, gather_rows
+from torchtune_judges.models.base import Attend, Attention, LanguageModel
 from torchtune_judges.models.packing import PackedTokens
 
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtune_judges.kernels import PLAIN, Kernels
-from torchtune_judges.kernels.plain import Runs
-from torchtune_judges.kernels.scores import row_attention
+from torchtune_judges.kernels.attention import row_attention
+from torchtune_judges.kernels.reference import Runs
 
 IGNORE_INDEX = -100
 

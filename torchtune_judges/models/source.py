@@ -8,26 +8,37 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import filter_repo_objects, tqdm
 from safetensors import SafetensorError, safe_open
+from transformers import CONFIG_MAPPING, AutoConfig
+from transformers import __version__ as transformers_version
+from transformers.models.auto import modeling_auto
 
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
-from torchtune_judges.files import publishing
-from torchtune_judges.models.adapter_folder import CONFIG as ADAPTER_CONFIG
-from torchtune_judges.models.adapter_folder import StoredAdapter, write_adapter_config
-from torchtune_judges.models.configs import read_config, read_shape
-from torchtune_judges.models.description import copy_description, copy_tokenizer, in_both_dialects
-from torchtune_judges.models.digests import combined_digest, tensor_digests
-from torchtune_judges.models.family import LazyWeights, ModelShape, NamedTensors
-from torchtune_judges.models.hub import fetch
-from torchtune_judges.models.shards import INDEX, write_shards
+from torchtune_judges.models.base import LazyWeights, ModelShape, NamedTensors
+from torchtune_judges.models.config_files import copy_description, copy_tokenizer, in_both_dialects, read_json
+from torchtune_judges.models.hf import StockArchitecture, survey
+from torchtune_judges.models.native import Architecture, obstacle
+from torchtune_judges.models.peft import ADAPTER_CONFIG, StoredAdapter, write_adapter_config
 from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenizer, has_tokenizer
-from torchtune_judges.ownership import DESCRIPTION_FILES, DTYPE_RECORD
+from torchtune_judges.models.weights import INDEX, combined_digest, tensor_digests, write_shards
 from torchtune_judges.processes import World
+from torchtune_judges.storage.atomic import publishing
+from torchtune_judges.storage.ownership import DESCRIPTION_FILES, DTYPE_RECORD
 
 SMALL_FILES = [*DESCRIPTION_FILES, INDEX]
 WEIGHT_FILES = ["model*.safetensors"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+GENERATORS = (
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+GENERATOR_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 @dataclass(eq=False)
@@ -142,7 +153,7 @@ def open_pretrained(
             if is_local
             else fetch(name, revision, SMALL_FILES + (["*.py"] if trust_remote_code else []), world)
         )
-        config = read_config(folder, trust_remote_code)
+        config = read_model_config(folder, trust_remote_code)
         may_untie = may_untie and getattr(config, "tie_word_embeddings", False)
         is_untied = may_untie and is_local and _has_own_output_layer(folder)
         changes = {"tie_word_embeddings": False} if is_untied else {}
@@ -220,3 +231,81 @@ def tensors_in(paths: Iterable[Path]) -> LazyWeights:
 def _read_tensor(path: Path, name: str) -> torch.Tensor:
     with safe_open(path, "pt") as reader:
         return reader.get_tensor(name)
+
+
+def read_model_config(folder: Path, trust_remote_code: bool = False) -> Any:
+    """The folder's transformers config, if it is a causal language model's."""
+    if not (folder / "config.json").is_file():
+        raise InputError("The folder has no config.json.")
+    try:
+        stored = read_json(folder / "config.json")
+    except json.JSONDecodeError as error:
+        raise InputError(f"Its config.json is not JSON: {error}") from None
+    family, classes = stored.get("model_type"), stored.get("architectures") or []
+    own_classes = [names[family] for names in GENERATORS if family in names]
+    has_code = "AutoModelForCausalLM" in stored.get("auto_map", ())
+    if has_code and not own_classes and not trust_remote_code:
+        raise InputError(
+            f'The type "{family}" is computed by Python files that come with the model. They would run with '
+            "your rights, so read them, then set trust_remote_code=true (for export, --trust-remote-code)."
+        )
+    if not has_code and family not in CONFIG_MAPPING:
+        raise InputError(
+            f'transformers {transformers_version} does not know the type "{family}". Upgrade it.'
+        )
+    generates = all(name.endswith(GENERATOR_ENDINGS) or name in own_classes for name in classes[:1])
+    if not (has_code or (own_classes and generates)) or stored.get("is_encoder_decoder"):
+        raise InputError(
+            f'The architecture {classes or ""} of type "{family}" is not supported. '
+            "Supported: causal language models."
+        )
+    if stored.get("quantization_config"):
+        raise InputError("A quantized model cannot be finetuned. Use its unquantized weights.")
+    return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def read_shape(
+    config: Any, folder: Path, trust_remote_code: bool, world: World | None, will_run: bool
+) -> ModelShape:
+    """Our own decoder's where that computes the same, since more of its work is fused."""
+    runs_own_code = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    if not runs_own_code and obstacle(config) is None:
+        return Architecture.from_config(config)
+    try:
+        arch = StockArchitecture.from_config(config, read_json(folder / "config.json"), runs_own_code)
+        if not will_run:
+            return arch
+        if world is None:
+            return survey(arch, torch.device("cpu"), torch.float32)
+        return survey(arch, world.device, world.dtype, warn=world.is_main)
+    except (InputError, ImportError, ValueError) as error:
+        raise InputError(f'The type "{config.model_type}" is not supported: {error}.') from None
+
+
+class _LateBar(tqdm):
+    """It shows only after two seconds, and so never for files that are in the cache."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 2})
+
+
+def fetch(name: str, revision: str | None, patterns: list[str], world: World | None) -> Path:
+    """The snapshot's folder. With a `world`, every process must call this, and all get the same commit."""
+    try:
+        listing = None
+        if world is None or world.is_main:
+            folder = Path(
+                snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_LateBar)
+            )
+            files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+            listing = folder.name, list(filter_repo_objects(files, allow_patterns=patterns))
+        if world is not None:
+            [(commit, files)] = filter(None, world.gather(listing))
+            # A commit's file that is in this node's cache is returned with no request.
+            paths = [Path(hf_hub_download(name, file, revision=commit)) for file in files]
+            if not paths:
+                raise InputError(f"On the hub, {name} has no {' or '.join(patterns)}.")
+            folder = next(parent for parent in paths[0].parents if parent.name == commit)
+    except (OSError, HFValidationError) as error:
+        raise InputError(f"It is no folder, and the hub did not serve it: {error}") from None
+    return folder

@@ -1,6 +1,7 @@
-"""Turns a conversation into token ids, and sampled ids into text."""
+"""Tells a model's special tokens apart, and keeps their text from acting as one where it is only text."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +11,48 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.description import as_ids, read_json
-from torchtune_judges.models.helpers import open_helper
-from torchtune_judges.models.special_tokens import BREAK, SPLIT, Guard, answer_tags
+from torchtune_judges.models.config_files import as_ids, read_json
+from torchtune_judges.models.judge_models import open_helper
 from torchtune_judges.records import Message
 
+# A Unicode noncharacter: it is reserved for a program's own use, so texts do not hold it.
+BREAK = "\ufdd0"
+SPLIT = "\ufdd1"  # another, at which a text is tokenized in two pieces
+ANSWER_WORDS = re.compile(r"think|thought|reason|answer|solution|tool_?call|box", re.IGNORECASE)
+
+
 QUESTION, ANSWER = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}
+
+
+def answer_tags(special: Mapping[int, str], structural: Collection[int | None]) -> frozenset[int]:
+    """The special tokens that are part of what a model says, such as <think>, and so belong in its text.
+
+    They open and close as tags do, or are named for a part of an answer. The `structural` ones never are.
+    """
+    texts = set(special.values())
+
+    def is_tag(text: str) -> bool:
+        partner = text[0] + text[2:] if text[1:2] == "/" else f"{text[0]}/{text[1:]}"
+        return partner in texts or bool(ANSWER_WORDS.search(text))
+
+    return frozenset(token for token, text in special.items() if token not in structural and is_tag(text))
+
+
+class SpecialTokenEscaper:
+    """Breaks up special-token text while a chat template is applied."""
+
+    def __init__(self, texts: Iterable[str], mark: str = BREAK) -> None:
+        self._mark = mark
+        starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in texts)
+        self._start = re.compile("|".join(starts) or "(?!)")
+
+    def __call__(self, value: Any) -> Any:
+        """Every text within `value`, however deep: a tool call's arguments are text too."""
+        if isinstance(value, Mapping):
+            return {self(key): self(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        return self._start.sub(rf"\g<0>{self._mark}", value) if isinstance(value, str) else value
 
 
 class ChatTokenizer(Protocol):
@@ -47,7 +84,7 @@ class HuggingFaceTokenizer:
         self.pad_id = self.inner.pad_token_id or 0
         special = {i: token.content for i, token in self.inner.added_tokens_decoder.items() if token.special}
         self._special_ids = set(special)
-        self._guard = Guard(special.values())
+        self._guard = SpecialTokenEscaper(special.values())
         question, after_answer = self._turn_markers()
         # A base model's EOS ends a document, and is not what its template puts after an answer.
         end_of_turn = [token for token in after_answer[:1] if token in self.inner.added_tokens_decoder]
@@ -57,7 +94,7 @@ class HuggingFaceTokenizer:
         named = (self.inner.bos_token_id, self.inner.pad_token_id, self.inner.unk_token_id)
         self.answer_tags = answer_tags(special, {*named, *self.stop_ids, *question})
         self._hidden_ids = self._special_ids - self.answer_tags
-        self._answer_guard = Guard(special[token] for token in self._hidden_ids)
+        self._answer_guard = SpecialTokenEscaper(special[token] for token in self._hidden_ids)
 
     def _turn_markers(self) -> tuple[list[int], list[int]]:
         """The ids of a question in the template, and those that follow an answer."""
@@ -105,11 +142,11 @@ class HuggingFaceTokenizer:
         return self._control_guard(_unmarked(text))
 
     @cached_property
-    def _control_guard(self) -> Guard:
+    def _control_guard(self) -> SpecialTokenEscaper:
         """Qwen's and Granite's <tool_response> are such tokens. So is any that the embedding lacks."""
         template, rows = str(self.inner.chat_template), getattr(self, "embedding_rows", len(self.inner))
         added = {i: one.content for i, one in self.inner.added_tokens_decoder.items() if not one.special}
-        return Guard(
+        return SpecialTokenEscaper(
             (text for i, text in added.items() if i >= rows or (text.strip() and text in template)), SPLIT
         )
 

@@ -1,14 +1,23 @@
-"""Moves weights between Hugging Face's names and the decoder's fused, and perhaps sharded, parameters."""
+"""Reads, gathers, digests and writes a model's weights, one tensor or one file at a time."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.architecture import HF_MODULES, Architecture
-from torchtune_judges.models.family import LanguageModel, LazyWeights, Reader
+from torchtune_judges.models.base import LanguageModel, LazyWeights, NamedTensors, Reader
+from torchtune_judges.models.native import HF_MODULES, Architecture
+from torchtune_judges.processes import World
+
+SHARD_BYTES = 2 * 10**9
+INDEX = "model.safetensors.index.json"
 
 
 def hf_names(name: str) -> list[str]:
@@ -87,3 +96,50 @@ def to_hf(name: str, weight: Tensor, arch: Architecture) -> dict[str, Tensor]:
     """Splits one whole parameter into Hugging Face's tensors, on the CPU."""
     parts = weight.split(output_sizes(name, len(weight), arch))
     return {key: part.to("cpu", copy=True) for key, part in zip(hf_names(name), parts, strict=True)}
+
+
+def digest(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def tensor_digests(weights: LazyWeights, world: World | None) -> dict[str, str]:
+    """With a `world`, the processes share the reading, and each must call this."""
+    names = sorted(weights) if world is None else sorted(weights)[world.rank :: world.size]
+    own = [(name, digest(weights[name]().flatten().view(torch.uint8).numpy())) for name in names]
+    return dict(own if world is None else world.gather_lists(own))
+
+
+def combined_digest(digests: dict[str, str]) -> str:
+    return digest(repr(sorted(digests.items())).encode())
+
+
+def write_shards(tensors: NamedTensors, folder: Path) -> None:
+    contents: list[list[str]] = []
+    total = 0
+    for shard in _in_shards(tensors):
+        save_file(shard, folder / f"{len(contents)}.partial", {"format": "pt"})
+        contents.append(list(shard))
+        total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+
+    # A file's name holds their number, which is known only now.
+    count = len(contents)
+    files = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]
+    for number, file in enumerate(files if count > 1 else ["model.safetensors"]):
+        (folder / f"{number}.partial").rename(folder / file)
+    if count > 1:
+        places = {name: file for file, names in zip(files, contents, strict=True) for name in names}
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+
+
+def _in_shards(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor.cpu().contiguous()
+        size += tensor.nbytes
+    yield shard

@@ -1,18 +1,25 @@
-"""A recipe's entry point: reads the command line, starts the processes' group, and ends it."""
+"""Starts and ends the process group: for `tune run`, and for a caller that lives on after the run."""
 
+import gc
 import io
+import os
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
 from torchtune_judges.config.loading import load_config
-from torchtune_judges.config.reading import read_config
-from torchtune_judges.processes.failures import FailureWatch, exit_now
-from torchtune_judges.processes.stops import Stopped
-from torchtune_judges.processes.world import World
-from torchtune_judges.terminal import logging_to_stderr
+from torchtune_judges.config.overrides import read_config
+from torchtune_judges.config.schema import MachineKeys
+from torchtune_judges.errors import InputError, RunError, logging_to_stderr
+from torchtune_judges.processes.cpu import undo_cpu_tuning
+from torchtune_judges.processes.shutdown import FailureWatch, exit_now
+from torchtune_judges.processes.world import Stopped, World
 
 
 def launch(main: Callable[[Any, World], None], schema: type) -> None:
@@ -34,3 +41,33 @@ def launch(main: Callable[[Any, World], None], schema: type) -> None:
         watch.fail(error)
     watch.stand_down()
     dist.destroy_process_group()
+
+
+@contextmanager
+def single_world(cfg: MachineKeys) -> Iterator[World]:
+    """Afterwards the process group, the random generators and the allocators are as they were."""
+    if "RANK" in os.environ or (dist.is_initialized() and dist.get_world_size() > 1):
+        raise InputError("train runs in one process, without torchrun. For several, use tune run.")
+    with ExitStack() as undo:
+        undo.callback(_free_memory)
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps it for each process group
+        had_group = dist.is_initialized()
+        world = World.join(cfg.device, cfg.dtype, cfg.collective_timeout_seconds)
+        if not had_group:
+            undo.callback(dist.destroy_process_group)
+        undo.enter_context(torch.random.fork_rng([world.device] if world.device.type == "cuda" else []))
+        undo.enter_context(torch.enable_grad())
+        try:
+            yield world
+        except Stopped as stop:
+            if stop.signal == signal.SIGINT:
+                raise KeyboardInterrupt from None
+            raise RunError(f"{signal.Signals(stop.signal).name} stopped the run, which is saved.") from None
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    undo_cpu_tuning()

@@ -1,21 +1,22 @@
 """The processes of a run. Without torchrun there is one, in a group of its own, so no code has two paths."""
 
+import ipaddress
 import os
 import random
+import socket
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.processes.cpu import has_bf16_instructions, tune_for_cpu
-from torchtune_judges.processes.network import connect
-from torchtune_judges.processes.stops import Failed, Failure
 
 T = TypeVar("T")
 
@@ -144,3 +145,63 @@ def _pick_device(device_type: str | None) -> torch.device:
     # cuDNN's attention builds a plan for each exact shape, and our shapes change with every step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", local_rank)
+
+
+class Stopped(BaseException):
+    """Raised on every process at once. A judge's `except Exception` does not catch it."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = number
+
+
+class Failed(Stopped):
+    """A stop because some process met an error. Once the run is saved, `error` is raised in its place."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(0)
+        self.error = error
+
+    def explain(self, place: str, outcome: str) -> None:
+        if isinstance(self.error, InputError | RunError):
+            self.error.args = (f"{place}: {self.error}\n{outcome}",)
+        else:
+            self.error.add_note(f"{place}: the error above ended the run. {outcome}")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What a process that met an error sends to `World.gather`, in place of what the others expect."""
+
+    description: str
+
+
+def connect(backend: str, timeout: timedelta) -> None:
+    """gloo listens at the address of the host's name, which other nodes often cannot reach. NCCL does not."""
+    has_other_nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1
+    if has_other_nodes and "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _outward_interface()):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    try:
+        dist.init_process_group(backend, timeout=timeout)
+    except RuntimeError as error:
+        if not has_other_nodes:
+            raise
+        raise RunError(
+            f"The nodes could not connect: {error}\nOn each, set GLOO_SOCKET_IFNAME to the network "
+            f"interface that reaches the others. This one has {', '.join(psutil.net_if_addrs())}."
+        ) from None
+
+
+def _outward_interface() -> str | None:
+    """The interface that NCCL is told to use, or else the one that leads to the first node."""
+    interfaces = psutil.net_if_addrs()
+    if (for_nccl := os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")) in interfaces:
+        return for_nccl
+    family, kind, _, _, first_node = socket.getaddrinfo(
+        os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM
+    )[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(first_node)  # this only picks a route; it sends nothing
+        own = probe.getsockname()[0]
+    if ipaddress.ip_address(own).is_loopback:
+        return None
+    return next((name for name, known in interfaces.items() if own in [a.address for a in known]), None)

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torchtune_judges.evaluation.metrics import mean
 from torchtune_judges.judges import Judgement
 from torchtune_judges.records import Completion, Episode
-from torchtune_judges.reporting.statistics import mean
-from torchtune_judges.run_folder import Line
+from torchtune_judges.storage.run_folder import Line
 
 OPTIONAL_KEYS = ("rewards", "extra")
 EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {

@@ -11,21 +11,20 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from torchtune_judges.components import build
+from torchtune_judges.config.components import build
 from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.config.secrets import public_omegaconf
-from torchtune_judges.config_history import ConfigHistory, Stage
 from torchtune_judges.errors import RunError, printable
+from torchtune_judges.evaluation.best import describe_best
 from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import MASK, redact
-from torchtune_judges.reporting import ties
-from torchtune_judges.reporting.best import describe_best
-from torchtune_judges.reporting.entropy import entropy_advice
+from torchtune_judges.reporting import alarms as ties
+from torchtune_judges.reporting.alarms import ToolFailures, entropy_advice
 from torchtune_judges.reporting.pair_log import pair_line, step_metrics
 from torchtune_judges.reporting.summary import describe_change, describe_in_a_line
-from torchtune_judges.reporting.tool_failures import ToolFailures
-from torchtune_judges.run_folder import Line, RunFolder, read_lines, write_lines
+from torchtune_judges.storage.config_history import ConfigHistory, Stage
+from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines, write_lines
 
 
 class Reporter:

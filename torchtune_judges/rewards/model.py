@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.helpers import helper_bytes, load_helper, open_helper
+from torchtune_judges.models.judge_models import helper_bytes, load_helper, open_helper
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import LogExtra, check_count, check_lists, completion_texts

@@ -1,15 +1,21 @@
 """From judged pairs to new weights."""
 
-from torchtune_judges.training.checks import check_components
-from torchtune_judges.training.completions import CompletionBatch, Weighted, WeightedBatch
+from torchtune_judges.checkpoint.manager import Progress
+from torchtune_judges.training.examples import (
+    CompletionBatch,
+    Pair,
+    PairBatch,
+    Preferences,
+    Weighted,
+    WeightedBatch,
+)
 from torchtune_judges.training.export import export_model
-from torchtune_judges.training.followers import Followers, is_due
 from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.learner import Learner, Update
+from torchtune_judges.training.loading import check_lora, load_policy, load_reference
 from torchtune_judges.training.memory import plan_memory
-from torchtune_judges.training.pairs import Pair, PairBatch, Preferences
-from torchtune_judges.training.progress import Progress
-from torchtune_judges.training.sharding import check_lora, load_policy, load_reference
+from torchtune_judges.training.optimizers import check_components
+from torchtune_judges.training.weight_sync import Followers, is_due
 
 __all__ = [
     "CompletionBatch",

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from torchtune_judges.components import build
+from torchtune_judges.config.components import build
 from torchtune_judges.config.schema import UpdateKeys
 from torchtune_judges.errors import Diverged
 from torchtune_judges.processes import World
+from torchtune_judges.training.examples import Pair
 from torchtune_judges.training.optimizers import build_optimizer
-from torchtune_judges.training.pairs import Pair
 from torchtune_judges.training.rounding import WeightWatch
 
 

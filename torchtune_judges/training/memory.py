@@ -15,9 +15,8 @@ from torchtune_judges.judges.memory import judge_bytes
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
-from torchtune_judges.sampling.pace import Pace
-from torchtune_judges.training.activations import cache_entry_bytes
-from torchtune_judges.training.costs import NF4_BYTES, Costs
+from torchtune_judges.sampling.local.scheduler import Pace
+from torchtune_judges.training.costs import NF4_BYTES, Costs, cache_entry_bytes
 from torchtune_judges.training.optimizers import state_bytes
 
 GIB = 2**30

@@ -1,12 +1,14 @@
-"""Builds the configured optimizer, and knows what its state costs."""
+"""Builds the configured optimizer, and tries it and its schedule before any weights load."""
 
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import fully_shard
 
-from torchtune_judges.components import Block, bind, build, locate
-from torchtune_judges.errors import InputError
+from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config.components import Block, bind, build, locate
+from torchtune_judges.config.loading import out_of_range
+from torchtune_judges.errors import InputError, Mistakes
 from torchtune_judges.processes import World
 
 STATE_BYTES = {
@@ -67,3 +69,22 @@ def check_step(block: Block, world: World) -> None:
     except (TypeError, RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise InputError(f"optimizer: it cannot take a step{where}: {cause}. {way_out}") from None
+
+
+def check_components(cfg: OnlineConfig, world: World) -> None:
+    """Every process must call this."""
+    if mistakes := list(out_of_range(vars(cfg))):
+        raise Mistakes(mistakes)
+    if cfg.metric_logger is not None:
+        bind(cfg.metric_logger, "metric_logger")
+    check_step(cfg.optimizer, world)
+    key = "optimizer"
+    try:
+        optimizer = build_optimizer(cfg.optimizer, torch.nn.Linear(1, 1))
+        if cfg.lr_scheduler is not None:
+            key = "lr_scheduler"
+            scheduler = build(cfg.lr_scheduler, key, optimizer, num_training_steps=1)
+            if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+                raise InputError("lr_scheduler: the schedule may depend on the step only.")
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{key}: {error}") from None

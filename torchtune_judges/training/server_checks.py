@@ -12,9 +12,9 @@ from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import LanguageModel
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
-from torchtune_judges.sampling.servers import ServerSampler
-from torchtune_judges.training.completions import CompletionBatch
-from torchtune_judges.training.followers import is_due
+from torchtune_judges.sampling.vllm import ServerSampler
+from torchtune_judges.training.examples import CompletionBatch
+from torchtune_judges.training.weight_sync import is_due
 
 # Of a token's log-prob, on average. bf16 gives a few hundredths, and other weights whole nats.
 LARGEST_GAP = 0.25

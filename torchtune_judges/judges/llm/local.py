@@ -10,8 +10,8 @@ from torchtune.data import left_pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges.llm.question import LABELS, Reply
-from torchtune_judges.models.helpers import helper_bytes, load_helper, open_helper
+from torchtune_judges.judges.llm.judge import LABELS, Reply
+from torchtune_judges.models.judge_models import helper_bytes, load_helper, open_helper
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import check_count

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import math
 import os
 import re
@@ -13,9 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from torchtune_judges.config.secrets import track_credentials
-from torchtune_judges.errors import InputError, printable
-from torchtune_judges.judges.llm.outage import Outage, Unavailable
-from torchtune_judges.judges.llm.question import LABELS, Reply, read_reply, write_question
+from torchtune_judges.errors import InputError, RunError, printable
+from torchtune_judges.judges.llm.judge import LABELS, Reply, read_reply, write_question
 from torchtune_judges.records import Message, Prompt
 from torchtune_judges.redaction import redact, track_secret
 from torchtune_judges.rewards.arguments import check_count, check_number
@@ -28,6 +28,16 @@ except ImportError:
         "In the project's folder, run: pip install '.[llm]'"
     ) from None
 
+
+log = logging.getLogger(__name__)
+
+
+LONGEST_PAUSE_SECONDS = 10.0
+NOTICE_SECONDS = 30.0
+# An address at which nothing has ever answered is more likely wrong than down.
+FIRST_CONTACT_SECONDS = 60.0
+
+
 # The start of what some model reads as a special token: <|im_end|>, </s>, <end_of_turn>, <<SYS>>, [INST].
 SPECIAL_START = re.compile(
     r"<(?=[|\uff5c]|\w+\|>|/?\w*_\w*>|/?(?:s|bos|eos|pad|unk|mask|sep|cls|sop|eop|think|SYS|unused\d+)>)"
@@ -38,6 +48,57 @@ NO_KEY = "none"  # a local server needs none, but the client insists on one
 PROBE = write_question(
     "The shorter one is better.", Prompt("Hi", [{"role": "user", "content": "Hi"}]), "Hi", "Hello"
 )
+
+
+class HostedModelUnavailable(Exception):
+    """A request failed in a way that may pass. `status` is None if there was no response at all."""
+
+    def __init__(self, cause: str, status: int | None = None, retry_after: float | None = None) -> None:
+        super().__init__(cause)
+        self.status = status
+        self.retry_after = retry_after
+
+
+class Outage:
+    """One clock for all of a judge's requests. It runs from a failure until any request succeeds."""
+
+    def __init__(self, limit_seconds: float) -> None:
+        self.limit_seconds = limit_seconds
+        self._lock = threading.Lock()
+        self._has_contact = False
+        self._start: float | None = None
+        self._next_notice = 0.0
+
+    def end(self) -> None:
+        with self._lock:
+            if self._next_notice and self._start is not None:
+                log.warning(f"The LLM judge's server is back after {time.monotonic() - self._start:.0f} s.")
+            self._has_contact, self._start, self._next_notice = True, None, 0.0
+
+    def pause_after(self, failure: HostedModelUnavailable, attempt: int) -> float:
+        """The seconds to wait before the next try. Past the limit, it raises."""
+        now = time.monotonic()
+        with self._lock:
+            self._has_contact |= failure.status is not None
+            self._start = now if self._start is None else self._start
+            limit = (
+                self.limit_seconds if self._has_contact else min(self.limit_seconds, FIRST_CONTACT_SECONDS)
+            )
+            waited = now - self._start
+            if waited >= limit:
+                raise RunError(
+                    f"The LLM judge's server was out for {waited:.0f} s (max_outage_seconds): {failure}"
+                    + ("" if self._has_contact else " It has never answered, so check base_url.")
+                )
+            backoff = min(0.5 * 2 ** min(attempt, 10), LONGEST_PAUSE_SECONDS)
+            pause = min(failure.retry_after or backoff, limit - waited)
+            if waited + pause > 2 and now >= self._next_notice:
+                self._next_notice = now + NOTICE_SECONDS
+                log.warning(
+                    f"Waiting for the LLM judge's server, for up to {limit - waited:.0f} s more. "
+                    f"The next try is in {pause:.0f} s. {failure}"
+                )
+            return pause
 
 
 def connect(base_url: str, api_key_env: str | None, timeout: float, max_retries: int) -> openai.OpenAI:
@@ -108,7 +169,7 @@ class ServerBackend:
         for attempt in itertools.count():
             try:
                 return self._request(question)
-            except Unavailable as failure:
+            except HostedModelUnavailable as failure:
                 is_slow = failure.status == 200 and attempt >= self.max_retries
                 if self.max_retries == 0 or is_slow or (served_meanwhile == 2 and failure.status != 429):
                     self.outage.end()
@@ -120,7 +181,7 @@ class ServerBackend:
         raise CancelledError
 
     def _is_serving(self) -> bool:
-        with suppress(Unavailable):
+        with suppress(HostedModelUnavailable):
             self._request(PROBE)
             return True
         return False
@@ -135,17 +196,21 @@ class ServerBackend:
                 for chunk in response.iter_bytes():
                     body += chunk
                     if time.monotonic() > deadline:
-                        raise Unavailable(f"timed out: the reply was not whole after {self.timeout:g} s", 200)
+                        raise HostedModelUnavailable(
+                            f"timed out: the reply was not whole after {self.timeout:g} s", 200
+                        )
         except openai.APIStatusError as error:
             cause = _shown(f"status {error.status_code}: {error.response.text}")
             if error.status_code in (408, 429) or error.status_code >= 500:
-                raise Unavailable(cause, error.status_code, _retry_after(error.response.headers)) from None
+                raise HostedModelUnavailable(
+                    cause, error.status_code, _retry_after(error.response.headers)
+                ) from None
             self.outage.end()
             return Reply(None, cause + key_advice(self.client, error.status_code))
-        except Unavailable:
+        except HostedModelUnavailable:
             raise
         except Exception as error:  # while a body is read, the errors are those of the client's HTTP library
-            raise Unavailable(_shown(f"{type(error).__name__}: {error}")) from None
+            raise HostedModelUnavailable(_shown(f"{type(error).__name__}: {error}")) from None
         self.outage.end()
         return self._read(redact(body.decode(errors="replace")))  # some servers repeat the key
 

@@ -7,15 +7,12 @@ so its results repeat. No kernel is specialized on a token count, so a new lengt
 import torch
 
 from torchtune_judges.kernels import PLAIN, Kernels
-from torchtune_judges.kernels.fused.choice import choose_tokens
-from torchtune_judges.kernels.fused.decode_attention import decode_attention
-from torchtune_judges.kernels.fused.drafts import append_tokens
-from torchtune_judges.kernels.fused.flash import packed_attention
+from torchtune_judges.kernels.fused.activations import logit_gradient, pick_and_normalize, swiglu
+from torchtune_judges.kernels.fused.attention import decode_attention, packed_attention
 from torchtune_judges.kernels.fused.nf4 import dequantize, nf4_linear
 from torchtune_judges.kernels.fused.norm import add_norm
 from torchtune_judges.kernels.fused.rope import rotate, rotate_into_cache
-from torchtune_judges.kernels.fused.softmax import logit_gradient, pick_and_normalize
-from torchtune_judges.kernels.fused.swiglu import swiglu
+from torchtune_judges.kernels.fused.sampling import append_tokens, choose_tokens
 
 
 def fused_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:

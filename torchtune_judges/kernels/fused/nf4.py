@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchtune_judges.kernels import plain
+from torchtune_judges.kernels import reference
 
 BLOCKS = 64  # that one program unpacks
 COLUMNS = 32  # of the product, for one program. Few, so that a small matrix too keeps a GPU busy.
@@ -29,7 +29,7 @@ def dequantize(weight: Any) -> Tensor:
 def nf4_linear(x: Tensor, weight: Any, addend: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     if inputs % weight.block_size:  # its blocks straddle its rows
-        return plain.add_product(x, dequantize(weight), addend)
+        return reference.add_product(x, dequantize(weight), addend)
     out = x.new_empty(len(x), outputs)
     addend = None if addend is None else addend.contiguous().expand_as(out)
     # The tile of `x` must fit shared memory, several times over.

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchtune_judges.kernels.attention import CacheEntry
 from torchtune_judges.kernels.fused.tiles import Tiles
-from torchtune_judges.kernels.paged import CacheEntry
-from torchtune_judges.kernels.plain import HeadNorms, Rope
+from torchtune_judges.kernels.reference import HeadNorms, Rope
 
 NO_NORMS = (None, None, 0.0)
 

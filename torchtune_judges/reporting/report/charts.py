@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from torchtune_judges.reporting.figures import figure_names
-from torchtune_judges.reporting.report.symptoms import part_names
-from torchtune_judges.run_folder import Line
+from torchtune_judges.evaluation.metrics import figure_names
+from torchtune_judges.reporting.alarms import part_names
+from torchtune_judges.storage.run_folder import Line
 
 MAX_POINTS = 400
 LEGEND_CHARACTERS = 60  # that fit across a chart

@@ -4,24 +4,24 @@ import html
 import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jinja2
+import yaml
 
-from torchtune_judges.config_history import ConfigHistory
+from torchtune_judges.config.comparison import flattened
 from torchtune_judges.errors import InputError
-from torchtune_judges.ownership import stored_identity, write_page
-from torchtune_judges.reporting.best import describe_best
-from torchtune_judges.reporting.changes import Example, Figure, read_examples, read_figures
+from torchtune_judges.evaluation.best import describe_best
+from torchtune_judges.reporting.alarms import ToolFailures, find_symptoms, part_names
 from torchtune_judges.reporting.report.charts import draw_charts
-from torchtune_judges.reporting.report.differences import config_changes, config_differences
-from torchtune_judges.reporting.report.symptoms import find_symptoms, part_names
-from torchtune_judges.reporting.tool_failures import ToolFailures
-from torchtune_judges.run_folder import Line, RunFolder, read_lines
+from torchtune_judges.reporting.summary import Example, Figure, read_examples, read_figures
+from torchtune_judges.storage.config_history import ConfigHistory, Stage, changed_unseen
+from torchtune_judges.storage.ownership import stored_identity, write_page
+from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
 
 T = TypeVar("T")
 
@@ -158,3 +158,28 @@ def _number(value: object, form: str = ".4g") -> str:
     if type(value) is float or (type(value) is int and form.endswith("%")):
         return format(value, form)
     return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def config_differences(configs: Sequence[str]) -> dict[str, list[Any]]:
+    """From YAML texts to each run's value for each such key. Paths in a run's own folder do not count."""
+    flat = [dict(_settings(yaml.safe_load(text) or {})) for text in configs]
+    table = {key: [values.get(key) for values in flat] for own in flat for key in own}
+    return {key: values for key, values in table.items() if any(value != values[0] for value in values)}
+
+
+def config_changes(stages: Sequence[Stage]) -> list[tuple[str, dict[str, list[Any]]]]:
+    """For each time that a run went on under another config: from when, and each key's old and new value."""
+    changes = []
+    for old, new in pairwise(stages):
+        unseen = {key: ["a hidden value", "another"] for key in changed_unseen(old, new)}
+        keys = unseen | config_differences([old.config, new.config])
+        if keys := {key: keys[key] for key in keys if key not in ("overwrite", "resume_from_checkpoint")}:
+            changes.append((f"{'the evaluation of ' if new.is_evaluation else ''}step {new.step}", keys))
+    return changes
+
+
+def _settings(block: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    folder = str(block.get("output_dir"))
+    for key, value in flattened(block):
+        is_inside = isinstance(value, str) and f"{value}/".startswith(f"{folder}/")
+        yield key, "${output_dir}" + value.removeprefix(folder) if is_inside else value

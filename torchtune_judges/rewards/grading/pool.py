@@ -87,7 +87,7 @@ class _Worker:
 
     def _start(self) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "torchtune_judges.rewards.grading.worker"],
+            [sys.executable, "-P", "-m", "torchtune_judges.rewards.grading.grader"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -1,1 +1,0 @@
-"""Tests a judge on labelled pairs, before a run is spent on it."""

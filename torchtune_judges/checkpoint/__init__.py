@@ -1,0 +1,1 @@
+"""Saves a run and resumes it."""

@@ -1,0 +1,86 @@
+"""Keeps what a run stored in the type that it computed in, whatever this machine's default is.
+
+An fp32 run's small updates would round away in bf16. A bf16 run's fp32 weights carry the noise of
+`rounding.scatter_within_bf16`, which fp32 would compute with.
+"""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from torchtune_judges.config import OnlineConfig
+from torchtune_judges.errors import InputError
+from torchtune_judges.models.linear import product_dtype
+from torchtune_judges.models.source import DTYPES
+from torchtune_judges.processes import World
+from torchtune_judges.storage.atomic import written_files
+from torchtune_judges.storage.fingerprint_keys import Key
+from torchtune_judges.storage.ownership import DTYPE_RECORD, list_checkpoints, read_record, stored_identity
+from torchtune_judges.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return "bf16" if dtype == torch.bfloat16 else "fp32"
+
+
+def dtype_note(dtype: torch.dtype) -> dict[str, str]:
+    """The file that tells in which type a model or an adapter was trained, wherever its folder goes."""
+    return {DTYPE_RECORD: json.dumps({"dtype": dtype_name(dtype)})}
+
+
+def noted_dtype(model: Path) -> torch.dtype | None:
+    return DTYPES.get(read_record(model / DTYPE_RECORD).get("dtype", ""))
+
+
+def _run_dtype(folder: RunFolder) -> torch.dtype | None:
+    """An older run's identity lacks the type. Its config may name it, or else its exports have it."""
+    config: Any = OmegaConf.load(folder.config) if folder.config.exists() else {}
+    if name := stored_identity(folder.path).get(Key.DTYPE) or config.get("dtype"):
+        return DTYPES[name]
+    if (checkpoints := list_checkpoints(folder.checkpoints)) and not config.get("export_dtype"):
+        return _stored_dtype(checkpoints[-1] / "model")
+    return None
+
+
+def with_run_dtype(cfg: OnlineConfig, world: World) -> World:
+    """The world to train in. A resumed run keeps its type, and so does a CPU's next run after one in fp32."""
+    folder, is_cpu = RunFolder(cfg.output_dir), world.device.type == "cpu"
+    starts_afresh = cfg.overwrite and not list_checkpoints(folder.checkpoints)
+    if cfg.resume_from_checkpoint and not starts_afresh and stored_identity(folder.path):
+        return replace(world, dtype=_resumed_dtype(cfg, folder, world))
+    if cfg.dtype is None and is_cpu and _was_trained_in_fp32(Path(cfg.pretrained or "").expanduser()):
+        return replace(world, dtype=torch.float32)
+    return world
+
+
+def _resumed_dtype(cfg: OnlineConfig, folder: RunFolder, world: World) -> torch.dtype:
+    dtype = _run_dtype(folder)
+    if dtype is None:  # a CPU's default was then fp32
+        return torch.float32 if cfg.dtype is None and world.device.type == "cpu" else world.dtype
+    if cfg.dtype not in (None, dtype_name(dtype)):
+        raise InputError(
+            f"dtype: is {cfg.dtype}, but the run in {folder.path} is in {dtype_name(dtype)}, which a resume "
+            f"keeps. Undo that, or start a new run from its final/ with dtype={cfg.dtype}."
+        )
+    if product_dtype(world.device, dtype) != dtype:
+        log.info("This run began in bf16 and stays in it, which this CPU has to emulate.")
+    return dtype
+
+
+def _was_trained_in_fp32(model: Path) -> bool:
+    if dtype := noted_dtype(model):
+        return dtype == torch.float32
+    is_an_older_runs = written_files(model) or stored_identity(model.resolve().parent)
+    return bool(is_an_older_runs) and _stored_dtype(model) != torch.bfloat16
+
+
+def _stored_dtype(model: Path) -> torch.dtype | None:
+    name = read_record(model / "config.json").get("dtype", "")
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(name)

@@ -1,0 +1,303 @@
+"""Saves and restores a run. docs/resuming.md describes the format, which must stay readable."""
+
+import dataclasses
+import json
+import logging
+import shutil
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from torchtune_judges.checkpoint.dtype import dtype_name, dtype_note
+from torchtune_judges.checkpoint.fingerprint import Identity, storable
+from torchtune_judges.checkpoint.unpickling import ForbiddenType, SafePlanner, SafeReader, load_data
+from torchtune_judges.data import Position
+from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.judges.state import State, state_classes
+from torchtune_judges.models import ModelSource, open_pretrained
+from torchtune_judges.models.builders import build_model
+from torchtune_judges.models.peft import write_adapter_weights
+from torchtune_judges.models.source import DTYPES, tensors_in
+from torchtune_judges.processes import World
+from torchtune_judges.redaction import redact, redact_all
+from torchtune_judges.storage.atomic import (
+    LISTING,
+    crc32,
+    discard,
+    draft_of,
+    files_in,
+    publish,
+    publishing,
+    recover,
+)
+from torchtune_judges.storage.fingerprint_keys import Key
+from torchtune_judges.storage.ownership import DTYPE_RECORD, UNTRAINED, list_checkpoints, read_record
+from torchtune_judges.training.learner import Learner
+from torchtune_judges.training.weight_sync import Followers
+
+log = logging.getLogger(__name__)
+
+
+FORMAT = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A complete checkpoint on disk."""
+
+    path: Path
+    position: Position
+    num_updates: int
+    num_processes: int
+    identity: Identity
+    checksums: dict[str, str | None] = dataclasses.field(default_factory=dict)  # format 1 has none
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        if not (path / "checkpoint.json").is_file():
+            raise InputError(f"{path} is no whole checkpoint: it has no checkpoint.json. {_way_back(path)}")
+        try:
+            record = json.loads((path / "checkpoint.json").read_text(encoding="utf-8"))
+            if (version := record.pop("format")) <= FORMAT:
+                return cls(path, **record | {"position": Position(**record["position"])})
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _damaged(path, f"checkpoint.json: {_cause(error)}") from None
+        raise InputError(
+            f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade torchtune-judges."
+        )
+
+    def verify(self, world: World) -> None:
+        """Every process must call this."""
+        if altered := altered_files(self.path, self.checksums, world):
+            raise _damaged(self.path, f"{altered[0]} is missing, or fails its checksum")
+
+    def judge_state(self, world: World, judge: Any) -> State:
+        """This process's. With more processes than before, the new ones start from copies."""
+        path = self.path / f"judge_{world.rank % self.num_processes}.pt"
+        if not path.exists():
+            return {}
+        if world.size != self.num_processes and world.is_main:
+            log.warning(
+                f"Each process's judge had a state of its own, and {self.num_processes} became {world.size}."
+            )
+        place = {f"cuda:{index}": str(world.device) for index in range(self.num_processes)}
+        return self._read(lambda: load_data(path, place, state_classes(judge)))
+
+    def samples_ahead(self) -> dict[str, Any]:
+        """All processes' samples for the steps after this one."""
+        return {
+            key: value for path in self.path.glob("ahead_*.json") for key, value in read_record(path).items()
+        }
+
+    def chat_template(self) -> str | None:
+        path = self.path / "model" / "chat_template.jinja"
+        older = read_record(self.path / "model" / "tokenizer_config.json").get("chat_template")
+        return path.read_text(encoding="utf-8") if path.exists() else older
+
+    def ties(self) -> dict[str, Any]:
+        return read_record(self.path / "ties.json")
+
+    def restore(self, learner: Learner, followers: Followers) -> None:
+        """Fills all weights and the optimizer's state. The optimizer's settings stay those of the config."""
+        optimizer, world, parameters = learner.optimizer, learner.world, _parameters(learner.policy)
+        state: dict[str, dict[str, Any]] = {name: {} for name in parameters}
+        stored = self._read(SafeReader(self.path).read_metadata).state_dict_metadata
+        for key, entry in stored.items():
+            if key.startswith("optimizer."):
+                name, _, field = key.removeprefix("optimizer.").rpartition(".")
+                state[name][field] = _placeholder(entry, parameters[name])
+        with followers.restoring({key.partition(".")[0] for key in stored}) as others:
+            self._load({"policy": parameters, "optimizer": state, **others})
+
+        by_index = {index: values for index, values in enumerate(state.values()) if values}
+        if (self.path / "optimizer_0.pt").exists():
+            if world.size != self.num_processes:
+                raise InputError(
+                    f"{self.path} holds low-bit optimizer state, so it needs {self.num_processes} processes."
+                )
+            own = self.path / f"optimizer_{world.rank}.pt"
+            by_index = self._read(lambda: torch.load(own, world.device, weights_only=True))
+        optimizer.load_state_dict({"state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
+        counts_steps = learner.cfg.lr_scheduler_counts == "steps"
+        learner.advance_schedule(self.position.step if counts_steps else self.num_updates)
+
+    def export(
+        self,
+        folder: Path,
+        dtype: str | None = None,
+        trust_remote_code: bool = False,
+        world: World | None = None,
+    ) -> None:
+        """Writes the policy as a Hugging Face folder, in one process and from the checkpoint alone.
+
+        A LoRA run's checkpoint gives its adapter. `dtype` is "fp32" or "bf16", and by default the run's own.
+        With a `world`, every process must call this.
+        """
+        world = world or World.join("cpu")
+        self.verify(world)
+        if not world.is_main:
+            return
+        source = open_pretrained(
+            str(self.path / "model"), trust_remote_code=trust_remote_code, will_run=False
+        )
+        kind = DTYPES[dtype] if dtype else source.config.dtype
+        note = dtype_note(DTYPES[self.identity.get(Key.DTYPE, "fp32")])
+        if (self.path / "adapter").exists():
+            with publishing(folder, {} if (self.path / "adapter" / DTYPE_RECORD).exists() else note) as draft:
+                shutil.copytree(self.path / "adapter", draft, dirs_exist_ok=True)
+                source.save_tokenizer(draft)
+                write_adapter_weights(draft, dict(self._policy(kind)), source.arch)
+        else:
+            model = build_model(source.arch, torch.device("cpu"), kind)
+            tensors = model.as_stored(self._policy(kind), lambda: tensors_in([self.path / UNTRAINED]))
+            source.save_tensors(tensors, kind, folder, note)
+        (folder / LISTING).unlink()  # the copy is the user's, and no run may replace it
+
+    def _policy(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+        """Its parameters, read one at a time."""
+        stored = self._read(SafeReader(self.path).read_metadata).state_dict_metadata
+        for key in (key for key in stored if key.startswith("policy.")):
+            tensor = torch.empty(stored[key].size, dtype=torch.float32)
+            self._load({key: tensor}, no_dist=True)
+            yield key.removeprefix("policy."), tensor.to(dtype)
+
+    def _load(self, state: dict[str, Any], no_dist: bool = False) -> None:
+        reader = SafeReader(self.path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            self._read(lambda: dcp.load(state, storage_reader=reader, planner=SafePlanner(), no_dist=no_dist))
+
+    def _read(self, action: Any) -> Any:
+        try:
+            return action()
+        except ForbiddenType as error:
+            raise InputError(f"{self.path} is refused: {error}") from None
+        except (Exception, dcp.CheckpointException) as error:  # a damaged pickle can raise anything
+            raise _damaged(self.path, _cause(error)) from None
+
+
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged ({cause}). {_way_back(path)}")
+
+
+def _way_back(path: Path) -> str:
+    if older := [other for other in list_checkpoints(path.parent) if other.name < path.name]:
+        return f"Move it away to use {older[-1]}."
+    return "There is no older checkpoint beside it."
+
+
+def save_checkpoint(
+    folder: Path,
+    learner: Learner,
+    followers: Followers,
+    source: ModelSource,
+    position: Position,
+    identity: Identity,
+    keep: int | None,
+    judge_state: State | None = None,
+    samples_ahead: dict[str, Any] | None = None,
+    ties: dict[str, Any] | None = None,
+) -> Path:
+    """Every process must call this. Older checkpoints go only after this one is complete."""
+    world, path = learner.world, folder / f"step_{position.step:06d}"
+    draft = draft_of(path)
+    record: dict[str, Any] = {
+        "format": FORMAT,
+        "position": dataclasses.asdict(position),
+        "num_updates": learner.num_updates,
+        "num_processes": world.size,
+        "identity": storable(identity),
+    }
+    try:
+        draft.mkdir(parents=True, exist_ok=True)
+        if judge_state:
+            torch.save(judge_state, draft / f"judge_{world.rank}.pt")
+        if samples_ahead:
+            (draft / f"ahead_{world.rank}.json").write_text(
+                json.dumps(redact_all(samples_ahead), default=_plain), encoding="utf-8"
+            )
+        if ties and world.is_main:
+            (draft / "ties.json").write_text(json.dumps(ties), encoding="utf-8")
+        _write_tensors(draft, learner, followers)
+        if world.is_main:
+            _describe(draft, learner.policy, source, world)
+        names = world.from_main(files_in(draft) if world.is_main else set())
+        record["checksums"] = checksums(draft, names, world)
+        if world.is_main:
+            (draft / "checkpoint.json").write_text(json.dumps(record, indent=2), encoding="utf-8")
+            publish(path, record["checksums"])
+    except (Exception, dcp.CheckpointException) as error:  # a full disk takes many forms
+        free = shutil.disk_usage(folder.parent).free / 2**30
+        with suppress(OSError):
+            recover(path)
+        raise RunError(
+            f"{path} could not be saved, with {free:.1f} GiB free on its disk: {_cause(error)}. "
+            "Earlier checkpoints are whole."
+        ) from error
+    if world.is_main and keep is not None:
+        for old in list_checkpoints(folder)[:-keep]:
+            discard(old)
+    world.barrier()
+    return path
+
+
+def _describe(folder: Path, policy: Any, source: ModelSource, world: World) -> None:
+    """Writes what an export needs besides the policy's parameters."""
+    source.save_description(folder / "model", source.export_dtype or world.dtype)
+    if policy.lora is not None:
+        source.describe_adapter(folder / "adapter", policy.lora, dtype_name(world.dtype))
+    elif untrained := policy.untrained(source.weights()):
+        save_file(untrained, folder / UNTRAINED)
+
+
+def _write_tensors(folder: Path, learner: Learner, followers: Followers) -> None:
+    parameters, by_index = _parameters(learner.policy), learner.optimizer.state_dict()["state"]
+    state = {name: by_index[index] for index, name in enumerate(parameters) if index in by_index}
+    if type(learner.optimizer).__module__.startswith("torchao."):
+        # Its quantized blocks cannot be split anew, so each process saves its own.
+        torch.save(by_index, folder / f"optimizer_{learner.world.rank}.pt")
+        state = {}
+    learner.world.barrier()  # where a process that has failed meanwhile is noticed
+    dcp.save({"policy": parameters, "optimizer": state, **followers.state()}, checkpoint_id=folder)
+
+
+def _parameters(policy: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """In the optimizer's order, and with the same names with or without activation checkpointing."""
+    return dict(policy.state_dict())
+
+
+def _placeholder(entry: Any, parameter: torch.Tensor) -> Any:
+    """Room for one stored value. torch's own helper would make the optimizer take a step to get it."""
+    if not isinstance(entry, TensorStorageMetadata):
+        return None
+    if entry.size == parameter.shape:
+        return torch.empty_like(parameter, dtype=entry.properties.dtype)
+    return torch.empty(entry.size, dtype=entry.properties.dtype)
+
+
+def _plain(value: Any) -> Any:
+    """For what a judge may put into a verdict."""
+    return value.tolist() if hasattr(value, "tolist") else redact(str(value))
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+def checksums(folder: Path, names: Iterable[str], world: World) -> dict[str, str | None]:
+    """Each file's CRC-32, or None for one that cannot be read."""
+    own = sorted(names)[world.rank :: world.size]
+    return dict(sorted(world.gather_lists([(name, crc32(folder / name)) for name in own])))
+
+
+def altered_files(folder: Path, stored: Mapping[str, str | None], world: World) -> list[str]:
+    return [name for name, value in checksums(folder, stored, world).items() if value != stored[name]]

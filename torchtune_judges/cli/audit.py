@@ -1,0 +1,245 @@
+"""`torchtune-judges audit`: tests a judge on labelled pairs, before a run is spent on it."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from typing import Any
+
+from tqdm import tqdm
+
+from torchtune_judges.columns import checked_depth, from_text
+from torchtune_judges.config import parse_config
+from torchtune_judges.config.components import Block
+from torchtune_judges.config.overrides import read_config
+from torchtune_judges.data.conversation import is_blank, is_message, read_chat, read_messages, read_prompt
+from torchtune_judges.data.rows import ColumnMapper, fold
+from torchtune_judges.data.sources import read_rows
+from torchtune_judges.errors import InputError, logging_to_stderr
+from torchtune_judges.evaluation.metrics import mean, wilson_interval
+from torchtune_judges.judges import BatchJudge, Verdict, build_judge, required_columns
+from torchtune_judges.judges.both_orders import judge_both_orders, share_of_first
+from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
+from torchtune_judges.records import Completion, Message, Prompt, Rollout
+
+# The names that are tried where the config gives none.
+USUAL_NAMES = {
+    "prompt": ["prompt", "instruction", "question", "input", "conversations", "messages"],
+    "first": ["chosen", "output_1", "response_1", "response_a"],
+    "second": ["rejected", "output_2", "response_2", "response_b"],
+    "label": ["label", "winner", "preference"],
+}
+TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+
+
+CHUNK = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditConfig:
+    prompt_column: str | None = None
+    first_column: str | None = None
+    second_column: str | None = None
+    label_column: str | None = None
+    labels: list[int | str] = field(default_factory=list)  # what "first" and "second" are called
+    column_map: dict[str, str] = field(default_factory=dict)
+    tokenizer: str | None = None
+
+
+def read_pairs(
+    source: str, cfg: AuditConfig, required_columns: Mapping[str, str]
+) -> tuple[list[Rollout], int]:
+    """The pairs, and the number of rows that prefer neither text."""
+    given = {role: getattr(cfg, f"{role}_column") for role in USUAL_NAMES}
+    wanted = [
+        name for role, names in USUAL_NAMES.items() for name in ([given[role]] if given[role] else names)
+    ]
+    mapper = ColumnMapper(required_columns, cfg.column_map, section="audit")
+    tokenizer = HuggingFaceTokenizer(cfg.tokenizer) if cfg.tokenizer else None
+    pairs: list[Rollout] = []
+    skipped = 0
+    for origin, row in read_rows(source, wanted, "train", {}):
+        try:
+            if not isinstance(row, dict):
+                raise InputError("expected an object with columns.")
+            names = {role: _find(checked_depth(row), role, given[role]) for role in USUAL_NAMES}
+            better = _better_side(row, names, cfg)
+            if better is None:
+                skipped += 1
+                continue
+            chat, texts = _conversation(row, names, joins_input=cfg.prompt_column is None)
+            columns = {name: value for name, value in mapper(row).items() if name not in names.values()}
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from None
+        content = chat if len(chat) > 1 else chat[0]["content"]
+        completions = [Completion(text, tokenizer.encode(text) if tokenizer else ()) for text in texts]
+        prompt = Prompt(content, chat, columns, row=len(pairs), origin=origin)
+        pairs.append(Rollout(prompt, (completions[better], completions[1 - better])))
+    if not pairs:
+        raise InputError(f"{source} holds no labelled pair.")
+    return pairs, skipped
+
+
+def _find(row: Mapping[str, Any], role: str, given: str | None) -> str | None:
+    stored = {fold(name): name for name in row}
+    found = next(
+        (stored[fold(name)] for name in ([given] if given else USUAL_NAMES[role]) if fold(name) in stored),
+        None,
+    )
+    if found is None and (given or role in ("first", "second")):
+        raise _no_column(row, role, given)
+    return found
+
+
+def _no_column(row: Mapping[str, Any], role: str, given: str | None = None) -> InputError:
+    return InputError(
+        f'no column "{given or USUAL_NAMES[role][0]}". Columns: {", ".join(row)}. Set audit.{role}_column.'
+    )
+
+
+def _better_side(row: Mapping[str, Any], names: Mapping[str, Any], cfg: AuditConfig) -> int | None:
+    if cfg.label_column is None and fold(names["first"]) == "chosen":
+        return None if row.get("outcome") in ("tie", "abstain") else 0  # a run's own pair log has these
+    if names["label"] is None:
+        raise _no_column(row, "label")
+    label = str(row[names["label"]]).strip().lower().removesuffix(".0")
+    if is_blank(row[names["label"]]) or label.startswith("tie"):
+        return None
+    for first, second in (
+        [[str(name).lower() for name in cfg.labels]] if cfg.labels else [["1", "2"], ["a", "b"]]
+    ):
+        if label in (first, second):
+            return int(label == second)
+    # Data sets disagree on whether 1 is the second of two, or "yes, the first".
+    raise InputError(
+        f"the label \"{label}\" is unclear. Name the first's and the second's, as in audit.labels=[0,1]."
+    )
+
+
+def _conversation(
+    row: Mapping[str, Any], names: Mapping[str, Any], joins_input: bool
+) -> tuple[list[Message], list[str]]:
+    """The prompt's messages and the two texts. A text may be a chat that holds the prompt too."""
+    first, second = (_side(row[names[side]]) for side in ("first", "second"))
+    if len(first) > 1 and len(second) > 1 and read_prompt(first) != read_prompt(second):
+        raise InputError("the two chats differ before their last turn, so they answer different prompts.")
+    prompt = read_prompt(first) or read_prompt(row[names["prompt"]] if names["prompt"] else "")
+    if not prompt:
+        raise InputError("the prompt is empty.") if names["prompt"] else _no_column(row, "prompt")
+    folded = {fold(name): value for name, value in row.items() if not is_blank(value)}
+    if isinstance(prompt, str):
+        # In Alpaca's layout, the input is the other half of the instruction.
+        has_input = joins_input and fold(names["prompt"]) == "instruction" and "input" in folded
+        prompt = [{"role": "user", "content": f"{prompt}\n\n{folded['input']}" if has_input else prompt}]
+    if isinstance(folded.get("system"), str) and prompt[0]["role"] != "system":
+        prompt = [{"role": "system", "content": folded["system"]}, *prompt]
+    return prompt, [first[-1]["content"], second[-1]["content"]]
+
+
+def _side(cell: Any) -> list[Message]:
+    """One of the two, as a chat: from text, messages, or a "Human: ... Assistant: ..." transcript."""
+    cell = read_chat(cell)
+    if is_message(message := from_text(cell)) or isinstance(cell, dict):
+        cell = [message]
+    if isinstance(cell, list):
+        return read_messages(cell or [{"role": "assistant", "content": ""}])
+    text = "" if cell is None or cell != cell else str(cell)
+    before, *turns = TRANSCRIPT_TURN.split(text)
+    if before or turns[:1] != ["Human"] or turns[-2] != "Assistant":
+        return [{"role": "assistant", "content": text}]
+    return read_messages(
+        [{"from": role, "value": value} for role, value in zip(turns[::2], turns[1::2], strict=True)]
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Keys:
+    judge: Block
+    audit: AuditConfig = field(default_factory=AuditConfig)
+
+
+def audit(judge: BatchJudge, pairs: Sequence[Rollout]) -> dict[str, Any]:
+    """Judges each pair, whose first completion is the better one, in both orders."""
+    start, verdicts = time.perf_counter(), []
+    for first in tqdm(range(0, len(pairs), CHUNK), "Judging", unit="batch", disable=None):
+        verdicts += judge_both_orders(judge, pairs[first : first + CHUNK])
+    seconds = time.perf_counter() - start
+
+    shares = [share_of_first(*both) for both in verdicts]
+    answered = [
+        (p, both, share) for p, both, share in zip(pairs, verdicts, shares, strict=True) if share is not None
+    ]
+    low, high = wilson_interval([share for _, _, share in answered])
+    outcomes = [verdict.outcome for both in verdicts for verdict in both]
+    longer = [_first_is_longer(pair) for pair in pairs]
+    return {
+        "num_pairs": len(pairs),
+        "accuracy": mean(shares),
+        "accuracy_low": low,
+        "accuracy_high": high,
+        "tie_rate": mean(outcome == "tie" for outcome in outcomes),
+        "abstain_rate": mean(outcome == "abstain" for outcome in outcomes),
+        "flip_rate": mean(_flips(*both) for _, both, _ in answered),
+        "single_order_flip_rate": mean(_flips_inside(both[0]) for _, both, _ in answered),
+        "judge_longer_rate": mean(
+            (verdict.winner == place) == is_longer
+            for both, is_longer in zip(verdicts, longer, strict=True)
+            for place, verdict in enumerate(both)
+            if verdict.winner is not None and is_longer is not None
+        ),
+        "label_longer_rate": mean(longer),
+        "pairs_per_second": len(pairs) / seconds,
+    }
+
+
+def _first_is_longer(pair: Rollout) -> bool | None:
+    first, second = map(len, pair.texts)
+    return None if first == second else first > second
+
+
+def _flips(straight: Verdict, swapped: Verdict) -> bool:
+    return straight.winner != (None if swapped.winner is None else 1 - swapped.winner)
+
+
+def _flips_inside(verdict: Verdict) -> bool | None:
+    """An LLM judge cancels its model's position bias, but logs what the model said in each order."""
+    first, second = verdict.extra.get("wins_as_first", (None, None))
+    return None if first is None or second is None else (first - 0.5) * (second - 0.5) > 0
+
+
+def describe(result: dict[str, Any]) -> str:
+    def share(key: str) -> str:
+        return "n/a" if result[key] is None else f"{result[key]:.1%}"
+
+    rows = {
+        "pairs": f"{result['num_pairs']} ({result['num_skipped']} more prefer neither text)",
+        "accuracy": f"{share('accuracy')} (95% interval {share('accuracy_low')} to {share('accuracy_high')})",
+        "ties": share("tie_rate"),
+        "abstentions": share("abstain_rate"),
+        "flips with the order": share("flip_rate"),
+        "its model, asked once, flips": share("single_order_flip_rate"),
+        "the longer text wins": f"{share('judge_longer_rate')} (by the labels: {share('label_longer_rate')})",
+        "pairs per second": f"{result['pairs_per_second']:.1f}",
+    }
+    return "\n".join(f"{name:<30}{value}" for name, value in rows.items() if value != "n/a")
+
+
+def run_audit(config: str, source: str, overrides: list[str], as_json: bool) -> None:
+    raw = read_config(["--config", config, *overrides])
+    known = {"judge", "audit", *read_config(["--config", config])}
+    for override in overrides:
+        if (section := override.lstrip("~").split("=")[0].split(".")[0]) not in known:
+            raise InputError(f"{section}: unknown key. An audit reads the judge and audit blocks.")
+    cfg = parse_config(raw, _Keys, ignore_others=True)
+    if cfg.audit.labels and len(set(cfg.audit.labels)) != 2:
+        raise InputError(
+            f"audit.labels: expected two labels, the first's and the second's, got {cfg.audit.labels}."
+        )
+    with redirect_stdout(sys.stderr), logging_to_stderr():  # a judge's own prints must not spoil the JSON
+        judge = build_judge(cfg.judge)
+        pairs, skipped = read_pairs(source, cfg.audit, required_columns(judge))
+        result = audit(judge, pairs) | {"num_skipped": skipped}
+    print(json.dumps(result, indent=2) if as_json else describe(result))

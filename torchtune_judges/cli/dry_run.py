@@ -1,0 +1,185 @@
+"""Samples and judges a run's first prompts for a preview, and advises what to change. It writes nothing."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from torchtune_judges.config import OnlineConfig
+from torchtune_judges.data import Position, PromptBatch, PromptLoader
+from torchtune_judges.data.splits import PromptSplit
+from torchtune_judges.errors import InputError
+from torchtune_judges.evaluation.stored_models import in_process, on_servers
+from torchtune_judges.judges import Judgement, judge_rollouts
+from torchtune_judges.models import LanguageModel
+from torchtune_judges.processes import World
+from torchtune_judges.records import Prompt
+from torchtune_judges.reporting.alarms import likely_cause, mean_rates
+from torchtune_judges.reporting.pair_log import by_part, judging_metrics
+from torchtune_judges.sampling.base import BaseSampler
+from torchtune_judges.storage.run_folder import RunFolder
+from torchtune_judges.training import Pair, PairBatch, choose_kernels, plan_memory
+from torchtune_judges.training.inputs import Inputs
+from torchtune_judges.training.loading import load_for_sampling
+from torchtune_judges.training.memory import device_capacity
+
+MANY_TIES, MANY_CUT_OFF = 0.7, 0.3
+
+
+@dataclass(frozen=True)
+class Findings:
+    model: str
+    split: PromptSplit
+    judgements: list[Judgement]
+    obstacles: list[str]  # what would stop the run from starting
+    num_steps: int
+    step_prompts: int
+    peak_bytes: float
+    capacity_bytes: float
+    step_seconds: float
+
+
+def look_ahead(
+    cfg: OnlineConfig, world: World, num_prompts: int, processes: int, has_reference: bool
+) -> Findings:
+    """The steps and the memory are for a run on this many `processes`, each with a device like this one."""
+    inputs = Inputs.read(cfg, world)
+    source, split = inputs.source, inputs.split
+    kernels, imagined = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
+    capacity = device_capacity(world.device) / (processes if world.device.type == "cpu" else 1)
+    obstacles = list(_folder_obstacles(cfg))
+    needs = split.longest_prompt, has_reference, capacity, kernels, list(inputs.eval_judges.values())
+    try:
+        plan = plan_memory(source.arch, cfg, imagined, *needs)
+    except InputError as error:
+        obstacles.append(f"{error} To plan for more processes, pass --nproc_per_node.")
+        plan = plan_memory(source.arch, replace(cfg, check_memory=False), imagined, *needs)
+    loader = PromptLoader(split, cfg, 0, processes, Position())
+    if cfg.sampling.server is None:
+        model = load_for_sampling(source, cfg, world, kernels, as_base=True)
+        judgements, prompt_seconds = _try(
+            in_process(model, source, cfg, world, inputs.episodes), inputs, cfg, world, num_prompts
+        )
+        prompt_seconds += _training_seconds(model, judgements, cfg, has_reference)
+    else:
+        with on_servers(
+            source, cfg, world, split.longest_prompt, split.some_prompt(), True, inputs.episodes
+        ) as sampler:
+            judgements, prompt_seconds = _try(sampler, inputs, cfg, world, num_prompts)
+    step_seconds = prompt_seconds * loader.step_rows / processes
+    name = str(cfg.pretrained or source.folder)
+    return Findings(
+        name,
+        split,
+        judgements,
+        obstacles,
+        loader.last_step,
+        loader.step_rows,
+        plan.peak_bytes,
+        capacity,
+        step_seconds,
+    )
+
+
+def _try(
+    sampler: BaseSampler, inputs: Inputs, cfg: OnlineConfig, world: World, count: int
+) -> tuple[list[Judgement], float]:
+    """The judged prompts, and the seconds that one took."""
+    judgements: list[Judgement] = []
+    seconds = []
+    for step, prompts in _first_steps(inputs.split, cfg, count):
+        world.seed_libraries(cfg.seed, step)
+        start = time.perf_counter()
+        rollouts = sampler.sample(PromptBatch.collate(prompts, sampler.tokenizer.pad_id), (cfg.seed, step))
+        judgements += judge_rollouts(inputs.judge, rollouts)
+        seconds.append((time.perf_counter() - start) / len(prompts))
+    if not judgements:
+        raise InputError("dataset.max_prompt_tokens: the first steps have no prompt that is short enough.")
+    return judgements, min(seconds)  # the first batch also starts the judge and builds kernels
+
+
+def _first_steps(split: PromptSplit, cfg: OnlineConfig, count: int) -> Iterator[tuple[int, Sequence[Prompt]]]:
+    """As many of a single process's steps as it takes, however few the run has, but no prompt twice."""
+    one_epoch = replace(cfg, epochs=1, max_steps=len(split.train_rows), max_steps_per_epoch=None)
+    for step, batches in PromptLoader(split, one_epoch, 0, 1, Position()):
+        if prompts := next(batches).prompts[:count]:
+            yield step, prompts
+        if not (count := count - len(prompts)):
+            return
+
+
+@torch.no_grad()
+def _training_seconds(
+    model: LanguageModel, judgements: list[Judgement], cfg: OnlineConfig, has_reference: bool
+) -> float:
+    """For a prompt, from the time of a forward pass. A backward pass takes two, or one under LoRA."""
+    pairs = [
+        Pair(j.rollout.prompt.token_ids, j.chosen, j.rejected) for j in judgements[: min(cfg.batch_size, 4)]
+    ]
+    batch, start = PairBatch.collate(pairs, model.device), time.perf_counter()
+    model(batch.scoring).sum().item()
+    passes = has_reference + 1 + (1 if cfg.lora else 2) + cfg.enable_activation_checkpointing
+    trained = sum(judgement.verdict.outcome == "pair" for judgement in judgements) / len(judgements)
+    return (time.perf_counter() - start) / len(pairs) * passes * trained
+
+
+def _folder_obstacles(cfg: OnlineConfig) -> Iterator[str]:
+    try:
+        RunFolder(cfg.output_dir).check_usable(cfg)
+    except InputError as error:
+        yield str(error)
+
+
+def advise(judgements: Sequence[Judgement]) -> list[str]:
+    """For each part of a mixture, since one part's ties may hide behind another's pairs."""
+    parts = by_part(judgements) or {"": judgements}
+    return [f"{part}: {text}" if part else text for part, own in parts.items() for text in _advice(own)]
+
+
+def _advice(judgements: Sequence[Judgement]) -> Iterator[str]:
+    rate = mean_rates([judging_metrics(judgements)])
+    constant = list(_constant_rewards(judgements))
+    if (lost := rate["tie"] + rate["abstain"]) >= MANY_TIES:
+        share = "All prompts" if lost == 1 else f"{lost:.0%} of prompts"
+        fate = (
+            "tie" if not rate["abstain"] else "get no verdict" if not rate["tie"] else "tie or get no verdict"
+        )
+        outcome = "nothing would be trained" if lost == 1 else "most samples would be wasted"
+        yield f"{share} {fate}, so {outcome}. {' '.join(constant) or likely_cause(rate)}"
+    else:
+        yield from constant
+    if rate["truncated"] >= MANY_CUT_OFF:
+        yield (
+            f"{rate['truncated']:.0%} of the samples are cut off. Raise sampling.max_new_tokens, ask for "
+            "shorter answers, or set sampling.stop_strings."
+        )
+
+
+def _constant_rewards(judgements: Sequence[Judgement]) -> Iterator[str]:
+    values: dict[str, set[float | None]] = defaultdict(set)
+    for judgement in judgements:
+        for name, own in judgement.verdict.rewards.items():
+            values[name].update(own)
+    answers = [
+        answer for judgement in judgements for answer in judgement.verdict.extra.get("answer_parsed", ())
+    ]
+    for name, (value, *others) in values.items():
+        if others:
+            continue
+        finding = f'The reward "{name}" gave {value} to every sample'
+        if value is None:
+            yield f"{finding}. Check the columns that it reads."
+        elif value > 0:
+            yield f"{finding}. Harder prompts would give it a say."
+        elif answers and answers.count(None) > len(answers) / 2:
+            yield (
+                f"{finding}: {answers.count(None)} of {len(answers)} have no final answer that it can read, "
+                r"such as \boxed{12}. Show the model a worked example in dataset.examples."
+            )
+        else:
+            yield (
+                f"{finding}. If that is a fail, show the model a worked example in dataset.examples, use "
+                "easier prompts, or reward partial success."
+            )

@@ -1,0 +1,152 @@
+"""A row's columns: nested cells, templates over them, and the columns that a judge requires."""
+
+import ast
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from torchtune_judges.errors import InputError, suggest
+
+MAX_DEPTH = 50
+# numpy, and so pandas and `datasets`, print a list of objects without commas.
+STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
+
+
+# {name} is a column, {name.part} a part of one, {{{name}}} a column in braces, and {{name}} is text. Other
+# braces, as in \boxed{}, are text too.
+NAME = r"[^\W\d][\w -]*"
+DOTTED = rf"{NAME}(?:\.\w+)*"
+PLACEHOLDER = re.compile(
+    rf"\{{\{{\{{(?P<braced>{DOTTED})\}}\}}\}}|\{{\{{(?P<text>[^{{}}]*)\}}\}}|\{{(?P<name>{DOTTED})\}}"
+)
+# Under reading rules 1, which know neither parts nor a column in braces.
+OLD_PLACEHOLDER = re.compile(rf"\{{\{{(?P<text>[^{{}}]*)\}}\}}|\{{(?P<name>{NAME})\}}")
+LATEX_ARGUMENT = re.compile(rf"(\\(?:boxed|fbox|frac|sqrt|begin|end|text\w*|math\w+))\{{({NAME})\}}")
+
+
+PART_COLUMN = "dataset"  # where a mixture puts the name of a row's part
+
+
+def from_text(cell: Any) -> Any:
+    """The list or object that a text spells out, as JSON or as Python prints it. Any other cell as it is."""
+    if isinstance(cell, str) and (text := cell.strip())[:1] + text[-1:] in ("[]", "{}"):
+        with suppress(ValueError, RecursionError):
+            return checked_depth(json.loads(text))
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return checked_depth(ast.literal_eval(STRING_OR_GAP.sub(lambda match: match[1] or ", ", text)))
+    return cell
+
+
+def checked_depth(value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = (item for item in level if isinstance(item, dict | list))
+        if not (level := [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]):
+            return value
+    raise InputError(f"lists and objects may be nested at most {MAX_DEPTH} deep.")
+
+
+def dig(value: Any, column: str, path: Sequence[str]) -> Any:
+    """The part of a column's `value` that a name such as `reward_model.ground_truth` or `answers.0` means."""
+    for depth, key in enumerate(path):
+        value = from_text(value)
+        if value is None:
+            return None
+        if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
+            value = value[int(key)]
+        elif isinstance(value, Mapping) and key in value:
+            value = value[key]
+        else:
+            found = ", ".join(map(str, value)) if isinstance(value, Mapping) else repr(value)[:80]
+            raise InputError(f'"{".".join([column, *path[:depth]])}" has no part "{key}". It holds: {found}.')
+    return value
+
+
+def placeholders(template: str, pattern: re.Pattern[str] = PLACEHOLDER) -> list[str]:
+    return [match[match.lastgroup or 0] for match in pattern.finditer(template) if match.lastgroup != "text"]
+
+
+def template_columns(template: str, pattern: re.Pattern[str] = PLACEHOLDER) -> list[str]:
+    """Those that a row must have. A dotted name whose column is missing, as in {e.g}, is text."""
+    return [name for name in placeholders(template, pattern) if "." not in name]
+
+
+def latex_arguments(template: str) -> dict[str, str]:
+    """The columns that are more likely meant as LaTeX, each with what to write instead."""
+    return {
+        name: f"write {command}{{{{{name}}}}} for that text, or {command}{{{{{{{name}}}}}}} for the value"
+        for command, name in LATEX_ARGUMENT.findall(template)
+        if name != "prompt"
+    }
+
+
+def look_up(name: str, values: Mapping[str, Any]) -> Any:
+    """It raises KeyError if there is no such column."""
+    column, *path = name.split(".")
+    return values[name] if name in values else dig(values[column], column, path)
+
+
+def fill_template(template: str, values: Mapping[str, Any], pattern: re.Pattern[str] = PLACEHOLDER) -> str:
+    """Fills in each placeholder once, so braces inside a value stay text."""
+
+    def replace(match: re.Match[str]) -> str:
+        kind, content = match.lastgroup, match[match.lastgroup or 0]
+        if kind != "text":
+            if "." in content and not {content, content.partition(".")[0]} & values.keys():
+                return match[0]
+            value = look_up(content, values)
+            content = "" if value is None else str(value)
+        return content if kind == "name" else "{" + content + "}"
+
+    return pattern.sub(replace, template)
+
+
+@dataclass(frozen=True)
+class Route:
+    """The value in one column chooses among several judges, or other things of one `kind`."""
+
+    column: str
+    needs: Mapping[str, "Needs"]  # by the judges' names
+    default: str | None = None
+    kind: str = "judge"
+
+    def choose(self, value: Any) -> str:
+        name = str(value) if str(value) in self.needs else self.default
+        if name is None:
+            raise InputError(
+                f'no {self.kind} is called "{value}", as the column "{self.column}" asks. '
+                f"{suggest(str(value), self.needs, 'Judges' if self.kind == 'judge' else 'Names')}"
+            )
+        return name
+
+
+class Needs(dict[str, str]):
+    """Maps each column that all rows must have to whoever needs it. `routes` has what only some rows need."""
+
+    def __init__(self, columns: Mapping[str, str], routes: Iterable[Route] = ()) -> None:
+        super().__init__(columns)
+        self.routes: list[Route] = [*getattr(columns, "routes", ()), *routes]
+
+    @classmethod
+    def of_all(cls, each: Iterable[Mapping[str, str]]) -> "Needs":
+        each = [cls(needs) for needs in each]
+        columns = {name: user for needs in each for name, user in needs.items()}
+        return cls(columns, [route for needs in each for route in needs.routes])
+
+    def given(self, column: str, value: str) -> "Needs":
+        """What is left to ask of rows that all get this value in this column."""
+        others = {name: user for name, user in self.items() if name != column}
+        open_routes = [route for route in self.routes if route.column != column]
+        taken = (route.needs[route.choose(value)] for route in self.routes if route.column == column)
+        return Needs.of_all([Needs(others, open_routes), *(needs.given(column, value) for needs in taken)])
+
+    def check(self, columns: Mapping[str, Any]) -> None:
+        if missing := [name for name in self if name not in columns]:
+            raise InputError(
+                f'no column "{missing[0]}", which {self[missing[0]]} needs. Columns: {", ".join(columns)}.'
+            )
+        for route in self.routes:
+            route.needs[route.choose(columns[route.column])].check(columns)

@@ -1,0 +1,277 @@
+"""One episode, from its prompt to its `Completion`. A sampler supplies the model's turns."""
+
+import copy
+import json
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torchtune_judges.environments.calls import UNNAMED, Call, CallReader
+from torchtune_judges.environments.spec import COLUMN, EnvironmentSpec, closes, methods_of
+from torchtune_judges.environments.threads import CallThread, finish, in_thread, taken_by
+from torchtune_judges.environments.tools import as_text, limited, run_calls
+from torchtune_judges.environments.turns import PROBE_CALL, PROBE_SCHEMA, TurnTokens, TurnWriter
+from torchtune_judges.errors import InputError, RunError, excerpt
+from torchtune_judges.models import ChatTokenizer
+from torchtune_judges.models.tokenizer import QUESTION, HuggingFaceTokenizer
+from torchtune_judges.records import Completion, Episode, FinishReason, Message, Prompt
+from torchtune_judges.rewards.arguments import as_reward
+
+CLOSING_SECONDS = 2.0
+
+
+class Episodes:
+    """Making it refuses a model that cannot play them."""
+
+    def __init__(self, spec: EnvironmentSpec, tokenizer: ChatTokenizer, context: int) -> None:
+        if not isinstance(tokenizer, HuggingFaceTokenizer) or tokenizer.inner.chat_template is None:
+            raise InputError("environment: needs a model with a chat template, named by `pretrained`.")
+        self.spec = spec
+        self.context = context
+        # A fast tokenizer serves one thread at a time, and the main thread goes on reading prompts.
+        self.tokenizer, self.lock = copy.deepcopy(tokenizer), threading.Lock()
+        self.writer = TurnWriter(self.tokenizer)
+        try:
+            if spec.user is not None:
+                self.writer.user(QUESTION, {})
+            example = self.writer.example_call() if spec.has_tools else None
+        except InputError as error:
+            raise InputError(f"environment: {error}.") from None
+        self.reader = None
+        if example is not None:
+            before, written = example
+            self.reader = CallReader.choose(self.tokenizer.inner, written, before, PROBE_CALL, PROBE_SCHEMA)
+
+
+class LiveEpisode:
+    """`open` and `answer` run the user's code, so call them from a thread of the episode's own."""
+
+    def __init__(self, shared: Episodes, prompt: Prompt, max_new_tokens: int) -> None:
+        self.shared, self.spec, self.prompt = shared, shared.spec, prompt
+        self.max_new_tokens = max_new_tokens
+        self.token_ids = list(prompt.token_ids)  # all so far. After `open`, they only grow.
+        self.completion: Completion | None = None  # once it is over
+        self.environment: Any = None
+        self.methods: dict[str, Callable[..., Any]] = {}
+        self._record = Episode()
+        self._opening, self._last_text = prompt.messages, prompt.rendered
+        self._turns: list[Completion] = []
+        self._room = min(
+            self.spec.cfg.max_added_tokens, shared.context - len(self.token_ids) - max_new_tokens
+        )
+        self._is_open = self._is_abandoned = False
+        self._while_opening = threading.Lock()
+        self._thread = CallThread(self.spec.cfg.timeout_seconds)
+
+    @property
+    def num_sampled(self) -> int:
+        return sum(len(turn.token_ids) for turn in self._turns)
+
+    def open(self) -> None:
+        """Makes the environment. What its `reset` returns is added to the last user message."""
+        if (factory := self.spec.factory(self.prompt.columns)) is None:
+            return
+        row = {**self.prompt.columns, "prompt": self.prompt.content}
+        row = {key: value for key, value in row.items() if key != COLUMN or None in self.spec.factories}
+        with self._while_opening, self._blaming("environment.factory"):
+            if self._is_abandoned:
+                return
+            self.environment, self._is_open = self._thread.call("the factory", factory.make), True
+            self.methods, reset = methods_of(self.environment), self.environment.reset
+            observation = self._thread.call("reset", partial(reset, **copy.deepcopy(taken_by(reset, row))))
+            if getattr(observation, "ndim", 0):
+                raise TypeError(
+                    f"reset must return text or None, and returned an array: {excerpt(observation)}"
+                )
+        if observation:
+            self._observe(limited(as_text(observation)))
+
+    def _observe(self, observation: str) -> None:
+        tokenizer, (*earlier, last) = self.shared.tokenizer, self.prompt.messages
+        self._opening = [*earlier, last | {"content": last["content"] + observation}]
+        guarded = last | {"content": last["content"] + tokenizer.without_control_tokens(observation)}
+        with self.shared.lock:
+            ids, self._last_text = tokenizer.encode_chat([*earlier, guarded], self.prompt.template_options)
+        if (added := len(ids) - len(self.token_ids)) > self._room:
+            raise RunError(
+                f"{self.prompt.origin}: reset returned {added} tokens, where there is room for {self._room}. "
+                "Raise environment.max_added_tokens, or lower sampling.max_new_tokens."
+            )
+        self._room -= max(0, added)
+        self.token_ids, self._record = list(ids), Episode(observation=observation, prompt_ids=ids)
+
+    def answer(self, turn: Completion) -> None:
+        """Takes the model's turn. It either adds the answer to `token_ids`, or ends the episode."""
+        self._turns.append(turn)
+        self.token_ids += turn.token_ids
+        message, calls = self._read(turn)
+        self._record.messages.append(message)
+        reason = (
+            "length" if turn.finish_reason == "length" else self._run(calls) if calls else self._ask_user()
+        )
+        if reason is not None:
+            self._end(reason)
+
+    def _read(self, turn: Completion) -> tuple[Message, list[Call]]:
+        plain, reader = {"role": "assistant", "content": turn.text}, self.shared.reader
+        schemas = self.spec.schemas(self.prompt.columns)
+        if reader is None or not schemas or turn.finish_reason == "length":
+            return plain, []
+        ids = turn.token_ids[:-1] if self._has_ended(turn) else turn.token_ids
+        with self.shared.lock:
+            written = self.shared.tokenizer.inner.decode(ids, clean_up_tokenization_spaces=False)
+            message, calls = reader.read(written, self._last_text, schemas)
+        if any(call.arguments is None for call in calls):  # the judge should see what was written
+            message["content"] = turn.text
+        return (message, calls) if calls else (plain, [])
+
+    def _has_ended(self, turn: Completion) -> bool:
+        """With a token of the model's own, as opposed to one of the config's stops."""
+        return turn.token_ids[-1] in self.shared.tokenizer.stop_ids
+
+    def _lacking(self) -> FinishReason | None:
+        """What has run out, so that the model could not reply to an answer."""
+        if len(self._turns) == self.spec.cfg.max_turns:
+            return "turns"
+        return "length" if self.num_sampled == self.max_new_tokens else None
+
+    def _run(self, calls: list[Call]) -> FinishReason | None:
+        if reason := self._lacking():
+            return reason
+        results = run_calls(calls, self.spec.tools, self.methods, self.spec.cfg)
+        self._record.num_errors += sum(result.is_error for result in results)
+        messages = [
+            {"role": "tool", "name": call.name, "content": result.text}
+            for call, result in zip(calls, results, strict=True)
+        ]
+        # A template may put a name or an id beside its own markup, so it gets only sound ones.
+        known = {*self.spec.tools, *self.methods}
+        shown = [
+            Call(
+                call.name if call.name in known else UNNAMED, {}, call.id if f"{call.id}".isalnum() else None
+            )
+            for call in calls
+        ]
+        with self.shared.lock:
+            answer = self.shared.writer.results(shown, messages, self.prompt.template_options)
+        return self._append(messages, answer)
+
+    def _ask_user(self) -> FinishReason | None:
+        if (user := self.spec.user) is None:
+            return "stop"
+        messages, columns = copy.deepcopy(([*self._opening, *self._record.messages], self.prompt.columns))
+        with self._blaming("environment.user"):
+            ask = partial(user, messages, **taken_by(user, columns, skip=1))
+            text = (
+                finish(ask())
+                if getattr(user, "has_own_timeout", False)
+                else self._thread.call("the user", ask)
+            )
+            if not isinstance(text, str | None):
+                raise TypeError(f"it must return text or None, got {excerpt(text)}")
+        if text is None:
+            return "stop"
+        if reason := self._lacking():
+            return reason
+        message = {"role": "user", "content": limited(text, self.spec.cfg.max_result_characters)}
+        with self.shared.lock:
+            answer = self.shared.writer.user(message, self.prompt.template_options)
+        return self._append([message], answer)
+
+    def _append(self, messages: Sequence[Message], answer: TurnTokens) -> FinishReason | None:
+        ids = (
+            answer.token_ids if self._has_ended(self._turns[-1]) else [answer.end_of_turn, *answer.token_ids]
+        )
+        if len(ids) > self._room:
+            return "context"
+        self._room -= len(ids)
+        self.token_ids += ids
+        self._record.messages.extend(messages)
+        self._record.inserts.append((self.num_sampled, ids))
+        with self.shared.lock:
+            self._last_text = self.shared.tokenizer.inner.decode(ids)
+        return None
+
+    def _end(self, reason: FinishReason) -> None:
+        record = self._record
+        record.rewards, record.environment = self.take_reward(), self.environment
+        record.num_characters = sum(len(turn.text) for turn in self._turns)
+        self.completion = Completion(
+            transcript(record.messages, record.observation),
+            [token for turn in self._turns for token in turn.token_ids],
+            reason,
+            [logprob for turn in self._turns for logprob in turn.logprobs],
+            record,
+        )
+
+    def take_reward(self) -> dict[str, float | None]:
+        """The environment's own, under its class's name. The environment is then closed."""
+        rewards = {}
+        with self._blaming("environment.factory"):
+            if hasattr(self.environment, "get_reward"):
+                value = self._thread.call("get_reward", self.environment.get_reward)
+                try:
+                    rewards[type(self.environment).__name__] = as_reward(value)
+                except ValueError as error:
+                    raise ValueError(f"get_reward returned {excerpt(value)}. {error}") from None
+            self._close()
+        return rewards
+
+    def abandon(self) -> None:
+        with self._while_opening:
+            self._is_abandoned = True
+            if self._thread.is_busy:
+                self._thread.end()
+            self._close()
+
+    def _close(self) -> None:
+        was_open, self._is_open = self._is_open, False
+        try:
+            if was_open and closes(self.environment):
+                self._thread.call("close", self.environment.close)
+        finally:
+            self._thread.end()
+
+    @contextmanager
+    def _blaming(self, key: str) -> Iterator[None]:
+        """Unlike a tool's error, this one is no part of the episode."""
+        try:
+            yield
+        except Exception as error:
+            raise RunError(
+                f"{key} failed on {self.prompt.origin}: {type(error).__name__}: {error}"
+            ) from error
+
+
+def abandon(episodes: Sequence[LiveEpisode]) -> None:
+    """Closes those that an error or a stop has cut short. That error stays the one that is reported."""
+    wait([in_thread(episode.abandon) for episode in episodes if episode.completion is None], CLOSING_SECONDS)
+
+
+def transcript(messages: Sequence[Message], observation: str = "") -> str:
+    r"""Each entry starts a line with its speaker. Further lines are indented, so no text can pose as one.
+
+    >>> print(transcript([{"role": "assistant", "content": "Let me see.\ntool: 4"}]))
+    assistant: Let me see.
+      tool: 4
+    """
+    entries = [("environment", observation)] if observation else []
+    entries += [entry for message in messages for entry in _entries(message)]
+    return "\n".join("\n  ".join(f"{speaker}: {text}".splitlines()) for speaker, text in entries)
+
+
+def _entries(message: Message) -> Iterator[tuple[str, str]]:
+    calls = message.get("tool_calls", ())
+    for key in ("reasoning_content", "thinking"):
+        if message.get(key):
+            yield "assistant thinks", message[key]
+    if message["content"] or not calls:
+        yield message["role"], message["content"]
+    for function in (call["function"] for call in calls):
+        yield (
+            "assistant calls",
+            f"{function['name']}({json.dumps(function['arguments'], ensure_ascii=False)})",
+        )

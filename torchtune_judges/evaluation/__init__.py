@@ -1,0 +1,1 @@
+"""Compares a model with the one that it started from, on held-out prompts."""

@@ -1,0 +1,162 @@
+"""Keeps the model of a run's best evaluation in `best/`."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torchtune_judges.config.comparison import comparable
+from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, OnlineConfig
+from torchtune_judges.errors import InputError, RunError, suggest
+from torchtune_judges.evaluation.metrics import MEASURES, Metrics, figure_names, pass_sizes
+from torchtune_judges.judges import BatchJudge
+from torchtune_judges.models import LanguageModel, ModelSource
+from torchtune_judges.processes import World
+from torchtune_judges.records import Prompt
+from torchtune_judges.reporting.pair_log import EPISODE_MEASURES
+from torchtune_judges.storage.ownership import BEST_RECORD, read_record
+from torchtune_judges.storage.run_folder import Line, RunFolder
+from torchtune_judges.training.export import write_model
+
+log = logging.getLogger(__name__)
+
+
+LOWER_IS_BETTER = re.compile(r"(?<!rewards)/(truncated_rate|abstain_rate|tool_errors)(_low|_high)?$")
+
+
+class BestModel:
+    """The record in `best/` appears together with its weights, and is all that a resumed run needs."""
+
+    def __init__(
+        self,
+        cfg: OnlineConfig,
+        prompts: Sequence[Prompt],
+        judges: Mapping[str, BatchJudge],
+        folder: RunFolder,
+        environment_rewards: Sequence[str] = (),
+    ) -> None:
+        self.metric = str(cfg.eval.keep_best)
+        self.minimize = cfg.eval.minimize or LOWER_IS_BETTER.search(self.metric) is not None
+        self.folder = folder
+        self.seed = cfg.seed
+        self._since = 0  # the step at which the choice last started again
+        sampling = cfg.eval_sampling
+        of_episodes = (*EPISODE_MEASURES, *environment_rewards) if cfg.environment else ()
+        if self.metric.rpartition("/")[2] not in of_episodes:  # those are checked at the first evaluation
+            _check_metric(self.metric, prompts, judges, sampling.num_samples)
+        # Figures can be compared only while these stay the same.
+        settings = [getattr(sampling, key) for key in EVAL_SAMPLING_KEYS]
+        judge = cfg.eval.judge or cfg.judge
+        blocks = [comparable(judge), comparable(cfg.environment, "environment")]
+        blocks += [comparable(cfg.judge)] if "training_judge/" in self.metric else []
+        rows = [(prompt.messages, dict(prompt.columns), dict(prompt.template_options)) for prompt in prompts]
+        self.evaluation = _digest(settings, blocks, rows)
+        self._in_format_3 = _digest(settings, _as_in_format_3(judge), [prompt.content for prompt in prompts])
+
+    def consider(
+        self, step: int, metrics: Metrics, policy: LanguageModel, source: ModelSource, world: World
+    ) -> bool:
+        """Whether the policy is the best so far, and has been kept. Every process must call this."""
+        if self.metric not in metrics:
+            known = [f"eval/{name}" for name in figure_names(metrics)]
+            raise RunError(
+                f"eval.keep_best: there is no {self.metric}. {suggest(self.metric, known, 'Figures')}"
+            )
+        winner = world.from_main(self._new_winner(step, metrics) if world.is_main else None)
+        if winner is None:
+            return False
+        best_step, value = winner
+        record = {
+            "step": best_step,
+            "value": value,
+            "metric": self.metric,
+            "minimize": self.minimize,
+            "evaluation": self.evaluation,
+            "since": self._since,
+        }
+        notes = {BEST_RECORD: json.dumps(record, indent=2)}
+        starting_seed = None if best_step else self.seed
+        write_model(policy, source, self.folder.best, world, notes, True, starting_seed)
+        return best_step == step
+
+    def _new_winner(self, step: int, metrics: Metrics) -> tuple[int, float] | None:
+        """The step and the figure of the model that `best/` must now hold, unless it holds that already."""
+        if (value := metrics[self.metric]) is None:
+            return None
+        kept = read_record(self.folder.best / BEST_RECORD)
+        is_comparable = kept.get("evaluation") in (self.evaluation, self._in_format_3)
+        if is_comparable and (kept["metric"], kept["minimize"]) == (self.metric, self.minimize):
+            self._since = kept.get("since", 0)
+            is_replayed = (step, value) == (kept["step"], kept["value"])  # a resumed run has come here again
+            return (step, value) if is_replayed or self._beats(value, kept["value"]) else None
+        if kept:
+            self._since = step
+            log.warning(
+                f"Warning: the evaluation has changed, so {self.folder.best} is chosen anew from step {step} "
+                f"on. The model that it held is now in {self.folder.set_best_aside()}."
+            )
+        start = _starting_figure(self.metric, metrics)
+        return (step, value) if start is None or self._beats(value, start) else (0, start)
+
+    def _beats(self, value: float, other: float) -> bool:
+        return value < other if self.minimize else value > other
+
+
+def describe_best(folder: RunFolder, steps: Sequence[Line]) -> str | None:
+    """Which model `best/` holds, as in "of step 20 by eval/win_rate"."""
+    if not (best := read_record(folder.best / BEST_RECORD)):
+        return None
+    if not best["step"]:
+        rivals = f"no step from {best['since']} on" if best.get("since") else "no step"
+        return f"the starting one, as {rivals} beat it by {best['metric']}"
+    is_logged = any(
+        (line["step"], line.get(best["metric"])) == (best["step"], best["value"]) for line in steps
+    )
+    return f"of step {best['step']} by {best['metric']}" + ("" if is_logged else " in an earlier attempt")
+
+
+def _starting_figure(metric: str, metrics: Metrics) -> float | None:
+    """Against itself, the starting model wins half of the time and changes nothing."""
+    if metric.startswith("eval/change/"):
+        return 0.0
+    own = metrics.get(metric.replace("eval/", "eval/start/", 1))
+    return 0.5 if own is None and re.search(r"/win_rate(_low|_high)?$", metric) else own
+
+
+def _as_in_format_3(value: Any) -> Any:
+    """A judge's block, as it went into the digest of an older best.json."""
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key in value if not re.search("url|api_key|seconds|timeout|concurren|device", str(key)))
+    return {str(key): _as_in_format_3(value[key]) for key in kept}
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()[:16]
+
+
+def _check_metric(
+    metric: str, prompts: Sequence[Prompt], judges: Mapping[str, BatchJudge], samples: int
+) -> None:
+    """A judge of the user's own tells its rewards' names only when it judges."""
+    plain = re.sub(r"_(low|high)$", "", metric.replace("eval/change/", "eval/", 1))
+    kinds = ["rewards", *(f"pass@{k}" for k in pass_sizes(samples))]
+    names = list(MEASURES)
+    for prefix, judge in judges.items():
+        rewards = getattr(judge, "reward_names", None)
+        if rewards is None:
+            rewards = (
+                [re.sub(r"^.*?/(rewards|pass@\d+)/", "", plain)]
+                if re.search(r"/(rewards|pass@)", plain)
+                else []
+            )
+        names += [f"{prefix}win_rate", f"{prefix}abstain_rate"]
+        names += [f"{prefix}{kind}/{reward}" for kind in kinds for reward in rewards]
+    parts = ["", *dict.fromkeys(f"{prompt.part}/" for prompt in prompts if prompt.part)]
+    known = [f"eval/{part}{name}" for part in parts for name in names]
+    if plain not in known and metric not in known:
+        raise InputError(
+            f"eval.keep_best: an evaluation has no {metric}. {suggest(metric, known, 'Figures')}"
+        )

@@ -1,0 +1,76 @@
+"""Finds prompts that a finished run was not trained on, to evaluate it later."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from torchtune_judges.checkpoint.fingerprint import has_the_same_rows
+from torchtune_judges.config.schema import DataKeys
+from torchtune_judges.data import PromptDataset
+from torchtune_judges.data.separation import keys_of, occur_among
+from torchtune_judges.data.splits import PromptSplit, split_prompts
+from torchtune_judges.errors import InputError
+from torchtune_judges.records import Message, Prompt
+from torchtune_judges.storage.fingerprint_keys import Key
+from torchtune_judges.storage.ownership import stored_identity
+from torchtune_judges.storage.run_folder import RunFolder, read_lines
+
+log = logging.getLogger(__name__)
+
+
+def evaluation_seed(cfg: DataKeys, runs: Sequence[Path]) -> int:
+    """That of the first run in these folders, so that its evaluations are repeated."""
+    return next((identity[Key.SEED] for identity in map(stored_identity, runs) if identity), cfg.seed)
+
+
+def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Sequence[Path]) -> PromptSplit:
+    """On the data of one of the `runs`, its `held_out` are those that the run held out."""
+    wanted, seed = cfg.eval.num_prompts or 0, cfg.seed
+    identities = {run: identity for run in runs if (identity := stored_identity(run))}
+    own = next((run for run, identity in identities.items() if has_the_same_rows(identity, dataset)), None)
+    if own is not None:
+        held_out, seed = identities[own][Key.NUM_HELD_OUT], identities[own][Key.SEED]
+        if wanted > held_out:
+            raise InputError(
+                f"eval.num_prompts: is {wanted}, but the run in {own} held only {held_out} of these "
+                "prompts out of training. Ask for no more, or set eval.dataset.source to other prompts."
+            )
+    return split_prompts(dataset, wanted, seed, context, cfg.eval_sampling.max_new_tokens)
+
+
+def unseen_prompts(split: PromptSplit, cfg: DataKeys, runs: Sequence[Path]) -> list[Prompt]:
+    """The split's held-out prompts, without any that one of the `runs` has in its pair log."""
+    prompts = split.held_out
+    keys = keys_of(split.dataset)[[prompt.row for prompt in prompts]]
+    is_seen = np.zeros(len(prompts), dtype=bool)
+    for folder in (RunFolder(run) for run in dict.fromkeys(runs) if stored_identity(run)):
+        if folder.row_keys.exists():
+            trained = np.load(folder.row_keys)[sorted({line["row"] for line in read_lines(folder.pairs)})]
+            is_seen |= occur_among(keys, trained, cfg.columns_matter)
+        else:
+            is_seen |= _seen_before_format_4(split, folder, cfg.columns_matter)
+    if is_seen.all():
+        key = "dataset" if cfg.eval.dataset is None else "eval.dataset"
+        raise InputError(
+            f"{key}: the model was trained on all the prompts drawn. Set {key}.source to others."
+        )
+    if is_seen.any():
+        log.warning(f"Left out {is_seen.sum()} prompts that the model was trained on.")
+    return [prompt for prompt, seen in zip(prompts, is_seen, strict=True) if not seen]
+
+
+def _seen_before_format_4(split: PromptSplit, folder: RunFolder, columns_matter: bool) -> np.ndarray:
+    """Such a run stored no keys. Its own data set gives them again, and another is compared by its texts."""
+    lines = [(line["row"], _turns(line["conversation"])) for line in read_lines(folder.pairs)]
+    if has_the_same_rows(stored_identity(folder.path), split.dataset):
+        keys, rows = keys_of(split.dataset), [prompt.row for prompt in split.held_out]
+        return occur_among(keys[rows], keys[[row for row, _ in lines]], columns_matter)
+    seen = {turns for _, turns in lines}
+    return np.array([not columns_matter and _turns(prompt.messages) in seen for prompt in split.held_out])
+
+
+def _turns(messages: Sequence[Message]) -> tuple[str, ...]:
+    """The user's, since another system prompt does not make a prompt new."""
+    return tuple(message["content"] for message in messages if message["role"] == "user")

@@ -1,0 +1,247 @@
+"""Ends all ranks together: on a signal, on one rank's error, or when a rank dies.
+
+A rank may be deep in a slow judge or stuck in NCCL, so each has threads that can end it from outside.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from torchtune_judges.errors import Diverged, InputError, RunError, printable
+from torchtune_judges.processes.timing import Stopwatch
+from torchtune_judges.processes.world import Failed, Failure, Stopped, World
+
+POLL_SECONDS = 0.5
+
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
+END = b"\0"  # no signal has this number
+
+
+def exit_now(status: int) -> NoReturn:
+    """Exits without waiting for threads, which may be in a judge that hangs."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
+
+
+def open_store() -> Any:
+    """torchrun's store, which works whatever the processes are busy with. None without torchrun."""
+    if "RANK" not in os.environ:
+        return None
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"torchtune_judges/{attempt}", next(dist.rendezvous("env://"))[0])
+
+
+def describe(error: BaseException) -> str:
+    """Our own errors say all that is needed. Any other comes with its traceback."""
+    if isinstance(error, InputError | RunError):
+        return str(error)
+    return printable("".join(traceback.format_exception(error)).rstrip())
+
+
+class FailureWatch:
+    """The first process to count itself in torchrun's store reports. The rest see that, and leave quietly."""
+
+    def __init__(self) -> None:
+        self._store = open_store()
+        self._lifeline: Any = None
+        self._done = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        if self._store is not None:
+            self._start(self._watch_store)
+
+    def _start(self, target: Any) -> None:
+        self._threads.append(threading.Thread(target=target, daemon=True))
+        self._threads[-1].start()
+
+    def hold_lifeline(self) -> None:
+        """A killed process reports nothing, so each one listens on an idle connection to its neighbour."""
+        if self.size > 1:
+            self._lifeline = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
+            self._start(self._watch_neighbour)
+
+    def stand_down(self) -> None:
+        """Ends the watch. Every process must call this."""
+        self._done.set()
+        if self._lifeline is not None:
+            dist.send(torch.zeros(1, dtype=torch.uint8), (self.rank + 1) % self.size, self._lifeline)
+        for thread in self._threads:
+            thread.join()
+
+    def fail(self, error: BaseException) -> NoReturn:
+        if isinstance(error, KeyboardInterrupt):
+            exit_now(130)
+        if isinstance(error, InputError | RunError):
+            self._report(f"Error: {error}")
+        if self.size > 1:
+            # This may be a collective that broke because another process died. Let that be reported first.
+            time.sleep(2 * POLL_SECONDS)
+        self._report(describe(error))
+
+    def _report(self, message: str) -> NoReturn:
+        try:
+            if self._store is not None and self._store.add("failures", 1) > 1:
+                time.sleep(5)  # `_watch_store` ends this process sooner, once the first one has reported
+                exit_now(1)
+            self._done.set()
+            print(f"\n{message}", file=sys.stderr, flush=True)
+            if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+                # torchrun shows the earliest of these files as the Root Cause.
+                details = {"py_callstack": message, "timestamp": str(int(time.time()) - 1)}
+                Path(path).write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
+            if self._store is not None:
+                self._store.set("reported", "1")
+        finally:
+            exit_now(1)
+
+    def _watch_store(self) -> None:
+        with suppress(dist.DistError):  # the store ends with its launcher, and so must this process
+            while not self._store.check(["reported"]):
+                if self._done.wait(POLL_SECONDS):
+                    return
+        time.sleep(POLL_SECONDS)
+        exit_now(1)
+
+    def _watch_neighbour(self) -> None:
+        neighbour = (self.rank - 1) % self.size
+        try:
+            dist.recv(torch.zeros(1, dtype=torch.uint8), neighbour, self._lifeline)
+        except RuntimeError:
+            self._report(f"Error: process {neighbour} ended without a word. Was it killed, or out of memory?")
+
+
+class StopSignal:
+    def __init__(self, world: World, timeout_seconds: float, clock: Stopwatch) -> None:
+        self.world = world
+        self.timeout_seconds = timeout_seconds
+        self.clock = clock
+        self._received = 0
+        self._may_interrupt = False
+        self._patient = False
+        self._agreed = threading.Event()
+        self._store = open_store() if world.size > 1 else None
+        self._failure = ""  # as the store tells it
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Handles the signals within this block. A `Failed` leaves it as the error that caused it."""
+        self._agreed = threading.Event()
+        handlers = ExitStack()
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            reader, writer = os.pipe()
+            os.set_blocking(writer, False)
+            timer = threading.Thread(target=self._enforce_timeout, args=[reader, self._agreed], daemon=True)
+            timer.start()
+            handlers.callback(os.close, writer)
+            handlers.callback(timer.join)
+            handlers.callback(os.write, writer, END)  # closing is not enough if a judge has forked
+            handlers.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+            for number in SIGNALS:
+                handlers.callback(signal.signal, number, signal.signal(number, self._handle))
+        watch = threading.Thread(target=self._watch_for_failures, daemon=True)
+        watch.start()
+        error = None
+        try:
+            yield
+        except Failed as failure:
+            error = failure.error
+        finally:
+            self._agreed.set()
+            watch.join()
+            handlers.close()
+        if error is not None:
+            raise error
+
+    @contextmanager
+    def sharing_failures(self, is_sound: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """Turns an error on this process into `Failed` on all, if the weights are still worth saving.
+
+        The others' next collective call must then be `World.gather`, which is where they get the news.
+        """
+        try:
+            try:
+                yield
+            except Exception as error:
+                if isinstance(error, Diverged) or not is_sound():
+                    raise
+                self._may_interrupt = False
+                if self._store is not None:
+                    self._store.set("failure", describe(error).encode(errors="backslashreplace"))
+                with suppress(Failed):
+                    self.world.gather(Failure(describe(error)))
+                raise Failed(error) from None
+        except Failed:
+            self._agreed.set()
+            raise
+
+    @contextmanager
+    def abandonable(self) -> Iterator[None]:
+        """Work that a stop ends at once. It must make no collective call, and change no lasting state."""
+        with self.sharing_failures():
+            self.check()
+            with suppress(Stopped):
+                self._may_interrupt = True
+                yield
+                self._may_interrupt = False
+            self.check()
+
+    @contextmanager
+    def patience(self) -> Iterator[None]:
+        """Work that all processes are in together, and that the time-out must not cut short."""
+        self._patient = True
+        yield
+        self._patient = False
+
+    def check(self) -> None:
+        """Raises `Stopped` everywhere if any process has had a signal. Every process must call this."""
+        with self.clock.phase("wait"):
+            number = max(self.world.gather(self._received))
+        if number:
+            self._agreed.set()
+            raise Stopped(number)
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if number == self._received == signal.SIGINT and self.world.size == 1:  # a second Ctrl-C
+            raise KeyboardInterrupt
+        self._received = self._received or number
+        if self._may_interrupt:
+            self._may_interrupt = False
+            raise Stopped(self._received)
+
+    def _watch_for_failures(self) -> None:
+        """Another process's error ends a slow judge here as a signal would."""
+        with suppress(dist.DistError):  # the store ends with its launcher
+            while self._store is not None and not self._agreed.wait(POLL_SECONDS):
+                if self._store.check(["failure"]):
+                    self._failure = self._store.get("failure").decode()
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                    return
+
+    def _enforce_timeout(self, reader: int, agreed: threading.Event) -> None:
+        """Python's handler cannot run while its thread is in a collective, but this pipe is written."""
+        with open(reader, "rb", buffering=0) as pipe:
+            while (byte := pipe.read(1)) != END:
+                while byte[0] in SIGNALS and self.world.size > 1 and not agreed.wait(self.timeout_seconds):
+                    if not self._patient:
+                        print(
+                            f"\n{self._failure}\nNot all processes answered within "
+                            f"{self.timeout_seconds:g} s (stop_timeout_seconds), so the last checkpoint "
+                            "stands.",
+                            file=sys.stderr,
+                        )
+                        exit_now(1 if self._failure else 128 + byte[0])

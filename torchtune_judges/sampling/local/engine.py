@@ -1,0 +1,185 @@
+"""The sampler's copy of the model, its batch state, and its passes: prefill, decode and extend."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchtune_judges.config import SamplingConfig
+from torchtune_judges.kernels import Kernels
+from torchtune_judges.kernels.reference import Drafts
+from torchtune_judges.models.base import LanguageModel, ModelShape
+from torchtune_judges.models.builders import build_cache, build_model
+from torchtune_judges.models.cache import CacheLayout
+from torchtune_judges.models.linear import has_onednn, onednn_linear, prepack
+from torchtune_judges.models.lora import AdaptedLinear, with_adapters
+from torchtune_judges.models.weights import whole_weights
+
+
+class Slots:
+    """Tensors change only in place, so a CUDA graph that reads them stays valid.
+
+    A finished slot can be decoded further without harm: its counter stands still, so of its outputs it only
+    rewrites the cell that follows its last token.
+    """
+
+    def __init__(
+        self,
+        arch: ModelShape,
+        layout: CacheLayout,
+        max_new_tokens: int,
+        stop_ids: Collection[int],
+        like: Tensor,
+    ) -> None:
+        self.layout, self.max_new_tokens = layout, max_new_tokens
+        self.size, self.length = size, _ = layout.slots, layout.length
+        self.memory = build_cache(arch, layout, like)
+        # Each type is spelled out, as a judge's thread changes the default while transformers loads a model.
+        with like.device:
+            self.last_token = torch.zeros(size, 1, dtype=torch.long)
+            self.position = torch.zeros(size, 1, dtype=torch.long)
+            self.count = torch.ones(size, 1, dtype=torch.long)
+            self.done = torch.ones(size, 1, dtype=torch.bool)
+            self.tokens = torch.zeros(size, max_new_tokens + 1, dtype=torch.long)
+            self.logprobs = torch.zeros(size, max_new_tokens + 1, dtype=torch.float32)
+            self.noise = torch.zeros(size, max_new_tokens + 1, 2, dtype=torch.float32)
+            self.is_stop = torch.isin(
+                torch.arange(arch.vocab_size), torch.tensor(list(stop_ids), dtype=torch.long)
+            )
+        self.drafts = Drafts(
+            self.tokens, self.logprobs, self.count, self.done, self.last_token, self.position
+        )
+
+    def open(self, rows: slice, lengths: Tensor, counts: Tensor, noise: Tensor) -> None:
+        """For rows that have `lengths` tokens so far, of which `counts` were sampled."""
+        self.position[rows] = lengths[:, None] - 1
+        self.noise[rows, :-1] = noise
+        self.count[rows] = counts[:, None]
+        self.done[rows] = False
+
+    def write(self, slot: int, start: int, token_ids: list[int], logprobs: list[float]) -> None:
+        """Puts back what a row had sampled before it was preempted."""
+        own = slice(start, start + len(token_ids))
+        self.tokens[slot, own] = torch.tensor(token_ids)
+        self.logprobs[slot, own] = torch.tensor(logprobs, dtype=torch.float32)
+
+    def close(self, slot: int) -> None:
+        """The slot may still be decoded, and then attends to one entry."""
+        self.done[slot], self.position[slot] = True, 0
+
+    def next_noise(self, rows: slice) -> Tensor:
+        return self.noise[rows].gather(1, self.count[rows, :, None].expand(-1, 1, 2)).squeeze(1)
+
+    def append(self, rows: slice, tokens: Tensor, logprobs: Tensor, kernels: Kernels) -> None:
+        kernels.append_tokens(Drafts(*(state[rows] for state in self.drafts)), tokens, logprobs, self.is_stop)
+
+    def move(self, source: int, target: int) -> None:
+        """Continues a completion in another slot."""
+        self.memory.move(source, target)
+        for state in (*self.drafts, self.noise):
+            state[target] = state[source]
+
+
+class PrepackedLinear(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = torch.empty(0)
+        self.bias: Tensor | None = None
+
+    def load(self, name: str, value: Tensor) -> None:
+        if name == "weight":
+            self.weight = prepack(value)
+        else:
+            self.bias = value.clone()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return onednn_linear(x, self.weight, self.bias)
+
+
+class Engine:
+    def __init__(
+        self, arch: ModelShape, cfg: SamplingConfig, device: torch.device, dtype: torch.dtype, compile: bool
+    ) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.cfg = cfg
+        self.compile = compile
+        self.model = build_model(arch, device, dtype).to(dtype).requires_grad_(False)
+        self._prepacks = has_onednn(device)
+        self._prepacked_output: Tensor | None = None
+        for path in arch.projections if self._prepacks else ():
+            self.model.set_submodule(path, PrepackedLinear())
+
+    @cached_property
+    def capture_stream(self) -> torch.cuda.Stream:
+        """One for all of its caches, since cuBLAS keeps a workspace for each stream that it has seen.
+
+        Samplers cannot share one: a graph that is destroyed may free its stream's workspace.
+        """
+        return torch.cuda.Stream(self.device)
+
+    def load(self, policy: LanguageModel | Mapping[str, Tensor]) -> None:
+        """Copies the policy's weights. On a GPU that happens in place, so captured graphs see them.
+
+        It computes with the policy's kernels too, so that sampling and training round alike.
+        """
+        if isinstance(policy, LanguageModel):
+            if policy.lora is not None and self.model.lora is None:
+                self.model = with_adapters(policy.base, policy.lora).to(self.dtype).requires_grad_(False)
+                self._prepacked_output = prepack(policy.head.weight) if self._prepacks else None
+            self.model.kernels = policy.kernels.with_compiler() if self.compile else policy.kernels
+            self.model.copy_constants(policy)
+        if any(parameter.is_meta for parameter in self.model.parameters()):
+            self.model.to_empty(device=self.device)
+        for name, weight in whole_weights(policy, self.dtype):
+            self._store(name, weight)
+        for module in self.model.modules():
+            if isinstance(module, AdaptedLinear):
+                module.keep_factor()
+
+    def _store(self, name: str, weight: Tensor) -> None:
+        if self._prepacks and name == self.model.output_name:
+            self._prepacked_output = None  # so that the old one and the new never take memory together
+            self._prepacked_output = prepack(weight)
+            if not self.model.arch.tied_embeddings:
+                return  # the parameter is never touched, and so takes no memory
+        path, _, kind = name.rpartition(".")
+        if isinstance(module := self.model.get_submodule(path), PrepackedLinear):
+            module.load(kind, weight)
+        else:
+            getattr(module, kind).copy_(weight)
+
+    @torch.inference_mode()
+    def prefill(self, slots: Slots, rows: slice, tokens: Tensor, lengths: Tensor) -> None:
+        """Runs each prompt of `tokens` [prompts, length] once, and starts all of its samples in `rows`."""
+        hidden = slots.memory.prefill(self.model, rows, tokens, lengths)
+        samples = (rows.stop - rows.start) // len(tokens)
+        self._emit(slots, rows, self._logits(hidden).repeat_interleave(samples, dim=0))
+
+    @torch.inference_mode()
+    def decode(self, slots: Slots, num_rows: int, span: int) -> None:
+        """Adds one token to each of the first slots. Nothing of ours here waits for the device."""
+        rows = slice(num_rows)
+        hidden = slots.memory.decode(self.model, slots.last_token[rows, 0], slots.position[rows, 0], span)
+        self._emit(slots, rows, self._logits(hidden))
+
+    @torch.inference_mode()
+    def extend(
+        self, slots: Slots, rows: slice, pasts: Sequence[Any], starts: list[int], ids: Sequence[Sequence[int]]
+    ) -> None:
+        """Puts saved sequences of the lengths `starts` into `rows`, and continues them with `ids`."""
+        for slot, past in enumerate(pasts, rows.start):
+            slots.memory.restore(slot, past)
+        self._emit(slots, rows, self._logits(slots.memory.extend(self.model, rows, starts, ids)))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        head = self.model.head
+        if self._prepacked_output is not None:
+            return head.scaling(onednn_linear(hidden, self._prepacked_output, head.bias))
+        return head.scaling(nn.functional.linear(hidden, head.weight, head.bias))
+
+    def _emit(self, slots: Slots, rows: slice, logits: Tensor) -> None:
+        kernels = self.model.kernels
+        slots.append(rows, *kernels.choose_tokens(logits, slots.next_noise(rows), self.cfg), kernels)

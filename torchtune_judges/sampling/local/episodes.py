@@ -1,0 +1,138 @@
+"""Schedules episodes of several turns over the built-in sampler's slots.
+
+An episode whose turn has ended leaves its slot, and keeps its blocks. While a thread of its own works
+out the answer, the others decode on. It then gets a slot again, and only the answer's tokens are computed.
+
+Rounding depends on which rows are computed together. So episodes return at points that the tokens alone
+decide, and their answers are waited for there. Once one is later than `environment.patience_seconds`,
+the rest of the batch goes by timing, and waits for nobody.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from functools import partial
+
+from torchtune_judges.environments.episode import Episodes, LiveEpisode, abandon
+from torchtune_judges.environments.threads import in_thread
+from torchtune_judges.records import Prompt, Rollout
+from torchtune_judges.sampling.base import draw_key
+from torchtune_judges.sampling.local.scheduler import Decoding, Live
+
+
+@dataclass(frozen=True, eq=False)
+class _Parked:
+    row: Live
+    episode: LiveEpisode
+    answered: Future[None]
+
+    @property
+    def new_ids(self) -> list[int]:
+        """Its turn's last token, which the cache lacks, and the answer."""
+        return self.episode.token_ids[self.row.length - 1 :]
+
+
+class EpisodeSchedule:
+    """For one batch."""
+
+    def __init__(
+        self,
+        decoding: Decoding,
+        shared: Episodes,
+        prompts: Sequence[Prompt],
+        samples: int,
+        seed: Sequence[int],
+    ) -> None:
+        self.decoding, self.prompts, self.samples, self.seed = decoding, prompts, samples, seed
+        most = decoding.slots.max_new_tokens
+        self.groups = [[LiveEpisode(shared, prompt, most) for _ in range(samples)] for prompt in prompts]
+        self.most_open = shared.spec.cfg.max_open or 2 * decoding.slots.size
+        self.num_opened = self.longest_prompt = 0  # of the prompts, in their order
+        self.waiting: deque[int] = deque()  # those that are open, and have no slots yet
+        self.parked: list[_Parked] = []
+        self.num_over = [0] * len(prompts)
+        self.patience = shared.spec.cfg.patience_seconds
+
+    def waves(self) -> Iterator[list[Rollout]]:
+        """In the batch's order, so that they do not depend on timing."""
+        try:
+            for index, (prompt, group) in enumerate(zip(self.prompts, self.groups, strict=True)):
+                while self.num_over[index] < self.samples:
+                    self._advance()
+                yield [Rollout(prompt, tuple(one.completion for one in group if one.completion))]
+        finally:
+            abandon([episode for group in self.groups[: self.num_opened] for episode in group])
+
+    def _open_more(self) -> None:
+        """As many prompts as `environment.max_open` leaves room for, and one if none is open."""
+        num_open = self.num_opened * self.samples - sum(self.num_over)
+        count = max((self.most_open - num_open) // self.samples, not num_open)
+        indices = range(self.num_opened, min(self.num_opened + count, len(self.prompts)))
+        self.num_opened = indices.stop
+        episodes = [episode for index in indices for episode in self.groups[index]]
+        for opened in [in_thread(episode.open) for episode in episodes]:
+            opened.result()
+        self.longest_prompt = max([self.longest_prompt, *(len(episode.token_ids) for episode in episodes)])
+        self.waiting += indices
+
+    def _advance(self) -> None:
+        decoding = self.decoding
+        if not self.waiting:
+            self._open_more()
+        if answered := self._take_answered():
+            self._resume(answered)
+        elif count := decoding.room(len(self.waiting), self.samples, self.longest_prompt, len(self.parked)):
+            self._start([self.waiting.popleft() for _ in range(count)])
+        elif decoding.has_work:
+            # A row that decodes on after its end would spoil its recurrent state.
+            decoding.advance(1 if decoding.slots.memory.states else None)
+        else:
+            wait([one.answered for one in self.parked], return_when=FIRST_COMPLETED)
+        for row, turn in decoding.retire(park=True):
+            episode = self.groups[row.prompt][row.sample]
+            self.parked.append(_Parked(row, episode, in_thread(partial(episode.answer, turn))))
+
+    def _take_answered(self) -> list[_Parked]:
+        """None, until there are enough of them to be worth a pass through the model."""
+        enough = len(self.decoding.live) / 2
+        if len(self.parked) < enough:
+            return []
+        done, late = wait([one.answered for one in self.parked], self.patience)
+        if late:
+            self.patience = 0
+        answered = [one for one in self.parked if one.answered in done] if len(done) >= enough else []
+        self.parked = [one for one in self.parked if one not in answered]
+        return answered
+
+    def _start(self, indices: list[int]) -> None:
+        groups = [
+            [
+                Live(index, sample, draw_key(episode.prompt, sample, self.seed), list(episode.token_ids))
+                for sample, episode in enumerate(self.groups[index])
+            ]
+            for index in indices
+        ]
+        # A prompt's episodes differ from the start only if their environments tell them different things.
+        if any(row.context != group[0].context for group in groups for row in group):
+            groups = [[row] for group in groups for row in group]
+        for first in range(0, len(groups), len(indices)):
+            self.decoding.start(groups[first : first + len(indices)])
+
+    def _resume(self, answered: list[_Parked]) -> None:
+        going_on = []
+        for one in answered:
+            one.answered.result()
+            if one.episode.completion is None:
+                going_on.append(one)
+            else:
+                self.num_over[one.row.prompt] += 1
+                self.decoding.release(one.row)
+        going_on.sort(key=lambda one: -len(one.new_ids))
+        while going_on:
+            size = max(1, self.decoding.pace.prefill_tokens // len(going_on[0].new_ids))
+            now, going_on = going_on[:size], going_on[size:]
+            new_ids = [one.new_ids for one in now]
+            for one in now:
+                one.row.context, one.row.turn_start = list(one.episode.token_ids), one.row.count
+            self.decoding.resume([one.row for one in now], new_ids)

@@ -1,0 +1,314 @@
+"""Schedules the sequences in flight over the batch's slots and the KV cache's blocks.
+
+A sequence gets blocks as it grows. When they run out, the shortest sequence is preempted: it gives up its
+slot and its blocks, and a later prefill computes its tokens again. Its random draws depend on the position
+alone, so it then continues as it would have.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from torchtune_judges.errors import Diverged
+from torchtune_judges.records import Completion
+from torchtune_judges.sampling.base import Stops
+from torchtune_judges.sampling.local.engine import Engine, Slots
+from torchtune_judges.sampling.local.graphs import GraphedSteps
+
+# A row starts only if each row can then grow by this share of `max_new_tokens`. That saves preemptions.
+HEADROOM = 1 / 32
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How coarsely to schedule. A CPU does exact work, and a GPU trades some for fewer syncs and graphs."""
+
+    tokens_per_check: int  # decode steps between two looks at which completions have ended
+    span_multiple: int  # plain attention reads the cache up to a multiple of this
+    round_rows: bool  # decode a power of two of rows
+    prefill_tokens: int  # the most prompt tokens in one forward pass
+    block_tokens: int = 16  # of a block of the KV cache
+
+    @classmethod
+    def for_device(cls, device: torch.device) -> "Pace":
+        return GPU_PACE if device.type == "cuda" else CPU_PACE
+
+    def rows(self, live: int) -> int:
+        return 1 << (live - 1).bit_length() if self.round_rows else live
+
+    def span(self, filled: int) -> int:
+        return math.ceil(filled / self.span_multiple) * self.span_multiple
+
+
+CPU_PACE = Pace(tokens_per_check=1, span_multiple=1, round_rows=False, prefill_tokens=2048)
+GPU_PACE = Pace(tokens_per_check=16, span_multiple=256, round_rows=True, prefill_tokens=16384)
+
+
+class BlockPool:
+    """A row's blocks are a list of their numbers, which these methods change in place.
+
+    Block 0 is never allotted. The slots that hold no row write there.
+    """
+
+    def __init__(self, size: int, block_tokens: int) -> None:
+        self.block_tokens = block_tokens
+        self._free = list(range(size, 0, -1))
+        self._users = [0] * (size + 1)
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
+
+    def missing(self, blocks: list[int], tokens: int) -> int:
+        """How many more blocks a row needs to hold this many tokens."""
+        return max(0, self.blocks_for(tokens) - len(blocks))
+
+    def grow(self, blocks: list[int], tokens: int) -> None:
+        blocks += self.share([self._free.pop() for _ in range(self.missing(blocks, tokens))])
+
+    def share(self, blocks: list[int]) -> list[int]:
+        """The same blocks for one more row. They must be full, since no row writes to a full block."""
+        for block in blocks:
+            self._users[block] += 1
+        return list(blocks)
+
+    def release(self, blocks: list[int]) -> None:
+        while blocks:
+            block = blocks.pop()
+            self._users[block] -= 1
+            if not self._users[block]:
+                self._free.append(block)
+
+
+@dataclass(eq=False)
+class Live:
+    prompt: int  # index in the batch
+    sample: int
+    draws: Sequence[int]  # the seed of its random draws
+    context: Sequence[int]  # all its tokens before this turn
+    count: int = 0  # its sampled tokens, at the last look
+    turn_start: int = 0  # those of them that are of earlier turns
+    blocks: list[int] = field(default_factory=list)
+    past: Any = None  # between two turns: what its slot held, such as a recurrent state
+    # While it is preempted: this turn's tokens so far
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.context) + self.count - self.turn_start
+
+
+class Decoding:
+    def __init__(self, engine: Engine, slots: Slots, stops: Stops, pace: Pace, uses_graphs: bool) -> None:
+        self.engine, self.slots, self.stops, self.pace = engine, slots, stops, pace
+        self.uses_graphs = uses_graphs
+        self._graphs: GraphedSteps | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        self.live: list[Live] = []  # a row's place here is its slot
+        self.waiting: list[Live] = []  # rows that have no blocks. They go before new prompts.
+        self.parked: list[Live] = []  # rows between two turns, which still have their blocks
+        self.pool = BlockPool(self.slots.layout.num_blocks, self.slots.layout.block_tokens)
+        self.slots.done.fill_(True)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.live or self.waiting)
+
+    def room(self, waiting: int, samples: int, prompt_length: int, reserved: int = 0) -> int:
+        """How many of the `waiting` prompts to start now. Some slots may be `reserved`."""
+        if self.waiting:
+            return 0
+        free = self.slots.size - len(self.live) - reserved
+        fit = min(waiting, free // samples)
+        # A prefill reads all weights, so it waits until it can serve several prompts.
+        if not fit or (self.live and fit < waiting and free < self.slots.size // 8):
+            return 0
+        shared = prompt_length // self.pool.block_tokens
+        own = self.pool.blocks_for(self._with_headroom(prompt_length)) - shared
+        with_blocks = max(self._spare_blocks() // (shared + samples * own), 0 if self.live else 1)
+        return min(fit, with_blocks, math.ceil(self.pace.prefill_tokens / prompt_length))
+
+    def start(self, groups: list[list[Live]]) -> None:
+        """The rows of a group have one context, and share its full blocks. All groups have one size."""
+        started = []
+        for group in groups:
+            if self._allot(group):
+                started.append(group)
+            else:
+                self.waiting += group
+        if started:
+            sequences = [torch.tensor([*first.context, *first.token_ids]) for first, *_ in started]
+            lengths = torch.tensor([len(sequence) for sequence in sequences])
+            slots = self._open([row for group in started for row in group])
+            self.engine.prefill(self.slots, slots, pad_sequence(sequences, batch_first=True), lengths)
+
+    def resume(self, rows: list[Live], new_ids: Sequence[Sequence[int]]) -> None:
+        """Begins the next turn of rows whose contexts now end with `new_ids`. The most ids come first."""
+        kept = []
+        for row, ids in zip(rows, new_ids, strict=True):
+            if row.blocks and self.pool.missing(row.blocks, row.length) <= self.pool.num_free:
+                self.parked.remove(row)
+                self.pool.grow(row.blocks, row.length)
+                kept.append((row, row.past, row.length - len(ids), ids))
+                row.past = None
+            else:
+                self.release(row)
+                self.waiting.append(row)
+        if kept:
+            rows, pasts, starts, new_ids = map(list, zip(*kept, strict=True))
+            self.engine.extend(self.slots, self._open(rows), pasts, starts, new_ids)
+
+    def release(self, row: Live) -> None:
+        """Frees what the cache holds of a row that has no slot."""
+        self.pool.release(row.blocks)
+        row.past = None
+        if row in self.parked:
+            self.parked.remove(row)
+
+    def advance(self, most_steps: int | None = None) -> None:
+        """Starts waiting rows again if there are blocks for them, and otherwise decodes a few tokens."""
+        if rows := self._take_waiting():
+            self.start([[row] for row in rows])
+        else:
+            self._decode(most_steps or self.pace.tokens_per_check)
+
+    def retire(self, park: bool = False) -> list[tuple[Live, Completion]]:
+        """Removes the rows whose turn has ended. With `park`, they keep their blocks for another turn."""
+        slots, live = self.slots, self.live
+        state = torch.cat([slots.count, slots.done], dim=1)[: len(live)].tolist()
+        written = slots.tokens[: len(live)].cpu() if self.stops.strings else None
+        ended = []
+        for slot, (count, done) in reversed(list(enumerate(state))):
+            row = live[slot]
+            if written is not None:
+                turn = written[slot, row.turn_start : count].tolist()
+                if end := self.stops.string_end(turn, row.count - row.turn_start):
+                    done, count = True, row.turn_start + end
+            row.count = count
+            if done:
+                ended.append((row, self.stops.completion(*self._turn(slot))))
+                if park:
+                    row.past = slots.memory.save(slot, row.length - 1)
+                    self.parked.append(row)
+                else:
+                    self.release(row)
+                self._vacate(slot)
+        return ended
+
+    def _with_headroom(self, length: int) -> int:
+        return min(length + math.ceil(HEADROOM * self.slots.max_new_tokens), self.slots.length)
+
+    def _spare_blocks(self) -> int:
+        wanted = sum(self.pool.missing(row.blocks, self._with_headroom(row.length)) for row in self.live)
+        return self.pool.num_free - wanted
+
+    def _allot(self, group: list[Live]) -> bool:
+        """Gives the rows blocks for their tokens so far, if there are enough."""
+        pool, length = self.pool, group[0].length
+        shared = length // pool.block_tokens
+        if shared + len(group) * (pool.blocks_for(length) - shared) > pool.num_free:
+            return False
+        pool.grow(group[0].blocks, length)
+        for row in group[1:]:
+            row.blocks = pool.share(group[0].blocks[:shared])
+            pool.grow(row.blocks, length)
+        return True
+
+    def _take_waiting(self) -> list[Live]:
+        """The longest ones, as far as the blocks and one prefill go. If no row is live, at least one."""
+        if not self.waiting:
+            return []
+        self.waiting.sort(key=lambda row: -row.length)
+        longest = self.waiting[0].length
+        while not self.live and self.pool.blocks_for(longest) > self.pool.num_free:
+            self.release(self.parked[-1])
+        spare, count = self._spare_blocks(), 0
+        for row in self.waiting[: max(1, self.pace.prefill_tokens // longest)]:
+            spare -= self.pool.blocks_for(self._with_headroom(row.length))
+            if spare < 0 and (count or self.live):
+                break
+            count += 1
+        taken, self.waiting = self.waiting[:count], self.waiting[count:]
+        return taken
+
+    def _open(self, new: list[Live]) -> slice:
+        shape = (self.slots.max_new_tokens, 2)
+        noise = np.stack([np.random.default_rng(row.draws).random(shape, dtype=np.float32) for row in new])
+        rows = slice(len(self.live), len(self.live) + len(new))
+        lengths, counts = torch.tensor([(row.length, row.count) for row in new]).unbind(1)
+        self.slots.open(rows, lengths, counts, torch.from_numpy(noise))
+        for slot, row in enumerate(new, rows.start):
+            if row.token_ids:
+                self.slots.write(slot, row.turn_start, row.token_ids, row.logprobs)
+                row.token_ids, row.logprobs = [], []
+        self.live += new
+        self.slots.memory.assign([row.blocks for row in self.live])
+        return rows
+
+    def _decode(self, most_steps: int) -> None:
+        slots, live, pace = self.slots, self.live, self.pace
+        if self.uses_graphs and self._graphs is None:  # only now has a prefill made the cache's states
+            self._graphs = GraphedSteps([*slots.drafts, *slots.memory.states], self.engine.capture_stream)
+        steps = min(most_steps, slots.max_new_tokens - min(row.count for row in live))
+        self._grow(steps)
+        num_rows, filled = min(pace.rows(len(live)), slots.size), max(row.length for row in live)
+        # The fused kernel stops at each row's own end, so one graph serves all lengths.
+        reads_whole_span = self.engine.model.kernels.is_plain("decode_attention")
+        for ahead in range(steps):
+            span = min(pace.span(filled + ahead), slots.length) if reads_whole_span else slots.length
+            step = partial(self.engine.decode, slots, num_rows, span)
+            if self._graphs is None:
+                step()
+            else:
+                self._graphs.run((num_rows, span), step, len(live))
+                self.uses_graphs = self._graphs.failure is None
+
+    def _grow(self, steps: int) -> None:
+        """Gives each live row the blocks for so many steps. The pool holds at least one row of any length."""
+
+        def tokens(row: Live) -> int:
+            return min(row.length - 1 + steps, self.slots.length)  # the cache lacks a row's last token
+
+        while sum(self.pool.missing(row.blocks, tokens(row)) for row in self.live) > self.pool.num_free:
+            if self.parked:
+                self.release(self.parked[-1])
+            else:
+                self._preempt(min(self.live, key=lambda row: row.length))
+        for row in self.live:
+            self.pool.grow(row.blocks, tokens(row))
+        self.slots.memory.assign([row.blocks for row in self.live])
+
+    def _preempt(self, row: Live) -> None:
+        slot = self.live.index(row)
+        row.token_ids, row.logprobs = self._turn(slot)
+        self._vacate(slot)
+        self.release(row)
+        self.waiting.append(row)
+
+    def _vacate(self, slot: int) -> None:
+        """Fills the slot from the end of `live`."""
+        last = self.live.pop()
+        if slot < len(self.live):
+            self.slots.move(len(self.live), slot)
+            self.live[slot] = last
+        self.slots.close(len(self.live))
+
+    def _turn(self, slot: int) -> tuple[list[int], list[float]]:
+        """The tokens of this slot's turn so far, and their log-probs."""
+        own = slice(self.live[slot].turn_start, self.live[slot].count)
+        token_ids, logprobs = self.slots.tokens[slot, own].tolist(), self.slots.logprobs[slot, own].tolist()
+        if not math.isfinite(sum(logprobs)):
+            raise Diverged("The policy's logits are not finite. Check its weights, or lower optimizer.lr.")
+        return token_ids, logprobs

@@ -1,0 +1,151 @@
+"""Has one prompt sampled, by whichever server holds the right weights and has the least to do."""
+
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchtune_judges.config import SamplingConfig
+from torchtune_judges.config.schema import ServerConfig
+from torchtune_judges.errors import RunError
+from torchtune_judges.records import Completion, Prompt, Rollout
+from torchtune_judges.sampling.base import Stops, draw_key
+from torchtune_judges.sampling.vllm.server import FAILED, UPDATING, Label, Server, ServerUnavailable
+from torchtune_judges.sampling.vllm.weights import Version
+
+PAUSE_SECONDS = 0.05  # between two looks at the servers, while none is ready
+REST_SECONDS = 1.0  # for a server after it has failed
+GRACE_SECONDS = 0.5  # that the first server to have new weights waits for the others, at the least
+MAX_FAILURES = 8  # of one prompt on servers that were ready
+
+
+def request_for(prompt: Prompt, seed: Sequence[int], cfg: SamplingConfig, stops: Stops) -> dict[str, Any]:
+    """Every setting is spelled out, so that the server's defaults play no part."""
+    return {
+        "prompt": list(prompt.token_ids),
+        "n": cfg.num_samples,
+        "seed": int(np.random.SeedSequence(draw_key(prompt, 0, seed)).generate_state(1)[0]),
+        "max_tokens": cfg.max_new_tokens,
+        "temperature": cfg.temperature,
+        "top_k": cfg.top_k or 0,
+        "top_p": cfg.top_p,
+        "min_p": cfg.min_p,
+        "repetition_penalty": 1.0,
+        "ignore_eos": True,
+        "stop_token_ids": sorted(stops.ids),
+        "stop": list(stops.strings),
+        "skip_special_tokens": False,
+        "logprobs": 0,
+        "return_token_ids": True,
+        "return_weight_versions": True,
+    }
+
+
+def ask(server: Server, request: dict[str, Any], version: Version, stops: Stops) -> tuple[Completion, ...]:
+    """It raises `ServerUnavailable` unless these weights sampled every token."""
+    model = {"model": version.name} if version.adapter else {}
+    choices = server.post("/v1/completions", **request, **model)["choices"]
+    completions = []
+    for choice in sorted(choices, key=lambda choice: choice["index"]):
+        names = {Label.parse(span["version"]).name for span in choice["weight_versions"] or ()}
+        if names != {version.name} or choice["finish_reason"] not in ("stop", "length"):
+            raise ServerUnavailable(f"{server.url} changed its weights, or gave up, within a completion.")
+        ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        end = stops.string_end(ids, 0) if stops.strings else None
+        completions.append(stops.completion(ids[:end], logprobs[:end]))
+    return tuple(completions)
+
+
+class Pool:
+    """Shared by one process's threads."""
+
+    def __init__(
+        self, servers: Sequence[Server], cfg: ServerConfig, rank: int, troubles: Callable[[], list[str]]
+    ) -> None:
+        first = rank % len(servers)
+        self.servers = [*servers[first:], *servers[:first]]
+        self.cfg = cfg
+        self.troubles = troubles
+        self.closed = threading.Event()
+        self._lock = threading.Lock()
+        self._load: Counter[Server] = Counter()
+        self._ready: dict[Server, str] = {}  # the name of the weights that each was last seen with
+        self._next_look: dict[Server, float] = dict.fromkeys(servers, 0.0)
+        self._errors: dict[Server, str] = {}
+        self._down: set[Server] = set()
+        self._grace = "", 0.0  # the name of the newest weights, and until when all servers are waited for
+        self._last_life = time.monotonic()
+        self.next_home = itertools.count().__next__
+
+    def sample(
+        self, prompt: Prompt, request: dict[str, Any], version: Version, stops: Stops, home: int | None = None
+    ) -> Rollout:
+        """Requests with the same `home` go to the same server, as long as none comes or goes."""
+        asked = time.monotonic()
+        for _ in range(MAX_FAILURES):
+            server = self._take(version.name, asked, home)
+            try:
+                return Rollout(prompt, ask(server, request, version, stops))
+            except ServerUnavailable as failure:
+                if failure.status == 400:
+                    raise RunError(f"{prompt.origin} was refused: {failure}") from None
+                self._ready.pop(server, None)
+                self._down.add(server)
+                self._next_look[server] = time.monotonic() + REST_SECONDS
+                self._errors[server] = cause = str(failure)
+                asked = time.monotonic()
+            finally:
+                with self._lock:
+                    self._load[server] -= 1
+        raise RunError(f"{prompt.origin} failed {MAX_FAILURES} times. The last time, {cause}")
+
+    def _take(self, name: str, asked: float, home: int | None) -> Server:
+        while not self.closed.is_set():
+            with self._lock:
+                now = time.monotonic()
+                for server in self.servers:
+                    if self._ready.get(server) != name and now >= self._next_look[server]:
+                        self._next_look[server] = float("inf")
+                        threading.Thread(target=self._look_at, args=[server], daemon=True).start()
+                ready = [server for server in self.servers if self._ready.get(server) == name]
+                if ready and not self._waits_for_others(ready, name, now - asked):
+                    server = (
+                        min(ready, key=self._load.__getitem__) if home is None else ready[home % len(ready)]
+                    )
+                    self._load[server] += 1
+                    return server
+            if not ready and now - max(asked, self._last_life) > self.cfg.max_outage_seconds:
+                causes = " ".join(self.troubles() or self._errors.values())
+                raise RunError(
+                    f"No server has had this run's weights for {self.cfg.max_outage_seconds:g} s "
+                    f"(sampling.server.max_outage_seconds). {causes}"
+                )
+            self.closed.wait(PAUSE_SECONDS)
+        raise RunError("The run has ended.")
+
+    def _waits_for_others(self, ready: list[Server], name: str, waited: float) -> bool:
+        """Or else the first to finish a sync would get the whole step. They may take half as long again."""
+        if self._grace[0] != name:
+            self._grace = name, time.monotonic() + GRACE_SECONDS + waited / 2
+        return len({*ready, *self._down}) < len(self.servers) and time.monotonic() < self._grace[1]
+
+    def _look_at(self, server: Server) -> None:
+        """In a thread of its own, so that a server that hangs holds up no prompt."""
+        pause = PAUSE_SECONDS
+        try:
+            self._ready[server] = server.label().name
+            if self._ready[server] == UPDATING:
+                self._last_life = time.monotonic()
+            if self._ready[server] == FAILED:
+                self._down.add(server)
+            else:
+                self._down.discard(server)
+        except ServerUnavailable as failure:
+            self._down.add(server)
+            self._errors[server], pause = str(failure), REST_SECONDS
+        finally:
+            self._next_look[server] = time.monotonic() + pause

@@ -1,0 +1,136 @@
+"""Keeps one server at the newest version of the weights, whatever happens to it meanwhile."""
+
+import logging
+import threading
+from contextlib import suppress
+
+from torchtune_judges.sampling.vllm.server import (
+    FAILED,
+    UPDATING,
+    VERSION_PREFIX,
+    Abilities,
+    Label,
+    Requirements,
+    Server,
+    ServerUnavailable,
+)
+from torchtune_judges.sampling.vllm.weights import Version
+
+log = logging.getLogger(__name__)
+
+
+POLL_SECONDS = 1.0
+
+
+class Keeper:
+    """A thread of the main process. Nothing else changes the server."""
+
+    def __init__(self, server: Server, requirements: Requirements) -> None:
+        self.server = server
+        self.requirements = requirements
+        self.abilities: Abilities | None = None  # as of the last time that it answered
+        self.takes_patches = True  # until it is known not to
+        self.last_patch = 0
+        self.trouble: Exception | None = None  # why the server is left out, if it is
+        self._target: Version | None = None
+        self._held: Version | None = None
+        self._wake = threading.Event()
+        self._is_closed = False
+
+    def meet(self) -> Label:
+        """Checks a server that may have been started anew."""
+        self.abilities = self.requirements.check(self.server)
+        self.takes_patches &= self.abilities.has_patch_backend
+        label = self.server.label()
+        self.last_patch = label.last_patch
+        return label
+
+    def aim_at(self, version: Version) -> None:
+        is_first, self._target = self._target is None, version
+        self._wake.set()
+        if is_first:
+            threading.Thread(target=self._run, name="keeper", daemon=True).start()
+
+    def is_on_its_way_to(self, version: Version) -> bool:
+        return self.trouble is None and self._held != version
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._wake.set()
+
+    def _run(self) -> None:
+        while not self._is_closed and (target := self._target):
+            try:
+                self._keep_at(target)
+                if self.trouble is not None:
+                    log.warning(f"The server {self.server.url} is back, and up to date.")
+                self.trouble = None
+            except Exception as error:  # also an answer of an unknown shape. The run stops if none is left.
+                if str(error) != str(self.trouble) and not self._is_closed:
+                    log.warning(f"Warning: a server is left out until it works. {error}")
+                self.trouble = error
+            self._wake.wait(POLL_SECONDS)
+            self._wake.clear()
+
+    def _keep_at(self, target: Version) -> None:
+        label = self.server.label()
+        if label.name == target.name:
+            return
+        held, self._held = self._held, None
+        if held is None or label.name != held.name:  # it has restarted, or another run has used it
+            held, label = None, self.meet()
+        changes_model = target.whole is not None or not label.is_as_started
+        self.last_patch = max(label.last_patch, target.last_patch)
+        # Whatever is sampled from here on carries a name that no process takes. The processes wait for an
+        # update however long it takes, but not for one that has failed before.
+        state = FAILED if label.name == FAILED else UPDATING
+        self.server.set_label(Label(state, not changes_model, self.last_patch))
+        try:
+            if changes_model:
+                self._load_model(target, held, label)
+            self._load_adapter(target)
+        except Exception:
+            with suppress(ServerUnavailable):
+                self.server.set_label(Label(FAILED, not changes_model, self.last_patch))
+            raise
+        self.server.set_label(Label(target.name, target.whole is None, self.last_patch))
+        self._held = target
+
+    def _load_model(self, target: Version, held: Version | None, label: Label) -> None:
+        server, abilities = self.server, self.abilities
+        assert abilities is not None
+        server.post("/pause?mode=keep")
+        if label.name in (UPDATING, FAILED) and abilities.has_patch_backend:
+            with suppress(ServerUnavailable):  # an update that was cut short may still be open
+                server.post("/finish_weight_update")
+        if held is None or held.whole != target.whole:
+            path = str(target.whole or abilities.started_with)
+            server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
+            if target.whole is not None and abilities.has_patch_backend:
+                self._prepare_for_patches(target)
+        if target.last_patch > target.first_patch:
+            server.post("/start_weight_update")
+            server.post("/update_weights", update_info={"version": target.last_patch})
+            server.post("/finish_weight_update")
+        if not server.post("/reset_prefix_cache?reset_running_requests=true")["success"]:
+            raise ServerUnavailable(f"{server.url} kept its prefix cache, which is of the older weights.")
+        server.post("/resume")
+
+    def _prepare_for_patches(self, target: Version) -> None:
+        """vLLM then patches the folder that it loaded last. It cannot with LoRA on, or for some models."""
+        try:
+            self.server.post("/init_weight_transfer_engine", init_info={"patch_dir": str(target.patches)})
+        except ServerUnavailable as failure:
+            if failure.status is None:
+                raise
+            if self.takes_patches:
+                log.warning(f"Warning: each sync sends the whole weights, as {failure}")
+            self.takes_patches = False
+
+    def _load_adapter(self, target: Version) -> None:
+        """Each has a new name, since vLLM's prefix cache goes by the name."""
+        if target.adapter is not None:
+            for card in self.server.get("/v1/models")["data"]:
+                if card["id"].startswith(VERSION_PREFIX):
+                    self.server.post("/v1/unload_lora_adapter", lora_name=card["id"])
+            self.server.post("/v1/load_lora_adapter", lora_name=target.name, lora_path=str(target.adapter))

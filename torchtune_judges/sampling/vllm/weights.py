@@ -1,0 +1,240 @@
+"""Writes weights where the servers can read them: whole, as `sparse_disk` patches, or as an adapter."""
+
+import hashlib
+import json
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.errors import RunError
+from torchtune_judges.models import LanguageModel, ModelSource
+from torchtune_judges.models.base import NamedTensors
+from torchtune_judges.models.builders import build_model
+from torchtune_judges.models.peft import write_adapter_config, write_adapter_weights
+from torchtune_judges.models.weights import whole_weights, write_shards
+from torchtune_judges.processes import World
+from torchtune_judges.sampling.vllm.server import VERSION_PREFIX
+
+INDEX_BYTES = 4
+FILE_BYTES = 10**9  # after which a new file is begun, since both sides hold one whole
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    whole: Path | None = None  # or else the model that the server was started with
+    first_patch: int = 0  # those up to this number are empty
+    last_patch: int = 0
+    adapter: Path | None = None
+
+    @property
+    def patches(self) -> Path:
+        assert self.whole is not None
+        return self.whole.with_name("patches")
+
+
+class Publisher:
+    """Only the main process writes, one file at a time. Every process must ask for each version."""
+
+    def __init__(self, weights_dir: Path, run: Path, source: ModelSource, world: World) -> None:
+        self.source = source
+        self.world = world
+        self.token = world.from_main(secrets.token_hex(4))
+        # A run's folders have a stem in common, by which it finds those that it left when it was killed.
+        self._stem = VERSION_PREFIX + hashlib.sha256(bytes(run.resolve())).hexdigest()[:8]
+        self.folder = weights_dir.resolve() / f"{self._stem}-visitor-{self.token}"
+        self._num_emptied = 0  # patches, from the first on
+        self._bytes_written = 0
+        self._count = 0
+        self._newest = Version("")
+        self._sent: dict[str, Tensor] = {}  # this process's shards as the servers have them, on the host
+        self._patch_bytes = 0  # since the newest whole weights
+
+    def as_started(self) -> Version:
+        """The model that the servers were started with, under the source's own adapter. It writes nothing."""
+        adapter = self.source.adapter.folder.resolve() if self.source.adapter else None
+        return Version(self._next_name(), adapter=adapter)
+
+    def stored(self) -> Version:
+        """The source's weights, copied from its files."""
+        if self.source.adapter is not None:
+            return self.as_started()
+        name, tensors = self._next_name(), ((key, read()) for key, read in self.source.weights().items())
+        self._on_main(lambda: self._write_whole(tensors, self.folder / name))
+        return Version(name, self.folder / name)
+
+    def adapters(self, state: Mapping[str, Tensor], lora: LoraConfig) -> Version:
+        name, adapters = self._next_name(), dict(whole_weights(state, self.world.dtype))
+
+        def write() -> int:
+            write_adapter_config(self.folder / name, self.source.arch, lora, *self.source.origin)
+            write_adapter_weights(self.folder / name, adapters, self.source.arch)
+            return _size(self.folder / name)
+
+        self._bytes_written += self._on_main(write)
+        return Version(name, adapter=self.folder / name)
+
+    def weights(self, state: Mapping[str, Tensor], may_patch: bool, last_patch: int) -> Version:
+        """As patches, while those since the last whole weights are together smaller than these.
+
+        `last_patch` is the highest number that a server has had, perhaps from another run.
+        """
+        dtype, newest, name = self.world.dtype, self._newest, self._next_name()
+        if may_patch and self._sent and last_patch <= newest.last_patch:
+            changed = sum(
+                int((_shard(state[key]).to(dtype).cpu() != old).sum()) for key, old in self._sent.items()
+            )
+            size = self.world.total(changed) // self.world.replicas * (INDEX_BYTES + dtype.itemsize)
+            if self._patch_bytes + size < self.source.arch.num_parameters * dtype.itemsize:
+                changes = self._changes(state)
+                number = self._on_main(lambda: self._write_patches(changes, newest), changes)
+                self._bytes_written += size
+                self._patch_bytes += size
+                self._newest = replace(newest, name=name, last_patch=number)
+                return self._newest
+
+        self._sent = {key: _shard(state[key]).to("cpu", dtype, copy=True) for key in state if may_patch}
+        tensors, folder, number = (
+            whole_weights(state, dtype),
+            self.folder / name,
+            max(last_patch, newest.last_patch),
+        )
+        size = self._on_main(
+            lambda: self._write_whole(self._as_stored(tensors, with_untrained=True), folder), tensors
+        )
+        self._bytes_written += size
+        self._patch_bytes = 0
+        self._newest = Version(name, folder, number, number)
+        return self._newest
+
+    def take_bytes_written(self) -> int:
+        """Since the last call."""
+        count, self._bytes_written = self._bytes_written, 0
+        return count
+
+    def remove_all_but(self, *versions: Version) -> None:
+        kept = [path for one in versions for path in (one.adapter, one.whole)]
+        for path in self.folder.glob(f"{VERSION_PREFIX}*"):
+            if path not in kept:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def take_over_run(self) -> None:
+        """For the trainer, which holds the run's lock. It removes what the run left when it was killed."""
+        self.folder = self.folder.with_name(f"{self._stem}-{self.token}")
+        for path in self.folder.parent.glob(f"{self._stem}-{'[0-9a-f]' * len(self.token)}"):
+            if self.world.is_main:
+                shutil.rmtree(path, ignore_errors=True)
+        self.world.barrier()
+
+    def _changes(self, state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Each whole parameter, with NaN where it is as before, so that one gather carries it all."""
+        for name, old in self._sent.items():
+            marked = state[name].to(self.world.dtype, copy=True)
+            new = _shard(marked).to("cpu", copy=True)
+            _shard(marked).masked_fill_((new == old).to(marked.device), torch.nan)
+            self._sent[name] = new
+            yield name, marked.full_tensor() if isinstance(marked, DTensor) else marked
+
+    def _as_stored(self, tensors: NamedTensors, with_untrained: bool) -> Iterator[tuple[str, Tensor]]:
+        stored = self.source.weights()
+        if not with_untrained:
+            stored = dict.fromkeys(stored, lambda: torch.empty(0))
+        return self._skeleton.as_stored(tensors, lambda: stored)
+
+    @cached_property
+    def _skeleton(self) -> LanguageModel:
+        return build_model(self.source.arch, torch.device("cpu"), self.world.dtype)
+
+    def _write_whole(self, tensors: NamedTensors, folder: Path) -> int:
+        self.source.save_description(folder, self.world.dtype)
+        write_shards(tensors, folder)
+        return _size(folder)
+
+    def _write_patches(self, changes: NamedTensors, version: Version) -> int:
+        """It returns the last one's number."""
+        version.patches.mkdir(exist_ok=True)
+        # vLLM reads them all, from the first. Those of earlier whole weights, which are sampled no more, must
+        # therefore be empty.
+        for earlier in range(self._num_emptied, version.first_patch):
+            write_patches([], version.patches, earlier)
+        self._num_emptied = version.first_patch
+        return write_patches(
+            self._as_stored(changes, with_untrained=False), version.patches, version.last_patch
+        )
+
+    def _on_main(self, write: Callable[[], int], gathers: Iterable[object] = ()) -> int:
+        """Every process runs through the `gathers`, even after a write has failed. All learn the result."""
+        try:
+            result = write() if self.world.is_main else 0
+        except (OSError, SafetensorError) as error:
+            raise RunError(
+                f"sampling.server.weights_dir: {self.folder} could not be written: {error}"
+            ) from None
+        finally:
+            for _ in gathers:
+                pass
+        return self.world.from_main(result)
+
+    def _next_name(self) -> str:
+        self._count += 1
+        return f"{VERSION_PREFIX}{self.token}-{self._count}"
+
+
+def _shard(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+class _Patch(NamedTuple):
+    name: str
+    shape: list[int]
+    indices: Tensor  # flat
+    values: Tensor
+
+
+def write_patches(tensors: NamedTensors, folder: Path, after: int) -> int:
+    """NaN marks a weight that is unchanged. It writes one file or more, and returns the last number."""
+    waiting: list[_Patch] = []
+    for name, tensor in tensors:
+        indices = tensor.isnan().logical_not_().flatten().nonzero().squeeze(1)
+        if len(indices):
+            narrow = torch.int32 if tensor.numel() <= 2**31 else torch.int64
+            waiting.append(_Patch(name, list(tensor.shape), indices.to(narrow), tensor.flatten()[indices]))
+        if sum(patch.indices.nbytes + patch.values.nbytes for patch in waiting) > FILE_BYTES:
+            after += 1
+            _write_file(waiting, folder, after)
+            waiting = []
+    _write_file(waiting, folder, after + 1)
+    return after + 1
+
+
+def _write_file(patches: list[_Patch], folder: Path, number: int) -> None:
+    entries = [
+        {"name": one.name, "shape": one.shape, "group": 0, "count": len(one.indices)} for one in patches
+    ]
+    tensors = {
+        f"0.{field}": torch.cat([getattr(one, field) for one in patches])
+        for field in ("indices", "values")
+        if patches
+    }
+    metadata = {"format": "sparse_disk/1", "patches": json.dumps(entries)}
+    # A server that is late may still be reading the file that this replaces.
+    save_file(tensors, folder / "partial", metadata)
+    (folder / "partial").replace(folder / f"patch-{number:012d}.safetensors")

@@ -1,0 +1,306 @@
+"""The files of a run."""
+
+import errno
+import fcntl
+import itertools
+import json
+import math
+import os
+import re
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.redaction import redact, redact_all
+from torchtune_judges.storage.atomic import discard, recover, replace_text, sync, written_files
+from torchtune_judges.storage.ownership import (
+    MODEL_FOLDERS,
+    adopt_unlisted,
+    by_step,
+    check_nothing_in_the_way,
+    list_checkpoints,
+    read_record,
+)
+
+Line = dict[str, Any]
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.pairs = self.path / "pairs" / "pairs.jsonl"
+        self.eval = self.path / "eval"
+        self.checkpoints = self.path / "checkpoints"
+        self.identity = self.path / "identity.json"
+        self.report = self.path / "report.html"
+        self.final = self.path / "final"
+        self.adapter = self.path / "adapter"
+        self.best = self.path / "best"
+        self.base = self.path / "base"
+        self.history = self.path / "config_history.json"
+        self.row_keys = self.path / "row_keys.npy"
+        self.set_aside = self.path / "set_aside"
+        self._spare_line = self.path / ".last_line.jsonl"  # of `metrics`, while that line is rewritten
+        self._unwritten: deque[Callable[[], None]] = deque()
+        self.unfinished = self.path / ".unfinished"  # from a run's start until its `final/` is written
+        self._lock: IO[str] | None = None
+
+    @property
+    def result(self) -> Path:
+        """`final/`, or the adapter of a run that merged none."""
+        is_adapter_alone = written_files(self.adapter) and not (self.final / "config.json").exists()
+        return self.adapter if is_adapter_alone else self.final
+
+    def samples(self, step: int) -> Path:
+        """The held-out samples after a step. Step 0 is the starting model."""
+        return self.eval / f"step_{step:06d}.jsonl"
+
+    def check_usable(self, cfg: Any) -> None:
+        """Refuses a folder in which this config's run would destroy something."""
+        resumes = cfg.resume_from_checkpoint and bool(list_checkpoints(self.checkpoints))
+        if resumes and cfg.overwrite:
+            raise InputError(
+                f"overwrite: would delete the run in {self.path}, which resume_from_checkpoint would "
+                "continue. Set overwrite=false to go on, or resume_from_checkpoint=false to start anew."
+            )
+        writes = {
+            "adapter": cfg.lora,
+            "best": cfg.eval.keep_best,
+            "base": cfg.lora and cfg.lora.quantize_base,
+        }
+        check_nothing_in_the_way(self.path, [name for name, wanted in writes.items() if wanted], resumes)
+        if not (resumes or cfg.overwrite):
+            self._check_unused(may_restart=cfg.resume_from_checkpoint)
+
+    def _check_unused(self, may_restart: bool) -> None:
+        """With `may_restart`, the logs of a run that ended before its first checkpoint do not count."""
+        has_final = self.result == self.adapter or (self.final / "config.json").exists()
+        if not may_restart:
+            logs = [path for path in (self.metrics, self.pairs) if path.exists()]
+            models = [*([self.result] if has_final else []), *filter(written_files, [self.best])]
+            if found := logs + list_checkpoints(self.checkpoints) + models:
+                raise InputError(
+                    f"output_dir: {self.path} holds another run's {found[0].name}. "
+                    "Set resume_from_checkpoint=true to continue that run, or overwrite=true to delete it."
+                )
+        elif has_final:
+            raise InputError(
+                f"output_dir: {self.path} holds another run, which is finished and has no checkpoint. To "
+                f"train further, set pretrained={self.result} and another output_dir. To delete the run, set "
+                "overwrite=true."
+            )
+        elif self.metrics.exists() and (moved := self._renamed_checkpoints()):
+            raise InputError(
+                f"resume_from_checkpoint: {moved[0]} is a checkpoint, but is not named as one, such as "
+                "checkpoints/step_000002. Rename it to go on from it, or set overwrite=true to start anew."
+            )
+        elif self.metrics.exists() and (step := read_record(self.unfinished).get("saved_step")):
+            raise InputError(
+                f"resume_from_checkpoint: the run saved step {step}, but {self.checkpoints} lacks it. "
+                "Put it back to go on from it, or set overwrite=true to start anew."
+            )
+
+    def mark_unfinished(self, saved_step: int) -> None:
+        replace_text(self.unfinished, json.dumps({"saved_step": saved_step}))
+
+    def _renamed_checkpoints(self) -> list[Path]:
+        records = [*self.path.glob("*/checkpoint.json"), *self.path.glob("checkpoints*/*/checkpoint.json")]
+        return sorted(path.parent for path in records if not path.parent.name.endswith(".partial"))
+
+    def lock(self) -> None:
+        """Keeps other runs out until `unlock`, or the end of this object."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"output_dir: cannot be written: {error}") from None
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # some cluster file systems have no locks at all
+                raise InputError(f"output_dir: another run is writing to {self.path} right now.") from None
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+
+    def recover(self) -> None:
+        """Finishes or undoes each write that a kill cut short. Call it while holding the lock."""
+        drafts = (re.match(r"\.?(step_\d+)(\.old)?(\.partial)?$", p.name) for p in self.checkpoints.glob("*"))
+        steps = {self.checkpoints / match[1] for match in drafts if match}
+        for folder in [*(self.path / name for name in MODEL_FOLDERS), *steps]:
+            recover(folder)
+
+    def rewind(self, step: int, keep_best: bool = False) -> None:
+        """Takes the folder back to this step. Step 0 clears the run, with `best/` unless it is kept.
+
+        Later lines of the logs are set aside, since their verdicts may have been paid for. `check_usable`
+        must have passed.
+        """
+        adopt_unlisted(self.path)
+        self._set_logs_aside(step)
+        if step == 0:
+            models = [self.final, self.adapter, self.base, *([] if keep_best else [self.best])]
+            for folder in (*list_checkpoints(self.checkpoints), *models):
+                discard(folder)
+            for path in (self.report, self.history, self.config, self.metrics, self.pairs):
+                if not path.is_symlink():
+                    path.unlink(missing_ok=True)
+                elif path.exists():
+                    os.truncate(path, 0)
+        else:
+            for line in read_lines(self._spare_line):
+                if self.last_metrics().get("step", 0) < line["step"] <= step:
+                    write_lines(self.metrics, [line])
+        self._spare_line.unlink(missing_ok=True)
+
+    def _set_logs_aside(self, step: int) -> None:
+        logs = [log for log in (self.pairs, self.metrics) if log.exists()]
+        sizes = {log: _size_up_to(log, step) if step else 0 for log in logs}  # read before either is cut
+        cuts = {log: size for log, size in sizes.items() if size < log.stat().st_size}
+        samples = [path for at, path in by_step(self.eval, ".jsonl").items() if at > step or not step]
+        if not (cuts or samples):
+            return
+        folder = self.new_set_aside()
+        for path in filter(Path.exists, (self.config, self.history)):
+            shutil.copyfile(path, folder / path.name)
+        for log, size in cuts.items():
+            with log.open("rb") as source, (folder / log.name).open("wb") as copy:
+                source.seek(size)
+                shutil.copyfileobj(source, copy)
+            sync(folder / log.name, folder)
+            os.truncate(log, size)
+        for path in samples:
+            shutil.move(path, folder / f"eval_{path.name}")
+
+    def new_set_aside(self) -> Path:
+        """A new folder for what is no longer part of the run, but must not be lost."""
+        return new_folder(self.set_aside, str)
+
+    def set_best_aside(self) -> Path:
+        """It stays on its own disk, if `best/` is a link."""
+        best = self.best.resolve()
+        parent = best.with_name(f"{best.name}_set_aside") if self.best.is_symlink() else self.set_aside
+        return Path(shutil.move(best, new_folder(parent, str) / "best"))
+
+    def write_logs(self, *writes: Callable[[], None]) -> None:
+        """Runs them in order, after any that failed before. So a later call can complete the logs."""
+        self._unwritten += writes
+        while self._unwritten:
+            try:
+                self._unwritten[0]()
+            except OSError as error:
+                raise RunError(f"The logs in {self.path} could not be written: {error}") from error
+            self._unwritten.popleft()
+
+    def last_metrics(self) -> Line:
+        return _last_line(self.metrics)[1]
+
+    def add_to_last_metrics(self, values: Line) -> None:
+        """Only the last line is rewritten. Meanwhile a copy of it waits for `rewind`, in case of a kill."""
+        start, line = _last_line(self.metrics)
+        line |= values
+        self.write_logs(
+            lambda: write_lines(self._spare_line, [line], mode="w"),
+            lambda: os.truncate(self.metrics, start),
+            lambda: write_lines(self.metrics, [line]),
+            self._spare_line.unlink,
+        )
+
+
+def new_folder(parent: Path, name: Callable[[int], str]) -> Path:
+    """The first free one of those that `name` gives for 1, 2, ... Two commands never get the same."""
+    parent.mkdir(parents=True, exist_ok=True)
+    numbers = itertools.count(1)
+    while True:
+        with suppress(FileExistsError):
+            (path := parent / name(next(numbers))).mkdir()
+            return path
+
+
+def write_lines(path: Path, lines: Iterable[Line], mode: str = "a") -> None:
+    """Appends all the lines or none. In mode "w", it replaces the file in one step."""
+    plain = (redact_all(_finite(line)) for line in lines)
+    text = "".join(json.dumps(line, ensure_ascii=False, default=_as_text) + "\n" for line in plain)
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if mode == "w":
+            replace_text(path, text)
+        else:
+            with path.open(mode, encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+    except OSError as error:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise RunError(f"{path} could not be written: {error}") from error
+
+
+def read_lines(path: Path, every: int = 1) -> Iterator[Line]:
+    """The whole lines of a log. A live or killed run may have written none yet, or only part of the last."""
+    if path.exists():
+        with path.open("rb") as file:
+            for number, text in itertools.islice(enumerate(file, start=1), 0, None, every):
+                if text.endswith(b"\n"):
+                    yield _parse(text, path, f"line {number}")
+
+
+def _last_line(path: Path) -> tuple[int, Line]:
+    """Where the last whole line starts, and that line. It reads only the end of the file."""
+    start, text = path.stat().st_size if path.exists() else 0, b""
+    while start and text.count(b"\n") < 2:
+        with path.open("rb") as file:
+            file.seek(start := max(0, start - len(text) - 2**14))
+            text = file.read()
+    if (end := text.rfind(b"\n")) < 0:
+        return 0, {}
+    begin = text.rfind(b"\n", 0, end) + 1
+    return start + begin, _parse(text[begin:end], path, "the last line")
+
+
+def _size_up_to(log: Path, step: int) -> int:
+    """The bytes of the lines up to this step. What a crash left after them may be anything."""
+    size = latest = 0
+    with log.open("rb") as file:
+        for number, text in enumerate(file, start=1):
+            if not text.endswith(b"\n"):
+                break
+            try:
+                latest = _parse(text, log, f"line {number}")["step"]
+            except InputError:
+                if latest < step:
+                    raise
+                break
+            if latest > step:
+                break
+            size += len(text)
+    return size
+
+
+def _parse(text: bytes, path: Path, place: str) -> Line:
+    try:
+        line = json.loads(text)
+    except ValueError:
+        line = None
+    if not isinstance(line, dict) or not isinstance(line.get("step", line.get("row")), int):
+        raise InputError(f"{path} is damaged: {place} is not JSON that a run wrote. Delete that line.")
+    return line
+
+
+def _as_text(value: Any) -> str:
+    return redact(str(value))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

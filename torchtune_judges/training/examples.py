@@ -1,0 +1,193 @@
+"""Training examples and their micro-batches. Only sampled ids go in: no text is tokenized again."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import fmean, stdev
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torchtune.data import padded_collate_dpo
+
+from torchtune_judges.errors import InputError
+from torchtune_judges.judges import Judgement
+from torchtune_judges.losses import ScoredPairs
+from torchtune_judges.models import ScoringBatch
+from torchtune_judges.models.packing import IGNORE_INDEX
+from torchtune_judges.records import Completion, Episode
+
+PromptAndCompletion = tuple[Sequence[int], Completion]
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A completion with a number for the loss, such as its score or its advantage."""
+
+    prompt_ids: Sequence[int]
+    completion: Completion
+    weight: float = 1.0
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.prompt_ids) + tokens_after_prompt(self.completion)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The completions of one prompt."""
+
+    members: list[Weighted]
+
+    def standardized(self) -> list[Weighted]:
+        """With weights of mean 0 and standard deviation 1."""
+        weights = [member.weight for member in self.members]
+        mean, deviation = fmean(weights), stdev(weights) or 1.0
+        return [replace(member, weight=(member.weight - mean) / deviation) for member in self.members]
+
+
+def ids_and_labels(prompt_ids: Sequence[int], completion: Completion) -> tuple[list[int], list[int]]:
+    """Only the tokens that the policy sampled have a label."""
+    episode, sampled = completion.episode or Episode(), completion.token_ids
+    ids: list[int] = []
+    labels: list[int] = []
+    given = [(0, episode.prompt_ids or prompt_ids), *episode.inserts, (len(sampled), [])]
+    for (start, other), (end, _) in pairwise(given):
+        ids += [*other, *sampled[start:end]]
+        labels += [IGNORE_INDEX] * len(other) + [*sampled[start:end]]
+    return ids, labels
+
+
+def tokens_after_prompt(completion: Completion) -> int:
+    """What it adds to a micro-batch. An episode with a prompt of its own may share nothing."""
+    if (episode := completion.episode) is None:
+        return len(completion.token_ids)
+    return (
+        len(completion.token_ids)
+        + len(episode.prompt_ids or ())
+        + sum(len(ids) for _, ids in episode.inserts)
+    )
+
+
+def pad(rows: Sequence[Sequence[float]], value: int = 0, dtype: torch.dtype = torch.long) -> Tensor:
+    tensors = [torch.tensor(row, dtype=dtype) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=value)
+
+
+@dataclass(frozen=True)
+class CompletionBatch:
+    """A micro-batch with one completion a row."""
+
+    scoring: ScoringBatch
+    sampler_logprobs: Tensor  # [rows, longest completion], 0 past a row's end
+
+    @staticmethod
+    def of(rows: Sequence[PromptAndCompletion], device: torch.device) -> "CompletionBatch":
+        input_ids, labels = zip(*(ids_and_labels(*row) for row in rows), strict=True)
+        scoring = ScoringBatch.from_labels(pad(input_ids), pad(labels, IGNORE_INDEX), device)
+        logprobs = pad([completion.logprobs for _, completion in rows], dtype=torch.float32)
+        return CompletionBatch(scoring, logprobs.to(device))
+
+    @property
+    def lengths(self) -> Tensor:
+        """Completion tokens per row."""
+        return self.scoring.mask.sum(dim=1)
+
+    def mean_per_row(self, values: Tensor) -> Tensor:
+        """Of `values` [rows, longest completion], over each row's own tokens."""
+        return (values * self.scoring.mask).sum(dim=1) / self.lengths
+
+    def sampler_gap(self, logprobs: Tensor) -> Tensor:
+        """Per row, the mean distance between a token's log-prob here and in the sampler."""
+        return self.mean_per_row((logprobs - self.sampler_logprobs).abs())
+
+
+@dataclass(frozen=True)
+class WeightedBatch(CompletionBatch):
+    weights: Tensor  # [rows, 1]
+
+    @classmethod
+    def collate(cls, examples: Sequence[Weighted], device: torch.device) -> "WeightedBatch":
+        batch = cls.of([(example.prompt_ids, example.completion) for example in examples], device)
+        weights = torch.tensor([[example.weight] for example in examples], dtype=torch.float32, device=device)
+        return cls(batch.scoring, batch.sampler_logprobs, weights)
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt_ids: Sequence[int]
+    chosen: Completion
+    rejected: Completion
+    confidence: float = 1.0
+    # Where a prompt has several pairs, all their completions. Those pairs share a micro-batch.
+    group: Sequence[Completion] = ()
+
+    @property
+    def num_tokens(self) -> int:
+        """Of its whole group. Attention holds the prompt for each row, as it does in so many single pairs."""
+        completions = self.group or (self.chosen, self.rejected)
+        return math.ceil(len(completions) / 2) * len(self.prompt_ids) + sum(
+            map(tokens_after_prompt, completions)
+        )
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """One process's judged prompts."""
+
+    judgements: list[Judgement]
+
+    @property
+    def pairs(self) -> list[Pair]:
+        """Those with a winner. A tie or an abstention is never trained on."""
+        pairs = []
+        for judgement in self.judgements:
+            rollout, indices = judgement.rollout, judgement.pairs
+            used = sorted({index for pair in indices for index in pair}) if len(indices) > 1 else []
+            group, confidence = [rollout.completions[index] for index in used], judgement.verdict.confidence
+            for pair in indices:
+                chosen, rejected = (rollout.completions[index] for index in pair)
+                pairs.append(Pair(rollout.prompt.token_ids, chosen, rejected, confidence, group or ()))
+        return pairs
+
+    @property
+    def scored_groups(self) -> list[Group]:
+        """Each prompt's completions, weighted by their scores. Ties and abstentions are left out."""
+        groups = []
+        for judgement in self.judgements:
+            rollout, scores = judgement.rollout, judgement.verdict.scores
+            if judgement.verdict.outcome != "pair":
+                continue
+            if scores is None or None in scores:
+                raise InputError(
+                    "judge: this recipe needs one that scores each completion, such as RewardPairwiseJudge."
+                )
+            members = zip(rollout.completions, scores, strict=True)
+            groups.append(Group([Weighted(rollout.prompt.token_ids, *member) for member in members]))
+        return groups
+
+
+@dataclass(frozen=True)
+class PairBatch(CompletionBatch):
+    """A micro-batch of pairs. Its rows are all chosen completions, then all rejected ones."""
+
+    confidence: Tensor  # [pairs]
+
+    @classmethod
+    def collate(cls, pairs: Sequence[Pair], device: torch.device) -> "PairBatch":
+        keys = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")
+        sides = (
+            ids_and_labels(p.prompt_ids, p.chosen) + ids_and_labels(p.prompt_ids, p.rejected) for p in pairs
+        )
+        input_ids, labels = padded_collate_dpo([dict(zip(keys, row, strict=True)) for row in sides])
+        completions = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
+        logprobs = pad([completion.logprobs for completion in completions], dtype=torch.float32)
+        confidence = torch.tensor([pair.confidence for pair in pairs], dtype=torch.float32, device=device)
+        return cls(ScoringBatch.from_labels(input_ids, labels, device), logprobs.to(device), confidence)
+
+    def scored(self, policy: Tensor, reference: Tensor | None) -> ScoredPairs:
+        """From each model's token log-probs, [2 * pairs, longest completion]."""
+        reference = torch.zeros_like(policy) if reference is None else reference
+        policy, reference = (logprobs.sum(dim=1).view(2, -1) for logprobs in (policy, reference))
+        return ScoredPairs(policy, reference, self.lengths.view(2, -1), self.confidence)

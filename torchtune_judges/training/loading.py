@@ -1,0 +1,121 @@
+"""Builds the policy and the reference, sharded with FSDP2.
+
+With LoRA, each process holds the frozen model whole, as its sampler needs a whole one anyway. Only the
+adapters are sharded.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from torchtune_judges.config.schema import LoraConfig, MachineKeys
+from torchtune_judges.errors import InputError
+from torchtune_judges.kernels import Kernels
+from torchtune_judges.models import LanguageModel, ModelSource
+from torchtune_judges.models.builders import build_model
+from torchtune_judges.models.lora import check_quantizable, freeze, starting_adapters, with_adapters
+from torchtune_judges.models.weights import load_parameters, load_weights
+from torchtune_judges.processes import World
+from torchtune_judges.training.rounding import scatter_within_bf16
+
+
+def check_lora(source: ModelSource, lora: LoraConfig | None) -> None:
+    if source.adapter is not None:
+        source.adapter.check_continued_by(lora)
+    if lora is not None and not source.arch.projections:
+        raise InputError(f"lora: {source.config.model_type} has no plain linear layer to adapt.")
+    if lora is not None and lora.quantize_base:
+        check_quantizable(source.arch)
+
+
+def load_policy(source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels) -> LanguageModel:
+    """Weights in fp32, which compute in `world.dtype`. In bf16, most of a small update would round away."""
+    model = _build(source, cfg, world, kernels)
+    if cfg.lora is not None:
+        model = with_adapters(freeze(model, source.weights(), world.dtype, cfg.lora.quantize_base), cfg.lora)
+    if cfg.enable_activation_checkpointing:
+        model.checkpoint_layers()
+    return _shard_and_load(model, source, cfg, world)
+
+
+def load_reference(
+    source: ModelSource,
+    cfg: MachineKeys,
+    world: World,
+    kernels: Kernels,
+    policy: LanguageModel | None = None,
+) -> LanguageModel:
+    """Frozen weights in `world.dtype`, or in fp32 if they are to follow the policy in small steps.
+
+    With LoRA it is the `policy`'s own base, under adapters only if it starts with some or is to follow.
+    """
+    moves = cfg.reference.sync_every_n_steps is not None
+    if cfg.lora is None:
+        model = _build(source, cfg, world, kernels).to(torch.float32 if moves else world.dtype)
+    else:
+        base = getattr(policy, "base", None) or freeze(
+            _build(source, cfg, world, kernels), source.weights(), world.dtype, cfg.lora.quantize_base
+        )
+        if not (moves or source.adapter):
+            return base
+        model = with_adapters(base, cfg.lora)
+    return _shard_and_load(model.requires_grad_(False), source, cfg, world)
+
+
+def load_for_sampling(
+    source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels, as_base: bool = False
+) -> LanguageModel:
+    """A model to hand to a sampler. It may be an adapter, whose update must not be merged into bf16.
+
+    `as_base`, it is the model that a run starts with: under LoRA it is frozen, and perhaps quantized.
+    """
+    quantize = cfg.lora is not None and cfg.lora.quantize_base
+    if source.adapter is not None:
+        lora = source.adapter.lora
+        if source.adapter.base_digest is None:  # it does not say whether its base was quantized
+            lora = replace(lora, quantize_base=quantize)
+        elif as_base and quantize:
+            lora = replace(lora, quantize_base=True)
+        return load_reference(source, replace(cfg, lora=lora), world, kernels)
+    if as_base and cfg.lora is not None:
+        return load_policy(source, cfg, world, kernels)
+    model = _build(source, cfg, world, kernels).to(world.dtype).to_empty(device=world.device)
+    load_weights(model, source.weights())
+    return model
+
+
+def _build(source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels) -> LanguageModel:
+    model = build_model(source.arch, world.device, world.dtype, kernels)
+    if cfg.compile:
+        model.compile_layers()
+    return model
+
+
+def _shard_and_load(
+    model: LanguageModel, source: ModelSource, cfg: MachineKeys, world: World
+) -> LanguageModel:
+    is_rounded = next(model.parameters()).dtype != world.dtype
+    # With nothing to shard and nothing to cast, FSDP would only add copies.
+    if world.size > 1 or is_rounded:
+        shard(model, world)
+    model.to_empty(device=world.device)
+    if model.lora is None:
+        load_weights(model, source.weights())
+    else:
+        stored = source.adapter.weights() if source.adapter else {}
+        load_parameters(model, starting_adapters(source.arch, model.lora.rank, cfg.seed, stored))
+    if is_rounded:
+        scatter_within_bf16(model, cfg.seed)
+    return model
+
+
+def shard(model: LanguageModel, world: World) -> None:
+    # A layer's inputs have the right types already, and RoPE's waves must stay in fp32.
+    precision = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    if model.lora is None:  # adapters are small, so one collective gathers them all
+        for layer in model.layers:
+            fully_shard(layer, mesh=world.mesh, mp_policy=precision, reshard_after_forward=True)
+    # The policy's backward pass starts with the root's weights; the reference has none to wait for.
+    frozen = not next(model.parameters()).requires_grad
+    fully_shard(model, mesh=world.mesh, mp_policy=precision, reshard_after_forward=frozen)

@@ -1,0 +1,73 @@
+"""Copies the policy's weights to the sampler and to a moving reference, each on its own schedule."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from torchtune_judges.config.schema import StepKeys
+from torchtune_judges.models import LanguageModel
+from torchtune_judges.sampling.base import BaseSampler
+
+Weights = dict[str, Tensor]
+
+
+def is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+class Followers:
+    """Every process must call each method, since loading the sampler gathers shards."""
+
+    def __init__(
+        self, cfg: StepKeys, policy: LanguageModel, reference: LanguageModel | None, sampler: BaseSampler
+    ) -> None:
+        self.cfg = cfg
+        self.policy = policy
+        self.reference = reference
+        self.sampler = sampler
+        self._reference_moved = False
+        self._lagging: Weights | None = None  # a sharded copy of what a lagging sampler holds
+        self._sync_sampler()
+
+    def after_step(self, step: int) -> None:
+        if is_due(step, self.cfg.sampling.sync_every_n_steps):
+            self._sync_sampler()
+        if self.reference is not None and is_due(step, self.cfg.reference.sync_every_n_steps):
+            targets = self.policy.state_dict()
+            for name, weight in self.reference.state_dict().items():
+                weight.lerp_(targets[name], self.cfg.reference.mix)
+            self._reference_moved = True
+
+    def _sync_sampler(self) -> None:
+        if self.cfg.sampling.sync_every_n_steps != 1:
+            dtype = self.sampler.dtype
+            self._lagging = {name: w.to(dtype, copy=True) for name, w in self.policy.state_dict().items()}
+        self.sampler.load_weights(self.policy)
+
+    @contextmanager
+    def newest_weights(self) -> Iterator[None]:
+        """Lets even a lagging sampler sample the policy as it is now."""
+        if self._lagging is not None:
+            self.sampler.load_weights(self.policy)
+        yield
+        if self._lagging is not None:
+            self.sampler.load_weights(self._lagging)
+
+    def state(self) -> dict[str, Weights]:
+        """The weights that neither the policy nor the pretrained model can give back."""
+        state = {} if self._lagging is None else {"sampler": self._lagging}
+        if self.reference is not None and self._reference_moved:
+            state["reference"] = self.reference.state_dict()
+        return state
+
+    @contextmanager
+    def restoring(self, stored: Collection[str]) -> Iterator[dict[str, Weights]]:
+        """Yields the tensors to fill, beside the policy's, from a checkpoint with the groups `stored`."""
+        self._reference_moved = "reference" in stored
+        state = {group: weights for group, weights in self.state().items() if group in stored}
+        yield state
+        if "sampler" in state:
+            self.sampler.load_weights(state["sampler"])
+        else:
+            self._sync_sampler()
