@@ -27,8 +27,8 @@ from torchtune_judges.data import build_dataset
 from torchtune_judges.data.reading_rules import has_old_rules_for, keep_old_rules
 from torchtune_judges.data.splits import validation_block, validation_split
 from torchtune_judges.environments import EnvironmentSpec
-from torchtune_judges.environments.episode import Episodes
-from torchtune_judges.errors import InputError, Mistakes
+from torchtune_judges.environments.episode import EpisodeSetup
+from torchtune_judges.errors import ConfigErrors, InputError
 from torchtune_judges.evaluation.evaluator import Evaluator, sample_evaluation
 from torchtune_judges.evaluation.held_out import evaluation_seed, held_out_split, unseen_prompts
 from torchtune_judges.evaluation.stored_models import in_process, on_servers, open_as_sampled, run_of
@@ -42,7 +42,7 @@ from torchtune_judges.reporting.summary import describe_change
 from torchtune_judges.storage.atomic import replace_text, written_files
 from torchtune_judges.storage.config_history import config_text
 from torchtune_judges.storage.fingerprint_keys import Key
-from torchtune_judges.storage.ownership import stored_identity
+from torchtune_judges.storage.ownership import stored_fingerprint
 from torchtune_judges.storage.run_folder import RunFolder, new_folder, write_lines
 from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.loading import load_for_sampling
@@ -66,12 +66,12 @@ class EvaluateConfig(Config):
         """Training's checks do not apply: here, greedy sampling is fine."""
         if self.eval.num_prompts == 0:
             raise InputError("eval.num_prompts: must be at least 1 to evaluate.")
-        if mistakes := self.eval_sampling_mistakes():
-            raise Mistakes(mistakes)
+        if errors := self.eval_sampling_errors():
+            raise ConfigErrors(errors)
 
 
 @dataclasses.dataclass(frozen=True)
-class Contestant:
+class Candidate:
     name: str
     source: ModelSource
     run: Path  # the folder of the run that wrote it, if any did
@@ -79,14 +79,14 @@ class Contestant:
 
 
 @contextmanager
-def opened(name: str | None, key: str, cfg: EvaluateConfig, world: World) -> Iterator[Contestant]:
+def opened(name: str | None, key: str, cfg: EvaluateConfig, world: World) -> Iterator[Candidate]:
     """A model, an adapter or a checkpoint. With no name, it is the one that the config starts from."""
     if name is None:
         source = open_model(cfg, world)
-        yield Contestant(cfg.pretrained or "start", source, run_of(source), True)
+        yield Candidate(cfg.pretrained or "start", source, run_of(source), True)
     elif not any((Path(name).expanduser() / file).exists() for file in ("checkpoint.json", ".metadata")):
         source = open_as_sampled(name, key, cfg.trust_remote_code, world)
-        yield Contestant(name, source, run_of(source))
+        yield Candidate(name, source, run_of(source))
     else:
         path, parent = Path(name).expanduser().resolve(), RunFolder(cfg.output_dir).path
         parent.mkdir(parents=True, exist_ok=True)
@@ -102,41 +102,41 @@ def opened(name: str | None, key: str, cfg: EvaluateConfig, world: World) -> Ite
             source = open_pretrained(
                 f"{scratch}/model", key, world=world, trust_remote_code=cfg.trust_remote_code
             )
-            yield Contestant(name, source, path.parent.parent)
+            yield Candidate(name, source, path.parent.parent)
         finally:
             if world.is_main:
                 shutil.rmtree(scratch)
 
 
-def sampling_dtype(contestant: Contestant, cfg: EvaluateConfig, world: World) -> torch.dtype:
+def sampling_dtype(candidate: Candidate, cfg: EvaluateConfig, world: World) -> torch.dtype:
     """A CPU takes bf16 only for a model that a run sampled so. Any other may be finer than bf16 can hold."""
     if cfg.dtype is not None or world.device.type != "cpu":
         return world.dtype
-    if contestant.is_start or contestant.name == cfg.pretrained:
-        return DTYPES[stored_identity(RunFolder(cfg.output_dir).path).get(Key.DTYPE, "fp32")]
-    return noted_dtype((contestant.source.adapter or contestant.source).folder) or torch.float32
+    if candidate.is_start or candidate.name == cfg.pretrained:
+        return DTYPES[stored_fingerprint(RunFolder(cfg.output_dir).path).get(Key.DTYPE, "fp32")]
+    return noted_dtype((candidate.source.adapter or candidate.source).folder) or torch.float32
 
 
 def sample(
-    contestant: Contestant,
+    candidate: Candidate,
     prompts: list[Prompt],
     cfg: EvaluateConfig,
     world: World,
     seed: int,
-    episodes: Episodes | None,
+    episodes: EpisodeSetup | None,
 ) -> list[Sequence[Completion]]:
     """One model is in memory at a time."""
     gc.collect()  # a model with adapters refers to itself
-    source = contestant.source
-    world = dataclasses.replace(world, dtype=sampling_dtype(contestant, cfg, world))
+    source = candidate.source
+    world = dataclasses.replace(world, dtype=sampling_dtype(candidate, cfg, world))
     if cfg.sampling.server is None:
         model = load_for_sampling(
-            source, cfg, world, choose_kernels(source.arch, cfg, world), as_base=contestant.is_start
+            source, cfg, world, choose_kernels(source.arch, cfg, world), as_base=candidate.is_start
         )
         sampler = in_process(model, source, cfg, world, episodes)
         return sample_evaluation(sampler, prompts, seed, cfg.eval_sampling)
     longest = max(world.gather_lists([len(prompt.token_ids) for prompt in prompts]))
-    probe, as_started = world.gather_lists(prompts[:1])[0], contestant.is_start and bool(cfg.lora)
+    probe, as_started = world.gather_lists(prompts[:1])[0], candidate.is_start and bool(cfg.lora)
     with on_servers(source, cfg, world, longest, probe, as_started, episodes) as sampler:
         return sample_evaluation(sampler, prompts, seed, cfg.eval_sampling)
 
@@ -188,7 +188,9 @@ def main(cfg: EvaluateConfig, world: World) -> None:
         runs = [model.run, own.path, baseline.run]
         seed = evaluation_seed(cfg, runs)
         own_episodes, episodes = (
-            Episodes(environment, one.source.tokenizer, one.source.arch.max_length) if environment else None
+            EpisodeSetup(environment, one.source.tokenizer, one.source.arch.max_length)
+            if environment
+            else None
             for one in (model, baseline)
         )
         chosen = choose_prompts(model.source, baseline.source, cfg, judge, runs, environment)

@@ -51,9 +51,9 @@ class Recipe:
     def prompts_to_preferences(self, batch: PromptBatch, step: int) -> Preferences:
         """Samples completions for prompts that torchtune's `padded_collate` has batched, and judges them."""
         rollouts = self.run.sampler.stream(batch, seed=(self.cfg.seed, step))
-        waves = self.run.clock.each("sample", rollouts)
+        finished_rollouts = self.run.clock.each("sample", rollouts)
         with self.run.clock.phase("judge"):
-            return Preferences(judge_stream(self.run.judge, waves, self.cfg.judge_while_sampling))
+            return Preferences(judge_stream(self.run.judge, finished_rollouts, self.cfg.judge_while_sampling))
 
     def examples(self, preferences: Preferences) -> list[Pair]:
         """What to train on: each prompt's chosen and rejected completion, if the judge named a winner."""

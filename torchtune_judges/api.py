@@ -43,7 +43,7 @@ def train(
 
     schema = Config if recipe is None else typing.get_type_hints(recipe.__init__).get("cfg", Config)
     try:
-        with borrowed_process():
+        with restoring_process_state():
             raw = with_overrides(config, overrides)
             if type(judge) is dict or isinstance(judge, DictConfig):
                 raw.judge, judge = judge, None
@@ -52,7 +52,7 @@ def train(
             raw.judge = dict(block := GivenJudge(judge))
             return _run(dataclasses.replace(load_config(raw, schema, given=("judge",)), judge=block), recipe)
     except BaseException as error:
-        _let_go_of_models(error)
+        _release_models(error)
         shown = "".join(traceback.format_exception(error))
         has_secret = redact(shown) != shown  # in the traceback, which the caller will print
         if isinstance(error, InputError | RunError) or not isinstance(error, Exception):
@@ -63,7 +63,7 @@ def train(
         raise RunError(f"{type(error).__name__}: {error}{notes}") from (None if has_secret else error)
 
 
-def _let_go_of_models(error: BaseException | None) -> None:
+def _release_models(error: BaseException | None) -> None:
     """A notebook keeps the last error, and through its frames the run. A second try needs that memory."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
@@ -85,7 +85,7 @@ def _run(cfg: Any, recipe: Any) -> TrainingResult:
 
 
 @contextmanager
-def borrowed_process() -> Iterator[None]:
+def restoring_process_state() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(_restore_environment, dict(os.environ))
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))

@@ -109,7 +109,7 @@ class Route:
     """The value in one column chooses among several judges, or other things of one `kind`."""
 
     column: str
-    needs: Mapping[str, "Needs"]  # by the judges' names
+    needs: Mapping[str, "RequiredColumns"]  # by the judges' names
     default: str | None = None
     kind: str = "judge"
 
@@ -123,7 +123,7 @@ class Route:
         return name
 
 
-class Needs(dict[str, str]):
+class RequiredColumns(dict[str, str]):
     """Maps each column that all rows must have to whoever needs it. `routes` has what only some rows need."""
 
     def __init__(self, columns: Mapping[str, str], routes: Iterable[Route] = ()) -> None:
@@ -131,17 +131,19 @@ class Needs(dict[str, str]):
         self.routes: list[Route] = [*getattr(columns, "routes", ()), *routes]
 
     @classmethod
-    def of_all(cls, each: Iterable[Mapping[str, str]]) -> "Needs":
+    def of_all(cls, each: Iterable[Mapping[str, str]]) -> "RequiredColumns":
         each = [cls(needs) for needs in each]
         columns = {name: user for needs in each for name, user in needs.items()}
         return cls(columns, [route for needs in each for route in needs.routes])
 
-    def given(self, column: str, value: str) -> "Needs":
+    def given(self, column: str, value: str) -> "RequiredColumns":
         """What is left to ask of rows that all get this value in this column."""
         others = {name: user for name, user in self.items() if name != column}
         open_routes = [route for route in self.routes if route.column != column]
         taken = (route.needs[route.choose(value)] for route in self.routes if route.column == column)
-        return Needs.of_all([Needs(others, open_routes), *(needs.given(column, value) for needs in taken)])
+        return RequiredColumns.of_all(
+            [RequiredColumns(others, open_routes), *(needs.given(column, value) for needs in taken)]
+        )
 
     def check(self, columns: Mapping[str, Any]) -> None:
         if missing := [name for name in self if name not in columns]:

@@ -31,7 +31,7 @@ class InputError(_Message, ValueError):
     """A mistake in a config, a file, an argument or a judge's answer."""
 
 
-class Mistakes(InputError):
+class ConfigErrors(InputError):
     """Several at once, so that one launch is enough to learn of them all."""
 
     def __init__(self, messages: Iterable[str]) -> None:
@@ -41,7 +41,7 @@ class Mistakes(InputError):
         super().__init__(self.messages[0] if count == 1 else f"There are {count} mistakes:{listing}")
 
     def __reduce__(self) -> tuple[type, tuple[list[str]]]:
-        return Mistakes, (self.messages,)
+        return ConfigErrors, (self.messages,)
 
 
 class RunError(_Message, RuntimeError):

@@ -11,18 +11,18 @@ from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.evaluation.evaluator import Evaluator, HeldOutSamples, sample_evaluation
 from torchtune_judges.processes import StopSignal, World
-from torchtune_judges.processes.timing import Stopwatch
+from torchtune_judges.processes.timing import PhaseTimer
 from torchtune_judges.reporting.reporter import Reporter
 from torchtune_judges.reporting.summary import describe_start
 from torchtune_judges.sampling import build_sampler
-from torchtune_judges.sampling.vllm import ServerSampler
+from torchtune_judges.sampling.vllm import VLLMSampler
 from torchtune_judges.storage.run_folder import RunFolder
 from torchtune_judges.training import (
-    Followers,
+    CheckpointManager,
     Learner,
     Preferences,
-    Progress,
     Update,
+    WeightSync,
     check_components,
     choose_kernels,
     export_model,
@@ -34,7 +34,7 @@ from torchtune_judges.training import (
 from torchtune_judges.training.export import write_quantized_base
 from torchtune_judges.training.inputs import Inputs
 from torchtune_judges.training.learner import E, LossStep
-from torchtune_judges.training.prefetch import Lookahead, sampler_lag
+from torchtune_judges.training.prefetch import RolloutPrefetcher, sampler_lag
 from torchtune_judges.training.server_checks import ServerCheck, check_gap
 
 log = logging.getLogger(__name__)
@@ -51,9 +51,9 @@ class Run:
         self.world = world = with_run_dtype(cfg, world)
         self.needs_reference = needs_reference
         self.folder = RunFolder(cfg.output_dir)
-        self.clock = Stopwatch(world.device)
+        self.clock = PhaseTimer(world.device)
         self.stop = StopSignal(world, cfg.stop_timeout_seconds, self.clock)
-        self._lookahead: Lookahead | None = None
+        self._lookahead: RolloutPrefetcher | None = None
         self._server_check: ServerCheck | None = None
         self._cleanup = ExitStack()
         self._cleanup.callback(self.folder.unlock)
@@ -90,7 +90,7 @@ class Run:
             inputs.episodes,
         )
         self._cleanup.callback(self.sampler.close)
-        self.progress = Progress(cfg, world, self.folder, self.source, split)
+        self.progress = CheckpointManager(cfg, world, self.folder, self.source, split)
         self.loader = PromptLoader(
             split, cfg, world.rank, world.size, self.progress.position, self.progress.ties
         )
@@ -106,10 +106,10 @@ class Run:
             else None
         )
         self.learner = Learner(self.policy, cfg, world, last_step, plan.micro_batch_tokens, plan.padding_cost)
-        self.followers = Followers(cfg, self.policy, self.reference, self.sampler)
+        self.weight_sync = WeightSync(cfg, self.policy, self.reference, self.sampler)
 
-        if isinstance(self.sampler, ServerSampler):
-            self.sampler.settle()
+        if isinstance(self.sampler, VLLMSampler):
+            self.sampler.wait_for_weights()
             self._server_check = ServerCheck(
                 self.sampler, self.policy, self.loader.split.some_prompt(), world
             )
@@ -118,14 +118,16 @@ class Run:
         # Until a checkpoint is restored, the policy is the starting model.
         start = self.sample_held_out()
         self.evaluator = Evaluator(self.held_out, start, self.eval_judges, self.folder, world, last_step)
-        self.progress.begin(self.learner, self.followers, self.judge)
+        self.progress.begin(self.learner, self.weight_sync, self.judge)
         if cfg.lora and cfg.lora.quantize_base:
             write_quantized_base(self.policy, self.source, self.folder.base, world)
         self.reporter = Reporter(self.folder, cfg, world, self.progress.position.step, last_step)
         if cfg.sampling.steps_ahead:
             stored = self.progress.checkpoint.samples_ahead() if self.progress.checkpoint else {}
             states = self.progress.stored_judge_state
-            self._lookahead = Lookahead(cfg, world, self.loader, self.sampler, self.judge, stored, states)
+            self._lookahead = RolloutPrefetcher(
+                cfg, world, self.loader, self.sampler, self.judge, stored, states
+            )
             self.judge = self.progress.lookahead = self._lookahead
             self._cleanup.callback(self._lookahead.close)
 
@@ -141,26 +143,26 @@ class Run:
 
     def interruptible(self) -> AbstractContextManager[None]:
         """Encloses work that a stop may cut short. That work must make no collective call."""
-        return self.stop.abandonable()
+        return self.stop.interruptible()
 
     def begin_step(self, step: int) -> None:
         """Starts the step's clock, seeds the libraries that a judge may draw from, and samples ahead."""
         self.clock.restart()
         with self.clock.phase("sync"):
-            self.sampler.settle(self.stop.abandonable)
+            self.sampler.wait_for_weights(self.stop.interruptible)
             if self._server_check is not None:
                 self._server_check.run_if_due(step, self.cfg.sampling)
         if self._lookahead is None:
             self.world.seed_libraries(self.cfg.seed, step)
             return
         torch.manual_seed(self.world.library_seed(self.cfg.seed, step))  # the judge's thread has the others
-        with self.stop.abandonable(), self.clock.phase("sample"):
+        with self.stop.interruptible(), self.clock.phase("sample"):
             self._lookahead.run_ahead_of(step)
 
     def update(self, examples: Sequence[E], loss_step: LossStep[E]) -> Update:
         """One optimizer step on the mean loss of all processes' examples, in micro-batches."""
         if self._lookahead is not None:
-            with self.stop.abandonable():
+            with self.stop.interruptible():
                 self._lookahead.check_samples_were_taken()
         with self.clock.phase("train"):
             return self.learner.update(examples, loss_step, self.stop.check)
@@ -168,7 +170,7 @@ class Run:
     def sync_weights(self, step: int) -> None:
         """Passes the policy's weights on to the sampler and to a moving reference, if they are due."""
         with self.clock.phase("sync"):
-            self.followers.after_step(step)
+            self.weight_sync.after_step(step)
 
     def end_step(self, step: int, judged: Sequence[Preferences], update: Update) -> None:
         """Marks the step as whole, and logs it."""
@@ -183,15 +185,15 @@ class Run:
             metrics["lag"] = lag
             metrics["trainer_idle_seconds"] = metrics["seconds/sample"] + metrics.get("seconds/judge", 0)
             metrics["sampler_idle_seconds"] = self._lookahead.idle_seconds(metrics["step_seconds"])
-        if isinstance(self.sampler, ServerSampler):
-            metrics["sync_bytes"] = self.sampler.publisher.take_bytes_written()
+        if isinstance(self.sampler, VLLMSampler):
+            metrics["sync_bytes"] = self.sampler.writer.take_bytes_written()
         self.reporter.log_step(step, judgements, self.loader.num_dropped, metrics)
-        if isinstance(self.sampler, ServerSampler):
+        if isinstance(self.sampler, VLLMSampler):
             check_gap(metrics, self.cfg.sampling, lag)
 
     def save_if_due(self) -> None:
         """A checkpoint is due at the config's interval, and after the last step."""
-        with self.stop.patience():
+        with self.stop.no_timeout():
             self.progress.save_if_due(is_last=self.loader.finished)
 
     def evaluate_if_due(self) -> None:
@@ -199,12 +201,12 @@ class Run:
         step = self.progress.position.step
         is_time = self.loader.finished or is_due(step, self.cfg.eval.every_n_steps)
         if self.loader.split.held_out and is_time and self.reporter.lacks_evaluation(step):
-            as_of_now = self._lookahead.paused(self.stop.abandonable) if self._lookahead else nullcontext()
-            with as_of_now, self.followers.newest_weights():
-                self.sampler.settle(self.stop.abandonable)
-                metrics = self.evaluator.evaluate(step, self.sample_held_out, self.stop.abandonable())
+            as_of_now = self._lookahead.paused(self.stop.interruptible) if self._lookahead else nullcontext()
+            with as_of_now, self.weight_sync.newest_weights():
+                self.sampler.wait_for_weights(self.stop.interruptible)
+                metrics = self.evaluator.evaluate(step, self.sample_held_out, self.stop.interruptible())
             # Before the log has it, so that a resumed run evaluates again if this is cut short.
-            with self.stop.patience():
+            with self.stop.no_timeout():
                 best = self._best_model
                 is_best = best is not None and best.consider(
                     step, metrics, self.policy, self.source, self.world
@@ -217,7 +219,7 @@ class Run:
     def finish(self) -> None:
         """Writes `final/` and the report."""
         try:
-            with self.progress.safeguard(self.stop, self.loader), self.stop.patience():
+            with self.progress.safeguard(self.stop, self.loader), self.stop.no_timeout():
                 export_model(self.policy, self.source, self.folder.final, self.world)
             self.reporter.summarize()
         finally:

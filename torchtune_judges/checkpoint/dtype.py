@@ -20,7 +20,7 @@ from torchtune_judges.models.source import DTYPES
 from torchtune_judges.processes import World
 from torchtune_judges.storage.atomic import written_files
 from torchtune_judges.storage.fingerprint_keys import Key
-from torchtune_judges.storage.ownership import DTYPE_RECORD, list_checkpoints, read_record, stored_identity
+from torchtune_judges.storage.ownership import DTYPE_RECORD, list_checkpoints, read_record, stored_fingerprint
 from torchtune_judges.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -40,9 +40,9 @@ def noted_dtype(model: Path) -> torch.dtype | None:
 
 
 def _run_dtype(folder: RunFolder) -> torch.dtype | None:
-    """An older run's identity lacks the type. Its config may name it, or else its exports have it."""
+    """An older run's fingerprint lacks the type. Its config may name it, or else its exports have it."""
     config: Any = OmegaConf.load(folder.config) if folder.config.exists() else {}
-    if name := stored_identity(folder.path).get(Key.DTYPE) or config.get("dtype"):
+    if name := stored_fingerprint(folder.path).get(Key.DTYPE) or config.get("dtype"):
         return DTYPES[name]
     if (checkpoints := list_checkpoints(folder.checkpoints)) and not config.get("export_dtype"):
         return _stored_dtype(checkpoints[-1] / "model")
@@ -53,7 +53,7 @@ def with_run_dtype(cfg: OnlineConfig, world: World) -> World:
     """The world to train in. A resumed run keeps its type, and so does a CPU's next run after one in fp32."""
     folder, is_cpu = RunFolder(cfg.output_dir), world.device.type == "cpu"
     starts_afresh = cfg.overwrite and not list_checkpoints(folder.checkpoints)
-    if cfg.resume_from_checkpoint and not starts_afresh and stored_identity(folder.path):
+    if cfg.resume_from_checkpoint and not starts_afresh and stored_fingerprint(folder.path):
         return replace(world, dtype=_resumed_dtype(cfg, folder, world))
     if cfg.dtype is None and is_cpu and _was_trained_in_fp32(Path(cfg.pretrained or "").expanduser()):
         return replace(world, dtype=torch.float32)
@@ -77,7 +77,7 @@ def _resumed_dtype(cfg: OnlineConfig, folder: RunFolder, world: World) -> torch.
 def _was_trained_in_fp32(model: Path) -> bool:
     if dtype := noted_dtype(model):
         return dtype == torch.float32
-    is_an_older_runs = written_files(model) or stored_identity(model.resolve().parent)
+    is_an_older_runs = written_files(model) or stored_fingerprint(model.resolve().parent)
     return bool(is_an_older_runs) and _stored_dtype(model) != torch.bfloat16
 
 

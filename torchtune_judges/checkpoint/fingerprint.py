@@ -16,18 +16,18 @@ from torchtune_judges.processes import World
 from torchtune_judges.redaction import redact_all
 from torchtune_judges.storage.fingerprint_keys import COLUMN_PREFIX, INHERITED_KEYS, MODEL_PREFIX, Key
 
-Identity = dict[str, Any]
+Fingerprint = dict[str, Any]
 
 
-def run_identity(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, world: World) -> Identity:
+def run_fingerprint(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, world: World) -> Fingerprint:
     """Contents, not paths, so files may move. Checkpoints store this: a key's value must keep its meaning."""
     dataset, lora = split.dataset, cfg.lora
     tags = getattr(source.tokenizer, "answer_tags", ())
     inner = source.tokenizer.inner if isinstance(source.tokenizer, HuggingFaceTokenizer) else None
     adapter = tensor_digests(source.adapter.weights(), world) if source.adapter else {}
     plain_ids = [token for token in range(min(source.arch.vocab_size, 2000)) if token not in tags]
-    identity = {
-        **{MODEL_PREFIX + name: value for name, value in source.arch.identity.items()},
+    fingerprint = {
+        **{MODEL_PREFIX + name: value for name, value in source.arch.fingerprint.items()},
         Key.WEIGHTS: combined_digest(source.tensor_digests(world) | adapter),
         Key.NUM_ROWS: len(dataset),
         Key.PROMPTS: dataset.prompts_digest,
@@ -50,34 +50,36 @@ def run_identity(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, wor
         Key.SHUFFLE: cfg.shuffle,
         Key.OPTIMIZER: cfg.optimizer["_component_"].rpartition(".")[2],
     }
-    return json.loads(json.dumps(identity))
+    return json.loads(json.dumps(fingerprint))
 
 
 def template_digest(template: Any) -> str:
     return digest(json.dumps(template, sort_keys=True).encode())
 
 
-def storable(identity: Identity) -> Identity:
+def storable(fingerprint: Fingerprint) -> Fingerprint:
     """A value that holds a secret, as a system prompt may, gives way to its digest."""
-    return {key: value if redact_all(value) == value else _hidden(value) for key, value in identity.items()}
+    return {
+        key: value if redact_all(value) == value else _hidden(value) for key, value in fingerprint.items()
+    }
 
 
 def _hidden(value: Any) -> str:
     return f"digest {digest(json.dumps(value).encode())}"
 
 
-def _column_digests(dataset: PromptDataset | Mixture) -> Identity:
+def _column_digests(dataset: PromptDataset | Mixture) -> Fingerprint:
     return {COLUMN_PREFIX + repr(name): value for name, value in dataset.column_digests.items()}
 
 
-def has_the_same_rows(stored: Identity, dataset: PromptDataset | Mixture) -> bool:
+def has_the_same_rows(stored: Fingerprint, dataset: PromptDataset | Mixture) -> bool:
     """Whether these are that run's rows, though perhaps under another template."""
-    same_prompts = stored[Key.PROMPTS] in (dataset.prompts_digest, dataset.fingerprint)
+    same_prompts = stored[Key.PROMPTS] in (dataset.prompts_digest, dataset.format_1_digest)
     shared = [value == stored[key] for key, value in _column_digests(dataset).items() if key in stored]
     return stored[Key.NUM_ROWS] == len(dataset) and (same_prompts or (bool(shared) and all(shared)))
 
 
-def check_same_run(stored: Identity, current: Identity, place: object, split: PromptSplit) -> None:
+def check_same_run(stored: Fingerprint, current: Fingerprint, place: object, split: PromptSplit) -> None:
     """Refuses to resume if a stored value has changed, or if a stored key is unknown."""
     known = {*Key}
     if unknown := [k for k in stored if k not in known and not k.startswith((MODEL_PREFIX, COLUMN_PREFIX))]:
@@ -86,7 +88,7 @@ def check_same_run(stored: Identity, current: Identity, place: object, split: Pr
             "and so cannot check. If a later version wrote it, upgrade torchtune-judges."
         )
     if Key.READING_RULES not in stored:  # format 1 has one digest of prompts and columns
-        current = current | {Key.PROMPTS: split.dataset.fingerprint}
+        current = current | {Key.PROMPTS: split.dataset.format_1_digest}
     changes = []
     for key, old in ({Key.LORA: None} | stored).items():
         # A column may come or go, since another judge may need other columns.

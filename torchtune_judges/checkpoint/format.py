@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from torchtune_judges.checkpoint.dtype import dtype_name, dtype_note
-from torchtune_judges.checkpoint.fingerprint import Identity, storable
+from torchtune_judges.checkpoint.fingerprint import Fingerprint, storable
 from torchtune_judges.checkpoint.unpickling import ForbiddenType, SafePlanner, SafeReader, load_data
 from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError, RunError
@@ -40,7 +40,7 @@ from torchtune_judges.storage.atomic import (
 from torchtune_judges.storage.fingerprint_keys import Key
 from torchtune_judges.storage.ownership import DTYPE_RECORD, UNTRAINED, list_checkpoints, read_record
 from torchtune_judges.training.learner import Learner
-from torchtune_judges.training.weight_sync import Followers
+from torchtune_judges.training.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Checkpoint:
     position: Position
     num_updates: int
     num_processes: int
-    identity: Identity
+    fingerprint: Fingerprint
     checksums: dict[str, str | None] = dataclasses.field(default_factory=dict)  # format 1 has none
 
     @classmethod
@@ -66,7 +66,8 @@ class Checkpoint:
         try:
             record = json.loads((path / "checkpoint.json").read_text(encoding="utf-8"))
             if (version := record.pop("format")) <= FORMAT:
-                return cls(path, **record | {"position": Position(**record["position"])})
+                position, fingerprint = Position(**record.pop("position")), record.pop("identity")
+                return cls(path, position, fingerprint=fingerprint, **record)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise _damaged(path, f"checkpoint.json: {_cause(error)}") from None
         raise InputError(
@@ -104,7 +105,7 @@ class Checkpoint:
     def ties(self) -> dict[str, Any]:
         return read_record(self.path / "ties.json")
 
-    def restore(self, learner: Learner, followers: Followers) -> None:
+    def restore(self, learner: Learner, weight_sync: WeightSync) -> None:
         """Fills all weights and the optimizer's state. The optimizer's settings stay those of the config."""
         optimizer, world, parameters = learner.optimizer, learner.world, _parameters(learner.policy)
         state: dict[str, dict[str, Any]] = {name: {} for name in parameters}
@@ -113,7 +114,7 @@ class Checkpoint:
             if key.startswith("optimizer."):
                 name, _, field = key.removeprefix("optimizer.").rpartition(".")
                 state[name][field] = _placeholder(entry, parameters[name])
-        with followers.restoring({key.partition(".")[0] for key in stored}) as others:
+        with weight_sync.restoring({key.partition(".")[0] for key in stored}) as others:
             self._load({"policy": parameters, "optimizer": state, **others})
 
         by_index = {index: values for index, values in enumerate(state.values()) if values}
@@ -148,7 +149,7 @@ class Checkpoint:
             str(self.path / "model"), trust_remote_code=trust_remote_code, will_run=False
         )
         kind = DTYPES[dtype] if dtype else source.config.dtype
-        note = dtype_note(DTYPES[self.identity.get(Key.DTYPE, "fp32")])
+        note = dtype_note(DTYPES[self.fingerprint.get(Key.DTYPE, "fp32")])
         if (self.path / "adapter").exists():
             with publishing(folder, {} if (self.path / "adapter" / DTYPE_RECORD).exists() else note) as draft:
                 shutil.copytree(self.path / "adapter", draft, dirs_exist_ok=True)
@@ -196,10 +197,10 @@ def _way_back(path: Path) -> str:
 def save_checkpoint(
     folder: Path,
     learner: Learner,
-    followers: Followers,
+    weight_sync: WeightSync,
     source: ModelSource,
     position: Position,
-    identity: Identity,
+    fingerprint: Fingerprint,
     keep: int | None,
     judge_state: State | None = None,
     samples_ahead: dict[str, Any] | None = None,
@@ -213,7 +214,7 @@ def save_checkpoint(
         "position": dataclasses.asdict(position),
         "num_updates": learner.num_updates,
         "num_processes": world.size,
-        "identity": storable(identity),
+        "identity": storable(fingerprint),
     }
     try:
         draft.mkdir(parents=True, exist_ok=True)
@@ -225,7 +226,7 @@ def save_checkpoint(
             )
         if ties and world.is_main:
             (draft / "ties.json").write_text(json.dumps(ties), encoding="utf-8")
-        _write_tensors(draft, learner, followers)
+        _write_tensors(draft, learner, weight_sync)
         if world.is_main:
             _describe(draft, learner.policy, source, world)
         names = world.from_main(files_in(draft) if world.is_main else set())
@@ -257,7 +258,7 @@ def _describe(folder: Path, policy: Any, source: ModelSource, world: World) -> N
         save_file(untrained, folder / UNTRAINED)
 
 
-def _write_tensors(folder: Path, learner: Learner, followers: Followers) -> None:
+def _write_tensors(folder: Path, learner: Learner, weight_sync: WeightSync) -> None:
     parameters, by_index = _parameters(learner.policy), learner.optimizer.state_dict()["state"]
     state = {name: by_index[index] for index, name in enumerate(parameters) if index in by_index}
     if type(learner.optimizer).__module__.startswith("torchao."):
@@ -265,7 +266,7 @@ def _write_tensors(folder: Path, learner: Learner, followers: Followers) -> None
         torch.save(by_index, folder / f"optimizer_{learner.world.rank}.pt")
         state = {}
     learner.world.barrier()  # where a process that has failed meanwhile is noticed
-    dcp.save({"policy": parameters, "optimizer": state, **followers.state()}, checkpoint_id=folder)
+    dcp.save({"policy": parameters, "optimizer": state, **weight_sync.state()}, checkpoint_id=folder)
 
 
 def _parameters(policy: torch.nn.Module) -> dict[str, torch.Tensor]:

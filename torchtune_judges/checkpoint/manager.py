@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torchtune_judges.checkpoint.fingerprint import check_same_run, run_identity, storable, template_digest
+from torchtune_judges.checkpoint.fingerprint import check_same_run, run_fingerprint, storable, template_digest
 from torchtune_judges.checkpoint.format import Checkpoint, save_checkpoint
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import Position, PromptLoader
@@ -24,11 +24,11 @@ from torchtune_judges.processes.world import Failed
 from torchtune_judges.storage.atomic import replace_text, sync, written_files
 from torchtune_judges.storage.config_history import ConfigHistory
 from torchtune_judges.storage.fingerprint_keys import Key
-from torchtune_judges.storage.ownership import list_checkpoints, stored_identity
+from torchtune_judges.storage.ownership import list_checkpoints, stored_fingerprint
 from torchtune_judges.storage.run_folder import RunFolder
 from torchtune_judges.training.learner import Learner
-from torchtune_judges.training.prefetch import Lookahead
-from torchtune_judges.training.weight_sync import Followers, is_due
+from torchtune_judges.training.prefetch import RolloutPrefetcher
+from torchtune_judges.training.weight_sync import WeightSync, is_due
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ RESUME = "To go on, set resume_from_checkpoint=true."
 STOPPING_SECONDS = 2.0
 
 
-class Progress:
+class CheckpointManager:
     """Making one checks that the run may use its folder. Nothing there changes before `begin`."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Progress:
         self.folder = folder
         self.source = source
         self.split = split
-        self.lookahead: Lookahead | None = None  # to be set after `begin`
+        self.lookahead: RolloutPrefetcher | None = None  # to be set after `begin`
         self.stored_judge_state: State = {}
         check_enough_prompts(split, cfg)
         if world.is_main:
@@ -72,16 +72,16 @@ class Progress:
         folder.check_usable(cfg)
         restarts = self.checkpoint is None and not cfg.overwrite
 
-        self.identity = run_identity(cfg, source, split, world)
+        self.fingerprint = run_fingerprint(cfg, source, split, world)
         if self.checkpoint is not None:
-            stored = self.checkpoint.identity
+            stored = self.checkpoint.fingerprint
             # Before format 4, only the checkpoint's copy of the template tells what it was.
             if Key.CHAT_TEMPLATE not in stored and isinstance(source.chat_template, str):
                 stored = stored | {Key.CHAT_TEMPLATE: template_digest(self.checkpoint.chat_template())}
-            check_same_run(stored, self.identity, self.checkpoint.path, split)
+            check_same_run(stored, self.fingerprint, self.checkpoint.path, split)
             self.checkpoint.verify(world)
         elif restarts and (folder.metrics.exists() or written_files(folder.best)):
-            check_same_run(stored_identity(folder.path), self.identity, folder.path, split)
+            check_same_run(stored_fingerprint(folder.path), self.fingerprint, folder.path, split)
         self.ties = None
         if cfg.sampling.skip_tied:
             self.ties = TieRecord.from_json(self.checkpoint.ties() if self.checkpoint else {})
@@ -101,11 +101,11 @@ class Progress:
         )
         self._position, self._num_updates = position, self._learner.num_updates
 
-    def begin(self, learner: Learner, followers: Followers, judge: Any) -> None:
+    def begin(self, learner: Learner, weight_sync: WeightSync, judge: Any) -> None:
         """Restores the newest checkpoint, if any, and takes the folder back to that step."""
-        self._learner, self._followers, self._judge = learner, followers, judge
+        self._learner, self._weight_sync, self._judge = learner, weight_sync, judge
         if self.checkpoint is not None:
-            self.checkpoint.restore(learner, followers)
+            self.checkpoint.restore(learner, weight_sync)
             self.stored_judge_state = self.checkpoint.judge_state(self.world, judge)
             load_state(judge, self.stored_judge_state)
             log.info(f"Resuming from {self.checkpoint.path}")
@@ -120,7 +120,7 @@ class Progress:
         # A run that starts again for want of a checkpoint has no other trained model than its best.
         self.folder.rewind(self.position.step, keep_best=not self.cfg.overwrite)
         ConfigHistory(self.folder).rewind(self.position.step)
-        replace_text(self.folder.identity, json.dumps(storable(self.identity), indent=2))
+        replace_text(self.folder.fingerprint, json.dumps(storable(self.fingerprint), indent=2))
         save_row_keys(self.split.dataset, self.folder.row_keys)
         self.folder.mark_unfinished(self.position.step)
 
@@ -191,10 +191,10 @@ class Progress:
             save_checkpoint(
                 self.folder.checkpoints,
                 self._learner,
-                self._followers,
+                self._weight_sync,
                 self.source,
                 self.position,
-                self.identity,
+                self.fingerprint,
                 self.cfg.keep_last_n_checkpoints,
                 self._judge_state | judge_states,
                 ahead,

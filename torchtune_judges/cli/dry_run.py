@@ -29,11 +29,11 @@ MANY_TIES, MANY_CUT_OFF = 0.7, 0.3
 
 
 @dataclass(frozen=True)
-class Findings:
+class DryRun:
     model: str
     split: PromptSplit
     judgements: list[Judgement]
-    obstacles: list[str]  # what would stop the run from starting
+    errors: list[str]  # what would stop the run from starting
     num_steps: int
     step_prompts: int
     peak_bytes: float
@@ -41,20 +41,18 @@ class Findings:
     step_seconds: float
 
 
-def look_ahead(
-    cfg: OnlineConfig, world: World, num_prompts: int, processes: int, has_reference: bool
-) -> Findings:
+def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, has_reference: bool) -> DryRun:
     """The steps and the memory are for a run on this many `processes`, each with a device like this one."""
     inputs = Inputs.read(cfg, world)
     source, split = inputs.source, inputs.split
     kernels, imagined = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
     capacity = device_capacity(world.device) / (processes if world.device.type == "cpu" else 1)
-    obstacles = list(_folder_obstacles(cfg))
+    errors = list(_folder_errors(cfg))
     needs = split.longest_prompt, has_reference, capacity, kernels, list(inputs.eval_judges.values())
     try:
         plan = plan_memory(source.arch, cfg, imagined, *needs)
     except InputError as error:
-        obstacles.append(f"{error} To plan for more processes, pass --nproc_per_node.")
+        errors.append(f"{error} To plan for more processes, pass --nproc_per_node.")
         plan = plan_memory(source.arch, replace(cfg, check_memory=False), imagined, *needs)
     loader = PromptLoader(split, cfg, 0, processes, Position())
     if cfg.sampling.server is None:
@@ -70,11 +68,11 @@ def look_ahead(
             judgements, prompt_seconds = _try(sampler, inputs, cfg, world, num_prompts)
     step_seconds = prompt_seconds * loader.step_rows / processes
     name = str(cfg.pretrained or source.folder)
-    return Findings(
+    return DryRun(
         name,
         split,
         judgements,
-        obstacles,
+        errors,
         loader.last_step,
         loader.step_rows,
         plan.peak_bytes,
@@ -125,7 +123,7 @@ def _training_seconds(
     return (time.perf_counter() - start) / len(pairs) * passes * trained
 
 
-def _folder_obstacles(cfg: OnlineConfig) -> Iterator[str]:
+def _folder_errors(cfg: OnlineConfig) -> Iterator[str]:
     try:
         RunFolder(cfg.output_dir).check_usable(cfg)
     except InputError as error:

@@ -32,14 +32,14 @@ def run_preview(config: str, overrides: list[str], as_json: bool, num_prompts: i
 def preview(cfg: Config, num_prompts: int, processes: int) -> dict[str, Any]:
     # Here, so that a mistake in the config is reported before torch loads.
     from torchtune_judges.checkpoint.dtype import with_run_dtype
-    from torchtune_judges.cli.dry_run import advise, look_ahead
+    from torchtune_judges.cli.dry_run import advise, dry_run
     from torchtune_judges.losses import build_loss
     from torchtune_judges.processes.launch import single_world
     from torchtune_judges.reporting.pair_log import step_metrics
 
     with single_world(cfg) as world:
         world = with_run_dtype(cfg, world)
-        found = look_ahead(cfg, world, num_prompts, processes, build_loss(cfg.loss).needs_reference)
+        found = dry_run(cfg, world, num_prompts, processes, build_loss(cfg.loss).needs_reference)
     prompts = [judgement.rollout.prompt for judgement in found.judgements]
     validation = found.split.validation
     return {
@@ -58,7 +58,7 @@ def preview(cfg: Config, num_prompts: int, processes: int) -> dict[str, Any]:
         "device_memory_gib": found.capacity_bytes / 2**30,
         "estimated_seconds": found.step_seconds * found.num_steps,
         "estimate_lacks": "training and evaluations" if cfg.sampling.server else "evaluations",
-        "advice": found.obstacles + advise(found.judgements),
+        "advice": found.errors + advise(found.judgements),
         "examples": [_example(judgement) for judgement in found.judgements],
     }
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchtune_judges.errors import InputError, Mistakes, suggest
+from torchtune_judges.errors import ConfigErrors, InputError, suggest
 
 Block = dict[str, Any]
 
@@ -49,7 +49,7 @@ def bind(block: Any, key: str, *args: Any, **offered: Any) -> tuple[Callable[...
     if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         known, prefix = list(signature.parameters)[len(args) :], key and f"{key}."
         if unknown := [name for name in kwargs if name not in known]:
-            raise Mistakes(
+            raise ConfigErrors(
                 f"{prefix}{name}: {block['_component_']} has no such key. {suggest(name, known)} "
                 f"If it is left from another component, add '~{prefix}{name}' to the command line."
                 for name in unknown

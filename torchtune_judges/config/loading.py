@@ -16,7 +16,7 @@ from torchtune_judges.config.components import bind
 from torchtune_judges.config.messages import UNKNOWN_KEY, explain
 from torchtune_judges.config.secrets import masked_settings, track_config_secrets
 from torchtune_judges.config.validation import validator_of
-from torchtune_judges.errors import InputError, Mistakes
+from torchtune_judges.errors import ConfigErrors, InputError
 
 log = logging.getLogger(__name__)
 
@@ -55,10 +55,10 @@ def setting(default: Any, **bounds: float) -> Any:
 def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) -> T:
     """The config as an instance of the dataclass `schema`. `ignore_others` passes other top-level keys.
 
-    If there are mistakes, it raises them all together.
+    If there are errors, it raises them all together.
     """
     validator = validator_of(schema)
-    values, mistakes = resolve(raw)
+    values, errors = resolve(raw)
     written: Any = OmegaConf.to_container(raw)
     track_config_secrets(written, values)
     others = values.keys() - typing.get_type_hints(schema).keys()
@@ -66,7 +66,7 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
         del values[key]
     if getattr(schema, "takes_any_recipes_config", False):
         _drop_other_recipes_keys(values, schema, validator)
-    mistakes |= masked_settings(values)
+    errors |= masked_settings(values)
     complete_default_blocks(values, schema)
 
     # The checks that span several keys need them all, so a second pass has defaults for the wrong ones.
@@ -76,14 +76,14 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
         except ValidationError as failure:
             for error in failure.errors():
                 for key, message in explain(error, schema).items():
-                    mistakes.setdefault(key, message)
-            for key in mistakes:
+                    errors.setdefault(key, message)
+            for key in errors:
                 _remove(values, key)
             values = _placeholders(schema) | values
         else:
             break
-    if mistakes:
-        raise Mistakes(mistakes.values())
+    if errors:
+        raise ConfigErrors(errors.values())
     return parsed
 
 
@@ -93,12 +93,12 @@ def parse_block(values: dict[str, Any], schema: type[T], key: str) -> T:
         return validator_of(schema).validate_python(values)
     except ValidationError as failure:
         messages = (message for error in failure.errors() for message in explain(error, schema).values())
-        raise Mistakes(f"{key}.{message}" for message in messages) from None
+        raise ConfigErrors(f"{key}.{message}" for message in messages) from None
 
 
 def resolve(raw: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:
     """The values with each `${...}` filled in, and a message for each top-level key that is left out."""
-    values, mistakes = {}, {}
+    values, errors = {}, {}
     for key in map(str, raw):
         try:
             value = raw[key]
@@ -107,8 +107,8 @@ def resolve(raw: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:
                 OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if is_container else value
             )
         except OmegaConfBaseException as error:
-            mistakes[key] = f"{error.full_key or key}: {str(error).splitlines()[0]}"
-    return values, mistakes
+            errors[key] = f"{error.full_key or key}: {str(error).splitlines()[0]}"
+    return values, errors
 
 
 def complete_default_blocks(values: dict[str, Any], schema: Any) -> None:
@@ -135,7 +135,7 @@ def _variables(raw: DictConfig) -> set[str]:
 
 
 def _drop_other_recipes_keys(values: dict[str, Any], schema: Any, validator: SchemaValidator) -> None:
-    """Any unknown key may be a fork's, so it only gets a warning. Those under `eval` stay mistakes."""
+    """Any unknown key may be a fork's, so it only gets a warning. Those under `eval` stay errors."""
     for key in schema.unused_blocks:
         values.pop(key, None)
     try:
@@ -163,20 +163,20 @@ def load_config(raw: DictConfig, schema: type[T], given: tuple[str, ...] = ()) -
     Blocks that would import torch are checked last, and only if all else is right or torch is loaded anyway.
     """
     try:
-        cfg, mistakes = parse_config(raw, schema), []
-    except Mistakes as found:
-        mistakes = found.messages
+        cfg, errors = parse_config(raw, schema), []
+    except ConfigErrors as found:
+        errors = found.messages
     known = typing.get_type_hints(schema).keys() - {*given, *getattr(schema, "unused_blocks", ())}
     values = {key: value for key, value in resolve(raw)[0].items() if key in known}
     complete_default_blocks(values, schema)
-    mistakes += out_of_range(values)
+    errors += out_of_range(values)
     blocks = {key: block for key in BLOCKS if isinstance(block := _at(values, key), dict)}
     slow = [key for key, block in blocks.items() if str(block.get("_component_")).startswith(SLOW_IMPORTS)]
     for key in [*(key for key in blocks if key not in slow), *slow]:
-        if key not in slow or not mistakes or "torchtune" in sys.modules:
-            mistakes += _block_mistakes(blocks[key], key)
-    if mistakes:
-        raise Mistakes(mistakes)
+        if key not in slow or not errors or "torchtune" in sys.modules:
+            errors += _block_errors(blocks[key], key)
+    if errors:
+        raise ConfigErrors(errors)
     return cfg
 
 
@@ -187,14 +187,14 @@ def out_of_range(values: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key}: must be a number {allowed}, got {value!r}."
 
 
-def _block_mistakes(block: dict[str, Any], key: str) -> list[str]:
+def _block_errors(block: dict[str, Any], key: str) -> list[str]:
     if str(block.get("_component_")).startswith("bitsandbytes."):  # whether it can work depends on the dtype
         return []
     num_arguments, keywords = BLOCKS[key]
     try:
         bind(block, key, *[None] * num_arguments, **dict.fromkeys(keywords))
     except InputError as error:
-        return error.messages if isinstance(error, Mistakes) else [str(error)]
+        return error.messages if isinstance(error, ConfigErrors) else [str(error)]
     return []
 
 

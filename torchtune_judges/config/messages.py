@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torchtune_judges.config.secrets import public_config
-from torchtune_judges.errors import InputError, Mistakes
+from torchtune_judges.errors import ConfigErrors, InputError
 
 NO_MEANING = "it means nothing here, so remove it."
 
@@ -66,7 +66,7 @@ def explain(error: Mapping[str, Any], schema: Any) -> dict[str, str]:
     """By key. It is one message, unless the error comes from a dataclass's own `__post_init__`."""
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, InputError):
-        messages = cause.messages if isinstance(cause, Mistakes) else [str(cause)]
+        messages = cause.messages if isinstance(cause, ConfigErrors) else [str(cause)]
         return {message.partition(":")[0]: message for message in messages}
     key, section, hint = _locate(error["loc"], schema)
     if error["type"] == UNKNOWN_KEY:

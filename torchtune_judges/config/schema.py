@@ -9,7 +9,7 @@ from typing import Literal
 
 from torchtune_judges.config.components import Block
 from torchtune_judges.config.loading import parse_block, setting
-from torchtune_judges.errors import Mistakes, suggest
+from torchtune_judges.errors import ConfigErrors, suggest
 
 
 def server_root(url: str) -> str:
@@ -26,11 +26,11 @@ class ServerConfig:
 
     def __post_init__(self) -> None:
         if not self.urls or not all(re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url) for url in self.urls):
-            raise Mistakes(
+            raise ConfigErrors(
                 [f"sampling.server.urls: expected addresses such as http://node1:8000, got {self.urls}."]
             )
         if len(set(map(server_root, self.urls))) < len(self.urls):
-            raise Mistakes(["sampling.server.urls: a server is named twice."])
+            raise ConfigErrors(["sampling.server.urls: a server is named twice."])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +104,7 @@ class EnvironmentConfig:
 
     def __post_init__(self) -> None:
         if not (self.tools or self.factory or self.user):
-            raise Mistakes(["environment: needs tools, a factory or a user. For one turn, leave it out."])
+            raise ConfigErrors(["environment: needs tools, a factory or a user. For one turn, leave it out."])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +149,7 @@ class DataKeys(StepKeys):
         """`eval.sampling` laid over `sampling`, with one sample a prompt by default."""
         own = self.eval.sampling or {}
         if unknown := [key for key in own if key not in EVAL_SAMPLING_KEYS]:
-            raise Mistakes(
+            raise ConfigErrors(
                 f"eval.sampling.{key}: unknown key. {suggest(str(key), EVAL_SAMPLING_KEYS)}"
                 for key in unknown
             )
@@ -206,35 +206,33 @@ class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, Outp
 
     def __post_init__(self) -> None:
         sampling = self.sampling
-        mistakes = []
+        errors = []
         if sampling.num_samples < 2:
-            mistakes.append("sampling.num_samples: a judge needs at least 2 to compare, got 1.")
+            errors.append("sampling.num_samples: a judge needs at least 2 to compare, got 1.")
         if sampling.temperature == 0:
-            mistakes.append("sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.")
+            errors.append("sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.")
         if sampling.top_k == 1:
-            mistakes.append("sampling.top_k: at 1 all samples are equal, so none can win. Try 50, or null.")
+            errors.append("sampling.top_k: at 1 all samples are equal, so none can win. Try 50, or null.")
         if sampling.pairs_per_prompt > 1 and not 2 < sampling.num_samples <= 256:
-            mistakes.append("sampling.pairs_per_prompt: needs a sampling.num_samples from 3 to 256.")
+            errors.append("sampling.pairs_per_prompt: needs a sampling.num_samples from 3 to 256.")
         if sampling.min_pairs and self.max_steps is None:
-            mistakes.append(
-                "max_steps: must be set with sampling.min_pairs, since steps then differ in size."
-            )
+            errors.append("max_steps: must be set with sampling.min_pairs, since steps then differ in size.")
         if sampling.min_pairs and sampling.steps_ahead:
-            mistakes.append(
+            errors.append(
                 "sampling.steps_ahead: cannot go with sampling.min_pairs, under which a step's prompts "
                 "depend on the verdicts of the step before."
             )
         if sampling.server and self.lora and self.lora.quantize_base:
-            mistakes.append("lora.quantize_base: cannot go with sampling.server, whose base is not in NF4.")
+            errors.append("lora.quantize_base: cannot go with sampling.server, whose base is not in NF4.")
         if self.eval.keep_best is not None and self.eval.num_prompts == 0:
-            mistakes.append("eval.keep_best: needs evaluations, and eval.num_prompts is 0.")
-        if mistakes := mistakes + self.eval_sampling_mistakes():
-            raise Mistakes(mistakes)
+            errors.append("eval.keep_best: needs evaluations, and eval.num_prompts is 0.")
+        if errors := errors + self.eval_sampling_errors():
+            raise ConfigErrors(errors)
 
-    def eval_sampling_mistakes(self) -> list[str]:
+    def eval_sampling_errors(self) -> list[str]:
         try:
             sampling = self.eval_sampling
-        except Mistakes as found:
+        except ConfigErrors as found:
             return found.messages
         if sampling.num_samples > 1 and (sampling.temperature == 0 or sampling.top_k == 1):
             return ["eval.sampling.num_samples: greedy samples are all equal, so take 1."]

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from torchtune_judges.columns import Needs, latex_arguments, placeholders, template_columns
+from torchtune_judges.columns import RequiredColumns, latex_arguments, placeholders, template_columns
 from torchtune_judges.config.components import Block, build
 from torchtune_judges.data.conversation import read_messages, template_options
 from torchtune_judges.data.readers import MAX_ROW_CHARACTERS, too_long
@@ -74,7 +74,7 @@ class PromptDataset:
                 self._offsets[-1] + self._file.write(pickle.dumps((origin, content, columns)))
             )
         self._file.flush()
-        self.fingerprint = digest.hexdigest()[:16]  # with the columns, as the judge has them named
+        self.format_1_digest = digest.hexdigest()[:16]  # with the columns, as the judge has them named
         self.prompts_digest = hashlib.sha256(self.prompt_hashes).hexdigest()[:16]
 
     def __len__(self) -> int:
@@ -205,7 +205,7 @@ def prompt_dataset(
     preamble = [{"role": "system", "content": system_prompt}] if system_prompt else []
     preamble += read_messages(examples or [], old_rules)
     cue = _answer_cue(tokenizer) if rendered is None and not old_rules else None
-    reader = RowReader(mapper, template, options, old_rules, cue, Needs(required_columns or {}))
+    reader = RowReader(mapper, template, options, old_rules, cue, RequiredColumns(required_columns or {}))
     dataset = PromptDataset(
         reader.entries(rows), tokenizer, preamble, options, max_prompt_tokens, bool(rendered), reading_rules
     )
@@ -234,7 +234,9 @@ def build_dataset(
     """The prompts that a config's `dataset` block names, with the `environment`'s tools."""
     if environment is None:
         return _build(block, tokenizer, required_columns, key)
-    dataset = _build(block, tokenizer, Needs.of_all([required_columns, environment.required_columns]), key)
+    dataset = _build(
+        block, tokenizer, RequiredColumns.of_all([required_columns, environment.required_columns]), key
+    )
     for part in getattr(dataset, "parts", {"": dataset}).values():
         part.tools = environment.schemas
     return dataset
@@ -255,7 +257,9 @@ def _build(
             "one of torchtune's preference, chat or instruction data sets with packed: false."
         )
     mapper = ColumnMapper({**required_columns, "prompt": "the run"}, {})
-    reader = RowReader(mapper, "{prompt}", {}, old_rules=False, cue=None, needs=Needs(required_columns))
+    reader = RowReader(
+        mapper, "{prompt}", {}, old_rules=False, cue=None, needs=RequiredColumns(required_columns)
+    )
     dataset = PromptDataset(reader.entries(_rows(built, block["_component_"])), tokenizer, [], {}, None)
     dataset.column_digests, dataset.row_keys = reader.column_digests, reader.row_keys
     if not len(dataset):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchtune_judges.columns import PART_COLUMN, Needs
+from torchtune_judges.columns import PART_COLUMN, RequiredColumns
 from torchtune_judges.config.components import bind
 from torchtune_judges.data.dataset import PromptDataset, build_dataset
 from torchtune_judges.errors import InputError
@@ -36,7 +36,7 @@ class Mixture:
         self.num_empty = sum(part.num_empty for part in each)
         self.prompt_hashes = np.concatenate([part.prompt_hashes for part in each])
         self.prompt_sizes = np.concatenate([part.prompt_sizes for part in each])
-        self.prompts_digest = self.fingerprint = hashlib.sha256(self.prompt_hashes.data).hexdigest()[:16]
+        self.prompts_digest = self.format_1_digest = hashlib.sha256(self.prompt_hashes.data).hexdigest()[:16]
         self.preamble, self.chat_template_kwargs, self.max_prompt_tokens = (
             {name: getattr(part, key) for name, part in parts.items()}
             for key in ("preamble", "chat_template_kwargs", "max_prompt_tokens")
@@ -116,7 +116,7 @@ def mixture(
     for name, block in blocks.items():
         keys = {"_component_": PLAIN_COMPONENT, **shared, **{k: v for k, v in block.items() if k != "weight"}}
         try:
-            needs = Needs(required_columns or {}).given(PART_COLUMN, name)
+            needs = RequiredColumns(required_columns or {}).given(PART_COLUMN, name)
         except InputError as error:
             raise InputError(f"parts.{name}: {error}") from None
         datasets[name] = build_dataset(keys, tokenizer, needs, f"parts.{name}")

@@ -6,7 +6,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from torchtune_judges.storage.fingerprint_keys import Key
-from torchtune_judges.storage.ownership import list_checkpoints, stored_identity
+from torchtune_judges.storage.ownership import list_checkpoints, stored_fingerprint
 
 
 def resumes_under_old_rules(cfg: Any) -> bool:
@@ -15,14 +15,14 @@ def resumes_under_old_rules(cfg: Any) -> bool:
         return False
     root = Path(cfg.output_dir).expanduser()
     starts_afresh = cfg.overwrite and not list_checkpoints(root / "checkpoints")
-    identity = stored_identity(root)
-    return bool(identity) and not starts_afresh and identity.get(Key.READING_RULES, 1) == 1
+    fingerprint = stored_fingerprint(root)
+    return bool(fingerprint) and not starts_afresh and fingerprint.get(Key.READING_RULES, 1) == 1
 
 
 def has_old_rules_for(run: Path, dataset_block: dict[str, Any]) -> bool:
     """Whether the run in this folder began in format 1, on this source."""
-    identity, config = stored_identity(run), run / "config.yaml"
-    if not identity or identity.get(Key.READING_RULES, 1) != 1 or not config.exists():
+    fingerprint, config = stored_fingerprint(run), run / "config.yaml"
+    if not fingerprint or fingerprint.get(Key.READING_RULES, 1) != 1 or not config.exists():
         return False
     stored: Any = OmegaConf.to_container(OmegaConf.load(config))
     return stored.get("dataset", {}).get("source") == dataset_block.get("source")

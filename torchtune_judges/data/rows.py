@@ -10,7 +10,7 @@ from typing import Any
 from torchtune_judges.columns import (
     OLD_PLACEHOLDER,
     PLACEHOLDER,
-    Needs,
+    RequiredColumns,
     checked_depth,
     dig,
     look_up,
@@ -107,7 +107,7 @@ class RowReader:
     chat_template_kwargs: Mapping[str, Any]
     old_rules: bool
     cue: str | None  # what the chat template puts after a question, if a prompt that holds it is refused
-    needs: Needs | None = None  # for those that depend on the row
+    needs: RequiredColumns | None = None  # for those that depend on the row
     row_keys: bytearray = field(default_factory=bytearray)  # see `separation`
     _hashes: dict[str, Any] = field(default_factory=lambda: defaultdict(hashlib.sha256))
 

@@ -151,7 +151,7 @@ def read_prompts(
     environment: "EnvironmentSpec | None" = None,
     resumed: Mapping[str, Any] | None = None,
 ) -> PromptSplit:
-    """The needs are the columns that the judges require. `resumed` is the identity of a run to go on with."""
+    """The needs are the columns that the judges require. `resumed` is a resumed run's fingerprint."""
     left_out = None if resumed is None else resumed.get(Key.LEFT_OUT_ROWS, [])
     # A run that began before format 4 keeps the default of that time, so that its figures stay comparable.
     default_size = None if resumed is None else resumed.get(Key.DEFAULT_EVAL_SIZE, 32)

@@ -1,6 +1,6 @@
-"""Episodes of several turns, between the policy and tools, an environment or a user.
+"""EpisodeSetup of several turns, between the policy and tools, an environment or a user.
 
-`EnvironmentSpec` is what the config names. `episodes.Episodes` starts episodes for a sampler, which only
+`EnvironmentSpec` is what the config names. `episodes.EpisodeSetup` starts episodes for a sampler, which only
 ever sees token ids: `calls` reads what the model wrote, and `turns` writes the answer.
 """
 

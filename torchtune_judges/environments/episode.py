@@ -23,7 +23,7 @@ from torchtune_judges.rewards.arguments import as_reward
 CLOSING_SECONDS = 2.0
 
 
-class Episodes:
+class EpisodeSetup:
     """Making it refuses a model that cannot play them."""
 
     def __init__(self, spec: EnvironmentSpec, tokenizer: ChatTokenizer, context: int) -> None:
@@ -46,10 +46,10 @@ class Episodes:
             self.reader = CallReader.choose(self.tokenizer.inner, written, before, PROBE_CALL, PROBE_SCHEMA)
 
 
-class LiveEpisode:
+class EpisodeRunner:
     """`open` and `answer` run the user's code, so call them from a thread of the episode's own."""
 
-    def __init__(self, shared: Episodes, prompt: Prompt, max_new_tokens: int) -> None:
+    def __init__(self, shared: EpisodeSetup, prompt: Prompt, max_new_tokens: int) -> None:
         self.shared, self.spec, self.prompt = shared, shared.spec, prompt
         self.max_new_tokens = max_new_tokens
         self.token_ids = list(prompt.token_ids)  # all so far. After `open`, they only grow.
@@ -246,7 +246,7 @@ class LiveEpisode:
             ) from error
 
 
-def abandon(episodes: Sequence[LiveEpisode]) -> None:
+def abandon(episodes: Sequence[EpisodeRunner]) -> None:
     """Closes those that an error or a stop has cut short. That error stays the one that is reported."""
     wait([in_thread(episode.abandon) for episode in episodes if episode.completion is None], CLOSING_SECONDS)
 

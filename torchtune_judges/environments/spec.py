@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from torchtune_judges.columns import Needs, Route
+from torchtune_judges.columns import RequiredColumns, Route
 from torchtune_judges.config.components import bind, build, locate
 from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.environments.threads import finish, required_keywords
@@ -86,19 +86,19 @@ class EnvironmentSpec:
         return [factory.reward_name for factory in self.factories.values() if factory.reward_name]
 
     @property
-    def required_columns(self) -> Needs:
+    def required_columns(self) -> RequiredColumns:
         needs = dict(getattr(self.user, "required_columns", {}))
         needs |= dict.fromkeys(required_keywords(self.user, skip=1) if self.user else (), "environment.user")
         if self._route is None:
-            return Needs.of_all([needs, *(factory.columns for factory in self.factories.values())])
-        return Needs(needs | {COLUMN: "environment.factory"}, [self._route])
+            return RequiredColumns.of_all([needs, *(factory.columns for factory in self.factories.values())])
+        return RequiredColumns(needs | {COLUMN: "environment.factory"}, [self._route])
 
     @cached_property
     def _route(self) -> Route | None:
         """None unless the factories have names."""
         if None in self.factories or not self.factories:
             return None
-        needs = {str(name): Needs(factory.columns) for name, factory in self.factories.items()}
+        needs = {str(name): RequiredColumns(factory.columns) for name, factory in self.factories.items()}
         return Route(COLUMN, needs, kind="factory")
 
     def factory(self, columns: Mapping[str, Any]) -> Factory | None:

@@ -17,7 +17,7 @@ Tools = Mapping[str, Callable[..., Any]]
 CUT = "\n[The rest is cut off.]"
 ERROR_START, NO_SUCH_TOOL = "{'error': ", "There is no tool"
 # How the results start that say nothing about a tool
-MODELS_OWN_MISTAKES = (str({"error": MALFORMED})[:30], f"{ERROR_START}'{NO_SUCH_TOOL}")
+MODEL_ERRORS = (str({"error": MALFORMED})[:30], f"{ERROR_START}'{NO_SUCH_TOOL}")
 
 
 @dataclass(frozen=True)

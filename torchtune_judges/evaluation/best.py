@@ -10,7 +10,7 @@ from typing import Any
 from torchtune_judges.config.comparison import comparable
 from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, OnlineConfig
 from torchtune_judges.errors import InputError, RunError, suggest
-from torchtune_judges.evaluation.metrics import MEASURES, Metrics, figure_names, pass_sizes
+from torchtune_judges.evaluation.metrics import MEASURES, Metrics, metric_names, pass_sizes
 from torchtune_judges.judges import BatchJudge
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.processes import World
@@ -60,7 +60,7 @@ class BestModel:
     ) -> bool:
         """Whether the policy is the best so far, and has been kept. Every process must call this."""
         if self.metric not in metrics:
-            known = [f"eval/{name}" for name in figure_names(metrics)]
+            known = [f"eval/{name}" for name in metric_names(metrics)]
             raise RunError(
                 f"eval.keep_best: there is no {self.metric}. {suggest(self.metric, known, 'Figures')}"
             )
@@ -97,7 +97,7 @@ class BestModel:
                 f"Warning: the evaluation has changed, so {self.folder.best} is chosen anew from step {step} "
                 f"on. The model that it held is now in {self.folder.set_best_aside()}."
             )
-        start = _starting_figure(self.metric, metrics)
+        start = _starting_value(self.metric, metrics)
         return (step, value) if start is None or self._beats(value, start) else (0, start)
 
     def _beats(self, value: float, other: float) -> bool:
@@ -117,7 +117,7 @@ def describe_best(folder: RunFolder, steps: Sequence[Line]) -> str | None:
     return f"of step {best['step']} by {best['metric']}" + ("" if is_logged else " in an earlier attempt")
 
 
-def _starting_figure(metric: str, metrics: Metrics) -> float | None:
+def _starting_value(metric: str, metrics: Metrics) -> float | None:
     """Against itself, the starting model wins half of the time and changes nothing."""
     if metric.startswith("eval/change/"):
         return 0.0

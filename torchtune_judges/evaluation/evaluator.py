@@ -7,7 +7,7 @@ from typing import Any
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import PromptBatch
-from torchtune_judges.evaluation.metrics import NEW, OLD, Duel, Metrics, evaluation_metrics
+from torchtune_judges.evaluation.metrics import NEW, OLD, Comparison, Metrics, evaluation_metrics
 from torchtune_judges.judges import BatchJudge
 from torchtune_judges.judges.both_orders import judge_both_orders
 from torchtune_judges.judges.state import unchanged_state
@@ -60,19 +60,24 @@ class Evaluator:
     ) -> Metrics:
         """The `eval/` metrics. Every process must call this. `guard` encloses sampling and judging."""
         with unchanged_state(self.judges.values()), guard or nullcontext():
-            own = self._duels(sample(), TrainerState(step, max(step, self.last_step)))
+            own = self._compare(sample(), TrainerState(step, max(step, self.last_step)))
         parts = self.world.gather_on_main(own)
         metrics: Metrics = {}
         if self.world.is_main:
-            duels = sorted(
-                (duel for part in parts for duel in part), key=lambda duel: duel.rollout.prompt.row
+            comparisons = sorted(
+                (comparison for part in parts for comparison in part),
+                key=lambda comparison: comparison.rollout.prompt.row,
             )
             for side, at in [(NEW, step), (OLD, 0)]:
-                write_lines(self.folder.samples(at), [_sample_line(duel, side) for duel in duels], mode="w")
-            metrics = evaluation_metrics(duels)
+                write_lines(
+                    self.folder.samples(at),
+                    [_sample_line(comparison, side) for comparison in comparisons],
+                    mode="w",
+                )
+            metrics = evaluation_metrics(comparisons)
         return self.world.from_main(metrics)
 
-    def _duels(self, samples: HeldOutSamples, state: TrainerState) -> list[Duel]:
+    def _compare(self, samples: HeldOutSamples, state: TrainerState) -> list[Comparison]:
         numbered = []
         for prompt, new, old in zip(self.prompts, samples, self.start, strict=True):
             prompt = replace(prompt, trainer_state=state)
@@ -80,26 +85,28 @@ class Evaluator:
         rollouts = [rollout for rollout, _ in numbered]
         verdicts = {prefix: judge_both_orders(judge, rollouts) for prefix, judge in self.judges.items()}
         return [
-            Duel(rollout, number, {prefix: own[index] for prefix, own in verdicts.items()})
+            Comparison(rollout, number, {prefix: own[index] for prefix, own in verdicts.items()})
             for index, (rollout, number) in enumerate(numbered)
         ]
 
 
-def _sample_line(duel: Duel, side: int) -> Line:
-    prompt, completion = duel.rollout.prompt, duel.rollout.completions[side]
+def _sample_line(comparison: Comparison, side: int) -> Line:
+    prompt, completion = comparison.rollout.prompt, comparison.rollout.completions[side]
     rewards = {
-        judge + name: value for judge in duel.verdicts for name, value in duel.rewards(side, judge).items()
+        judge + name: value
+        for judge in comparison.verdicts
+        for name, value in comparison.rewards(side, judge).items()
     }
     line = {
         "row": prompt.row,
-        "sample": duel.sample,
+        "sample": comparison.sample,
         "prompt": prompt.text,
         "text": completion.text,
         "tokens": len(completion.token_ids),
         "finish_reason": completion.finish_reason,
         "rewards": rewards,
-        "extra": {name: values[side] for name, values in duel.verdicts[""][0].extra.items()},
-        "verdict": _in_a_word(duel.share()) if side == NEW else None,
+        "extra": {name: values[side] for name, values in comparison.verdicts[""][0].extra.items()},
+        "verdict": _in_a_word(comparison.share()) if side == NEW else None,
         "part": prompt.part,
         **({"messages": completion.episode.messages} if completion.episode else {}),
     }

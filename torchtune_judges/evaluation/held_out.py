@@ -14,7 +14,7 @@ from torchtune_judges.data.splits import PromptSplit, split_prompts
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message, Prompt
 from torchtune_judges.storage.fingerprint_keys import Key
-from torchtune_judges.storage.ownership import stored_identity
+from torchtune_judges.storage.ownership import stored_fingerprint
 from torchtune_judges.storage.run_folder import RunFolder, read_lines
 
 log = logging.getLogger(__name__)
@@ -22,16 +22,20 @@ log = logging.getLogger(__name__)
 
 def evaluation_seed(cfg: DataKeys, runs: Sequence[Path]) -> int:
     """That of the first run in these folders, so that its evaluations are repeated."""
-    return next((identity[Key.SEED] for identity in map(stored_identity, runs) if identity), cfg.seed)
+    return next(
+        (fingerprint[Key.SEED] for fingerprint in map(stored_fingerprint, runs) if fingerprint), cfg.seed
+    )
 
 
 def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Sequence[Path]) -> PromptSplit:
     """On the data of one of the `runs`, its `held_out` are those that the run held out."""
     wanted, seed = cfg.eval.num_prompts or 0, cfg.seed
-    identities = {run: identity for run in runs if (identity := stored_identity(run))}
-    own = next((run for run, identity in identities.items() if has_the_same_rows(identity, dataset)), None)
+    fingerprints = {run: fingerprint for run in runs if (fingerprint := stored_fingerprint(run))}
+    own = next(
+        (run for run, fingerprint in fingerprints.items() if has_the_same_rows(fingerprint, dataset)), None
+    )
     if own is not None:
-        held_out, seed = identities[own][Key.NUM_HELD_OUT], identities[own][Key.SEED]
+        held_out, seed = fingerprints[own][Key.NUM_HELD_OUT], fingerprints[own][Key.SEED]
         if wanted > held_out:
             raise InputError(
                 f"eval.num_prompts: is {wanted}, but the run in {own} held only {held_out} of these "
@@ -45,7 +49,7 @@ def unseen_prompts(split: PromptSplit, cfg: DataKeys, runs: Sequence[Path]) -> l
     prompts = split.held_out
     keys = keys_of(split.dataset)[[prompt.row for prompt in prompts]]
     is_seen = np.zeros(len(prompts), dtype=bool)
-    for folder in (RunFolder(run) for run in dict.fromkeys(runs) if stored_identity(run)):
+    for folder in (RunFolder(run) for run in dict.fromkeys(runs) if stored_fingerprint(run)):
         if folder.row_keys.exists():
             trained = np.load(folder.row_keys)[sorted({line["row"] for line in read_lines(folder.pairs)})]
             is_seen |= occur_among(keys, trained, cfg.columns_matter)
@@ -64,7 +68,7 @@ def unseen_prompts(split: PromptSplit, cfg: DataKeys, runs: Sequence[Path]) -> l
 def _seen_before_format_4(split: PromptSplit, folder: RunFolder, columns_matter: bool) -> np.ndarray:
     """Such a run stored no keys. Its own data set gives them again, and another is compared by its texts."""
     lines = [(line["row"], _turns(line["conversation"])) for line in read_lines(folder.pairs)]
-    if has_the_same_rows(stored_identity(folder.path), split.dataset):
+    if has_the_same_rows(stored_fingerprint(folder.path), split.dataset):
         keys, rows = keys_of(split.dataset), [prompt.row for prompt in split.held_out]
         return occur_among(keys[rows], keys[[row for row, _ in lines]], columns_matter)
     seen = {turns for _, turns in lines}

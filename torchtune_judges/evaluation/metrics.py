@@ -13,7 +13,7 @@ from torchtune_judges.records import Completion, Rollout
 from torchtune_judges.reporting.pair_log import EPISODE_MEASURES
 
 Metrics = dict[str, float | None]
-NEW, OLD = 0, 1  # the places of a duel's completions
+NEW, OLD = 0, 1  # the places of a comparison's completions
 MEASURES: dict[str, Callable[[Completion], float]] = {
     "completion_tokens": lambda completion: len(completion.token_ids),
     "completion_characters": lambda completion: completion.num_characters,
@@ -26,7 +26,7 @@ Z_95 = 1.959964
 
 
 @dataclass(frozen=True)
-class Duel:
+class Comparison:
     """A sample of the model now, and the starting model's from the same random draws."""
 
     rollout: Rollout
@@ -41,41 +41,47 @@ class Duel:
         return {name: values[side] for name, values in self.verdicts[judge][0].rewards.items()}
 
 
-Samples = Sequence[Duel]  # of one prompt
+Samples = Sequence[Comparison]  # of one prompt
 
 
-def evaluation_metrics(duels: Sequence[Duel]) -> Metrics:
-    """For all prompts, and for each part of a mixture. The `duels` must be in the order of their rows."""
-    prompts = [list(group) for _, group in groupby(duels, lambda duel: duel.rollout.prompt.row)]
+def evaluation_metrics(comparisons: Sequence[Comparison]) -> Metrics:
+    """The metrics of all prompts, and of each part of a mixture. `comparisons` must be sorted by row."""
+    prompts = [
+        list(group) for _, group in groupby(comparisons, lambda comparison: comparison.rollout.prompt.row)
+    ]
     parts: dict[str, list[Samples]] = defaultdict(list)
     for samples in prompts:
         parts[""].append(samples)
         if part := samples[0].rollout.prompt.part:
             parts[f"{part}/"].append(samples)
     metrics: Metrics = {}
-    has_episodes = any(duel.rollout.completions[NEW].episode for duel in duels)
+    has_episodes = any(comparison.rollout.completions[NEW].episode for comparison in comparisons)
     for part, own in parts.items():
         for name, measure in (MEASURES | EPISODE_MEASURES if has_episodes else MEASURES).items():
             new, old = (
-                [mean(measure(duel.rollout.completions[side]) for duel in samples) for samples in own]
+                [
+                    mean(measure(comparison.rollout.completions[side]) for comparison in samples)
+                    for samples in own
+                ]
                 for side in (NEW, OLD)
             )
             metrics |= _compared(part + name, new, old, is_rate=name.endswith("rate"))
-        for judge in duels[0].verdicts:
+        for judge in comparisons[0].verdicts:
             metrics |= _judged(part + judge, judge, own)
     return metrics
 
 
 def _judged(prefix: str, judge: str, prompts: Sequence[Samples]) -> Metrics:
-    shares = [[duel.share(judge) for duel in samples] for samples in prompts]
-    metrics = _figure(f"eval/{prefix}win_rate", [mean(own) for own in shares], is_rate=True)
+    shares = [[comparison.share(judge) for comparison in samples] for samples in prompts]
+    metrics = _with_interval(f"eval/{prefix}win_rate", [mean(own) for own in shares], is_rate=True)
     abstentions = [mean(share is None for share in own) for own in shares]
-    metrics |= _figure(f"eval/{prefix}abstain_rate", abstentions, is_rate=True)
+    metrics |= _with_interval(f"eval/{prefix}abstain_rate", abstentions, is_rate=True)
     for name in dict.fromkeys(
-        name for samples in prompts for duel in samples for name in duel.rewards(NEW, judge)
+        name for samples in prompts for comparison in samples for name in comparison.rewards(NEW, judge)
     ):
         sides = [
-            [[duel.rewards(side, judge).get(name) for duel in one] for one in prompts] for side in (NEW, OLD)
+            [[comparison.rewards(side, judge).get(name) for comparison in one] for one in prompts]
+            for side in (NEW, OLD)
         ]
         values = {value for side in sides for own in side for value in own if value is not None}
         new, old = ([mean(own) for own in side] for side in sides)
@@ -109,16 +115,20 @@ def _compared(name: str, new: Sequence[float | None], old: Sequence[float | None
     low, high = t_interval(changes, pseudo=(-1, 1) if is_rate else ())
     key = f"eval/change/{name}"
     change = {key: mean(changes), f"{key}_low": low, f"{key}_high": high}
-    return _figure(f"eval/{name}", new, is_rate) | _figure(f"eval/start/{name}", old, is_rate) | change
+    return (
+        _with_interval(f"eval/{name}", new, is_rate)
+        | _with_interval(f"eval/start/{name}", old, is_rate)
+        | change
+    )
 
 
-def _figure(key: str, values: Sequence[float | None], is_rate: bool) -> Metrics:
+def _with_interval(key: str, values: Sequence[float | None], is_rate: bool) -> Metrics:
     known = [value for value in values if value is not None]
     low, high = wilson_interval(known) if is_rate else t_interval(known)
     return {key: mean(known), f"{key}_low": low, f"{key}_high": high}
 
 
-def figure_names(metrics: Mapping[str, object]) -> list[str]:
+def metric_names(metrics: Mapping[str, object]) -> list[str]:
     """Those of the model now, without `eval/`. Older runs' figures lack intervals."""
     keys = [
         key

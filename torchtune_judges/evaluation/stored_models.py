@@ -6,15 +6,15 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from torchtune_judges.config import OnlineConfig
-from torchtune_judges.environments.episode import Episodes
+from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import LanguageModel, ModelSource, open_pretrained
 from torchtune_judges.models.peft import ADAPTER_WEIGHTS
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
 from torchtune_judges.sampling.base import BaseSampler
-from torchtune_judges.sampling.local.sampler import Sampler
-from torchtune_judges.sampling.vllm import ServerSampler
+from torchtune_judges.sampling.local.sampler import LocalSampler
+from torchtune_judges.sampling.vllm import VLLMSampler
 from torchtune_judges.storage.atomic import written_files
 from torchtune_judges.storage.run_folder import RunFolder
 from torchtune_judges.training.kernel_choice import choose_kernels
@@ -52,7 +52,7 @@ def on_servers(
     longest_prompt: int,
     probe: Prompt,
     as_started: bool,
-    episodes: Episodes | None,
+    episodes: EpisodeSetup | None,
 ) -> Iterator[BaseSampler]:
     """`as_started` takes the model to be the one that the servers were started with.
 
@@ -62,9 +62,9 @@ def on_servers(
     if lora is not None and lora.quantize_base:
         raise InputError("sampling.server: the adapter was trained on a base in NF4, which a server lacks.")
     with closing(
-        ServerSampler(source, cfg, world, longest_prompt, lora.rank if lora else None, episodes)
+        VLLMSampler(source, cfg, world, longest_prompt, lora.rank if lora else None, episodes)
     ) as sampler:
-        sampler.switch_to(sampler.publisher.as_started() if as_started else sampler.publisher.stored())
+        sampler.switch_to(sampler.writer.as_started() if as_started else sampler.writer.stored())
         if lora is not None:
             check_servers(
                 sampler,
@@ -77,9 +77,9 @@ def on_servers(
 
 
 def in_process(
-    model: LanguageModel, source: ModelSource, cfg: OnlineConfig, world: World, episodes: Episodes | None
+    model: LanguageModel, source: ModelSource, cfg: OnlineConfig, world: World, episodes: EpisodeSetup | None
 ) -> BaseSampler:
-    sampler = Sampler(
+    sampler = LocalSampler(
         source.arch,
         source.tokenizer,
         cfg.sampling,

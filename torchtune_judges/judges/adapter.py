@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from torchtune_judges.columns import Needs
+from torchtune_judges.columns import RequiredColumns
 from torchtune_judges.config.components import build
 from torchtune_judges.errors import InputError, RunError, excerpt
 from torchtune_judges.judges.batching import (
@@ -68,9 +68,9 @@ def as_batch_judge(judge: Any) -> BatchJudge:
     raise InputError(f"{type(judge).__name__} is no judge: it needs a method judge(prompt, candidates).")
 
 
-def required_columns(*judges: Any) -> Needs:
+def required_columns(*judges: Any) -> RequiredColumns:
     """The columns that each row must have for these judges, and who needs each."""
-    return Needs.of_all(getattr(judge, "required_columns", {}) for judge in judges)
+    return RequiredColumns.of_all(getattr(judge, "required_columns", {}) for judge in judges)
 
 
 def reward_names(judges: Iterable[tuple[str, Any]]) -> list[str] | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchtune_judges.columns import PART_COLUMN, Needs, Route
+from torchtune_judges.columns import PART_COLUMN, RequiredColumns, Route
 from torchtune_judges.errors import InputError, suggest
 from torchtune_judges.judges.adapter import (
     as_batch_judge,
@@ -130,7 +130,7 @@ class RoutedPairwiseJudge(Combined):
         self.route = Route(
             column, {name: required_columns(one) for name, one in self.judges.items()}, default
         )
-        self.required_columns = Needs({column: "RoutedPairwiseJudge"}, [self.route])
+        self.required_columns = RequiredColumns({column: "RoutedPairwiseJudge"}, [self.route])
         self.reward_names = reward_names(("", judge) for judge in self.judges.values())
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:

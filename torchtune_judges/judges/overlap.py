@@ -11,21 +11,21 @@ from torchtune_judges.records import Rollout
 
 
 def judge_stream(
-    judge: BatchJudge, waves: Iterable[Sequence[Rollout]], overlap: bool | None = None
+    judge: BatchJudge, finished_rollouts: Iterable[Sequence[Rollout]], overlap: bool | None = None
 ) -> list[Judgement]:
-    """Judges rollouts that come in waves, and returns them in the order of their rows.
+    """Judges rollouts that come in finished_rollouts, and returns them in the order of their rows.
 
     With `overlap`, each wave goes to a thread as it comes; otherwise this thread judges all at the end. The
     default is the judge's `thread_safe`. Which rollouts share a call never depends on timing.
     """
     if not (is_thread_safe(judge) if overlap is None else overlap):
         return judge_rollouts(
-            judge, sorted((r for wave in waves for r in wave), key=lambda r: r.prompt.place)
+            judge, sorted((r for wave in finished_rollouts for r in wave), key=lambda r: r.prompt.place)
         )
     pool = thread_pool()
     try:
         futures = []
-        for wave in waves:
+        for wave in finished_rollouts:
             futures.append(pool.submit(judge_rollouts, judge, wave))
             _raise_first_error(futures, timeout=0)
         _raise_first_error(futures, timeout=None)

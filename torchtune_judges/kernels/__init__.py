@@ -37,16 +37,16 @@ class Kernels:
     dequantize: Callable[[Any], Tensor] = reference.dequantize
     nf4_linear: Callable[..., Tensor] = reference.nf4_linear
 
-    def is_plain(self, name: str) -> bool:
-        return getattr(self, name) is getattr(PLAIN, name)
+    def is_reference(self, name: str) -> bool:
+        return getattr(self, name) is getattr(REFERENCE_KERNELS, name)
 
     def with_compiler(self) -> "Kernels":
         """Has torch.compile fuse the elementwise reference operations. New lengths do not recompile."""
-        names = filter(self.is_plain, ELEMENTWISE)
+        names = filter(self.is_reference, ELEMENTWISE)
         return replace(self, **{name: compiled(getattr(self, name)) for name in names})
 
 
-PLAIN = Kernels()
+REFERENCE_KERNELS = Kernels()
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from torchtune_judges.kernels.attention import (
 
 
 class Rope(NamedTuple):
-    """RoPE's waves at each token's position: fp32, [tokens, 1, head_dim]. `sin`'s first half is negated."""
+    """RoPE's angles at each token's position: fp32, [tokens, 1, head_dim]. `sin`'s first half is negated."""
 
     cos: Tensor
     sin: Tensor
@@ -32,7 +32,7 @@ class HeadNorms(NamedTuple):
     eps: float
 
 
-class Drafts(NamedTuple):
+class DecodeBuffers(NamedTuple):
     """Completions that are being written. Each tensor is [rows, 1], unless it says otherwise."""
 
     tokens: Tensor  # [rows, max_new_tokens + 1]; a finished row goes on writing to the cell after its end
@@ -168,15 +168,15 @@ def decode_attention(
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def append_tokens(drafts: Drafts, tokens: Tensor, logprobs: Tensor, is_stop: Tensor) -> None:
+def append_tokens(buffers: DecodeBuffers, tokens: Tensor, logprobs: Tensor, is_stop: Tensor) -> None:
     """Adds a token to each row that is not done. `is_stop` [vocabulary] marks the tokens that end a row."""
-    drafts.tokens.scatter_(1, drafts.written, tokens)
-    drafts.logprobs.scatter_(1, drafts.written, logprobs)
-    drafts.last_token.copy_(tokens)
-    goes_on = ~drafts.done
-    drafts.written.add_(goes_on)
-    drafts.position.add_(goes_on)
-    drafts.done.logical_or_(is_stop[tokens] | (drafts.written == drafts.tokens.shape[1] - 1))
+    buffers.tokens.scatter_(1, buffers.written, tokens)
+    buffers.logprobs.scatter_(1, buffers.written, logprobs)
+    buffers.last_token.copy_(tokens)
+    goes_on = ~buffers.done
+    buffers.written.add_(goes_on)
+    buffers.position.add_(goes_on)
+    buffers.done.logical_or_(is_stop[tokens] | (buffers.written == buffers.tokens.shape[1] - 1))
 
 
 def pick_and_normalize(logits: Tensor, columns: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -83,7 +83,7 @@ class ModelShape(Protocol):
         """Whether a decode step never waits for the host, so that a CUDA graph can hold it."""
 
     @property
-    def identity(self) -> Mapping[str, Any]:
+    def fingerprint(self) -> Mapping[str, Any]:
         """What must not change when a run is resumed. Checkpoints store this."""
 
 

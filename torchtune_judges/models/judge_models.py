@@ -13,22 +13,24 @@ from torchtune_judges.errors import InputError
 _LOADING = threading.Lock()
 
 
-def open_helper(loader: Callable[..., Any], name: str, **options: Any) -> Any:
+def open_judge_model(loader: Callable[..., Any], name: str, **options: Any) -> Any:
     try:
         return loader(name, **options)
     except OSError as error:
         raise InputError(f'The model "{name}" cannot be loaded: {error}') from None
 
 
-def helper_place(device: str | None) -> tuple[torch.device, torch.dtype]:
+def judge_model_place(device: str | None) -> tuple[torch.device, torch.dtype]:
     """By default this process's GPU, if there is one. On a GPU a model is in bf16."""
     place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     return place, torch.bfloat16 if place.type == "cuda" else torch.float32
 
 
-def helper_bytes(auto_class: Any, config: Any, device: str | None, planned: torch.device, tokens: int) -> int:
+def judge_model_bytes(
+    auto_class: Any, config: Any, device: str | None, planned: torch.device, tokens: int
+) -> int:
     """What a model takes on the `planned` device, with one layer's activations for a batch of `tokens`."""
-    place, dtype = helper_place(device)
+    place, dtype = judge_model_place(device)
     if place.type != planned.type or place.index not in (None, planned.index):
         return 0
     with _LOADING, torch.device("meta"):
@@ -39,10 +41,12 @@ def helper_bytes(auto_class: Any, config: Any, device: str | None, planned: torc
     return (model.num_parameters() + tokens * (4 * widest + 12 * dim)) * dtype.itemsize
 
 
-def load_helper(auto_class: Any, name: str, device: str | None) -> Any:
-    place, dtype = helper_place(device)
+def load_judge_model(auto_class: Any, name: str, device: str | None) -> Any:
+    place, dtype = judge_model_place(device)
     with _LOADING:
-        model, report = open_helper(auto_class.from_pretrained, name, dtype=dtype, output_loading_info=True)
+        model, report = open_judge_model(
+            auto_class.from_pretrained, name, dtype=dtype, output_loading_info=True
+        )
     if missing := sorted(report["missing_keys"]):
         # transformers would fill them at random, and the judge would be noise.
         raise InputError(f'"{name}" is no trained {type(model).__name__}: it lacks {", ".join(missing[:3])}.')

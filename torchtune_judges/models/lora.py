@@ -16,7 +16,7 @@ from torchao.dtypes.nf4tensor import NF4Tensor, to_nf4
 
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
-from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.reference import add_product
 from torchtune_judges.models.base import LanguageModel, LazyWeights, ModelShape, Projection, Reader
 from torchtune_judges.models.builders import build_model
@@ -71,14 +71,14 @@ def quantized(weight: Tensor) -> Tensor:
     return to_nf4(weight, NF4_BLOCK, math.gcd(weight.numel() // NF4_BLOCK, 256))
 
 
-def dense(weight: Tensor, kernels: Kernels = PLAIN) -> Tensor:
+def dense(weight: Tensor, kernels: Kernels = REFERENCE_KERNELS) -> Tensor:
     return kernels.dequantize(weight) if isinstance(weight, NF4Tensor) else weight.to_dense()
 
 
 def _product(x: Tensor, addend: Tensor | None, weight: Tensor, kernels: Kernels) -> Tensor:
     if weight.is_mkldnn:
         return onednn_linear(x, weight, addend)
-    reads_nf4 = isinstance(weight, NF4Tensor) and not kernels.is_plain("nf4_linear")
+    reads_nf4 = isinstance(weight, NF4Tensor) and not kernels.is_reference("nf4_linear")
     if reads_nf4 and x.shape[:-1].numel() <= DECODING_ROWS:
         return kernels.nf4_linear(x.flatten(0, -2), weight, addend).unflatten(0, x.shape[:-1])
     if addend is None or addend.ndim == 1:

@@ -15,7 +15,7 @@ from torchtune.training import set_activation_checkpointing
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.kernels import NF4_OPERATIONS, PLAIN, Kernels
+from torchtune_judges.kernels import NF4_OPERATIONS, REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.reference import HeadNorms, Rope
 from torchtune_judges.models.base import (
     Attend,
@@ -28,7 +28,7 @@ from torchtune_judges.models.base import (
 )
 from torchtune_judges.models.linear import Linear
 from torchtune_judges.models.logprobs import Head
-from torchtune_judges.models.weights import read_stacked, to_hf
+from torchtune_judges.models.weights import read_parts
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The other kinds change their frequencies with the sequence's length, which a KV cache cannot follow.
@@ -100,7 +100,7 @@ class Architecture:
         return projections
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """These names are part of the stored format, so they are spelled out and never follow a rename."""
         return {
             "vocab_size": self.vocab_size,
@@ -141,8 +141,8 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Any) -> "Architecture":
-        """Reads a transformers config, if `obstacle` finds nothing in it."""
-        if reason := obstacle(config):
+        """Reads a transformers config, if `unsupported_reason` finds nothing in it."""
+        if reason := unsupported_reason(config):
             raise InputError(reason)
         rope_type = config.rope_parameters["rope_type"]
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -183,7 +183,7 @@ class Architecture:
         )
 
 
-def obstacle(config: Any) -> str | None:
+def unsupported_reason(config: Any) -> str | None:
     """Why our own decoder cannot compute this model, if it cannot."""
     if config.model_type not in FAMILIES:
         return f'The type "{config.model_type}" is not supported. Supported: {", ".join(FAMILIES)}.'
@@ -253,7 +253,9 @@ class Layer(nn.Module):
 class Decoder(LanguageModel):
     arch: Architecture
 
-    def __init__(self, arch: Architecture, device: torch.device, kernels: Kernels = PLAIN) -> None:
+    def __init__(
+        self, arch: Architecture, device: torch.device, kernels: Kernels = REFERENCE_KERNELS
+    ) -> None:
         super().__init__(arch, device, kernels)
         self.output_name = "embedding.weight" if arch.tied_embeddings else "output.weight"
         with torch.device("meta"):
@@ -301,3 +303,28 @@ class Decoder(LanguageModel):
     ) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
             yield from to_hf(name, tensor, self.arch).items()
+
+
+def hf_names(name: str) -> list[str]:
+    """The Hugging Face tensors that a parameter stacks."""
+    *layer, module, kind = name.split(".")
+    prefix = f"model.layers.{layer[1]}." if layer else ""
+    return [f"{prefix}{part}.{kind}" for part in HF_MODULES[module]]
+
+
+def output_sizes(name: str, total: int, arch: Architecture) -> list[int]:
+    """The rows of each tensor that a parameter stacks."""
+    if ".qkv." in name:
+        return [count * arch.head_dim for count in (arch.num_heads, arch.num_kv_heads, arch.num_kv_heads)]
+    count = len(hf_names(name))
+    return [total // count] * count
+
+
+def read_stacked(name: str, shape: torch.Size, weights: LazyWeights) -> Tensor:
+    return read_parts(hf_names(name), shape, weights)
+
+
+def to_hf(name: str, weight: Tensor, arch: Architecture) -> dict[str, Tensor]:
+    """Splits one whole parameter into Hugging Face's tensors, on the CPU."""
+    parts = weight.split(output_sizes(name, len(weight), arch))
+    return {key: part.to("cpu", copy=True) for key, part in zip(hf_names(name), parts, strict=True)}

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.attention import row_attention
 from torchtune_judges.kernels.reference import Runs
 
@@ -75,7 +75,7 @@ class PackedTokens:
         self,
         q: Tensor,
         kv: Tensor,
-        kernels: Kernels = PLAIN,
+        kernels: Kernels = REFERENCE_KERNELS,
         window: int | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,

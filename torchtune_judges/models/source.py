@@ -20,8 +20,8 @@ from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import LazyWeights, ModelShape, NamedTensors
 from torchtune_judges.models.config_files import copy_description, copy_tokenizer, in_both_dialects, read_json
-from torchtune_judges.models.hf import StockArchitecture, survey
-from torchtune_judges.models.native import Architecture, obstacle
+from torchtune_judges.models.hf import HFArchitecture, probe_model
+from torchtune_judges.models.native import Architecture, unsupported_reason
 from torchtune_judges.models.peft import ADAPTER_CONFIG, StoredAdapter, write_adapter_config
 from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenizer, has_tokenizer
 from torchtune_judges.models.weights import INDEX, combined_digest, tensor_digests, write_shards
@@ -269,15 +269,15 @@ def read_shape(
 ) -> ModelShape:
     """Our own decoder's where that computes the same, since more of its work is fused."""
     runs_own_code = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-    if not runs_own_code and obstacle(config) is None:
+    if not runs_own_code and unsupported_reason(config) is None:
         return Architecture.from_config(config)
     try:
-        arch = StockArchitecture.from_config(config, read_json(folder / "config.json"), runs_own_code)
+        arch = HFArchitecture.from_config(config, read_json(folder / "config.json"), runs_own_code)
         if not will_run:
             return arch
         if world is None:
-            return survey(arch, torch.device("cpu"), torch.float32)
-        return survey(arch, world.device, world.dtype, warn=world.is_main)
+            return probe_model(arch, torch.device("cpu"), torch.float32)
+        return probe_model(arch, world.device, world.dtype, warn=world.is_main)
     except (InputError, ImportError, ValueError) as error:
         raise InputError(f'The type "{config.model_type}" is not supported: {error}.') from None
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.config_files import as_ids, read_json
-from torchtune_judges.models.judge_models import open_helper
+from torchtune_judges.models.judge_models import open_judge_model
 from torchtune_judges.records import Message
 
 # A Unicode noncharacter: it is reserved for a program's own use, so texts do not hold it.
@@ -78,7 +78,7 @@ class HuggingFaceTokenizer:
     def __init__(self, name: Path | str, trust_remote_code: bool = False) -> None:
         if Path(name).is_dir() and not has_tokenizer(Path(name)):
             raise InputError(f"{name} has no tokenizer. Save one there with save_pretrained().")
-        self.inner = open_helper(
+        self.inner = open_judge_model(
             AutoTokenizer.from_pretrained, str(name), trust_remote_code=trust_remote_code
         )
         self.pad_id = self.inner.pad_token_id or 0

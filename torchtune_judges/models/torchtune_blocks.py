@@ -34,7 +34,7 @@ from torchtune_judges.models.tokenizer import (
 from torchtune_judges.processes import World
 from torchtune_judges.records import Message
 
-STOCK_MODULES = {
+SUPPORTED_MODULES = {
     modules.TransformerDecoder,
     modules.TransformerSelfAttentionLayer,
     modules.MultiHeadAttention,
@@ -95,7 +95,7 @@ def _open(cfg: Any, world: World | None) -> ModelSource:
 
 def _describe(model: Any, name: str, folder: Path) -> tuple[Any, dict[str, Any]]:
     """The folder's transformers config with every value that the model block decides, and those values."""
-    if foreign := {type(module) for module in model.modules()} - STOCK_MODULES:
+    if foreign := {type(module) for module in model.modules()} - SUPPORTED_MODULES:
         raise InputError(
             f"model: {name} is not supported, as it holds a {min(kind.__name__ for kind in foreign)}. "
             "Supported: torchtune's Llama, Mistral and Qwen2 models, with a `lora` block for LoRA. "

@@ -13,30 +13,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import LanguageModel, LazyWeights, NamedTensors, Reader
-from torchtune_judges.models.native import HF_MODULES, Architecture
 from torchtune_judges.processes import World
 
 SHARD_BYTES = 2 * 10**9
 INDEX = "model.safetensors.index.json"
-
-
-def hf_names(name: str) -> list[str]:
-    """The Hugging Face tensors that a parameter stacks."""
-    *layer, module, kind = name.split(".")
-    prefix = f"model.layers.{layer[1]}." if layer else ""
-    return [f"{prefix}{part}.{kind}" for part in HF_MODULES[module]]
-
-
-def output_sizes(name: str, total: int, arch: Architecture) -> list[int]:
-    """The rows of each tensor that a parameter stacks."""
-    if ".qkv." in name:
-        return [count * arch.head_dim for count in (arch.num_heads, arch.num_kv_heads, arch.num_kv_heads)]
-    count = len(hf_names(name))
-    return [total // count] * count
-
-
-def read_stacked(name: str, shape: torch.Size, weights: LazyWeights) -> Tensor:
-    return read_parts(hf_names(name), shape, weights)
 
 
 def read_parts(parts: Sequence[str], shape: torch.Size, weights: LazyWeights) -> Tensor:
@@ -90,12 +70,6 @@ def whole_weights(
         # Activation checkpointing's wrapper drops its own prefix from a state dict's names.
         weight = parameter.to(dtype)
         yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight
-
-
-def to_hf(name: str, weight: Tensor, arch: Architecture) -> dict[str, Tensor]:
-    """Splits one whole parameter into Hugging Face's tensors, on the CPU."""
-    parts = weight.split(output_sizes(name, len(weight), arch))
-    return {key: part.to("cpu", copy=True) for key, part in zip(hf_names(name), parts, strict=True)}
 
 
 def digest(data: Any) -> str:

@@ -18,7 +18,7 @@ from torchtune_judges.config.overrides import read_config
 from torchtune_judges.config.schema import MachineKeys
 from torchtune_judges.errors import InputError, RunError, logging_to_stderr
 from torchtune_judges.processes.cpu import undo_cpu_tuning
-from torchtune_judges.processes.shutdown import FailureWatch, exit_now
+from torchtune_judges.processes.shutdown import FailureMonitor, exit_now
 from torchtune_judges.processes.world import Stopped, World
 
 
@@ -26,20 +26,20 @@ def launch(main: Callable[[Any, World], None], schema: type) -> None:
     """Calls `main` with the config, as an instance of the dataclass `schema`, and this process's world."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    watch = FailureWatch()
+    watch = FailureMonitor()
     try:
         with logging_to_stderr(is_main=watch.rank == 0):
             cfg: Any = load_config(read_config(sys.argv[1:]), schema)
             world = World.join(cfg.device, cfg.dtype, cfg.collective_timeout_seconds, cfg.hybrid_sharding)
-            watch.hold_lifeline()
+            watch.start_heartbeat()
             main(cfg, world)
         world.barrier()
     except Stopped as stop:
-        watch.stand_down()
+        watch.close()
         exit_now(128 + stop.signal)
     except (Exception, KeyboardInterrupt) as error:
         watch.fail(error)
-    watch.stand_down()
+    watch.close()
     dist.destroy_process_group()
 
 

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from torchtune_judges.errors import Diverged, InputError, RunError, printable
-from torchtune_judges.processes.timing import Stopwatch
+from torchtune_judges.processes.timing import PhaseTimer
 from torchtune_judges.processes.world import Failed, Failure, Stopped, World
 
 POLL_SECONDS = 0.5
@@ -53,12 +53,12 @@ def describe(error: BaseException) -> str:
     return printable("".join(traceback.format_exception(error)).rstrip())
 
 
-class FailureWatch:
+class FailureMonitor:
     """The first process to count itself in torchrun's store reports. The rest see that, and leave quietly."""
 
     def __init__(self) -> None:
         self._store = open_store()
-        self._lifeline: Any = None
+        self._heartbeat: Any = None
         self._done = threading.Event()
         self._threads: list[threading.Thread] = []
         self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -69,17 +69,17 @@ class FailureWatch:
         self._threads.append(threading.Thread(target=target, daemon=True))
         self._threads[-1].start()
 
-    def hold_lifeline(self) -> None:
+    def start_heartbeat(self) -> None:
         """A killed process reports nothing, so each one listens on an idle connection to its neighbour."""
         if self.size > 1:
-            self._lifeline = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
+            self._heartbeat = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
             self._start(self._watch_neighbour)
 
-    def stand_down(self) -> None:
+    def close(self) -> None:
         """Ends the watch. Every process must call this."""
         self._done.set()
-        if self._lifeline is not None:
-            dist.send(torch.zeros(1, dtype=torch.uint8), (self.rank + 1) % self.size, self._lifeline)
+        if self._heartbeat is not None:
+            dist.send(torch.zeros(1, dtype=torch.uint8), (self.rank + 1) % self.size, self._heartbeat)
         for thread in self._threads:
             thread.join()
 
@@ -120,13 +120,13 @@ class FailureWatch:
     def _watch_neighbour(self) -> None:
         neighbour = (self.rank - 1) % self.size
         try:
-            dist.recv(torch.zeros(1, dtype=torch.uint8), neighbour, self._lifeline)
+            dist.recv(torch.zeros(1, dtype=torch.uint8), neighbour, self._heartbeat)
         except RuntimeError:
             self._report(f"Error: process {neighbour} ended without a word. Was it killed, or out of memory?")
 
 
 class StopSignal:
-    def __init__(self, world: World, timeout_seconds: float, clock: Stopwatch) -> None:
+    def __init__(self, world: World, timeout_seconds: float, clock: PhaseTimer) -> None:
         self.world = world
         self.timeout_seconds = timeout_seconds
         self.clock = clock
@@ -190,7 +190,7 @@ class StopSignal:
             raise
 
     @contextmanager
-    def abandonable(self) -> Iterator[None]:
+    def interruptible(self) -> Iterator[None]:
         """Work that a stop ends at once. It must make no collective call, and change no lasting state."""
         with self.sharing_failures():
             self.check()
@@ -201,7 +201,7 @@ class StopSignal:
             self.check()
 
     @contextmanager
-    def patience(self) -> Iterator[None]:
+    def no_timeout(self) -> Iterator[None]:
         """Work that all processes are in together, and that the time-out must not cut short."""
         self._patient = True
         yield

@@ -11,7 +11,7 @@ import torch
 T = TypeVar("T")
 
 
-class Stopwatch:
+class PhaseTimer:
     """Times named phases. A phase inside another is not counted twice."""
 
     def __init__(self, device: torch.device) -> None:

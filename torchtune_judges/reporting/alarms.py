@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from torchtune_judges.environments.tools import ERROR_START, MODELS_OWN_MISTAKES
+from torchtune_judges.environments.tools import ERROR_START, MODEL_ERRORS
 from torchtune_judges.evaluation.metrics import mean
 from torchtune_judges.judges import Judgement
 from torchtune_judges.records import Message
@@ -17,7 +17,7 @@ MOSTLY = 0.9
 COLLAPSED = 0.1  # of the entropy in the run's first steps
 
 
-LEAST_CALLS = 4  # fewer may all fail by the model's own mistakes
+LEAST_CALLS = 4  # fewer may all fail by the model's own errors
 ANY_TOOL = ""
 
 
@@ -103,7 +103,7 @@ class ToolFailures:
         results: dict[str, list[str]] = defaultdict(list)
         for message in (message for message in messages if message["role"] == "tool"):
             results[ANY_TOOL].append(message["content"])
-            if not message["content"].startswith(MODELS_OWN_MISTAKES):
+            if not message["content"].startswith(MODEL_ERRORS):
                 results[message["name"]].append(message["content"])
         for name, texts in results.items():
             if all(text.startswith(ERROR_START) for text in texts):
@@ -125,7 +125,7 @@ class ToolFailures:
         return f"The last {errors.total()} {calls} all failed. The commonest error, {count} times: {error}"
 
 
-def find_symptoms(steps: Sequence[Line]) -> list[str]:
+def find_alarms(steps: Sequence[Line]) -> list[str]:
     checks = (_collapsing_length, entropy_advice, _identical_samples, tie_advice, _gamed_judge)
     found = (check(steps) for check in checks)
     warnings = [warning for warning in found if warning]

@@ -10,8 +10,8 @@ from torchtune_judges.checkpoint.dtype import dtype_name
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.errors import printable
-from torchtune_judges.evaluation.metrics import figure_names, is_graded
-from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.evaluation.metrics import is_graded, metric_names
+from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.models import ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
@@ -21,7 +21,7 @@ NUM_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Figure:
+class MetricRow:
     """As text. A win rate has no `before` and no `change`."""
 
     name: str
@@ -32,7 +32,7 @@ class Figure:
     change_interval: str
 
     @classmethod
-    def read(cls, name: str, metrics: Line) -> "Figure":
+    def read(cls, name: str, metrics: Line) -> "MetricRow":
         is_share = name.endswith(("win_rate", "abstain_rate"))
 
         def number(key: str, sign: str = "") -> str:
@@ -49,10 +49,12 @@ class Figure:
         )
 
 
-def read_figures(metrics: Line) -> list[Figure]:
+def read_metric_rows(metrics: Line) -> list[MetricRow]:
     """Without those that have nothing to say."""
-    names = [name for name in figure_names(metrics) if metrics[f"eval/{name}"] is not None]
-    return [Figure.read(name, metrics) for name in names if metrics[f"eval/{name}"] or "abstain" not in name]
+    names = [name for name in metric_names(metrics) if metrics[f"eval/{name}"] is not None]
+    return [
+        MetricRow.read(name, metrics) for name in names if metrics[f"eval/{name}"] or "abstain" not in name
+    ]
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def describe_start(
     kernels: Kernels,
 ) -> str:
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
-    kind = "torch" if kernels == PLAIN else "triton"
+    kind = "torch" if kernels == REFERENCE_KERNELS else "triton"
     split, done = loader.split, loader.start.step
     capacity = device_capacity(world.device) / GIB
     size = f"{source.arch.num_parameters / 1e6:,.1f}M parameters"
@@ -126,7 +128,7 @@ def describe_start(
 def describe_in_a_line(step: int, metrics: Line) -> str:
     """Each win rate, and the change in the length and in each reward."""
     parts = []
-    for figure in read_figures(metrics):
+    for figure in read_metric_rows(metrics):
         if figure.name.endswith("win_rate"):
             parts.append(f"{figure.name} {figure.after} ({figure.interval})")
         elif figure.name.startswith(("rewards/", "completion_tokens")):
@@ -136,7 +138,7 @@ def describe_in_a_line(step: int, metrics: Line) -> str:
 
 def describe_change(folder: RunFolder, metrics: Line) -> str:
     """The evaluation in one line of metrics beside the starting model's, with a few examples."""
-    examples, figures = read_examples(folder, metrics["step"]), read_figures(metrics)
+    examples, figures = read_examples(folder, metrics["step"]), read_metric_rows(metrics)
     title = f"On {len({example.after['row'] for example in examples})} held-out prompts"
     width = max(len(title), *(len(figure.name) + 2 for figure in figures))
     text = [f"{title:<{width}}{'before':>9}{'after':>9}  {'95% interval':<20}{'change':>8}  95% interval"]

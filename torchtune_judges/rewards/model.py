@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.judge_models import helper_bytes, load_helper, open_helper
+from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, open_judge_model
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import LogExtra, check_count, check_lists, completion_texts
@@ -32,7 +32,7 @@ class ModelReward:
         device: str | None,
     ) -> None:
         check_count("batch_size", batch_size, at_least=1)
-        self.config = config = open_helper(AutoConfig.from_pretrained, model)
+        self.config = config = open_judge_model(AutoConfig.from_pretrained, model)
         self.name = model
         self.label = _label_index(label, config.id2label)
         self.include_prompt = include_prompt
@@ -46,11 +46,11 @@ class ModelReward:
 
     @cached_property
     def model(self) -> Any:
-        return load_helper(AutoModelForSequenceClassification, self.name, self.device)
+        return load_judge_model(AutoModelForSequenceClassification, self.name, self.device)
 
     def memory_bytes(self, device: torch.device, row_tokens: int) -> int:
         tokens = self.batch_size * min(self.max_tokens, row_tokens)
-        return helper_bytes(AutoModelForSequenceClassification, self.config, self.device, device, tokens)
+        return judge_model_bytes(AutoModelForSequenceClassification, self.config, self.device, device, tokens)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "model"}

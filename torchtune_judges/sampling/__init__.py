@@ -1,12 +1,12 @@
 """Samples completions from the policy: `local` in this process, and `vllm` on servers."""
 
 from torchtune_judges.config import OnlineConfig
-from torchtune_judges.environments.episode import Episodes
+from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.models import ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.sampling.base import BaseSampler
-from torchtune_judges.sampling.local.sampler import Sampler
-from torchtune_judges.sampling.vllm import ServerSampler
+from torchtune_judges.sampling.local.sampler import LocalSampler
+from torchtune_judges.sampling.vllm import VLLMSampler
 
 
 def build_sampler(
@@ -17,14 +17,12 @@ def build_sampler(
     max_rows: int,
     cache_tokens: int | None,
     keep_cache: bool,
-    episodes: Episodes | None,
+    episodes: EpisodeSetup | None,
 ) -> BaseSampler:
     """Every process must call this."""
     if cfg.sampling.server is not None:
-        return ServerSampler(
-            source, cfg, world, longest_prompt, cfg.lora.rank if cfg.lora else None, episodes
-        )
-    return Sampler(
+        return VLLMSampler(source, cfg, world, longest_prompt, cfg.lora.rank if cfg.lora else None, episodes)
+    return LocalSampler(
         source.arch,
         source.tokenizer,
         cfg.sampling,

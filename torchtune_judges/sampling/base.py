@@ -9,7 +9,7 @@ import torch
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import PromptBatch
-from torchtune_judges.environments.episode import Episodes
+from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import ChatTokenizer, LanguageModel, ModelShape
 from torchtune_judges.models.tokenizer import stop_token_id
@@ -21,7 +21,7 @@ CONTEXT_TOKENS = 4  # a tokenizer may drop a leading space, and a character may 
 Guard = Callable[[], AbstractContextManager[None]]
 
 
-class Stops:
+class StopConditions:
     def __init__(self, cfg: SamplingConfig, tokenizer: ChatTokenizer, vocab_size: int) -> None:
         self.tokenizer = tokenizer
         self.ids = tokenizer.stop_ids | {stop_token_id(t, tokenizer, vocab_size) for t in cfg.stop_tokens}
@@ -53,7 +53,7 @@ class Stops:
         return min((text.index(stop) + len(stop) for stop in self.strings if stop in text), default=None)
 
 
-def draw_key(prompt: Prompt, sample: int, seed: Sequence[int]) -> list[int]:
+def sample_seed(prompt: Prompt, sample: int, seed: Sequence[int]) -> list[int]:
     """All that a sample's random draws depend on."""
     return [prompt.row, sample, *seed, *([2, prompt.repeat] if prompt.repeat else [])]
 
@@ -69,25 +69,25 @@ class BaseSampler(ABC):
         tokenizer: ChatTokenizer,
         cfg: SamplingConfig,
         dtype: torch.dtype,
-        episodes: Episodes | None,
+        episodes: EpisodeSetup | None,
     ) -> None:
         self.arch = arch
         self.tokenizer = tokenizer
         self.cfg = cfg
         self.dtype = dtype
         self.episodes = episodes  # None if a completion is one turn
-        self.stops = Stops(cfg, tokenizer, arch.vocab_size)
+        self.stops = StopConditions(cfg, tokenizer, arch.vocab_size)
         # By `batch_key`, the rollouts that were begun in an earlier step, each of which `stream` gives once.
         self.begun: dict[Hashable, list[Future[Rollout]]] = {}
 
     @abstractmethod
     def load_weights(self, policy: LanguageModel | Mapping[str, torch.Tensor]) -> None:
-        """Takes the policy's weights, which must then stay as they are until `settle`.
+        """Takes the policy's weights, which must then stay as they are until `wait_for_weights`.
 
         Every process must call both, as either may gather the shards.
         """
 
-    def settle(self, guard: Guard = nullcontext) -> None:  # noqa: B027
+    def wait_for_weights(self, guard: Guard = nullcontext) -> None:  # noqa: B027
         """Call it between new weights and sampling. `guard` encloses each wait that a stop may cut short."""
 
     @abstractmethod
@@ -107,20 +107,22 @@ class BaseSampler(ABC):
 
         A draw depends only on `seed`, the prompt's row, the sample's index and the position.
         """
-        rollouts = {id(one.prompt): one for wave in self._waves(batch, seed, num_samples) for one in wave}
+        rollouts = {
+            id(one.prompt): one for wave in self._finished_rollouts(batch, seed, num_samples) for one in wave
+        }
         return [rollouts[id(prompt)] for prompt in batch.prompts]
 
     def stream(
         self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None = None
     ) -> Iterator[list[Rollout]]:
-        """The same rollouts, in waves as they finish."""
+        """The same rollouts, in finished_rollouts as they finish."""
         is_usual = num_samples in (None, self.cfg.num_samples)
         if self.begun and is_usual and (futures := self.begun.pop(batch_key(batch, seed), None)):
             yield [future.result() for future in futures]
         else:
-            yield from self._waves(batch, seed, num_samples)
+            yield from self._finished_rollouts(batch, seed, num_samples)
 
-    def _waves(
+    def _finished_rollouts(
         self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None
     ) -> Iterator[list[Rollout]]:
         return self._generate(batch, seed, num_samples or self.cfg.num_samples) if batch.prompts else iter(())
@@ -137,7 +139,7 @@ class BaseSampler(ABC):
 
     def _configure(self, cfg: SamplingConfig) -> None:
         if (cfg.stop_tokens, cfg.stop_strings) != (self.cfg.stop_tokens, self.cfg.stop_strings):
-            self.stops = Stops(cfg, self.tokenizer, self.arch.vocab_size)
+            self.stops = StopConditions(cfg, self.tokenizer, self.arch.vocab_size)
         self.cfg = cfg
 
 

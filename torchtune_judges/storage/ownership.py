@@ -80,11 +80,13 @@ def is_checkpoint(path: Path) -> bool:
     return has_record or "checkpoint.json" in written_files(path) or ".metadata" in written_files(path)
 
 
-def stored_identity(root: Path) -> dict[str, Any]:
+def stored_fingerprint(root: Path) -> dict[str, Any]:
     """That of the run in this folder. It is empty if there is no run."""
     checkpoints = reversed(list_checkpoints(root / "checkpoints"))
-    identities = [read_record(path / "checkpoint.json").get("identity", {}) for path in checkpoints]
-    return next((one for one in [*identities, read_record(root / "identity.json")] if Key.WEIGHTS in one), {})
+    fingerprints = [read_record(path / "checkpoint.json").get("identity", {}) for path in checkpoints]
+    return next(
+        (one for one in [*fingerprints, read_record(root / "identity.json")] if Key.WEIGHTS in one), {}
+    )
 
 
 def check_nothing_in_the_way(root: Path, writes: Collection[str] = (), resumes: bool = False) -> None:
@@ -92,7 +94,7 @@ def check_nothing_in_the_way(root: Path, writes: Collection[str] = (), resumes: 
 
     `writes` names the model folders that the run will write, besides `final/`.
     """
-    holds_run = bool(stored_identity(root) or list_checkpoints(root / "checkpoints"))
+    holds_run = bool(stored_fingerprint(root) or list_checkpoints(root / "checkpoints"))
     logs = [*(root / name for name in LOGS), *by_step(root / "eval", ".jsonl").values()]
     foreign = [path for path in logs if path.exists() and not (holds_run and _may_be_a_runs(path))]
     foreign += [
@@ -154,8 +156,8 @@ def adopt_unlisted(root: Path) -> None:
 
 def _unlisted_folders(root: Path) -> dict[Path, list[str]]:
     folders = dict.fromkeys(list_checkpoints(root / "checkpoints"), CHECKPOINT_FILES)
-    identity = read_record(root / "identity.json")
-    if Key.WEIGHTS in identity and Key.READING_RULES not in identity:
+    fingerprint = read_record(root / "identity.json")
+    if Key.WEIGHTS in fingerprint and Key.READING_RULES not in fingerprint:
         folders[root / "final"] = MODEL_FILES
     return {path: names for path, names in folders.items() if path.is_dir() and not (path / LISTING).exists()}
 

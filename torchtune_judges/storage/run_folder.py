@@ -37,7 +37,7 @@ class RunFolder:
         self.pairs = self.path / "pairs" / "pairs.jsonl"
         self.eval = self.path / "eval"
         self.checkpoints = self.path / "checkpoints"
-        self.identity = self.path / "identity.json"
+        self.fingerprint = self.path / "identity.json"
         self.report = self.path / "report.html"
         self.final = self.path / "final"
         self.adapter = self.path / "adapter"

@@ -1,6 +1,6 @@
 """From judged pairs to new weights."""
 
-from torchtune_judges.checkpoint.manager import Progress
+from torchtune_judges.checkpoint.manager import CheckpointManager
 from torchtune_judges.training.examples import (
     CompletionBatch,
     Pair,
@@ -15,17 +15,17 @@ from torchtune_judges.training.learner import Learner, Update
 from torchtune_judges.training.loading import check_lora, load_policy, load_reference
 from torchtune_judges.training.memory import plan_memory
 from torchtune_judges.training.optimizers import check_components
-from torchtune_judges.training.weight_sync import Followers, is_due
+from torchtune_judges.training.weight_sync import WeightSync, is_due
 
 __all__ = [
+    "CheckpointManager",
     "CompletionBatch",
-    "Followers",
     "Learner",
     "Pair",
     "PairBatch",
     "Preferences",
-    "Progress",
     "Update",
+    "WeightSync",
     "Weighted",
     "WeightedBatch",
     "check_components",

@@ -12,7 +12,7 @@ from torchtune_judges.kernels.attention import ATTENTION_DTYPES, CHUNK_SCORES
 from torchtune_judges.kernels.reference import suits_flash
 from torchtune_judges.models import Architecture, ModelShape
 from torchtune_judges.models.base import Attention
-from torchtune_judges.models.hf import StockArchitecture
+from torchtune_judges.models.hf import HFArchitecture
 from torchtune_judges.models.linear import product_dtype
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
 from torchtune_judges.models.lora import count_parameters
@@ -30,7 +30,7 @@ SCORE_BYTES = 24  # of a score that is spelled out, over all its copies in the b
 
 
 @dataclass(frozen=True)
-class Costs:
+class MemoryCosts:
     """Bytes on one process.
 
     A backward pass peaks at one of three moments: at the output layer, at the last layers, or at its end.
@@ -71,11 +71,11 @@ class Costs:
         kernels: Kernels | None = None,
         prompt_share: float = 0.5,
         row_length: int = 0,
-    ) -> "Costs":
+    ) -> "MemoryCosts":
         """`prompt_share` is the prompt's share of a pair's tokens. `kernels` default to the config's."""
 
         def is_fused(name: str) -> bool:
-            return wants_triton(cfg, world) if kernels is None else not kernels.is_plain(name)
+            return wants_triton(cfg, world) if kernels is None else not kernels.is_reference(name)
 
         width = world.dtype.itemsize
         has_flash = is_fused("packed_attention") and world.dtype != torch.float32
@@ -176,7 +176,7 @@ class Activations:
 
 def cache_entry_bytes(arch: ModelShape, width: int) -> float:
     """A token's keys and values in all layers."""
-    if isinstance(arch, StockArchitecture):
+    if isinstance(arch, HFArchitecture):
         return arch.footprint.cache_entry
     return 2 * width * sum(layer.kv_heads * layer.head_dim for layer in arch.attention)
 
@@ -194,7 +194,7 @@ def count_activations(
     """A width is a value's bytes. Both rows of a pair hold its prompt, which is `prompt_share` of it."""
     recomputes = cfg.enable_activation_checkpointing
     has_flash &= all(suits_flash(layer.head_dim) for layer in arch.attention)  # or some layers are padded
-    if isinstance(arch, StockArchitecture):
+    if isinstance(arch, HFArchitecture):
         token = _measured(arch, recomputes, width, has_flash, prompt_share, row_length)
     else:
         assert isinstance(arch, Architecture)
@@ -251,14 +251,14 @@ def _kv_heads_in_rows(layer: Attention) -> int:
 
 
 def _measured(
-    arch: StockArchitecture,
+    arch: HFArchitecture,
     recomputes: bool,
     width: int,
     has_flash: bool,
     prompt_share: float,
     row_length: int,
 ) -> Activations:
-    """The survey has measured one short row, which shares no prompt and has no padding."""
+    """The probe_model has measured one short row, which shares no prompt and has no padding."""
     layer, whole, scores = arch.footprint.layer_token, arch.footprint.token, 0
     if not arch.is_packed:  # the model's own attention keeps its scores
         scores = (4 + width) * getattr(arch.config.get_text_config(), "num_attention_heads", 0) * row_length

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data.splits import PromptSplit, read_prompts
 from torchtune_judges.environments import EnvironmentSpec
-from torchtune_judges.environments.episode import Episodes
+from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.evaluation.best import BestModel
 from torchtune_judges.judges import BatchJudge, PreferFinished, build_judge, required_columns
 from torchtune_judges.judges.more_pairs import MorePairs
 from torchtune_judges.judges.reward import check_environment_rewards
 from torchtune_judges.models import ModelSource, open_model
 from torchtune_judges.processes import World
-from torchtune_judges.sampling.base import Stops
-from torchtune_judges.storage.ownership import list_checkpoints, stored_identity
+from torchtune_judges.sampling.base import StopConditions
+from torchtune_judges.storage.ownership import list_checkpoints, stored_fingerprint
 from torchtune_judges.storage.run_folder import RunFolder
 from torchtune_judges.training import check_lora
 
@@ -25,7 +25,7 @@ class Inputs:
     source: ModelSource
     split: PromptSplit
     best: BestModel | None
-    episodes: Episodes | None
+    episodes: EpisodeSetup | None
 
     @classmethod
     def read(cls, cfg: OnlineConfig, world: World) -> "Inputs":
@@ -47,13 +47,13 @@ class Inputs:
 
         source = open_model(cfg, world)
         check_lora(source, cfg.lora)
-        Stops(cfg.eval_sampling, source.tokenizer, source.arch.vocab_size)
+        StopConditions(cfg.eval_sampling, source.tokenizer, source.arch.vocab_size)
         context = source.arch.max_length
-        episodes = Episodes(environment, source.tokenizer, context) if environment else None
+        episodes = EpisodeSetup(environment, source.tokenizer, context) if environment else None
         needs = required_columns(judge), required_columns(*eval_judges.values())
         folder = RunFolder(cfg.output_dir)
         resumes = cfg.resume_from_checkpoint and list_checkpoints(folder.checkpoints)
-        resumed = stored_identity(folder.path) if resumes else None
+        resumed = stored_fingerprint(folder.path) if resumes else None
         split = read_prompts(cfg, source.tokenizer, context, *needs, environment, resumed)
         best = (
             BestModel(cfg, split.held_out, eval_judges, folder, own_rewards) if cfg.eval.keep_best else None

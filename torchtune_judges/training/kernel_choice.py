@@ -12,15 +12,15 @@ from torch import Tensor
 
 from torchtune_judges.config.schema import MachineKeys, SamplingConfig
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.kernels import NF4_OPERATIONS, PLAIN, Kernels
+from torchtune_judges.kernels import NF4_OPERATIONS, REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.attention import CacheEntry, PagedRows
-from torchtune_judges.kernels.reference import Drafts, HeadNorms, Rope
+from torchtune_judges.kernels.reference import DecodeBuffers, HeadNorms, Rope
 from torchtune_judges.models import ModelShape
 from torchtune_judges.models.base import Attention
 from torchtune_judges.models.lora import NF4_BLOCK, quantized
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.processes import World
-from torchtune_judges.sampling.local.scheduler import GPU_PACE
+from torchtune_judges.sampling.local.scheduler import GPU_SCHEDULING
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ Operation = Callable[..., Any]
 TOKENS = 37
 WINDOW = 100  # in place of a longer one, which the rows would not reach
 POSITIONS = [0, 63, 64, 200, 299]  # of the rows that decode; the cache ends with the last
-BLOCK_TOKENS = GPU_PACE.block_tokens
+BLOCK_TOKENS = GPU_SCHEDULING.block_tokens
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,19 @@ def wants_triton(cfg: MachineKeys, world: World) -> bool:
 def choose_kernels(arch: ModelShape, cfg: MachineKeys, world: World) -> Kernels:
     """The same on all processes, each of which must call this."""
     if not wants_triton(cfg, world):
-        return PLAIN
+        return REFERENCE_KERNELS
     operations = {*arch.operations, *(NF4_OPERATIONS if cfg.lora and cfg.lora.quantize_base else ())}
     try:
         kernels = import_fused(world)
     except ImportError as error:
-        kernels, failures = PLAIN, dict.fromkeys(sorted(operations), f"Triton is missing ({error})")
+        kernels, failures = (
+            REFERENCE_KERNELS,
+            dict.fromkeys(sorted(operations), f"Triton is missing ({error})"),
+        )
     else:
         unused = {field.name for field in fields(kernels)} - operations
-        kernels = replace(kernels, **{name: getattr(PLAIN, name) for name in unused})
-        results = compare_with_plain(kernels, arch, cfg.sampling, world)
+        kernels = replace(kernels, **{name: getattr(REFERENCE_KERNELS, name) for name in unused})
+        results = compare_with_reference(kernels, arch, cfg.sampling, world)
         failures = {one.name: one.finding for one in results if not one.agrees}
     failures = dict(world.gather_lists(list(failures.items())))
     if failures:
@@ -70,7 +73,7 @@ def choose_kernels(arch: ModelShape, cfg: MachineKeys, world: World) -> Kernels:
             log.warning(
                 f"WARNING: these kernels do not work here, so slower plain code runs instead:{listing}"
             )
-    return replace(kernels, **{name: getattr(PLAIN, name) for name in failures})
+    return replace(kernels, **{name: getattr(REFERENCE_KERNELS, name) for name in failures})
 
 
 def import_fused(world: World) -> Kernels:
@@ -86,7 +89,7 @@ def import_fused(world: World) -> Kernels:
     return fused_kernels(world.device, world.dtype)
 
 
-def compare_with_plain(
+def compare_with_reference(
     kernels: Kernels, arch: ModelShape, sampling: SamplingConfig, world: World
 ) -> Iterator[KernelResult]:
     """Tries each kernel that is not plain, and its backward pass, at this model's shapes."""
@@ -94,8 +97,8 @@ def compare_with_plain(
     def run(name: str, version: Kernels) -> list[torch.Tensor]:
         return getattr(KernelCases(arch, sampling, world.device, world.dtype), name)(getattr(version, name))
 
-    for name in (field.name for field in fields(kernels) if not kernels.is_plain(field.name)):
-        expected = run(name, PLAIN)
+    for name in (field.name for field in fields(kernels) if not kernels.is_reference(field.name)):
+        expected = run(name, REFERENCE_KERNELS)
         try:
             error = largest_error(run(name, kernels), expected)
         except Exception as failure:  # Triton's compiler, the C compiler and the driver each have their own
@@ -179,10 +182,10 @@ class KernelCases:
                 torch.tensor([[1], [2], [1], [1]]),
             )
             outputs = torch.zeros(4, 5, dtype=torch.long), torch.zeros(4, 5)
-            drafts = Drafts(*outputs, written, done, torch.zeros_like(chosen), position)
+            buffers = DecodeBuffers(*outputs, written, done, torch.zeros_like(chosen), position)
             is_stop = torch.tensor([False, False, True])
-        operation(drafts, chosen, self._normal(4, 1).float(), is_stop)
-        return list(drafts)
+        operation(buffers, chosen, self._normal(4, 1).float(), is_stop)
+        return list(buffers)
 
     def dequantize(self, operation: Operation) -> list[Tensor]:
         return [operation(weight) for weight in self._quantized()]

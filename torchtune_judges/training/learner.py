@@ -19,7 +19,7 @@ from torchtune_judges.errors import Diverged
 from torchtune_judges.processes import World
 from torchtune_judges.training.examples import Pair
 from torchtune_judges.training.optimizers import build_optimizer
-from torchtune_judges.training.rounding import WeightWatch
+from torchtune_judges.training.rounding import WeightMonitor
 
 
 class Example(Protocol):
@@ -58,7 +58,7 @@ class Learner:
         self.max_tokens = max_tokens
         self.padding_cost = padding_cost
         self.optimizer = build_optimizer(cfg.optimizer, policy)
-        self.watch = WeightWatch(policy, world)
+        self.watch = WeightMonitor(policy, world)
         self.num_updates = 0  # how far the schedule is, so with any empty steps that it counts
         self.is_updating = False  # it stays true after an error in an update
         self.scheduler = None

@@ -111,7 +111,7 @@ def _shard_and_load(
 
 
 def shard(model: LanguageModel, world: World) -> None:
-    # A layer's inputs have the right types already, and RoPE's waves must stay in fp32.
+    # A layer's inputs have the right types already, and RoPE's sines and cosines must stay in fp32.
     precision = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     if model.lora is None:  # adapters are small, so one collective gathers them all
         for layer in model.layers:

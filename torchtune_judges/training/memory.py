@@ -15,8 +15,8 @@ from torchtune_judges.judges.memory import judge_bytes
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
-from torchtune_judges.sampling.local.scheduler import Pace
-from torchtune_judges.training.costs import NF4_BYTES, Costs, cache_entry_bytes
+from torchtune_judges.sampling.local.scheduler import SchedulerConfig
+from torchtune_judges.training.costs import NF4_BYTES, MemoryCosts, cache_entry_bytes
 from torchtune_judges.training.optimizers import state_bytes
 
 GIB = 2**30
@@ -65,7 +65,7 @@ def plan_memory(
     prompt_share = longest_prompt / pair_tokens
     # A prompt's pairs go into one micro-batch.
     pair_tokens *= math.ceil(min(sampling.num_samples, 2 * sampling.pairs_per_prompt) / 2)
-    costs = Costs.estimate(arch, cfg, world, has_reference, kernels, prompt_share, row_length)
+    costs = MemoryCosts.estimate(arch, cfg, world, has_reference, kernels, prompt_share, row_length)
     capacity = capacity or device_capacity(world.device)
     judging = judge_bytes(judges, world.device, row_length)
     free = USABLE * capacity - costs.resident - judging
@@ -107,19 +107,23 @@ class _SamplerPlan:
 
 
 def _plan_sampler(
-    cfg: OnlineConfig, world: World, costs: Costs, longest_prompt: int, added: int, free: float
+    cfg: OnlineConfig, world: World, costs: MemoryCosts, longest_prompt: int, added: int, free: float
 ) -> _SamplerPlan:
     """As many rows as a step or an evaluation has, and as much cache as they can fill or as fits."""
     if cfg.sampling.server:
         return _SamplerPlan(0, 0, 0, 0)
-    sampling, evaluation, pace = cfg.sampling, cfg.eval_sampling, Pace.for_device(world.device)
+    sampling, evaluation, scheduling = (
+        cfg.sampling,
+        cfg.eval_sampling,
+        SchedulerConfig.for_device(world.device),
+    )
     step_prompts = cfg.batch_size * cfg.gradient_accumulation_steps
     eval_prompts = math.ceil(
         (ALL_PROMPTS if cfg.eval.num_prompts is None else cfg.eval.num_prompts) / world.size
     )
     new_tokens = max(sampling.max_new_tokens, evaluation.max_new_tokens)
-    length = pace.span(longest_prompt + new_tokens + added)
-    length += -length % pace.block_tokens
+    length = scheduling.span(longest_prompt + new_tokens + added)
+    length += -length % scheduling.block_tokens
 
     graphs = int(world.device.type == "cuda" and sampling.cuda_graphs)
     per_row = costs.per_slot + SLOT_BYTES * new_tokens
@@ -127,12 +131,12 @@ def _plan_sampler(
     # A paged row takes what it uses. The rest of a slot may then have half of the memory.
     per_slot = per_row + (1 + graphs) * costs.per_decoded_row
     per_slot += per_slot if costs.is_paged else length * per_entry
-    largest_prefill = max(pace.prefill_tokens, length) * costs.per_prefill_token + costs.unpacking
+    largest_prefill = max(scheduling.prefill_tokens, length) * costs.per_prefill_token + costs.unpacking
     room = 0.9 * (free - largest_prefill - graphs * costs.decode_unpacking)
     most_rows = sampling.max_batch_size or min(MAX_SAMPLER_ROWS[world.device.type], int(room / per_slot))
     most_rows = max(most_rows, sampling.num_samples, evaluation.num_samples)
     wanted = max(step_prompts * sampling.num_samples, eval_prompts * evaluation.num_samples)
-    rows = min(most_rows, pace.rows(wanted))
+    rows = min(most_rows, scheduling.rows(wanted))
 
     tokens = most_rows * length  # for a fork that samples more than a step's prompts
     if costs.is_paged and per_entry:
@@ -143,7 +147,7 @@ def _plan_sampler(
     decode = rows * costs.per_decoded_row + costs.decode_unpacking + cache * costs.gathered_share
     prefill = largest_prefill
     if in_use == rows * length and not added:  # no row is ever computed again, so only prompts are prefilled
-        prompts = min(pace.prefill_tokens, max(step_prompts, eval_prompts) * longest_prompt)
+        prompts = min(scheduling.prefill_tokens, max(step_prompts, eval_prompts) * longest_prompt)
         prefill = max(prompts, longest_prompt) * costs.per_prefill_token + costs.unpacking
     held = cache + rows * per_row + graphs * decode
     return _SamplerPlan(most_rows, tokens, held, held + max(prefill, decode))

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.components import Block, bind, build, locate
 from torchtune_judges.config.loading import out_of_range
-from torchtune_judges.errors import InputError, Mistakes
+from torchtune_judges.errors import ConfigErrors, InputError
 from torchtune_judges.processes import World
 
 STATE_BYTES = {
@@ -73,8 +73,8 @@ def check_step(block: Block, world: World) -> None:
 
 def check_components(cfg: OnlineConfig, world: World) -> None:
     """Every process must call this."""
-    if mistakes := list(out_of_range(vars(cfg))):
-        raise Mistakes(mistakes)
+    if errors := list(out_of_range(vars(cfg))):
+        raise ConfigErrors(errors)
     if cfg.metric_logger is not None:
         bind(cfg.metric_logger, "metric_logger")
     check_step(cfg.optimizer, world)

@@ -45,7 +45,7 @@ class _Step:
     judged: Future[_Judged]
 
 
-class Lookahead:
+class RolloutPrefetcher:
     """To the recipe it is a judge that knows this step's verdicts already. It makes no collective call."""
 
     ranks_many = True

@@ -40,7 +40,7 @@ def scatter_within_bf16(model: nn.Module, seed: int) -> None:
             chunk.copy_(torch.where(is_coarse, scattered, chunk))
 
 
-class WeightWatch:
+class WeightMonitor:
     """Remembers about a million evenly spaced weights, as they compute. A smaller model is kept whole."""
 
     def __init__(self, model: nn.Module, world: World) -> None:

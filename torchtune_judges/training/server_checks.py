@@ -12,7 +12,7 @@ from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import LanguageModel
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
-from torchtune_judges.sampling.vllm import ServerSampler
+from torchtune_judges.sampling.vllm import VLLMSampler
 from torchtune_judges.training.examples import CompletionBatch
 from torchtune_judges.training.weight_sync import is_due
 
@@ -25,7 +25,7 @@ QUICK_SECONDS, TIME_SHARE = 3.0, 0.05  # a slower check is spaced out, to take t
 class ServerCheck:
     """Repeats `check_servers` where `sampler_gap` cannot tell. Every process must call each method."""
 
-    def __init__(self, sampler: ServerSampler, policy: LanguageModel, prompt: Prompt, world: World) -> None:
+    def __init__(self, sampler: VLLMSampler, policy: LanguageModel, prompt: Prompt, world: World) -> None:
         self.world = world
         self.run = partial(check_servers, sampler, policy, prompt, world)
         self._next_time = 0.0
@@ -48,7 +48,7 @@ class ServerCheck:
 
 
 @torch.no_grad()
-def check_servers(sampler: ServerSampler, policy: LanguageModel, prompt: Prompt, world: World) -> None:
+def check_servers(sampler: VLLMSampler, policy: LanguageModel, prompt: Prompt, world: World) -> None:
     """Has each server sample a few tokens, and scores them. Every process must call this."""
     length, refusal = min(NEW_TOKENS, sampler.cfg.max_new_tokens), None
     try:

@@ -16,7 +16,7 @@ def is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-class Followers:
+class WeightSync:
     """Every process must call each method, since loading the sampler gathers shards."""
 
     def __init__(

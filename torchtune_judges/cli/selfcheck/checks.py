@@ -21,10 +21,11 @@ from transformers import AutoModelForCausalLM
 from torchtune_judges.cli.selfcheck.bench import Bench, Result, take_steps
 from torchtune_judges.cli.selfcheck.workloads import SHAPES, measure_floor
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.models.weights import to_hf, whole_weights
-from torchtune_judges.sampling.local.sampler import Sampler
+from torchtune_judges.models.native import to_hf
+from torchtune_judges.models.weights import whole_weights
+from torchtune_judges.sampling.local.sampler import LocalSampler
 from torchtune_judges.training import Pair
-from torchtune_judges.training.kernel_choice import compare_with_plain, import_fused, wants_triton
+from torchtune_judges.training.kernel_choice import compare_with_reference, import_fused, wants_triton
 from torchtune_judges.training.memory import GIB, USABLE, device_capacity
 
 # So large a step that a sampler which missed it is far off.
@@ -45,7 +46,7 @@ def kernels(bench: Bench) -> Iterator[Result]:
         return
     arch = dataclasses.replace(SHAPES[bench.timed_work.shape].arch, qk_norm=True)
     sampling = SamplingConfig(temperature=0.9, top_k=50, top_p=0.9, min_p=0.01)
-    for comparison in compare_with_plain(import_fused(world), arch, sampling, world):
+    for comparison in compare_with_reference(import_fused(world), arch, sampling, world):
         yield Result(comparison.agrees, comparison.finding, f"kernel {comparison.name}")
 
 
@@ -76,7 +77,9 @@ def graph_capture(bench: Bench) -> Iterator[Result]:
         return
     recipe = bench.recipe(bench.config(bench.quick_work, "graphs"))
     eager_cfg = dataclasses.replace(recipe.cfg.sampling, cuda_graphs=False)
-    eager = Sampler(recipe.run.source.arch, recipe.run.source.tokenizer, eager_cfg, world.device, world.dtype)
+    eager = LocalSampler(
+        recipe.run.source.arch, recipe.run.source.tokenizer, eager_cfg, world.device, world.dtype
+    )
     eager.load_weights(recipe.run.policy)
     [batch] = next(iter(recipe.run.loader))[1]
     replayed, expected = (

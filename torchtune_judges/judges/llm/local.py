@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.llm.judge import LABELS, Reply
-from torchtune_judges.models.judge_models import helper_bytes, load_helper, open_helper
+from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, open_judge_model
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import check_count
@@ -28,7 +28,7 @@ class LocalBackend:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         check_count("batch_size", batch_size, at_least=1)
-        self.config = open_helper(AutoConfig.from_pretrained, model)
+        self.config = open_judge_model(AutoConfig.from_pretrained, model)
         self.context = self.config.max_position_embeddings
         self.name = model
         self.device = device
@@ -52,12 +52,12 @@ class LocalBackend:
 
     @cached_property
     def model(self) -> Any:
-        return load_helper(AutoModelForCausalLM, self.name, self.device)
+        return load_judge_model(AutoModelForCausalLM, self.name, self.device)
 
     def memory_bytes(self, device: torch.device, row_tokens: int) -> int:
         """A question holds two completions, and the rubric."""
         tokens = self.batch_size * min(self.context, 2 * row_tokens + RUBRIC_TOKENS)
-        return helper_bytes(AutoModelForCausalLM, self.config, self.device, device, tokens)
+        return judge_model_bytes(AutoModelForCausalLM, self.config, self.device, device, tokens)
 
     def ask(self, questions: Sequence[list[Message]]) -> list[Reply]:
         with self._lock:

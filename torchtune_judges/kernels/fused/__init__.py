@@ -6,7 +6,7 @@ so its results repeat. No kernel is specialized on a token count, so a new lengt
 
 import torch
 
-from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.fused.activations import logit_gradient, pick_and_normalize, swiglu
 from torchtune_judges.kernels.fused.attention import decode_attention, packed_attention
 from torchtune_judges.kernels.fused.nf4 import dequantize, nf4_linear
@@ -21,7 +21,7 @@ def fused_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         add_norm=add_norm,
         rotate=rotate,
         swiglu=swiglu,
-        packed_attention=packed_attention if has_flash else PLAIN.packed_attention,
+        packed_attention=packed_attention if has_flash else REFERENCE_KERNELS.packed_attention,
         pick_and_normalize=pick_and_normalize,
         logit_gradient=logit_gradient,
         rotate_into_cache=rotate_into_cache,

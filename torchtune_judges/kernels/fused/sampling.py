@@ -15,7 +15,7 @@ from torch import Tensor
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels.fused.cutoffs import key_of, load_blocks, read_cutoff, tally, tally_sizes
 from torchtune_judges.kernels.fused.tiles import Tiles
-from torchtune_judges.kernels.reference import Drafts
+from torchtune_judges.kernels.reference import DecodeBuffers
 
 LOWEST = tl.constexpr(-1e30)  # stands in for -inf, whose difference with itself is NaN
 NO_FILTERS = (None, None, None, None, None)
@@ -138,9 +138,9 @@ def _draw(
     )
 
 
-def append_tokens(drafts: Drafts, tokens: Tensor, logprobs: Tensor, is_stop: Tensor) -> None:
-    num_rows, width = drafts.tokens.shape
-    _append[(triton.cdiv(num_rows, ROWS),)](*drafts, tokens, logprobs, is_stop, num_rows, width, ROWS)
+def append_tokens(buffers: DecodeBuffers, tokens: Tensor, logprobs: Tensor, is_stop: Tensor) -> None:
+    num_rows, width = buffers.tokens.shape
+    _append[(triton.cdiv(num_rows, ROWS),)](*buffers, tokens, logprobs, is_stop, num_rows, width, ROWS)
 
 
 # Prefill appends to slots from any row on, so the addresses are aligned in every possible way.

@@ -3,9 +3,9 @@
 Nothing here names a model family. `probe_model` finds out what a model does by running it.
 """
 
-from torchtune_judges.models.hf.architecture import StockArchitecture
-from torchtune_judges.models.hf.caches import stock_cache
-from torchtune_judges.models.hf.decoder import StockDecoder
-from torchtune_judges.models.hf.probe import survey
+from torchtune_judges.models.hf.architecture import HFArchitecture
+from torchtune_judges.models.hf.caches import hf_cache
+from torchtune_judges.models.hf.decoder import HFDecoder
+from torchtune_judges.models.hf.probe import probe_model
 
-__all__ = ["StockArchitecture", "StockDecoder", "stock_cache", "survey"]
+__all__ = ["HFArchitecture", "HFDecoder", "hf_cache", "probe_model"]

@@ -1,4 +1,4 @@
-"""The shape of a transformers model: what its skeleton shows, and what `survey` has found by running it."""
+"""The shape of a transformers model: what its skeleton shows, and what probing it has found."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ from torchtune_judges.models.hf.skeleton import (
 )
 from torchtune_judges.models.logprobs import Scaling
 
-PREFIX = "lm."  # of a transformers name, within a `StockDecoder`
+PREFIX = "lm."  # of a transformers name, within a `HFDecoder`
 UNBOUNDED = 2**20  # the context of a model that states none
 
 
@@ -34,10 +34,10 @@ class Footprint:
 
 
 @dataclass(frozen=True, eq=False)
-class StockArchitecture:
+class HFArchitecture:
     config: Any
     trust_remote_code: bool
-    identity: Mapping[str, Any]
+    fingerprint: Mapping[str, Any]
     vocab_size: int
     dim: int
     num_layers: int
@@ -48,7 +48,7 @@ class StockArchitecture:
     embedding_parameters: int
     has_mixers: bool
     projections: Mapping[str, Projection]
-    # The rest is the survey's.
+    # The rest is the probe_model's.
     is_packed: bool = True  # or else it keeps its own attention and cache, on padded rows
     attention: tuple[Attention, ...] = ()
     scaling: Scaling = field(default_factory=Scaling)
@@ -64,9 +64,7 @@ class StockArchitecture:
         return build_skeleton(self.config, self.trust_remote_code, dtype, attention)
 
     @classmethod
-    def from_config(
-        cls, config: Any, stored: Mapping[str, Any], trust_remote_code: bool
-    ) -> "StockArchitecture":
+    def from_config(cls, config: Any, stored: Mapping[str, Any], trust_remote_code: bool) -> "HFArchitecture":
         """`stored` is config.json as it is on disk, which no upgrade of transformers changes."""
         model = build_skeleton(config, trust_remote_code)
         layers, head = find_layers(model), model.get_output_embeddings()
@@ -88,7 +86,7 @@ class StockArchitecture:
         return cls(
             config=config,
             trust_remote_code=trust_remote_code,
-            identity={key: value for key, value in stored.items() if key != "transformers_version"},
+            fingerprint={key: value for key, value in stored.items() if key != "transformers_version"},
             vocab_size=head.out_features,
             dim=head.in_features,
             num_layers=len(layers),

@@ -16,10 +16,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.pytorch_utils import Conv1D
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.attention import CacheEntry
 from torchtune_judges.models.base import Attend, Attention, LanguageModel, LazyWeights, NamedTensors, Reader
-from torchtune_judges.models.hf.architecture import PREFIX, StockArchitecture
+from torchtune_judges.models.hf.architecture import PREFIX, HFArchitecture
 from torchtune_judges.models.hf.skeleton import find_layers, find_mixers, is_fixed, path_of
 from torchtune_judges.models.hf.weights import StoredTensors
 from torchtune_judges.models.linear import Linear
@@ -114,7 +114,7 @@ class StateCache(DynamicCache):
         return key_states, value_states
 
     def get_seq_length(self, *args: Any, **keywords: Any) -> int:
-        """Far off, so that the survey notices a model that counts positions from here."""
+        """Far off, so that the probe_model notices a model that counts positions from here."""
         return 2**20
 
 
@@ -160,12 +160,16 @@ def _set_attribute(module: nn.Module, name: str, tensor: Tensor, persistent: boo
     vars(module)[name] = tensor
 
 
-class StockDecoder(LanguageModel):
-    arch: StockArchitecture
+class HFDecoder(LanguageModel):
+    arch: HFArchitecture
     tap: Tap
 
     def __init__(
-        self, arch: StockArchitecture, device: torch.device, dtype: torch.dtype, kernels: Kernels = PLAIN
+        self,
+        arch: HFArchitecture,
+        device: torch.device,
+        dtype: torch.dtype,
+        kernels: Kernels = REFERENCE_KERNELS,
     ) -> None:
         super().__init__(arch, device, kernels)
         self.lm = lm = arch.skeleton(dtype, IMPLEMENTATION if arch.is_packed else "eager")
@@ -258,11 +262,11 @@ class StockDecoder(LanguageModel):
     def reader(self, weights: LazyWeights) -> Reader:
         return partial(self.read, StoredTensors(self.arch, weights).read)
 
-    def read(self, read_stock: Reader, name: str, shape: torch.Size) -> Tensor:
+    def read(self, read_hf: Reader, name: str, shape: torch.Size) -> Tensor:
         """One of our tensors, through a reader of transformers' own."""
         if name in self._transposed:
-            return read_stock(name.removeprefix(PREFIX), shape[::-1]).T.contiguous()
-        return read_stock(name.removeprefix(PREFIX), shape)
+            return read_hf(name.removeprefix(PREFIX), shape[::-1]).T.contiguous()
+        return read_hf(name.removeprefix(PREFIX), shape)
 
     def as_stored(
         self, tensors: NamedTensors, weights: Callable[[], LazyWeights]

@@ -18,9 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import Attention
 from torchtune_judges.models.cache import Cache, CacheLayout, KVCache
-from torchtune_judges.models.hf.architecture import Footprint, StockArchitecture
-from torchtune_judges.models.hf.caches import cache_tensors, stock_cache
-from torchtune_judges.models.hf.decoder import HFForwardContext, StockDecoder
+from torchtune_judges.models.hf.architecture import Footprint, HFArchitecture
+from torchtune_judges.models.hf.caches import cache_tensors, hf_cache
+from torchtune_judges.models.hf.decoder import HFDecoder, HFForwardContext
 from torchtune_judges.models.hf.skeleton import is_fixed
 from torchtune_judges.models.logprobs import Scaling
 from torchtune_judges.models.packing import PackedTokens
@@ -48,14 +48,14 @@ SEEDS = (0, 1)  # rounding can send a token to another expert, but hardly twice
 ROW, RECURRENT_ROW = 32, 256
 
 
-class StandIn:
+class DummyWeights:
     """A large tensor is a view of one pool of random numbers. If it exceeds that, its rows overlap."""
 
-    def __init__(self, arch: StockArchitecture, device: torch.device, dtype: torch.dtype, seed: int) -> None:
+    def __init__(self, arch: HFArchitecture, device: torch.device, dtype: torch.dtype, seed: int) -> None:
         self.device = device
         self.dtype = dtype
         self.seed = seed
-        parameters = dict(StockDecoder(arch, device, dtype).named_parameters())
+        parameters = dict(HFDecoder(arch, device, dtype).named_parameters())
         sizes = [shape.inputs * shape.outputs for shape in arch.projections.values()]
         for tensor in parameters.values():
             sizes.append(2 * tensor[0].numel() + len(tensor) * (2 * ALIGNMENT if tensor.ndim > 2 else 2))
@@ -76,11 +76,11 @@ class StandIn:
             shape, (step, *row.stride()), ALIGNMENT * (zlib.crc32(name.encode()) % SHIFTS)
         )
 
-    def ours(self, arch: StockArchitecture) -> StockDecoder:
-        model = StockDecoder(arch, self.device, self.dtype)
+    def ours(self, arch: HFArchitecture) -> HFDecoder:
+        model = HFDecoder(arch, self.device, self.dtype)
         return _filled(model, lambda name, shape: model.read(self.read, name, shape))
 
-    def plain(self, arch: StockArchitecture) -> Any:
+    def plain(self, arch: HFArchitecture) -> Any:
         """The model as transformers has it."""
         return _filled(arch.skeleton(self.dtype), self.read).to(self.device)
 
@@ -119,15 +119,15 @@ class ProbeBatch:
     def rows(self) -> list[Tensor]:
         return [row[:length] for row, length in zip(self.tokens, LENGTHS.tolist(), strict=True)]
 
-    def packed(self, model: StockDecoder) -> Tensor:
+    def packed(self, model: HFDecoder) -> Tensor:
         """For the tokens of all `rows` in turn."""
         packed = PackedTokens.from_rows(self.tokens, LENGTHS, model.device)
         is_token = torch.arange(self.tokens.shape[1]) < LENGTHS[:, None]
         return model.packed_states(packed, packed.cell_to_token[is_token.to(model.device)])
 
-    def start(self, model: StockDecoder) -> tuple[Cache, Tensor]:
+    def start(self, model: HFDecoder) -> tuple[Cache, Tensor]:
         """A cache with the first row's prompt in slot 0, and the last one's in slot 1."""
-        cache = stock_cache(model.arch, CacheLayout(2, self.tokens.shape[1], 4), model.head.weight)
+        cache = hf_cache(model.arch, CacheLayout(2, self.tokens.shape[1], 4), model.head.weight)
         cache.assign(BLOCKS)
         return cache, cache.prefill(model, slice(0, 2), self.tokens[::2], PROMPTS)
 
@@ -135,7 +135,7 @@ class ProbeBatch:
         """Both slots' tokens and positions."""
         return self.tokens[::2][range(2), PROMPTS + step].to(device), (PROMPTS + step).to(device)
 
-    def cached(self, model: StockDecoder) -> tuple[Tensor, list[int]]:
+    def cached(self, model: HFDecoder) -> tuple[Tensor, list[int]]:
         """From a prefill and a few decode steps, and where each token stands among those of all `rows`."""
         cache, first = self.start(model)
         span, starts = self.tokens.shape[1], torch.tensor([0, int(LENGTHS[:2].sum())]) + PROMPTS
@@ -151,15 +151,15 @@ class ProbeBatch:
         return torch.cat(states), places
 
 
-def survey(
-    arch: StockArchitecture, device: torch.device, dtype: torch.dtype, warn: bool = True
-) -> StockArchitecture:
+def probe_model(
+    arch: HFArchitecture, device: torch.device, dtype: torch.dtype, warn: bool = True
+) -> HFArchitecture:
     """The architecture with its fastest correct way of running, and with what that costs in `dtype`."""
     faults = []
     for is_packed in (True, False):
         try:
             found = _compared(replace(arch, is_packed=is_packed), device)
-            found = measure(found, StandIn(found, device, dtype, SEEDS[0]))
+            found = measure(found, DummyWeights(found, device, dtype, SEEDS[0]))
         except Exception as error:  # the model's own code can raise anything
             cause = str(error).strip().partition("\n")[0]
             faults.append(cause if isinstance(error, InputError) else f"{type(error).__name__}: {cause}")
@@ -174,11 +174,11 @@ def survey(
 
 
 @torch.no_grad()
-def _compared(arch: StockArchitecture, device: torch.device) -> StockArchitecture:
+def _compared(arch: HFArchitecture, device: torch.device) -> HFArchitecture:
     tolerance = RECURRENT_GPU_TOLERANCE if arch.has_mixers and device.type == "cuda" else TOLERANCE
     for seed in SEEDS:
-        stand_in, batch = StandIn(arch, device, torch.float32, seed), ProbeBatch.draw(arch.vocab_size, seed)
-        row, model, plain = batch.rows[0][None].to(device), stand_in.ours(arch), stand_in.plain(arch)
+        dummy, batch = DummyWeights(arch, device, torch.float32, seed), ProbeBatch.draw(arch.vocab_size, seed)
+        row, model, plain = batch.rows[0][None].to(device), dummy.ours(arch), dummy.plain(arch)
         model.arch = found = replace(
             arch, scaling=_scaling(plain, row), attention=_attention_shapes(model, row)
         )
@@ -226,14 +226,14 @@ def _attention_shapes(model: Any, row: Tensor) -> tuple[Attention, ...]:
     return tuple(shape for _, shape in current.seen.values())
 
 
-def measure(arch: StockArchitecture, stand_in: StandIn) -> StockArchitecture:
-    model, batch = stand_in.ours(arch), ProbeBatch.draw(arch.vocab_size, 0)
+def measure(arch: HFArchitecture, dummy: DummyWeights) -> HFArchitecture:
+    model, batch = dummy.ours(arch), ProbeBatch.draw(arch.vocab_size, 0)
     with _calls(model) as in_training:
         layers, total = _saved_bytes(model, min(RECURRENT_ROW if arch.has_mixers else ROW, arch.max_length))
     with torch.no_grad():
         cache, _ = batch.start(model)
         inputs, span = batch.inputs(0, model.device), batch.tokens.shape[1]
-        with _calls(model) as in_decoding, _HostWatch() as watch:
+        with _calls(model) as in_decoding, _HostSyncDetector() as watch:
             cache.decode(model, *inputs, span)
 
     if isinstance(cache, KVCache):
@@ -250,7 +250,7 @@ def measure(arch: StockArchitecture, stand_in: StandIn) -> StockArchitecture:
     return replace(arch, projections=projections, footprint=footprint, has_static_decode=is_static)
 
 
-def _experts_wait(model: StockDecoder) -> bool:
+def _experts_wait(model: HFDecoder) -> bool:
     """torch's grouped product waits for the host, unseen, except in bf16 on an H100 or a B200."""
     has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
     if not has_experts or model.device.type != "cuda":
@@ -264,7 +264,7 @@ def _bytes(tensors: list[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _saved_bytes(model: StockDecoder, length: int) -> tuple[list[float], float]:
+def _saved_bytes(model: HFDecoder, length: int) -> tuple[list[float], float]:
     """What autograd keeps of a token: in each layer, and in all."""
     weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
     saved: dict[int, torch.UntypedStorage] = {}  # which also keeps each address from being used again
@@ -293,7 +293,7 @@ def _saved_bytes(model: StockDecoder, length: int) -> tuple[list[float], float]:
 
 
 @contextmanager
-def _calls(model: StockDecoder) -> Iterator[set[str]]:
+def _calls(model: HFDecoder) -> Iterator[set[str]]:
     """The projections that are called."""
     called: set[str] = set()
     with ExitStack() as stack:
@@ -304,7 +304,7 @@ def _calls(model: StockDecoder) -> Iterator[set[str]]:
         yield called
 
 
-class _HostWatch(TorchDispatchMode):
+class _HostSyncDetector(TorchDispatchMode):
     """Notes whether the host reads a tensor, or makes one. A CUDA graph can hold neither."""
 
     has_waited = False

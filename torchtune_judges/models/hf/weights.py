@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import LazyWeights, NamedTensors
-from torchtune_judges.models.hf.architecture import StockArchitecture
+from torchtune_judges.models.hf.architecture import HFArchitecture
 from torchtune_judges.models.hf.skeleton import path_of
 from torchtune_judges.models.weights import read_parts
 
@@ -36,7 +36,7 @@ class _Group:
 
 
 class StoredTensors:
-    def __init__(self, arch: StockArchitecture, weights: LazyWeights) -> None:
+    def __init__(self, arch: HFArchitecture, weights: LazyWeights) -> None:
         self.weights = weights
         self.model = arch.skeleton()
         self.groups = self._find_groups()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from torchtune_judges.evaluation.metrics import figure_names
+from torchtune_judges.evaluation.metrics import metric_names
 from torchtune_judges.reporting.alarms import part_names
 from torchtune_judges.storage.run_folder import Line
 
@@ -38,7 +38,7 @@ def draw_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
     seen = dict.fromkeys(key for line in every_line for key in line)
     keys = [
         *(key for key in seen if not key.startswith("eval/")),
-        *(f"eval/{name}" for name in figure_names(seen)),
+        *(f"eval/{name}" for name in metric_names(seen)),
     ]
     parts = part_names(every_line)
 

@@ -16,11 +16,11 @@ import yaml
 from torchtune_judges.config.comparison import flattened
 from torchtune_judges.errors import InputError
 from torchtune_judges.evaluation.best import describe_best
-from torchtune_judges.reporting.alarms import ToolFailures, find_symptoms, part_names
+from torchtune_judges.reporting.alarms import ToolFailures, find_alarms, part_names
 from torchtune_judges.reporting.report.charts import draw_charts
-from torchtune_judges.reporting.summary import Example, Figure, read_examples, read_figures
+from torchtune_judges.reporting.summary import Example, MetricRow, read_examples, read_metric_rows
 from torchtune_judges.storage.config_history import ConfigHistory, Stage, changed_unseen
-from torchtune_judges.storage.ownership import stored_identity, write_page
+from torchtune_judges.storage.ownership import stored_fingerprint, write_page
 from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class RunView:
     steps: list[Line]
     evaluation: Line  # the last one, or empty
     warnings: list[str]
-    figures: list[Figure]
+    figures: list[MetricRow]
     examples: list[Example]
     num_examples: int
     best: str | None
@@ -59,7 +59,7 @@ class RunView:
 
     @classmethod
     def read(cls, folder: RunFolder, name: str, num_runs: int = 1) -> "RunView":
-        if not (folder.metrics.exists() or stored_identity(folder.path)):
+        if not (folder.metrics.exists() or stored_fingerprint(folder.path)):
             raise InputError(f"{folder.path} is no run's folder: it has no metrics.jsonl.")
         steps = list(read_lines(folder.metrics))
         if incomplete := next((line for line in steps if not line.keys() >= STEP_KEYS), None):
@@ -83,8 +83,8 @@ class RunView:
             finished=folder.result.exists() and not folder.unfinished.exists(),
             steps=steps,
             evaluation=evaluation,
-            warnings=find_symptoms(steps) + tools.standing(),
-            figures=read_figures(evaluation),
+            warnings=find_alarms(steps) + tools.standing(),
+            figures=read_metric_rows(evaluation),
             examples=_evenly_drawn(examples, room),
             num_examples=len(examples),
             best=describe_best(folder, steps),
@@ -114,7 +114,7 @@ def write_evaluation_report(folder: RunFolder) -> Path:
     line = folder.last_metrics()
     examples, config = read_examples(folder, line["step"]), folder.config.read_text(encoding="utf-8")
     shown = {
-        "figures": read_figures(line),
+        "figures": read_metric_rows(line),
         "examples": _evenly_drawn(examples, MAX_TABLE_CHARACTERS),
         "num_examples": len(examples),
     }

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import Kernels
-from torchtune_judges.kernels.reference import Drafts
+from torchtune_judges.kernels.reference import DecodeBuffers
 from torchtune_judges.models.base import LanguageModel, ModelShape
 from torchtune_judges.models.builders import build_cache, build_model
 from torchtune_judges.models.cache import CacheLayout
@@ -18,7 +18,7 @@ from torchtune_judges.models.lora import AdaptedLinear, with_adapters
 from torchtune_judges.models.weights import whole_weights
 
 
-class Slots:
+class BatchState:
     """Tensors change only in place, so a CUDA graph that reads them stays valid.
 
     A finished slot can be decoded further without harm: its counter stands still, so of its outputs it only
@@ -48,7 +48,7 @@ class Slots:
             self.is_stop = torch.isin(
                 torch.arange(arch.vocab_size), torch.tensor(list(stop_ids), dtype=torch.long)
             )
-        self.drafts = Drafts(
+        self.buffers = DecodeBuffers(
             self.tokens, self.logprobs, self.count, self.done, self.last_token, self.position
         )
 
@@ -73,12 +73,14 @@ class Slots:
         return self.noise[rows].gather(1, self.count[rows, :, None].expand(-1, 1, 2)).squeeze(1)
 
     def append(self, rows: slice, tokens: Tensor, logprobs: Tensor, kernels: Kernels) -> None:
-        kernels.append_tokens(Drafts(*(state[rows] for state in self.drafts)), tokens, logprobs, self.is_stop)
+        kernels.append_tokens(
+            DecodeBuffers(*(state[rows] for state in self.buffers)), tokens, logprobs, self.is_stop
+        )
 
     def move(self, source: int, target: int) -> None:
         """Continues a completion in another slot."""
         self.memory.move(source, target)
-        for state in (*self.drafts, self.noise):
+        for state in (*self.buffers, self.noise):
             state[target] = state[source]
 
 
@@ -152,14 +154,14 @@ class Engine:
             getattr(module, kind).copy_(weight)
 
     @torch.inference_mode()
-    def prefill(self, slots: Slots, rows: slice, tokens: Tensor, lengths: Tensor) -> None:
+    def prefill(self, slots: BatchState, rows: slice, tokens: Tensor, lengths: Tensor) -> None:
         """Runs each prompt of `tokens` [prompts, length] once, and starts all of its samples in `rows`."""
         hidden = slots.memory.prefill(self.model, rows, tokens, lengths)
         samples = (rows.stop - rows.start) // len(tokens)
         self._emit(slots, rows, self._logits(hidden).repeat_interleave(samples, dim=0))
 
     @torch.inference_mode()
-    def decode(self, slots: Slots, num_rows: int, span: int) -> None:
+    def decode(self, slots: BatchState, num_rows: int, span: int) -> None:
         """Adds one token to each of the first slots. Nothing of ours here waits for the device."""
         rows = slice(num_rows)
         hidden = slots.memory.decode(self.model, slots.last_token[rows, 0], slots.position[rows, 0], span)
@@ -167,7 +169,12 @@ class Engine:
 
     @torch.inference_mode()
     def extend(
-        self, slots: Slots, rows: slice, pasts: Sequence[Any], starts: list[int], ids: Sequence[Sequence[int]]
+        self,
+        slots: BatchState,
+        rows: slice,
+        pasts: Sequence[Any],
+        starts: list[int],
+        ids: Sequence[Sequence[int]],
     ) -> None:
         """Puts saved sequences of the lengths `starts` into `rows`, and continues them with `ids`."""
         for slot, past in enumerate(pasts, rows.start):
@@ -180,6 +187,6 @@ class Engine:
             return head.scaling(onednn_linear(hidden, self._prepacked_output, head.bias))
         return head.scaling(nn.functional.linear(hidden, head.weight, head.bias))
 
-    def _emit(self, slots: Slots, rows: slice, logits: Tensor) -> None:
+    def _emit(self, slots: BatchState, rows: slice, logits: Tensor) -> None:
         kernels = self.model.kernels
         slots.append(rows, *kernels.choose_tokens(logits, slots.next_noise(rows), self.cfg), kernels)

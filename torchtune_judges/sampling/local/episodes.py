@@ -14,17 +14,17 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from functools import partial
 
-from torchtune_judges.environments.episode import Episodes, LiveEpisode, abandon
+from torchtune_judges.environments.episode import EpisodeRunner, EpisodeSetup, abandon
 from torchtune_judges.environments.threads import in_thread
 from torchtune_judges.records import Prompt, Rollout
-from torchtune_judges.sampling.base import draw_key
-from torchtune_judges.sampling.local.scheduler import Decoding, Live
+from torchtune_judges.sampling.base import sample_seed
+from torchtune_judges.sampling.local.scheduler import Scheduler, SequenceState
 
 
 @dataclass(frozen=True, eq=False)
 class _Parked:
-    row: Live
-    episode: LiveEpisode
+    row: SequenceState
+    episode: EpisodeRunner
     answered: Future[None]
 
     @property
@@ -38,23 +38,23 @@ class EpisodeSchedule:
 
     def __init__(
         self,
-        decoding: Decoding,
-        shared: Episodes,
+        scheduler: Scheduler,
+        shared: EpisodeSetup,
         prompts: Sequence[Prompt],
         samples: int,
         seed: Sequence[int],
     ) -> None:
-        self.decoding, self.prompts, self.samples, self.seed = decoding, prompts, samples, seed
-        most = decoding.slots.max_new_tokens
-        self.groups = [[LiveEpisode(shared, prompt, most) for _ in range(samples)] for prompt in prompts]
-        self.most_open = shared.spec.cfg.max_open or 2 * decoding.slots.size
+        self.scheduler, self.prompts, self.samples, self.seed = scheduler, prompts, samples, seed
+        most = scheduler.slots.max_new_tokens
+        self.groups = [[EpisodeRunner(shared, prompt, most) for _ in range(samples)] for prompt in prompts]
+        self.most_open = shared.spec.cfg.max_open or 2 * scheduler.slots.size
         self.num_opened = self.longest_prompt = 0  # of the prompts, in their order
         self.waiting: deque[int] = deque()  # those that are open, and have no slots yet
         self.parked: list[_Parked] = []
         self.num_over = [0] * len(prompts)
         self.patience = shared.spec.cfg.patience_seconds
 
-    def waves(self) -> Iterator[list[Rollout]]:
+    def finished_rollouts(self) -> Iterator[list[Rollout]]:
         """In the batch's order, so that they do not depend on timing."""
         try:
             for index, (prompt, group) in enumerate(zip(self.prompts, self.groups, strict=True)):
@@ -77,25 +77,25 @@ class EpisodeSchedule:
         self.waiting += indices
 
     def _advance(self) -> None:
-        decoding = self.decoding
+        scheduler = self.scheduler
         if not self.waiting:
             self._open_more()
         if answered := self._take_answered():
             self._resume(answered)
-        elif count := decoding.room(len(self.waiting), self.samples, self.longest_prompt, len(self.parked)):
+        elif count := scheduler.room(len(self.waiting), self.samples, self.longest_prompt, len(self.parked)):
             self._start([self.waiting.popleft() for _ in range(count)])
-        elif decoding.has_work:
+        elif scheduler.has_work:
             # A row that decodes on after its end would spoil its recurrent state.
-            decoding.advance(1 if decoding.slots.memory.states else None)
+            scheduler.advance(1 if scheduler.slots.memory.states else None)
         else:
             wait([one.answered for one in self.parked], return_when=FIRST_COMPLETED)
-        for row, turn in decoding.retire(park=True):
+        for row, turn in scheduler.retire(park=True):
             episode = self.groups[row.prompt][row.sample]
             self.parked.append(_Parked(row, episode, in_thread(partial(episode.answer, turn))))
 
     def _take_answered(self) -> list[_Parked]:
         """None, until there are enough of them to be worth a pass through the model."""
-        enough = len(self.decoding.live) / 2
+        enough = len(self.scheduler.live) / 2
         if len(self.parked) < enough:
             return []
         done, late = wait([one.answered for one in self.parked], self.patience)
@@ -108,7 +108,9 @@ class EpisodeSchedule:
     def _start(self, indices: list[int]) -> None:
         groups = [
             [
-                Live(index, sample, draw_key(episode.prompt, sample, self.seed), list(episode.token_ids))
+                SequenceState(
+                    index, sample, sample_seed(episode.prompt, sample, self.seed), list(episode.token_ids)
+                )
                 for sample, episode in enumerate(self.groups[index])
             ]
             for index in indices
@@ -117,7 +119,7 @@ class EpisodeSchedule:
         if any(row.context != group[0].context for group in groups for row in group):
             groups = [[row] for group in groups for row in group]
         for first in range(0, len(groups), len(indices)):
-            self.decoding.start(groups[first : first + len(indices)])
+            self.scheduler.start(groups[first : first + len(indices)])
 
     def _resume(self, answered: list[_Parked]) -> None:
         going_on = []
@@ -127,12 +129,12 @@ class EpisodeSchedule:
                 going_on.append(one)
             else:
                 self.num_over[one.row.prompt] += 1
-                self.decoding.release(one.row)
+                self.scheduler.release(one.row)
         going_on.sort(key=lambda one: -len(one.new_ids))
         while going_on:
-            size = max(1, self.decoding.pace.prefill_tokens // len(going_on[0].new_ids))
+            size = max(1, self.scheduler.scheduling.prefill_tokens // len(going_on[0].new_ids))
             now, going_on = going_on[:size], going_on[size:]
             new_ids = [one.new_ids for one in now]
             for one in now:
                 one.row.context, one.row.turn_start = list(one.episode.token_ids), one.row.count
-            self.decoding.resume([one.row for one in now], new_ids)
+            self.scheduler.resume([one.row for one in now], new_ids)

@@ -17,7 +17,7 @@ Step = Callable[[], None]
 SURVIVES_A_FAILED_CAPTURE = torch.__version__ >= "2.13"
 
 
-class GraphedSteps:
+class CudaGraphRunner:
     """One graph per key. A step must return nothing and work in place on tensors that outlive the graph.
 
     `state` holds the tensors that a step advances, with a row for each slot. A graph is used only if it

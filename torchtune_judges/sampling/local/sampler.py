@@ -8,17 +8,17 @@ import torch
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import PromptBatch
-from torchtune_judges.environments.episode import Episodes
+from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.models import ChatTokenizer, LanguageModel, ModelShape
 from torchtune_judges.models.cache import CacheLayout
 from torchtune_judges.records import Completion, Rollout
-from torchtune_judges.sampling.base import BaseSampler, draw_key, finished
-from torchtune_judges.sampling.local.engine import Engine, Slots
+from torchtune_judges.sampling.base import BaseSampler, finished, sample_seed
+from torchtune_judges.sampling.local.engine import BatchState, Engine
 from torchtune_judges.sampling.local.episodes import EpisodeSchedule
-from torchtune_judges.sampling.local.scheduler import Decoding, Live, Pace
+from torchtune_judges.sampling.local.scheduler import Scheduler, SchedulerConfig, SequenceState
 
 
-class Sampler(BaseSampler):
+class LocalSampler(BaseSampler):
     """Holds a whole copy of the weights, so sampling makes no collective call."""
 
     def __init__(
@@ -33,17 +33,17 @@ class Sampler(BaseSampler):
         cache_tokens: int | None = None,
         keep_cache: bool = True,
         compile: bool = False,
-        pace: Pace | None = None,
-        episodes: Episodes | None = None,
+        scheduling: SchedulerConfig | None = None,
+        episodes: EpisodeSetup | None = None,
     ) -> None:
         super().__init__(arch, tokenizer, cfg, dtype, episodes)
-        self.pace = pace or Pace.for_device(device)
+        self.scheduling = scheduling or SchedulerConfig.for_device(device)
         self.max_rows = cfg.max_batch_size or max_rows
         self.cache_tokens = cfg.cache_tokens or cache_tokens  # None gives each slot room for the longest row
         self.keep_cache = keep_cache
         self.engine = Engine(arch, cfg, device, dtype, compile)
         self.uses_graphs = device.type == "cuda" and cfg.cuda_graphs and arch.has_static_decode
-        self._decoding: Decoding | None = None
+        self._scheduler: Scheduler | None = None
 
     def load_weights(self, policy: LanguageModel | Mapping[str, torch.Tensor]) -> None:
         """Takes the policy's current weights. Every process must call this, as it gathers the shards."""
@@ -59,63 +59,67 @@ class Sampler(BaseSampler):
         self.engine.cfg = cfg
 
     def _generate(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> Iterator[list[Rollout]]:
-        decoding = self._reserve(batch, samples)
+        scheduler = self._reserve(batch, samples)
         if self.episodes is None:
-            yield from _single_turns(decoding, batch, samples, seed)
+            yield from _single_turns(scheduler, batch, samples, seed)
         else:
-            yield from EpisodeSchedule(decoding, self.episodes, batch.prompts, samples, seed).waves()
-        self.uses_graphs = decoding.uses_graphs
-        del decoding  # or the cache would outlive its release
+            yield from EpisodeSchedule(
+                scheduler, self.episodes, batch.prompts, samples, seed
+            ).finished_rollouts()
+        self.uses_graphs = scheduler.uses_graphs
+        del scheduler  # or the cache would outlive its release
         if not self.keep_cache:
             self.release_cache()
 
     def release_cache(self) -> None:
         """Frees the KV cache, and the graphs that point into it."""
-        if self._decoding is not None:
-            self._decoding = None
+        if self._scheduler is not None:
+            self._scheduler = None
             # torch would cut training's tensors from the cache's segments. It can give a segment back only
             # when all of it is free, so the optimizer's state would then leave no room for the next cache.
             torch.cuda.empty_cache()
 
-    def _reserve(self, batch: PromptBatch, samples: int) -> Decoding:
-        """Slots for this batch. They only ever grow, since new ones need new graphs."""
-        size = min(self.pace.rows(len(batch.prompts) * samples), max(samples, self.max_rows))
+    def _reserve(self, batch: PromptBatch, samples: int) -> Scheduler:
+        """BatchState for this batch. They only ever grow, since new ones need new graphs."""
+        size = min(self.scheduling.rows(len(batch.prompts) * samples), max(samples, self.max_rows))
         length = batch.tokens.shape[1] + self.cfg.max_new_tokens
         if self.episodes is not None:
             length = min(length + self.episodes.spec.cfg.max_added_tokens, self.episodes.context)
-        length = self.pace.span(length)
-        if self._decoding is not None:
-            had_size, had_length = self._decoding.slots.size, self._decoding.slots.length
+        length = self.scheduling.span(length)
+        if self._scheduler is not None:
+            had_size, had_length = self._scheduler.slots.size, self._scheduler.slots.length
             if size <= had_size and length <= had_length:
-                self._decoding.clear()
-                return self._decoding
+                self._scheduler.clear()
+                return self._scheduler
             size, length = max(size, had_size), max(length, had_length)
             self.release_cache()
         like = torch.empty(0, device=self.engine.device, dtype=self.engine.dtype)
-        layout = CacheLayout(size, length, self.pace.block_tokens, self.cache_tokens)
-        slots = Slots(self.arch, layout, self.cfg.max_new_tokens, self.stops.ids, like)
-        self._decoding = Decoding(self.engine, slots, self.stops, self.pace, self.uses_graphs)
-        return self._decoding
+        layout = CacheLayout(size, length, self.scheduling.block_tokens, self.cache_tokens)
+        slots = BatchState(self.arch, layout, self.cfg.max_new_tokens, self.stops.ids, like)
+        self._scheduler = Scheduler(self.engine, slots, self.stops, self.scheduling, self.uses_graphs)
+        return self._scheduler
 
 
-def _rows(batch: PromptBatch, index: int, samples: int, seed: Sequence[int]) -> list[Live]:
+def _rows(batch: PromptBatch, index: int, samples: int, seed: Sequence[int]) -> list[SequenceState]:
     prompt, context = batch.prompts[index], batch.tokens[index, : batch.lengths[index]].tolist()
-    return [Live(index, sample, draw_key(prompt, sample, seed), context) for sample in range(samples)]
+    return [
+        SequenceState(index, sample, sample_seed(prompt, sample, seed), context) for sample in range(samples)
+    ]
 
 
 def _single_turns(
-    decoding: Decoding, batch: PromptBatch, samples: int, seed: Sequence[int]
+    scheduler: Scheduler, batch: PromptBatch, samples: int, seed: Sequence[int]
 ) -> Iterator[list[Rollout]]:
     ended: list[dict[int, Completion]] = [{} for _ in batch.prompts]
     started = 0
-    while decoding.has_work or started < len(batch.prompts):
-        if count := decoding.room(len(batch.prompts) - started, samples, batch.tokens.shape[1]):
-            decoding.start([_rows(batch, index, samples, seed) for index in range(started, started + count)])
+    while scheduler.has_work or started < len(batch.prompts):
+        if count := scheduler.room(len(batch.prompts) - started, samples, batch.tokens.shape[1]):
+            scheduler.start([_rows(batch, index, samples, seed) for index in range(started, started + count)])
             started += count
         else:
-            decoding.advance()
+            scheduler.advance()
         wave = []
-        for row, completion in decoding.retire():
+        for row, completion in scheduler.retire():
             ended[row.prompt][row.sample] = completion
             if len(group := ended[row.prompt]) == samples:
                 wave.append(Rollout(batch.prompts[row.prompt], tuple(group[i] for i in range(samples))))

@@ -17,16 +17,16 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchtune_judges.errors import Diverged
 from torchtune_judges.records import Completion
-from torchtune_judges.sampling.base import Stops
-from torchtune_judges.sampling.local.engine import Engine, Slots
-from torchtune_judges.sampling.local.graphs import GraphedSteps
+from torchtune_judges.sampling.base import StopConditions
+from torchtune_judges.sampling.local.engine import BatchState, Engine
+from torchtune_judges.sampling.local.graphs import CudaGraphRunner
 
 # A row starts only if each row can then grow by this share of `max_new_tokens`. That saves preemptions.
 HEADROOM = 1 / 32
 
 
 @dataclass(frozen=True)
-class Pace:
+class SchedulerConfig:
     """How coarsely to schedule. A CPU does exact work, and a GPU trades some for fewer syncs and graphs."""
 
     tokens_per_check: int  # decode steps between two looks at which completions have ended
@@ -36,8 +36,8 @@ class Pace:
     block_tokens: int = 16  # of a block of the KV cache
 
     @classmethod
-    def for_device(cls, device: torch.device) -> "Pace":
-        return GPU_PACE if device.type == "cuda" else CPU_PACE
+    def for_device(cls, device: torch.device) -> "SchedulerConfig":
+        return GPU_SCHEDULING if device.type == "cuda" else CPU_SCHEDULING
 
     def rows(self, live: int) -> int:
         return 1 << (live - 1).bit_length() if self.round_rows else live
@@ -46,8 +46,10 @@ class Pace:
         return math.ceil(filled / self.span_multiple) * self.span_multiple
 
 
-CPU_PACE = Pace(tokens_per_check=1, span_multiple=1, round_rows=False, prefill_tokens=2048)
-GPU_PACE = Pace(tokens_per_check=16, span_multiple=256, round_rows=True, prefill_tokens=16384)
+CPU_SCHEDULING = SchedulerConfig(tokens_per_check=1, span_multiple=1, round_rows=False, prefill_tokens=2048)
+GPU_SCHEDULING = SchedulerConfig(
+    tokens_per_check=16, span_multiple=256, round_rows=True, prefill_tokens=16384
+)
 
 
 class BlockPool:
@@ -90,7 +92,7 @@ class BlockPool:
 
 
 @dataclass(eq=False)
-class Live:
+class SequenceState:
     prompt: int  # index in the batch
     sample: int
     draws: Sequence[int]  # the seed of its random draws
@@ -108,17 +110,24 @@ class Live:
         return len(self.context) + self.count - self.turn_start
 
 
-class Decoding:
-    def __init__(self, engine: Engine, slots: Slots, stops: Stops, pace: Pace, uses_graphs: bool) -> None:
-        self.engine, self.slots, self.stops, self.pace = engine, slots, stops, pace
+class Scheduler:
+    def __init__(
+        self,
+        engine: Engine,
+        slots: BatchState,
+        stops: StopConditions,
+        scheduling: SchedulerConfig,
+        uses_graphs: bool,
+    ) -> None:
+        self.engine, self.slots, self.stops, self.scheduling = engine, slots, stops, scheduling
         self.uses_graphs = uses_graphs
-        self._graphs: GraphedSteps | None = None
+        self._graphs: CudaGraphRunner | None = None
         self.clear()
 
     def clear(self) -> None:
-        self.live: list[Live] = []  # a row's place here is its slot
-        self.waiting: list[Live] = []  # rows that have no blocks. They go before new prompts.
-        self.parked: list[Live] = []  # rows between two turns, which still have their blocks
+        self.live: list[SequenceState] = []  # a row's place here is its slot
+        self.waiting: list[SequenceState] = []  # rows that have no blocks. They go before new prompts.
+        self.parked: list[SequenceState] = []  # rows between two turns, which still have their blocks
         self.pool = BlockPool(self.slots.layout.num_blocks, self.slots.layout.block_tokens)
         self.slots.done.fill_(True)
 
@@ -138,9 +147,9 @@ class Decoding:
         shared = prompt_length // self.pool.block_tokens
         own = self.pool.blocks_for(self._with_headroom(prompt_length)) - shared
         with_blocks = max(self._spare_blocks() // (shared + samples * own), 0 if self.live else 1)
-        return min(fit, with_blocks, math.ceil(self.pace.prefill_tokens / prompt_length))
+        return min(fit, with_blocks, math.ceil(self.scheduling.prefill_tokens / prompt_length))
 
-    def start(self, groups: list[list[Live]]) -> None:
+    def start(self, groups: list[list[SequenceState]]) -> None:
         """The rows of a group have one context, and share its full blocks. All groups have one size."""
         started = []
         for group in groups:
@@ -154,7 +163,7 @@ class Decoding:
             slots = self._open([row for group in started for row in group])
             self.engine.prefill(self.slots, slots, pad_sequence(sequences, batch_first=True), lengths)
 
-    def resume(self, rows: list[Live], new_ids: Sequence[Sequence[int]]) -> None:
+    def resume(self, rows: list[SequenceState], new_ids: Sequence[Sequence[int]]) -> None:
         """Begins the next turn of rows whose contexts now end with `new_ids`. The most ids come first."""
         kept = []
         for row, ids in zip(rows, new_ids, strict=True):
@@ -170,7 +179,7 @@ class Decoding:
             rows, pasts, starts, new_ids = map(list, zip(*kept, strict=True))
             self.engine.extend(self.slots, self._open(rows), pasts, starts, new_ids)
 
-    def release(self, row: Live) -> None:
+    def release(self, row: SequenceState) -> None:
         """Frees what the cache holds of a row that has no slot."""
         self.pool.release(row.blocks)
         row.past = None
@@ -182,9 +191,9 @@ class Decoding:
         if rows := self._take_waiting():
             self.start([[row] for row in rows])
         else:
-            self._decode(most_steps or self.pace.tokens_per_check)
+            self._decode(most_steps or self.scheduling.tokens_per_check)
 
-    def retire(self, park: bool = False) -> list[tuple[Live, Completion]]:
+    def retire(self, park: bool = False) -> list[tuple[SequenceState, Completion]]:
         """Removes the rows whose turn has ended. With `park`, they keep their blocks for another turn."""
         slots, live = self.slots, self.live
         state = torch.cat([slots.count, slots.done], dim=1)[: len(live)].tolist()
@@ -214,7 +223,7 @@ class Decoding:
         wanted = sum(self.pool.missing(row.blocks, self._with_headroom(row.length)) for row in self.live)
         return self.pool.num_free - wanted
 
-    def _allot(self, group: list[Live]) -> bool:
+    def _allot(self, group: list[SequenceState]) -> bool:
         """Gives the rows blocks for their tokens so far, if there are enough."""
         pool, length = self.pool, group[0].length
         shared = length // pool.block_tokens
@@ -226,7 +235,7 @@ class Decoding:
             pool.grow(row.blocks, length)
         return True
 
-    def _take_waiting(self) -> list[Live]:
+    def _take_waiting(self) -> list[SequenceState]:
         """The longest ones, as far as the blocks and one prefill go. If no row is live, at least one."""
         if not self.waiting:
             return []
@@ -235,7 +244,7 @@ class Decoding:
         while not self.live and self.pool.blocks_for(longest) > self.pool.num_free:
             self.release(self.parked[-1])
         spare, count = self._spare_blocks(), 0
-        for row in self.waiting[: max(1, self.pace.prefill_tokens // longest)]:
+        for row in self.waiting[: max(1, self.scheduling.prefill_tokens // longest)]:
             spare -= self.pool.blocks_for(self._with_headroom(row.length))
             if spare < 0 and (count or self.live):
                 break
@@ -243,7 +252,7 @@ class Decoding:
         taken, self.waiting = self.waiting[:count], self.waiting[count:]
         return taken
 
-    def _open(self, new: list[Live]) -> slice:
+    def _open(self, new: list[SequenceState]) -> slice:
         shape = (self.slots.max_new_tokens, 2)
         noise = np.stack([np.random.default_rng(row.draws).random(shape, dtype=np.float32) for row in new])
         rows = slice(len(self.live), len(self.live) + len(new))
@@ -258,16 +267,16 @@ class Decoding:
         return rows
 
     def _decode(self, most_steps: int) -> None:
-        slots, live, pace = self.slots, self.live, self.pace
+        slots, live, scheduling = self.slots, self.live, self.scheduling
         if self.uses_graphs and self._graphs is None:  # only now has a prefill made the cache's states
-            self._graphs = GraphedSteps([*slots.drafts, *slots.memory.states], self.engine.capture_stream)
+            self._graphs = CudaGraphRunner([*slots.buffers, *slots.memory.states], self.engine.capture_stream)
         steps = min(most_steps, slots.max_new_tokens - min(row.count for row in live))
         self._grow(steps)
-        num_rows, filled = min(pace.rows(len(live)), slots.size), max(row.length for row in live)
+        num_rows, filled = min(scheduling.rows(len(live)), slots.size), max(row.length for row in live)
         # The fused kernel stops at each row's own end, so one graph serves all lengths.
-        reads_whole_span = self.engine.model.kernels.is_plain("decode_attention")
+        reads_whole_span = self.engine.model.kernels.is_reference("decode_attention")
         for ahead in range(steps):
-            span = min(pace.span(filled + ahead), slots.length) if reads_whole_span else slots.length
+            span = min(scheduling.span(filled + ahead), slots.length) if reads_whole_span else slots.length
             step = partial(self.engine.decode, slots, num_rows, span)
             if self._graphs is None:
                 step()
@@ -278,7 +287,7 @@ class Decoding:
     def _grow(self, steps: int) -> None:
         """Gives each live row the blocks for so many steps. The pool holds at least one row of any length."""
 
-        def tokens(row: Live) -> int:
+        def tokens(row: SequenceState) -> int:
             return min(row.length - 1 + steps, self.slots.length)  # the cache lacks a row's last token
 
         while sum(self.pool.missing(row.blocks, tokens(row)) for row in self.live) > self.pool.num_free:
@@ -290,7 +299,7 @@ class Decoding:
             self.pool.grow(row.blocks, tokens(row))
         self.slots.memory.assign([row.blocks for row in self.live])
 
-    def _preempt(self, row: Live) -> None:
+    def _preempt(self, row: SequenceState) -> None:
         slot = self.live.index(row)
         row.token_ids, row.logprobs = self._turn(slot)
         self._vacate(slot)

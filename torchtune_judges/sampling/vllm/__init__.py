@@ -1,9 +1,9 @@
-"""Sampling on stock `vllm serve`, over HTTP.
+"""Samples on unmodified `vllm serve`, over HTTP.
 
-Weights go through files, as a `Version`. On the main process, a `Keeper` for each server brings it to that
-version and labels it so. Every process sends its own prompts, and takes only samples that carry the label.
+Weights travel as files (`WeightFiles`). On rank 0, a `ServerUpdater` for each server loads them there and
+sets the server's weight version. Every rank sends its own prompts, and accepts only samples of that version.
 """
 
-from torchtune_judges.sampling.vllm.sampler import ServerSampler
+from torchtune_judges.sampling.vllm.sampler import VLLMSampler
 
-__all__ = ["ServerSampler"]
+__all__ = ["VLLMSampler"]

@@ -13,9 +13,9 @@ from torchtune_judges.config import SamplingConfig
 from torchtune_judges.config.schema import ServerConfig
 from torchtune_judges.errors import RunError
 from torchtune_judges.records import Completion, Prompt, Rollout
-from torchtune_judges.sampling.base import Stops, draw_key
-from torchtune_judges.sampling.vllm.server import FAILED, UPDATING, Label, Server, ServerUnavailable
-from torchtune_judges.sampling.vllm.weights import Version
+from torchtune_judges.sampling.base import StopConditions, sample_seed
+from torchtune_judges.sampling.vllm.server import FAILED, UPDATING, Server, ServerUnavailable, WeightVersion
+from torchtune_judges.sampling.vllm.weights import WeightFiles
 
 PAUSE_SECONDS = 0.05  # between two looks at the servers, while none is ready
 REST_SECONDS = 1.0  # for a server after it has failed
@@ -23,12 +23,14 @@ GRACE_SECONDS = 0.5  # that the first server to have new weights waits for the o
 MAX_FAILURES = 8  # of one prompt on servers that were ready
 
 
-def request_for(prompt: Prompt, seed: Sequence[int], cfg: SamplingConfig, stops: Stops) -> dict[str, Any]:
+def request_for(
+    prompt: Prompt, seed: Sequence[int], cfg: SamplingConfig, stops: StopConditions
+) -> dict[str, Any]:
     """Every setting is spelled out, so that the server's defaults play no part."""
     return {
         "prompt": list(prompt.token_ids),
         "n": cfg.num_samples,
-        "seed": int(np.random.SeedSequence(draw_key(prompt, 0, seed)).generate_state(1)[0]),
+        "seed": int(np.random.SeedSequence(sample_seed(prompt, 0, seed)).generate_state(1)[0]),
         "max_tokens": cfg.max_new_tokens,
         "temperature": cfg.temperature,
         "top_k": cfg.top_k or 0,
@@ -45,13 +47,15 @@ def request_for(prompt: Prompt, seed: Sequence[int], cfg: SamplingConfig, stops:
     }
 
 
-def ask(server: Server, request: dict[str, Any], version: Version, stops: Stops) -> tuple[Completion, ...]:
+def ask(
+    server: Server, request: dict[str, Any], version: WeightFiles, stops: StopConditions
+) -> tuple[Completion, ...]:
     """It raises `ServerUnavailable` unless these weights sampled every token."""
     model = {"model": version.name} if version.adapter else {}
     choices = server.post("/v1/completions", **request, **model)["choices"]
     completions = []
     for choice in sorted(choices, key=lambda choice: choice["index"]):
-        names = {Label.parse(span["version"]).name for span in choice["weight_versions"] or ()}
+        names = {WeightVersion.parse(span["version"]).name for span in choice["weight_versions"] or ()}
         if names != {version.name} or choice["finish_reason"] not in ("stop", "length"):
             raise ServerUnavailable(f"{server.url} changed its weights, or gave up, within a completion.")
         ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
@@ -60,16 +64,16 @@ def ask(server: Server, request: dict[str, Any], version: Version, stops: Stops)
     return tuple(completions)
 
 
-class Pool:
+class ServerPool:
     """Shared by one process's threads."""
 
     def __init__(
-        self, servers: Sequence[Server], cfg: ServerConfig, rank: int, troubles: Callable[[], list[str]]
+        self, servers: Sequence[Server], cfg: ServerConfig, rank: int, updater_errors: Callable[[], list[str]]
     ) -> None:
         first = rank % len(servers)
         self.servers = [*servers[first:], *servers[:first]]
         self.cfg = cfg
-        self.troubles = troubles
+        self.updater_errors = updater_errors
         self.closed = threading.Event()
         self._lock = threading.Lock()
         self._load: Counter[Server] = Counter()
@@ -82,7 +86,12 @@ class Pool:
         self.next_home = itertools.count().__next__
 
     def sample(
-        self, prompt: Prompt, request: dict[str, Any], version: Version, stops: Stops, home: int | None = None
+        self,
+        prompt: Prompt,
+        request: dict[str, Any],
+        version: WeightFiles,
+        stops: StopConditions,
+        home: int | None = None,
     ) -> Rollout:
         """Requests with the same `home` go to the same server, as long as none comes or goes."""
         asked = time.monotonic()
@@ -119,7 +128,7 @@ class Pool:
                     self._load[server] += 1
                     return server
             if not ready and now - max(asked, self._last_life) > self.cfg.max_outage_seconds:
-                causes = " ".join(self.troubles() or self._errors.values())
+                causes = " ".join(self.updater_errors() or self._errors.values())
                 raise RunError(
                     f"No server has had this run's weights for {self.cfg.max_outage_seconds:g} s "
                     f"(sampling.server.max_outage_seconds). {causes}"
@@ -137,7 +146,7 @@ class Pool:
         """In a thread of its own, so that a server that hangs holds up no prompt."""
         pause = PAUSE_SECONDS
         try:
-            self._ready[server] = server.label().name
+            self._ready[server] = server.weight_version().name
             if self._ready[server] == UPDATING:
                 self._last_life = time.monotonic()
             if self._ready[server] == FAILED:

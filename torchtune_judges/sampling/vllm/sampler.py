@@ -14,17 +14,17 @@ from torch import Tensor
 
 from torchtune_judges.config import OnlineConfig, SamplingConfig
 from torchtune_judges.data import PromptBatch
-from torchtune_judges.environments.episode import Episodes, LiveEpisode, abandon
+from torchtune_judges.environments.episode import EpisodeRunner, EpisodeSetup, abandon
 from torchtune_judges.environments.threads import in_thread
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout
-from torchtune_judges.sampling.base import BaseSampler, Guard, Stops
-from torchtune_judges.sampling.vllm.pool import PAUSE_SECONDS, Pool, ask, request_for
-from torchtune_judges.sampling.vllm.server import Requirements, Server, ServerUnavailable
-from torchtune_judges.sampling.vllm.updater import Keeper
-from torchtune_judges.sampling.vllm.weights import Publisher, Version
+from torchtune_judges.sampling.base import BaseSampler, Guard, StopConditions
+from torchtune_judges.sampling.vllm.pool import PAUSE_SECONDS, ServerPool, ask, request_for
+from torchtune_judges.sampling.vllm.server import Server, ServerRequirements, ServerUnavailable
+from torchtune_judges.sampling.vllm.updater import ServerUpdater
+from torchtune_judges.sampling.vllm.weights import WeightFiles, WeightWriter
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ FIRST_CONTACT_SECONDS = 20.0  # an address at which nothing has answered yet is 
 MAX_REQUESTS = 256  # in flight from one process
 
 
-class ServerSampler(BaseSampler):
+class VLLMSampler(BaseSampler):
     """Making one checks the servers, and changes nothing yet. Every process must make one."""
 
     def __init__(
@@ -43,89 +43,91 @@ class ServerSampler(BaseSampler):
         world: World,
         longest_prompt: int,
         lora_rank: int | None,
-        episodes: Episodes | None,
+        episodes: EpisodeSetup | None,
     ) -> None:
         super().__init__(source.arch, source.tokenizer, cfg.sampling, world.dtype, episodes)
         assert cfg.sampling.server is not None
         self.settings, self.world, self.lora = cfg.sampling.server, world, cfg.lora
         length = longest_prompt + max(cfg.sampling.max_new_tokens, cfg.eval_sampling.max_new_tokens)
         added = cfg.environment.max_added_tokens if cfg.environment else 0
-        self.requirements = Requirements(source, length, lora_rank, added)
+        self.requirements = ServerRequirements(source, length, lora_rank, added)
         servers = [Server(url, self.settings) for url in self.settings.urls]
-        self.keepers = [Keeper(server, self.requirements) for server in servers if world.is_main]
-        self.pool = Pool(servers, self.settings, world.rank, self._troubles)
-        if refusal := world.from_main(self._meet_servers() if world.is_main else None):
+        self.updaters = [ServerUpdater(server, self.requirements) for server in servers if world.is_main]
+        self.pool = ServerPool(servers, self.settings, world.rank, self._server_errors)
+        if refusal := world.from_main(self._connect() if world.is_main else None):
             raise InputError(refusal)
         if episodes is not None:
-            contexts = world.from_main([one.abilities.context for one in self.keepers if one.abilities])
+            contexts = world.from_main([one.info.context for one in self.updaters if one.info])
             episodes.context = min(episodes.context, *contexts)
         run = Path(cfg.output_dir).expanduser()
-        self.publisher = Publisher(
+        self.writer = WeightWriter(
             Path(self.settings.weights_dir or run / "server").expanduser(), run, source, world
         )
-        self.version: Version | None = None
+        self.version: WeightFiles | None = None
         self._unpublished: Mapping[str, Tensor] | None = None
         self._in_flight: list[Future[Rollout]] = []
         most = cfg.sampling.max_batch_size
-        self._playing = Playing((cfg.environment and cfg.environment.max_open) or 2 * (most or MAX_REQUESTS))
+        self._playing = OpenEpisodes(
+            (cfg.environment and cfg.environment.max_open) or 2 * (most or MAX_REQUESTS)
+        )
         self._threads = ThreadPoolExecutor(
             max(1, most // cfg.sampling.num_samples) if most else MAX_REQUESTS, "sample"
         )
 
-    def _meet_servers(self) -> str | None:
+    def _connect(self) -> str | None:
         """Why the run cannot start, if it cannot. One server that answers is enough."""
         deadline = time.monotonic() + min(FIRST_CONTACT_SECONDS, self.settings.max_outage_seconds)
         while True:
             causes = []
-            for keeper in self.keepers:
+            for updater in self.updaters:
                 try:
-                    keeper.meet()
+                    updater.connect()
                 except ServerUnavailable as failure:
                     causes.append(str(failure))
                 except InputError as error:
                     return str(error)
-            if len(causes) < len(self.keepers):
+            if len(causes) < len(self.updaters):
                 return None
             if time.monotonic() > deadline:
-                command = self.requirements.command(self.keepers[0].server)
+                command = self.requirements.command(self.updaters[0].server)
                 return f"sampling.server: {' '.join(causes)}. {command}"
             time.sleep(1)
 
     def load_weights(self, policy: LanguageModel | Mapping[str, Tensor]) -> None:
-        """They are sent in `settle`, where a failure leaves a whole step to save."""
+        """They are sent in `wait_for_weights`, where a failure leaves a whole step to save."""
         self._unpublished = policy.state_dict() if isinstance(policy, LanguageModel) else policy
 
-    def settle(self, guard: Guard = nullcontext) -> None:
+    def wait_for_weights(self, guard: Guard = nullcontext) -> None:
         if self._unpublished is None:
             return
         state, self._unpublished = self._unpublished, None
         if self.version is None:
-            self.publisher.take_over_run()
+            self.writer.take_over_run()
         if self.lora is not None:
-            version = self.publisher.adapters(state, self.lora)
+            version = self.writer.adapters(state, self.lora)
         else:
-            may_patch = all(keeper.takes_patches for keeper in self.keepers)
-            last_patch = max((keeper.last_patch for keeper in self.keepers), default=0)
-            version = self.publisher.weights(state, *self.world.from_main((may_patch, last_patch)))
+            may_patch = all(updater.takes_patches for updater in self.updaters)
+            last_patch = max((updater.last_patch for updater in self.updaters), default=0)
+            version = self.writer.weights(state, *self.world.from_main((may_patch, last_patch)))
         self.switch_to(version, guard)
 
-    def switch_to(self, version: Version, guard: Guard = nullcontext) -> None:
+    def switch_to(self, version: WeightFiles, guard: Guard = nullcontext) -> None:
         """The files were written while the servers sampled. They change only once all processes are done."""
         with guard():
             wait(self._in_flight)
         self.world.barrier()
         # The last version's files stay for one more, since a server that was late may be reading them.
         if self.world.is_main and self.version is not None:
-            self.publisher.remove_all_but(version, self.version)
+            self.writer.remove_all_but(version, self.version)
         self.version, self._in_flight = version, []
-        for keeper in self.keepers:
-            keeper.aim_at(version)
+        for updater in self.updaters:
+            updater.set_target(version)
 
     def begin(self, batch: PromptBatch, seed: Sequence[int]) -> list[Future[Rollout]]:
         return self._submit(batch.prompts, seed, self.cfg.num_samples)
 
     def _generate(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> Iterator[list[Rollout]]:
-        """In the batch's order, so that the waves do not depend on timing."""
+        """In the batch's order, so that the finished_rollouts do not depend on timing."""
         for future in self._submit(batch.prompts, seed, samples):
             yield [future.result()]
 
@@ -140,7 +142,7 @@ class ServerSampler(BaseSampler):
         return futures
 
     def _job(
-        self, prompt: Prompt, seed: Sequence[int], cfg: SamplingConfig, version: Version
+        self, prompt: Prompt, seed: Sequence[int], cfg: SamplingConfig, version: WeightFiles
     ) -> Callable[[], Rollout]:
         if self.episodes is not None:
             return partial(
@@ -166,43 +168,41 @@ class ServerSampler(BaseSampler):
         )
         request = request_for(prompt, (0,), cfg, self.stops)
         request |= {"stop_token_ids": [], "stop": []}
-        for keeper in self.keepers:
-            while keeper.is_on_its_way_to(self.version):
+        for updater in self.updaters:
+            while updater.is_updating_to(self.version):
                 time.sleep(PAUSE_SECONDS)
             try:
-                if keeper.trouble is not None:
-                    raise keeper.trouble
-                yield keeper.server, Rollout(prompt, ask(keeper.server, request, self.version, self.stops))
+                if updater.error is not None:
+                    raise updater.error
+                yield updater.server, Rollout(prompt, ask(updater.server, request, self.version, self.stops))
             except ServerUnavailable as failure:
                 if failure.status is not None:
-                    cause = (
-                        f"{failure}. It must serve this model, and see {self.publisher.folder} by that path"
-                    )
-                    raise self.requirements.refusal(keeper.server, cause) from None
+                    cause = f"{failure}. It must serve this model, and see {self.writer.folder} by that path"
+                    raise self.requirements.refusal(updater.server, cause) from None
 
     def close(self) -> None:
         self.pool.closed.set()
         self._threads.shutdown(wait=False, cancel_futures=True)
         abandon(list(self._playing.episodes))
-        for keeper in self.keepers:
-            keeper.close()
+        for updater in self.updaters:
+            updater.close()
         if self.world.is_main:
-            self.publisher.clear()
+            self.writer.clear()
 
-    def _troubles(self) -> list[str]:
-        return [str(keeper.trouble) for keeper in self.keepers if keeper.trouble]
+    def _server_errors(self) -> list[str]:
+        return [str(updater.error) for updater in self.updaters if updater.error]
 
 
-class Playing:
+class OpenEpisodes:
     """The episodes that are open. A prompt's wait until there is room for them all, or no other is open."""
 
     def __init__(self, most: int) -> None:
         self.most = most
-        self.episodes: set[LiveEpisode] = set()
+        self.episodes: set[EpisodeRunner] = set()
         self._changed = threading.Condition()
 
     @contextmanager
-    def admit(self, group: list[LiveEpisode]) -> Iterator[None]:
+    def admit(self, group: list[EpisodeRunner]) -> Iterator[None]:
         with self._changed:
             self._changed.wait_for(lambda: not self.episodes or len(self.episodes) + len(group) <= self.most)
             self.episodes.update(group)
@@ -216,19 +216,19 @@ class Playing:
 
 
 def play(
-    shared: Episodes,
-    pool: Pool,
-    playing: Playing,
+    shared: EpisodeSetup,
+    pool: ServerPool,
+    playing: OpenEpisodes,
     prompt: Prompt,
     seed: Sequence[int],
     cfg: SamplingConfig,
-    version: Version,
-    stops: Stops,
+    version: WeightFiles,
+    stops: StopConditions,
 ) -> Rollout:
     """All of a prompt's episodes at once, and on one server. Meanwhile they are in `playing`."""
     home = pool.next_home()
 
-    def play_one(sample: int, episode: LiveEpisode) -> Completion:
+    def play_one(sample: int, episode: EpisodeRunner) -> Completion:
         episode.open()
         while episode.completion is None:
             so_far, done = replace(prompt, token_ids=episode.token_ids), episode.num_sampled
@@ -237,7 +237,7 @@ def play(
             episode.answer(*pool.sample(prompt, request, version, stops, home).completions)
         return episode.completion
 
-    episodes = [LiveEpisode(shared, prompt, cfg.max_new_tokens) for _ in range(cfg.num_samples)]
+    episodes = [EpisodeRunner(shared, prompt, cfg.max_new_tokens) for _ in range(cfg.num_samples)]
     with playing.admit(episodes):
         if pool.closed.is_set():
             raise RunError("The run has ended.")

@@ -34,7 +34,7 @@ class ServerUnavailable(Exception):
 
 
 @dataclass(frozen=True)
-class Label:
+class WeightVersion:
     """What we store as vLLM's weight version. A restart resets it, and another run can read it."""
 
     name: str
@@ -42,7 +42,7 @@ class Label:
     last_patch: int  # vLLM takes no patch with a lower number, until it is restarted
 
     @classmethod
-    def parse(cls, text: str) -> "Label":
+    def parse(cls, text: str) -> "WeightVersion":
         if not text.startswith(VERSION_PREFIX):
             return cls(text, text == "default", 0)
         name, state, last_patch = text.split()
@@ -60,10 +60,12 @@ class Server:
         # The servers are on the job's own network, where a proxy for the internet would only be in the way.
         self._opener = request.build_opener(request.ProxyHandler({}))
 
-    def label(self) -> Label:
-        return Label.parse(self.get("/weight_info", min(self.timeout, GLANCE_SECONDS))["weight_version"])
+    def weight_version(self) -> WeightVersion:
+        return WeightVersion.parse(
+            self.get("/weight_info", min(self.timeout, GLANCE_SECONDS))["weight_version"]
+        )
 
-    def set_label(self, label: Label) -> None:
+    def set_weight_version(self, label: WeightVersion) -> None:
         self.post("/update_weight_version", new_version=str(label))
 
     def get(self, route: str, timeout: float | None = None) -> Any:
@@ -90,14 +92,14 @@ class Server:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class ServerInfo:
     started_with: str  # the model's path or hub id
     has_patch_backend: bool
     context: int
 
 
 @dataclass(frozen=True)
-class Requirements:
+class ServerRequirements:
     source: ModelSource
     length: int  # of the longest prompt with its completion
     lora_rank: int | None
@@ -115,10 +117,10 @@ class Requirements:
                 "named after its text half, where vLLM would not find it."
             )
 
-    def check(self, server: Server) -> Abilities:
-        """It raises `ServerUnavailable` if the server does not answer, and `InputError` if it is set up wrongly."""
+    def check(self, server: Server) -> ServerInfo:
+        """Raises `ServerUnavailable` if the server is silent, and `InputError` if it is set up wrongly."""
         try:
-            server.label()
+            server.weight_version()
             info = server.get("/server_info?config_format=json")
             model = next(card for card in server.get("/v1/models")["data"] if not card.get("parent"))
             probe = server.post("/tokenize", model=model["id"], prompt=PROBE, add_special_tokens=False)
@@ -138,7 +140,7 @@ class Requirements:
         if faults:
             raise self.refusal(server, ", and ".join(faults))
         backend = (config.get("weight_transfer_config") or {}).get("backend")
-        return Abilities(model["root"], backend == PATCH_BACKEND, config["model_config"]["max_model_len"])
+        return ServerInfo(model["root"], backend == PATCH_BACKEND, config["model_config"]["max_model_len"])
 
     def _faults(self, config: dict[str, Any], environment: dict[str, Any], probe_ids: list[int]) -> list[str]:
         """vLLM does not tell its model's shape. `check_servers` finds another model by its log-probs."""

@@ -8,13 +8,13 @@ from torchtune_judges.sampling.vllm.server import (
     FAILED,
     UPDATING,
     VERSION_PREFIX,
-    Abilities,
-    Label,
-    Requirements,
     Server,
+    ServerInfo,
+    ServerRequirements,
     ServerUnavailable,
+    WeightVersion,
 )
-from torchtune_judges.sampling.vllm.weights import Version
+from torchtune_judges.sampling.vllm.weights import WeightFiles
 
 log = logging.getLogger(__name__)
 
@@ -22,37 +22,37 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 
 
-class Keeper:
+class ServerUpdater:
     """A thread of the main process. Nothing else changes the server."""
 
-    def __init__(self, server: Server, requirements: Requirements) -> None:
+    def __init__(self, server: Server, requirements: ServerRequirements) -> None:
         self.server = server
         self.requirements = requirements
-        self.abilities: Abilities | None = None  # as of the last time that it answered
+        self.info: ServerInfo | None = None  # as of the last time that it answered
         self.takes_patches = True  # until it is known not to
         self.last_patch = 0
-        self.trouble: Exception | None = None  # why the server is left out, if it is
-        self._target: Version | None = None
-        self._held: Version | None = None
+        self.error: Exception | None = None  # why the server is left out, if it is
+        self._target: WeightFiles | None = None
+        self._held: WeightFiles | None = None
         self._wake = threading.Event()
         self._is_closed = False
 
-    def meet(self) -> Label:
+    def connect(self) -> WeightVersion:
         """Checks a server that may have been started anew."""
-        self.abilities = self.requirements.check(self.server)
-        self.takes_patches &= self.abilities.has_patch_backend
-        label = self.server.label()
+        self.info = self.requirements.check(self.server)
+        self.takes_patches &= self.info.has_patch_backend
+        label = self.server.weight_version()
         self.last_patch = label.last_patch
         return label
 
-    def aim_at(self, version: Version) -> None:
+    def set_target(self, version: WeightFiles) -> None:
         is_first, self._target = self._target is None, version
         self._wake.set()
         if is_first:
-            threading.Thread(target=self._run, name="keeper", daemon=True).start()
+            threading.Thread(target=self._run, name="updater", daemon=True).start()
 
-    def is_on_its_way_to(self, version: Version) -> bool:
-        return self.trouble is None and self._held != version
+    def is_updating_to(self, version: WeightFiles) -> bool:
+        return self.error is None and self._held != version
 
     def close(self) -> None:
         self._is_closed = True
@@ -62,51 +62,51 @@ class Keeper:
         while not self._is_closed and (target := self._target):
             try:
                 self._keep_at(target)
-                if self.trouble is not None:
+                if self.error is not None:
                     log.warning(f"The server {self.server.url} is back, and up to date.")
-                self.trouble = None
+                self.error = None
             except Exception as error:  # also an answer of an unknown shape. The run stops if none is left.
-                if str(error) != str(self.trouble) and not self._is_closed:
+                if str(error) != str(self.error) and not self._is_closed:
                     log.warning(f"Warning: a server is left out until it works. {error}")
-                self.trouble = error
+                self.error = error
             self._wake.wait(POLL_SECONDS)
             self._wake.clear()
 
-    def _keep_at(self, target: Version) -> None:
-        label = self.server.label()
+    def _keep_at(self, target: WeightFiles) -> None:
+        label = self.server.weight_version()
         if label.name == target.name:
             return
         held, self._held = self._held, None
         if held is None or label.name != held.name:  # it has restarted, or another run has used it
-            held, label = None, self.meet()
+            held, label = None, self.connect()
         changes_model = target.whole is not None or not label.is_as_started
         self.last_patch = max(label.last_patch, target.last_patch)
         # Whatever is sampled from here on carries a name that no process takes. The processes wait for an
         # update however long it takes, but not for one that has failed before.
         state = FAILED if label.name == FAILED else UPDATING
-        self.server.set_label(Label(state, not changes_model, self.last_patch))
+        self.server.set_weight_version(WeightVersion(state, not changes_model, self.last_patch))
         try:
             if changes_model:
                 self._load_model(target, held, label)
             self._load_adapter(target)
         except Exception:
             with suppress(ServerUnavailable):
-                self.server.set_label(Label(FAILED, not changes_model, self.last_patch))
+                self.server.set_weight_version(WeightVersion(FAILED, not changes_model, self.last_patch))
             raise
-        self.server.set_label(Label(target.name, target.whole is None, self.last_patch))
+        self.server.set_weight_version(WeightVersion(target.name, target.whole is None, self.last_patch))
         self._held = target
 
-    def _load_model(self, target: Version, held: Version | None, label: Label) -> None:
-        server, abilities = self.server, self.abilities
-        assert abilities is not None
+    def _load_model(self, target: WeightFiles, held: WeightFiles | None, label: WeightVersion) -> None:
+        server, info = self.server, self.info
+        assert info is not None
         server.post("/pause?mode=keep")
-        if label.name in (UPDATING, FAILED) and abilities.has_patch_backend:
+        if label.name in (UPDATING, FAILED) and info.has_patch_backend:
             with suppress(ServerUnavailable):  # an update that was cut short may still be open
                 server.post("/finish_weight_update")
         if held is None or held.whole != target.whole:
-            path = str(target.whole or abilities.started_with)
+            path = str(target.whole or info.started_with)
             server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
-            if target.whole is not None and abilities.has_patch_backend:
+            if target.whole is not None and info.has_patch_backend:
                 self._prepare_for_patches(target)
         if target.last_patch > target.first_patch:
             server.post("/start_weight_update")
@@ -116,7 +116,7 @@ class Keeper:
             raise ServerUnavailable(f"{server.url} kept its prefix cache, which is of the older weights.")
         server.post("/resume")
 
-    def _prepare_for_patches(self, target: Version) -> None:
+    def _prepare_for_patches(self, target: WeightFiles) -> None:
         """vLLM then patches the folder that it loaded last. It cannot with LoRA on, or for some models."""
         try:
             self.server.post("/init_weight_transfer_engine", init_info={"patch_dir": str(target.patches)})
@@ -127,7 +127,7 @@ class Keeper:
                 log.warning(f"Warning: each sync sends the whole weights, as {failure}")
             self.takes_patches = False
 
-    def _load_adapter(self, target: Version) -> None:
+    def _load_adapter(self, target: WeightFiles) -> None:
         """Each has a new name, since vLLM's prefix cache goes by the name."""
         if target.adapter is not None:
             for card in self.server.get("/v1/models")["data"]:

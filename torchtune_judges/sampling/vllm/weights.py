@@ -31,7 +31,7 @@ FILE_BYTES = 10**9  # after which a new file is begun, since both sides hold one
 
 
 @dataclass(frozen=True)
-class Version:
+class WeightFiles:
     name: str
     whole: Path | None = None  # or else the model that the server was started with
     first_patch: int = 0  # those up to this number are empty
@@ -44,7 +44,7 @@ class Version:
         return self.whole.with_name("patches")
 
 
-class Publisher:
+class WeightWriter:
     """Only the main process writes, one file at a time. Every process must ask for each version."""
 
     def __init__(self, weights_dir: Path, run: Path, source: ModelSource, world: World) -> None:
@@ -57,24 +57,24 @@ class Publisher:
         self._num_emptied = 0  # patches, from the first on
         self._bytes_written = 0
         self._count = 0
-        self._newest = Version("")
+        self._newest = WeightFiles("")
         self._sent: dict[str, Tensor] = {}  # this process's shards as the servers have them, on the host
         self._patch_bytes = 0  # since the newest whole weights
 
-    def as_started(self) -> Version:
+    def as_started(self) -> WeightFiles:
         """The model that the servers were started with, under the source's own adapter. It writes nothing."""
         adapter = self.source.adapter.folder.resolve() if self.source.adapter else None
-        return Version(self._next_name(), adapter=adapter)
+        return WeightFiles(self._next_name(), adapter=adapter)
 
-    def stored(self) -> Version:
+    def stored(self) -> WeightFiles:
         """The source's weights, copied from its files."""
         if self.source.adapter is not None:
             return self.as_started()
         name, tensors = self._next_name(), ((key, read()) for key, read in self.source.weights().items())
         self._on_main(lambda: self._write_whole(tensors, self.folder / name))
-        return Version(name, self.folder / name)
+        return WeightFiles(name, self.folder / name)
 
-    def adapters(self, state: Mapping[str, Tensor], lora: LoraConfig) -> Version:
+    def adapters(self, state: Mapping[str, Tensor], lora: LoraConfig) -> WeightFiles:
         name, adapters = self._next_name(), dict(whole_weights(state, self.world.dtype))
 
         def write() -> int:
@@ -83,9 +83,9 @@ class Publisher:
             return _size(self.folder / name)
 
         self._bytes_written += self._on_main(write)
-        return Version(name, adapter=self.folder / name)
+        return WeightFiles(name, adapter=self.folder / name)
 
-    def weights(self, state: Mapping[str, Tensor], may_patch: bool, last_patch: int) -> Version:
+    def weights(self, state: Mapping[str, Tensor], may_patch: bool, last_patch: int) -> WeightFiles:
         """As patches, while those since the last whole weights are together smaller than these.
 
         `last_patch` is the highest number that a server has had, perhaps from another run.
@@ -115,7 +115,7 @@ class Publisher:
         )
         self._bytes_written += size
         self._patch_bytes = 0
-        self._newest = Version(name, folder, number, number)
+        self._newest = WeightFiles(name, folder, number, number)
         return self._newest
 
     def take_bytes_written(self) -> int:
@@ -123,7 +123,7 @@ class Publisher:
         count, self._bytes_written = self._bytes_written, 0
         return count
 
-    def remove_all_but(self, *versions: Version) -> None:
+    def remove_all_but(self, *versions: WeightFiles) -> None:
         kept = [path for one in versions for path in (one.adapter, one.whole)]
         for path in self.folder.glob(f"{VERSION_PREFIX}*"):
             if path not in kept:
@@ -164,7 +164,7 @@ class Publisher:
         write_shards(tensors, folder)
         return _size(folder)
 
-    def _write_patches(self, changes: NamedTensors, version: Version) -> int:
+    def _write_patches(self, changes: NamedTensors, version: WeightFiles) -> int:
         """It returns the last one's number."""
         version.patches.mkdir(exist_ok=True)
         # vLLM reads them all, from the first. Those of earlier whole weights, which are sampled no more, must
