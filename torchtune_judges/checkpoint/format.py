@@ -22,7 +22,6 @@ from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges.state import State, state_classes
 from torchtune_judges.models import ModelSource, open_pretrained
-from torchtune_judges.models.builders import build_model
 from torchtune_judges.models.peft import write_adapter_weights
 from torchtune_judges.models.source import DTYPES, tensors_in
 from torchtune_judges.processes import World
@@ -156,7 +155,7 @@ class Checkpoint:
                 source.save_tokenizer(draft)
                 write_adapter_weights(draft, dict(self._policy(kind)), source.arch)
         else:
-            model = build_model(source.arch, torch.device("cpu"), kind)
+            model = source.arch.build_model(torch.device("cpu"), kind)
             tensors = model.as_stored(self._policy(kind), lambda: tensors_in([self.path / UNTRAINED]))
             source.save_tensors(tensors, kind, folder, note)
         (folder / LISTING).unlink()  # the copy is the user's, and no run may replace it

@@ -10,12 +10,11 @@ from typing import Any
 from torchtune_judges.config.comparison import comparable
 from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, OnlineConfig
 from torchtune_judges.errors import InputError, RunError, suggest
-from torchtune_judges.evaluation.metrics import MEASURES, Metrics, metric_names, pass_sizes
+from torchtune_judges.evaluation.metrics import EPISODE_MEASURES, MEASURES, Metrics, metric_names, pass_sizes
 from torchtune_judges.judges import BatchJudge
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
-from torchtune_judges.reporting.pair_log import EPISODE_MEASURES
 from torchtune_judges.storage.ownership import BEST_RECORD, read_record
 from torchtune_judges.storage.run_folder import Line, RunFolder
 from torchtune_judges.training.export import write_model

@@ -9,8 +9,7 @@ from statistics import fmean, stdev
 
 from torchtune_judges.judges import Verdict
 from torchtune_judges.judges.both_orders import share_of_first
-from torchtune_judges.records import Completion, Rollout
-from torchtune_judges.reporting.pair_log import EPISODE_MEASURES
+from torchtune_judges.records import Completion, Episode, Rollout
 
 Metrics = dict[str, float | None]
 NEW, OLD = 0, 1  # the places of a comparison's completions
@@ -18,6 +17,11 @@ MEASURES: dict[str, Callable[[Completion], float]] = {
     "completion_tokens": lambda completion: len(completion.token_ids),
     "completion_characters": lambda completion: completion.num_characters,
     "truncated_rate": lambda completion: completion.finish_reason != "stop",
+}
+EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
+    "turns": lambda completion: (completion.episode or Episode()).num_turns,
+    "tool_calls": lambda completion: (completion.episode or Episode()).num_calls,
+    "tool_errors": lambda completion: (completion.episode or Episode()).num_errors,
 }
 BOUNDS = ("_low", "_high")
 

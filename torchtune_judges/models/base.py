@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models.logprobs import Head
 from torchtune_judges.models.packing import PackedTokens, ScoringBatch
+
+if TYPE_CHECKING:
+    from torchtune_judges.models.cache import Cache, CacheLayout
 
 # Each tensor is read when it is called for, so no process holds a whole model beside its shard.
 LazyWeights = Mapping[str, Callable[[], Tensor]]
@@ -45,8 +48,36 @@ class Projection:
         return sum(self.parts.values())
 
 
+@dataclass(frozen=True)
+class PassSettings:
+    """What decides how much memory a training pass takes."""
+
+    width: int  # the bytes of one value
+    recomputes: bool  # with activation checkpointing
+    has_flash: bool
+    has_fused_mlp: bool
+    prompt_share: float  # the prompt's share of a pair's tokens. In attention, both rows hold it.
+    row_length: int
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The bytes that one token takes."""
+
+    at_output: float  # saved by the time of the output layer's backward pass
+    at_layers: float  # saved by the time of the last layers', with those of the layer at work
+    in_padding: float  # what a token's worth of padding takes of that
+    in_prefill: float
+    cache_entry: float
+    # These are not for a token, but for a sampler's slot, a micro-batch and a logit.
+    slot_state: float = 0
+    scores: float = 0
+    per_logit: float = 0
+    is_paged: bool = True  # or else each row of the cache is as long as the longest
+
+
 class ModelShape(Protocol):
-    """What is known of a model before its weights are read."""
+    """A model before its weights are read. A back end supplies its model, cache and costs through this."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -85,6 +116,20 @@ class ModelShape(Protocol):
     @property
     def fingerprint(self) -> Mapping[str, Any]:
         """What must not change when a run is resumed. Checkpoints store this."""
+
+    def build_model(
+        self, device: torch.device, dtype: torch.dtype, kernels: Kernels = ...
+    ) -> "LanguageModel":
+        """A model that is to compute in `dtype`. Its parameters are in fp32, on the meta device."""
+
+    def build_cache(self, layout: "CacheLayout", like: Tensor) -> "Cache":
+        """A sampler's cache, with the device and the type of `like`."""
+
+    def cache_entry_bytes(self, width: int) -> float:
+        """The size of one token's keys and values in all layers."""
+
+    def activations(self, settings: PassSettings) -> Activations:
+        """The memory that a token takes, for the memory plan."""
 
 
 class LanguageModel(nn.Module):

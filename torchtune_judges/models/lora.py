@@ -19,7 +19,6 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.reference import add_product
 from torchtune_judges.models.base import LanguageModel, LazyWeights, ModelShape, Projection, Reader
-from torchtune_judges.models.builders import build_model
 from torchtune_judges.models.linear import has_onednn, linear, onednn_linear, prepack
 from torchtune_judges.models.weights import load_constants, read_parts, set_plain
 
@@ -143,7 +142,7 @@ def second_factor(lora_b: Tensor, outputs: list[int], scale: float) -> Tensor:
 
 def with_adapters(base: LanguageModel, lora: LoraConfig) -> LanguageModel:
     """A model that shares the weights of a frozen `base`. Its parameters are the adapters, as yet empty."""
-    model = build_model(base.arch, base.device, base.head.weight.dtype, base.kernels)
+    model = base.arch.build_model(base.device, base.head.weight.dtype, base.kernels)
     model.lora = lora
     vars(model)["base"] = base  # not as a child, which wrappers would reach into
     model.copy_constants(base)

@@ -18,14 +18,17 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import NF4_OPERATIONS, REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.reference import HeadNorms, Rope
 from torchtune_judges.models.base import (
+    Activations,
     Attend,
     Attention,
     LanguageModel,
     LazyWeights,
     NamedTensors,
+    PassSettings,
     Projection,
     Reader,
 )
+from torchtune_judges.models.cache import CacheLayout, KVCache
 from torchtune_judges.models.linear import Linear
 from torchtune_judges.models.logprobs import Head
 from torchtune_judges.models.weights import read_parts
@@ -138,6 +141,35 @@ class Architecture:
     def num_parameters(self) -> int:
         """Without the few of norms and biases."""
         return self.num_layers * self.layer_parameters + self.embedding_parameters
+
+    def build_model(
+        self, device: torch.device, dtype: torch.dtype, kernels: Kernels = REFERENCE_KERNELS
+    ) -> "Decoder":
+        return Decoder(self, device, kernels)
+
+    def build_cache(self, layout: CacheLayout, like: Tensor) -> KVCache:
+        return KVCache(self.attention, layout, like)
+
+    def cache_entry_bytes(self, width: int) -> float:
+        return 2 * width * self.num_layers * self.num_kv_heads * self.head_dim
+
+    def activations(self, settings: PassSettings) -> Activations:
+        """Counts the values that a layer saves for its norms, its MLP and its attention."""
+        width, has_flash = settings.width, settings.has_flash
+        q_dim, kv_dim = self.num_heads * self.head_dim, 2 * self.num_kv_heads * self.head_dim
+        mlp = (3 if settings.has_fused_mlp else 4) * self.mlp_dim
+        in_rows = (1 + settings.prompt_share) * (kv_dim if has_flash else 2 * q_dim + kv_dim)
+        saved = 4 * self.dim + mlp + in_rows + (q_dim + kv_dim if self.qk_norm else 0)
+        saved += 2 * q_dim + kv_dim if has_flash else q_dim + 2 * self.head_dim
+        layers_saved = 1 if settings.recomputes else self.num_layers
+        checkpoints = self.num_layers * self.dim if settings.recomputes else 0
+        return Activations(
+            at_output=width * ((checkpoints or layers_saved * saved) + 6 * self.dim),
+            at_layers=width * (checkpoints + layers_saved * saved + 2 * self.mlp_dim + 2 * self.dim),
+            in_padding=0 if has_flash else width * layers_saved * in_rows,
+            in_prefill=width * (mlp + 6 * self.dim),
+            cache_entry=self.cache_entry_bytes(width),
+        )
 
     @classmethod
     def from_config(cls, config: Any) -> "Architecture":

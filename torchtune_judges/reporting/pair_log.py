@@ -1,20 +1,15 @@
 """A line per judged prompt, and the metrics that a step's lines add up to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchtune_judges.evaluation.metrics import mean
+from torchtune_judges.evaluation.metrics import EPISODE_MEASURES, mean
 from torchtune_judges.judges import Judgement
-from torchtune_judges.records import Completion, Episode
+from torchtune_judges.records import Completion
 from torchtune_judges.storage.run_folder import Line
 
 OPTIONAL_KEYS = ("rewards", "extra")
-EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
-    "turns": lambda completion: (completion.episode or Episode()).num_turns,
-    "tool_calls": lambda completion: (completion.episode or Episode()).num_calls,
-    "tool_errors": lambda completion: (completion.episode or Episode()).num_errors,
-}
 
 
 def pair_line(step: int, judgement: Judgement) -> Line:

@@ -13,7 +13,6 @@ from torchtune_judges.config.schema import LoraConfig, MachineKeys
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import LanguageModel, ModelSource
-from torchtune_judges.models.builders import build_model
 from torchtune_judges.models.lora import check_quantizable, freeze, starting_adapters, with_adapters
 from torchtune_judges.models.weights import load_parameters, load_weights
 from torchtune_judges.processes import World
@@ -86,7 +85,7 @@ def load_for_sampling(
 
 
 def _build(source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels) -> LanguageModel:
-    model = build_model(source.arch, world.device, world.dtype, kernels)
+    model = source.arch.build_model(world.device, world.dtype, kernels)
     if cfg.compile:
         model.compile_layers()
     return model

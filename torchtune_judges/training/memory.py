@@ -16,7 +16,7 @@ from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
 from torchtune_judges.sampling.local.scheduler import SchedulerConfig
-from torchtune_judges.training.costs import NF4_BYTES, MemoryCosts, cache_entry_bytes
+from torchtune_judges.training.costs import NF4_BYTES, MemoryCosts
 from torchtune_judges.training.optimizers import state_bytes
 
 GIB = 2**30
@@ -156,7 +156,7 @@ def _plan_sampler(
 def cache_tokens_without_training(arch: ModelShape, cfg: OnlineConfig, world: World) -> int | None:
     """For a sampler alone: as many as fill half of what its weights leave."""
     width = world.dtype.itemsize
-    per_entry = cache_entry_bytes(arch, width)
+    per_entry = arch.cache_entry_bytes(width)
     per_weight = NF4_BYTES if cfg.lora and cfg.lora.quantize_base else width
     room = (USABLE * device_capacity(world.device) - per_weight * arch.num_parameters) / 2
     return max(1, int(room / per_entry)) if per_entry else None

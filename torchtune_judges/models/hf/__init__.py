@@ -4,8 +4,6 @@ Nothing here names a model family. `probe_model` finds out what a model does by 
 """
 
 from torchtune_judges.models.hf.architecture import HFArchitecture
-from torchtune_judges.models.hf.caches import hf_cache
-from torchtune_judges.models.hf.decoder import HFDecoder
 from torchtune_judges.models.hf.probe import probe_model
 
-__all__ = ["HFArchitecture", "HFDecoder", "hf_cache", "probe_model"]
+__all__ = ["HFArchitecture", "probe_model"]

@@ -5,12 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.base import Attention, Projection
+from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
+from torchtune_judges.kernels.attention import CHUNK_SCORES
+from torchtune_judges.kernels.reference import suits_flash
+from torchtune_judges.models.base import Activations, Attention, PassSettings, Projection
+from torchtune_judges.models.cache import Cache, CacheLayout, KVCache
+from torchtune_judges.models.hf.caches import PaddedCache, RecurrentCache
+from torchtune_judges.models.hf.decoder import HFDecoder
 from torchtune_judges.models.hf.skeleton import (
+    PREFIX,
     build_skeleton,
     count_parameters,
     find_layers,
@@ -19,8 +26,8 @@ from torchtune_judges.models.hf.skeleton import (
 )
 from torchtune_judges.models.logprobs import Scaling
 
-PREFIX = "lm."  # of a transformers name, within a `HFDecoder`
 UNBOUNDED = 2**20  # the context of a model that states none
+SCORE_BYTES = 24  # of an attention score that is materialized, over all its copies in the backward pass
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,51 @@ class HFArchitecture:
 
     def skeleton(self, dtype: torch.dtype = torch.float32, attention: str = "eager") -> Any:
         return build_skeleton(self.config, self.trust_remote_code, dtype, attention)
+
+    def build_model(
+        self, device: torch.device, dtype: torch.dtype, kernels: Kernels = REFERENCE_KERNELS
+    ) -> HFDecoder:
+        return HFDecoder(self, device, dtype, kernels)
+
+    def build_cache(self, layout: CacheLayout, like: Tensor) -> Cache:
+        if not self.is_packed:
+            return PaddedCache(layout.slots, layout.length, like.device)
+        return (RecurrentCache if self.has_mixers else KVCache)(self.attention, layout, like)
+
+    def cache_entry_bytes(self, width: int) -> float:
+        return self.footprint.cache_entry
+
+    def activations(self, settings: PassSettings) -> Activations:
+        """Scales up what the probe measured on one short row, which shares no prompt and has no padding."""
+        width, recomputes, prompt_share = settings.width, settings.recomputes, settings.prompt_share
+        layer, whole, scores = self.footprint.layer_token, self.footprint.token, 0
+        if not self.is_packed:  # the model's own attention keeps its scores
+            own_heads = getattr(self.config.get_text_config(), "num_attention_heads", 0)
+            scores = (4 + width) * own_heads * settings.row_length
+            layer, whole = layer + scores, whole + self.num_layers * scores
+        is_spelled_out = any(one.softcap or one.has_sinks for one in self.attention)
+        heads = max((one.heads for one in self.attention), default=0)
+
+        # What is computed in rows holds each prompt twice, and padding.
+        if self.has_mixers or not self.is_packed:
+            in_rows = layer if recomputes else whole
+        else:
+            rows = [width * 2 * (one.heads + _kv_heads_in_rows(one)) * one.head_dim for one in self.attention]
+            in_rows = max(rows) if recomputes else sum(rows)
+        checkpoints = width * self.num_layers * self.dim * (1 if self.is_packed else 1 + prompt_share)
+        saved = (checkpoints + layer if recomputes else whole) + prompt_share * in_rows
+        is_padded = self.has_mixers or is_spelled_out or not (self.is_packed and settings.has_flash)
+        return Activations(
+            at_output=(checkpoints if recomputes else saved) + 24 * self.dim,
+            at_layers=saved + layer / 2 + scores,  # the layer at work also holds its scores' gradients
+            in_padding=(1 + prompt_share) * in_rows if is_padded else 0,
+            in_prefill=layer,
+            cache_entry=self.cache_entry_bytes(width),
+            slot_state=self.footprint.slot_state,
+            scores=SCORE_BYTES * max(CHUNK_SCORES, heads * settings.row_length**2) if is_spelled_out else 0,
+            per_logit=0 if self.scaling.cap is None else 12,
+            is_paged=self.is_packed,
+        )
 
     @classmethod
     def from_config(cls, config: Any, stored: Mapping[str, Any], trust_remote_code: bool) -> "HFArchitecture":
@@ -122,3 +174,8 @@ def _max_length(config: Any) -> int:
         if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
             limits.append(kind["original_max_position_embeddings"])
     return min((limit for limit in limits if limit and limit > 0), default=UNBOUNDED)
+
+
+def _kv_heads_in_rows(layer: Attention) -> int:
+    """Attention without flash repeats them for each query head."""
+    return layer.kv_heads if suits_flash(layer.head_dim) else layer.heads

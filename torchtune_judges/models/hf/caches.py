@@ -8,16 +8,9 @@ from torch import Tensor
 from transformers import Cache as TransformersCache
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.cache import Cache, CacheLayout, KVCache
-from torchtune_judges.models.hf.architecture import HFArchitecture
+from torchtune_judges.models.cache import KVCache
 from torchtune_judges.models.hf.decoder import HFForwardContext
 from torchtune_judges.models.packing import PackedTokens
-
-
-def hf_cache(arch: HFArchitecture, layout: CacheLayout, like: Tensor) -> Cache:
-    if not arch.is_packed:
-        return PaddedCache(layout.slots, layout.length, like.device)
-    return (RecurrentCache if arch.has_mixers else KVCache)(arch.attention, layout, like)
 
 
 def cache_tensors(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:

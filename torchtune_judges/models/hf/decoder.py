@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +19,15 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.attention import CacheEntry
 from torchtune_judges.models.base import Attend, Attention, LanguageModel, LazyWeights, NamedTensors, Reader
-from torchtune_judges.models.hf.architecture import PREFIX, HFArchitecture
-from torchtune_judges.models.hf.skeleton import find_layers, find_mixers, is_fixed, path_of
+from torchtune_judges.models.hf.skeleton import PREFIX, find_layers, find_mixers, is_fixed, path_of
 from torchtune_judges.models.hf.weights import StoredTensors
 from torchtune_judges.models.linear import Linear
 from torchtune_judges.models.logprobs import Head
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.models.weights import set_plain
+
+if TYPE_CHECKING:
+    from torchtune_judges.models.hf.architecture import HFArchitecture
 
 IMPLEMENTATION = "torchtune_judges"
 POSITIONS = ("position_ids", "cache_position")  # which models hand on to attention, though it needs neither
@@ -161,12 +163,12 @@ def _set_attribute(module: nn.Module, name: str, tensor: Tensor, persistent: boo
 
 
 class HFDecoder(LanguageModel):
-    arch: HFArchitecture
+    arch: "HFArchitecture"
     tap: Tap
 
     def __init__(
         self,
-        arch: HFArchitecture,
+        arch: "HFArchitecture",
         device: torch.device,
         dtype: torch.dtype,
         kernels: Kernels = REFERENCE_KERNELS,

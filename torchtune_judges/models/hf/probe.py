@@ -19,7 +19,7 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import Attention
 from torchtune_judges.models.cache import Cache, CacheLayout, KVCache
 from torchtune_judges.models.hf.architecture import Footprint, HFArchitecture
-from torchtune_judges.models.hf.caches import cache_tensors, hf_cache
+from torchtune_judges.models.hf.caches import cache_tensors
 from torchtune_judges.models.hf.decoder import HFDecoder, HFForwardContext
 from torchtune_judges.models.hf.skeleton import is_fixed
 from torchtune_judges.models.logprobs import Scaling
@@ -127,7 +127,7 @@ class ProbeBatch:
 
     def start(self, model: HFDecoder) -> tuple[Cache, Tensor]:
         """A cache with the first row's prompt in slot 0, and the last one's in slot 1."""
-        cache = hf_cache(model.arch, CacheLayout(2, self.tokens.shape[1], 4), model.head.weight)
+        cache = model.arch.build_cache(CacheLayout(2, self.tokens.shape[1], 4), model.head.weight)
         cache.assign(BLOCKS)
         return cache, cache.prefill(model, slice(0, 2), self.tokens[::2], PROMPTS)
 

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
+PREFIX = "lm."  # of a transformers name, within a `HFDecoder`
+
 
 def build_skeleton(
     config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32, attention: str = "eager"

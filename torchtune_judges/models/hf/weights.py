@@ -6,7 +6,7 @@ It applies transformers' own conversions, but to one tensor at a time, where `fr
 import copy
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +15,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import LazyWeights, NamedTensors
-from torchtune_judges.models.hf.architecture import HFArchitecture
 from torchtune_judges.models.hf.skeleton import path_of
 from torchtune_judges.models.weights import read_parts
+
+if TYPE_CHECKING:
+    from torchtune_judges.models.hf.architecture import HFArchitecture
 
 
 class _Source(NamedTuple):
@@ -36,7 +38,7 @@ class _Group:
 
 
 class StoredTensors:
-    def __init__(self, arch: HFArchitecture, weights: LazyWeights) -> None:
+    def __init__(self, arch: "HFArchitecture", weights: LazyWeights) -> None:
         self.weights = weights
         self.model = arch.skeleton()
         self.groups = self._find_groups()

@@ -11,7 +11,6 @@ from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.kernels.reference import DecodeBuffers
 from torchtune_judges.models.base import LanguageModel, ModelShape
-from torchtune_judges.models.builders import build_cache, build_model
 from torchtune_judges.models.cache import CacheLayout
 from torchtune_judges.models.linear import has_onednn, onednn_linear, prepack
 from torchtune_judges.models.lora import AdaptedLinear, with_adapters
@@ -35,7 +34,7 @@ class BatchState:
     ) -> None:
         self.layout, self.max_new_tokens = layout, max_new_tokens
         self.size, self.length = size, _ = layout.slots, layout.length
-        self.memory = build_cache(arch, layout, like)
+        self.memory = arch.build_cache(layout, like)
         # Each type is spelled out, as a judge's thread changes the default while transformers loads a model.
         with like.device:
             self.last_token = torch.zeros(size, 1, dtype=torch.long)
@@ -108,7 +107,7 @@ class Engine:
         self.dtype = dtype
         self.cfg = cfg
         self.compile = compile
-        self.model = build_model(arch, device, dtype).to(dtype).requires_grad_(False)
+        self.model = arch.build_model(device, dtype).to(dtype).requires_grad_(False)
         self._prepacks = has_onednn(device)
         self._prepacked_output: Tensor | None = None
         for path in arch.projections if self._prepacks else ():

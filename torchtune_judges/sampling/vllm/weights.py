@@ -20,7 +20,6 @@ from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import RunError
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.models.base import NamedTensors
-from torchtune_judges.models.builders import build_model
 from torchtune_judges.models.peft import write_adapter_config, write_adapter_weights
 from torchtune_judges.models.weights import whole_weights, write_shards
 from torchtune_judges.processes import World
@@ -157,7 +156,7 @@ class WeightWriter:
 
     @cached_property
     def _skeleton(self) -> LanguageModel:
-        return build_model(self.source.arch, torch.device("cpu"), self.world.dtype)
+        return self.source.arch.build_model(torch.device("cpu"), self.world.dtype)
 
     def _write_whole(self, tensors: NamedTensors, folder: Path) -> int:
         self.source.save_description(folder, self.world.dtype)
