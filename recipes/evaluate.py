@@ -32,7 +32,7 @@ from torchtune_judges.errors import ConfigErrors, InputError
 from torchtune_judges.evaluation.evaluator import Evaluator, sample_evaluation
 from torchtune_judges.evaluation.held_out import evaluation_seed, held_out_split, unseen_prompts
 from torchtune_judges.evaluation.stored_models import in_process, on_servers, open_as_sampled, run_of
-from torchtune_judges.judges import BatchJudge, build_judge, required_columns
+from torchtune_judges.judges import Judge, build_judge
 from torchtune_judges.models import ModelSource, open_model, open_pretrained
 from torchtune_judges.models.source import DTYPES
 from torchtune_judges.processes import World, launch
@@ -145,7 +145,7 @@ def choose_prompts(
     model: ModelSource,
     baseline: ModelSource,
     cfg: EvaluateConfig,
-    judge: BatchJudge,
+    judge: Judge,
     runs: list[Path],
     environment: EnvironmentSpec | None,
 ) -> tuple[list[Prompt], list[Prompt]]:
@@ -153,7 +153,7 @@ def choose_prompts(
     if any(has_old_rules_for(run, cfg.dataset) for run in runs):
         for source in (model, baseline):
             keep_old_rules(source.tokenizer)
-    context, needs = min(model.arch.max_length, baseline.arch.max_length), required_columns(judge)
+    context, needs = min(model.arch.max_length, baseline.arch.max_length), judge.required_columns
     if cfg.eval.dataset is None:
         block = cfg.dataset
         dataset = build_dataset(block, baseline.tokenizer, needs, environment=environment)

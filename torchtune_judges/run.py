@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,7 @@ from torchtune_judges.checkpoint.dtype import with_run_dtype
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.evaluation.evaluator import Evaluator, HeldOutSamples, sample_evaluation
+from torchtune_judges.judges.adapter import as_judge
 from torchtune_judges.processes import StopSignal, World
 from torchtune_judges.processes.timing import PhaseTimer
 from torchtune_judges.reporting.reporter import Reporter
@@ -128,7 +130,8 @@ class Run:
             self._lookahead = RolloutPrefetcher(
                 cfg, world, self.loader, self.sampler, self.judge, stored, states
             )
-            self.judge = self.progress.lookahead = self._lookahead
+            self.progress.lookahead = self._lookahead
+            self.judge = replace(as_judge(self._lookahead), pairs_per_prompt=cfg.sampling.pairs_per_prompt)
             self._cleanup.callback(self._lookahead.close)
 
     @contextmanager

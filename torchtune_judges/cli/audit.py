@@ -20,8 +20,9 @@ from torchtune_judges.data.rows import ColumnMapper, fold
 from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError, logging_to_stderr
 from torchtune_judges.evaluation.metrics import mean, wilson_interval
-from torchtune_judges.judges import BatchJudge, Verdict, build_judge, required_columns
-from torchtune_judges.judges.both_orders import judge_both_orders, share_of_first
+from torchtune_judges.judges import Judge, Verdict, build_judge
+from torchtune_judges.judges.adapter import judge_both_orders
+from torchtune_judges.judges.pairs import share_of_first
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Completion, Message, Prompt, Rollout
 
@@ -161,7 +162,7 @@ class _Keys:
     audit: AuditConfig = field(default_factory=AuditConfig)
 
 
-def audit(judge: BatchJudge, pairs: Sequence[Rollout]) -> dict[str, Any]:
+def audit(judge: Judge, pairs: Sequence[Rollout]) -> dict[str, Any]:
     """Judges each pair, whose first completion is the better one, in both orders."""
     start, verdicts = time.perf_counter(), []
     for first in tqdm(range(0, len(pairs), CHUNK), "Judging", unit="batch", disable=None):
@@ -240,6 +241,6 @@ def run_audit(config: str, source: str, overrides: list[str], as_json: bool) -> 
         )
     with redirect_stdout(sys.stderr), logging_to_stderr():  # a judge's own prints must not spoil the JSON
         judge = build_judge(cfg.judge)
-        pairs, skipped = read_pairs(source, cfg.audit, required_columns(judge))
+        pairs, skipped = read_pairs(source, cfg.audit, judge.required_columns)
         result = audit(judge, pairs) | {"num_skipped": skipped}
     print(json.dumps(result, indent=2) if as_json else describe(result))

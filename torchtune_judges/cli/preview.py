@@ -66,7 +66,9 @@ def preview(cfg: Config, num_prompts: int, processes: int) -> dict[str, Any]:
 def _example(judgement: Judgement) -> dict[str, Any]:
     prompt, verdict = judgement.rollout.prompt, judgement.verdict
     roles = (
-        dict(zip(judgement.order, ("chosen", "rejected"), strict=True)) if verdict.outcome == "pair" else {}
+        dict(zip(judgement.verdict.order, ("chosen", "rejected"), strict=True))
+        if verdict.outcome == "pair"
+        else {}
     )
     samples = [
         {

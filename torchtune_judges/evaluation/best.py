@@ -11,7 +11,7 @@ from torchtune_judges.config.comparison import comparable
 from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, OnlineConfig
 from torchtune_judges.errors import InputError, RunError, suggest
 from torchtune_judges.evaluation.metrics import EPISODE_MEASURES, MEASURES, Metrics, metric_names, pass_sizes
-from torchtune_judges.judges import BatchJudge
+from torchtune_judges.judges import Judge
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
@@ -32,7 +32,7 @@ class BestModel:
         self,
         cfg: OnlineConfig,
         prompts: Sequence[Prompt],
-        judges: Mapping[str, BatchJudge],
+        judges: Mapping[str, Judge],
         folder: RunFolder,
         environment_rewards: Sequence[str] = (),
     ) -> None:
@@ -136,15 +136,13 @@ def _digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()[:16]
 
 
-def _check_metric(
-    metric: str, prompts: Sequence[Prompt], judges: Mapping[str, BatchJudge], samples: int
-) -> None:
+def _check_metric(metric: str, prompts: Sequence[Prompt], judges: Mapping[str, Judge], samples: int) -> None:
     """A judge of the user's own tells its rewards' names only when it judges."""
     plain = re.sub(r"_(low|high)$", "", metric.replace("eval/change/", "eval/", 1))
     kinds = ["rewards", *(f"pass@{k}" for k in pass_sizes(samples))]
     names = list(MEASURES)
     for prefix, judge in judges.items():
-        rewards = getattr(judge, "reward_names", None)
+        rewards = judge.reward_names
         if rewards is None:
             rewards = (
                 [re.sub(r"^.*?/(rewards|pass@\d+)/", "", plain)]

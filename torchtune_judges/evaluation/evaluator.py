@@ -8,8 +8,8 @@ from typing import Any
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.evaluation.metrics import NEW, OLD, Comparison, Metrics, evaluation_metrics
-from torchtune_judges.judges import BatchJudge
-from torchtune_judges.judges.both_orders import judge_both_orders
+from torchtune_judges.judges import Judge
+from torchtune_judges.judges.adapter import judge_both_orders
 from torchtune_judges.judges.state import unchanged_state
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout, TrainerState
@@ -40,7 +40,7 @@ class Evaluator:
         self,
         prompts: Sequence[Prompt],
         start: HeldOutSamples,
-        judges: Mapping[str, BatchJudge],
+        judges: Mapping[str, Judge],
         folder: RunFolder,
         world: World,
         last_step: int = 0,

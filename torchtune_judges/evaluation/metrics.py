@@ -8,7 +8,7 @@ from itertools import groupby
 from statistics import fmean, stdev
 
 from torchtune_judges.judges import Verdict
-from torchtune_judges.judges.both_orders import share_of_first
+from torchtune_judges.judges.pairs import share_of_first
 from torchtune_judges.records import Completion, Episode, Rollout
 
 Metrics = dict[str, float | None]

@@ -1,10 +1,13 @@
-"""Lets training call any judge in one way, and checks what it answers."""
+"""Normalises any judge once, into the `Judge` that the rest of the code calls, and checks its answers."""
 
 import inspect
 import threading
-from collections.abc import Iterable, Sequence
+from collections import UserList
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torchtune_judges.columns import RequiredColumns
@@ -16,27 +19,104 @@ from torchtune_judges.judges.batching import (
     judging,
     no_grad,
     refuses_threads,
+    thread_pool,
     uses_gpu,
 )
 from torchtune_judges.judges.knockout import play_knockouts
-from torchtune_judges.judges.protocol import BatchJudge, Judgement, Verdict
+from torchtune_judges.judges.pairs import Judgement, prefer_finished, tie_if_equal
+from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.records import Rollout
 
 TEXT_METHODS = ("run", "judge_all", "judge")
 
 
-class TextJudgeAdapter:
-    """Lifts a judge that only names winners to one that gives verdicts. Equal texts tie."""
+@dataclass(frozen=True)
+class Judge:
+    """A user's judge, with everything that it declares about itself. Make one with `as_judge`."""
+
+    source: Any  # the user's object
+    call: Callable[[Sequence[Rollout]], list[Verdict]]  # its answers, unchecked
+    required_columns: RequiredColumns
+    reward_names: Sequence[str] | None  # None if it does not declare them
+    ranks_many: bool  # whether it takes more than two completions at once
+    thread_safe: bool  # whether it takes small batches from several threads at once
+    # The run's own settings for the judge that it trains with
+    prefer_finished: bool = False
+    pairs_per_prompt: int = 1
+    # With `sampling.steps_ahead`, this queues rollouts for the thread that judges in the background.
+    submit: Callable[[Iterable[Rollout]], Future[list[Judgement]]] | None = None
+
+    @property
+    def named_parts(self) -> dict[str, Any]:
+        return {"": self.source}
+
+    def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
+        """Returns one checked verdict per rollout. A judge of two at a time ranks more by a knockout."""
+        if self.submit is not None:
+            return [judgement.verdict for judgement in self.submit(rollouts).result()]
+        if not rollouts:
+            return []
+        needs_knockout = not self.ranks_many and any(len(one.completions) > 2 for one in rollouts)
+        verdicts = play_knockouts(self.compare, rollouts) if needs_knockout else self._ask(rollouts)
+        results = []
+        for rollout, verdict in zip(rollouts, verdicts, strict=True):
+            verdict = tie_if_equal(verdict, rollout.completions)
+            if self.prefer_finished and not needs_knockout:  # a knockout has applied it to each match
+                verdict = prefer_finished(verdict, rollout.completions)
+            results.append(verdict)
+        return results
+
+    def _ask(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
+        try:
+            with judging(), no_grad():
+                verdicts = self.call(rollouts)
+        except Exception as error:
+            _name_the_rows(error, rollouts)
+            raise
+        _check_count(self.source, verdicts, rollouts)
+        for rollout, verdict in zip(rollouts, verdicts, strict=True):
+            _check_verdict(self.source, verdict, rollout)
+        return verdicts
+
+
+def as_judge(judge: Any) -> Judge:
+    """Normalises an object that has `compare`, or one of the text methods `run`, `judge_all` and `judge`."""
+    if isinstance(judge, Judge):
+        return judge
+    columns = RequiredColumns(getattr(judge, "required_columns", {}))
+    if _gives_verdicts(judge):
+        return Judge(
+            judge,
+            judge.compare,
+            columns,
+            reward_names=getattr(judge, "reward_names", None),
+            ranks_many=getattr(judge, "ranks_many", False),
+            thread_safe=getattr(judge, "thread_safe", False),
+        )
+    text = _TextJudge(judge)
+    # A lone `judge` method is called from threads in any case. But on a GPU it might draw random numbers or
+    # synchronize while the sampler captures a graph, which CUDA forbids.
+    thread_safe = getattr(judge, "thread_safe", text.batch_method is None and not uses_gpu())
+    return Judge(judge, text.compare, columns, reward_names=(), ranks_many=False, thread_safe=thread_safe)
+
+
+def _gives_verdicts(judge: Any) -> bool:
+    """The most derived class decides, so a subclass that overrides `judge` is never bypassed."""
+    for owner in (judge, *type(judge).__mro__):
+        methods = getattr(owner, "__dict__", {})
+        if callable(methods.get("compare")):
+            return True
+        if any(hasattr(judge, name) and name in methods for name in TEXT_METHODS):
+            return False
+    raise InputError(f"{type(judge).__name__} is no judge: it needs a method judge(prompt, candidates).")
+
+
+class _TextJudge:
+    """Gets verdicts from a judge that reads texts and only names a winner. Equal texts tie."""
 
     def __init__(self, judge: Any) -> None:
         self.inner = judge
-        self.named_parts = {"": judge}
-        self.reward_names: list[str] = []
-        self.required_columns = required_columns(judge)
         self.batch_method = getattr(judge, "run", None) or getattr(judge, "judge_all", None)
-        # A lone `judge` method is called from threads in any case. But on a GPU it might draw random numbers
-        # or synchronize while the sampler captures a graph, which CUDA forbids.
-        self.thread_safe = getattr(judge, "thread_safe", self.batch_method is None and not uses_gpu())
         self._one_at_a_time = threading.Lock() if refuses_threads(judge) else nullcontext()
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
@@ -56,104 +136,82 @@ class TextJudgeAdapter:
         return [checked_index(a, len(t), p) for a, t, p in zip(answers, texts, prompts, strict=True)]
 
 
-def as_batch_judge(judge: Any) -> BatchJudge:
-    """The judge itself if it has `compare`, or else the judge behind an adapter."""
-    # The most derived class decides, so a subclass that overrides `judge` is never bypassed.
-    for owner in (judge, *type(judge).__mro__):
-        methods = getattr(owner, "__dict__", {})
-        if callable(methods.get("compare")):
-            return judge
-        if any(hasattr(judge, name) and name in methods for name in TEXT_METHODS):
-            return TextJudgeAdapter(judge)
-    raise InputError(f"{type(judge).__name__} is no judge: it needs a method judge(prompt, candidates).")
-
-
-def required_columns(*judges: Any) -> RequiredColumns:
-    """The columns that each row must have for these judges, and who needs each."""
-    return RequiredColumns.of_all(getattr(judge, "required_columns", {}) for judge in judges)
-
-
-def reward_names(judges: Iterable[tuple[str, Any]]) -> list[str] | None:
-    """Of these judges' rewards, each after its judge's prefix. It is None if a judge does not tell."""
-    known = [(prefix, getattr(judge, "reward_names", None)) for prefix, judge in judges]
-    if any(names is None for _, names in known):
-        return None
-    return [prefix + name for prefix, names in known for name in names or ()]
-
-
-def is_thread_safe(judge: Any) -> bool:
-    """Whether a judge or a reward says that it may get small batches, from several threads at once."""
-    return getattr(judge, "thread_safe", False)
-
-
-def ranks_many(judge: Any) -> bool:
-    """Whether a judge takes any number of completions at once, as one that scores each can."""
-    return getattr(judge, "ranks_many", False)
-
-
 class GivenJudge(dict[str, Any]):
-    """A config block for a judge that exists already. It reads as the name of that judge's class."""
+    """A config block for a judge object that was passed to `train`. It reads as the name of its class."""
 
     def __init__(self, judge: Any) -> None:
         if isinstance(judge, type):
             raise InputError(f"judge: pass an object, {judge.__name__}(), and not its class.")
         super().__init__(_component_=f"{type(judge).__module__}.{type(judge).__qualname__}")
-        self.judge = as_batch_judge(judge)
+        self.judge = as_judge(judge)
 
 
-def build_judge(block: Any, key: str = "judge", rank: int = 0) -> BatchJudge:
-    """The judge that a config block names. A constructor that takes `rank` gets it."""
-    if isinstance(block, GivenJudge):
-        return block.judge
-    return as_batch_judge(build(block, key, rank=rank))
+def build_judge(block: Any, key: str = "judge", rank: int = 0) -> Judge:
+    """Builds the judge that a config block names. A constructor that takes `rank` gets it."""
+    return block.judge if isinstance(block, GivenJudge) else as_judge(build(block, key, rank=rank))
 
 
-def judge_rollouts(judge: BatchJudge, rollouts: Sequence[Rollout]) -> list[Judgement]:
-    """Each rollout with its checked verdict."""
-    if not rollouts:
-        return []
-    if not ranks_many(judge) and any(len(rollout.completions) > 2 for rollout in rollouts):
-        verdicts = play_knockouts(lambda pairs: [j.verdict for j in judge_rollouts(judge, pairs)], rollouts)
-    else:
-        try:
-            with judging(), no_grad():
-                verdicts = judge.compare(rollouts)
-        except Exception as error:
-            _name_the_rows(error, rollouts)
-            raise
-    _check_count(judge, verdicts, rollouts)
-    for rollout, verdict in zip(rollouts, verdicts, strict=True):
-        if not isinstance(verdict, Verdict):
-            raise InputError(f"{type(judge).__name__}.compare must return Verdicts, got {verdict!r}.")
-        if verdict.winner is not None:
-            chosen, rejected = Judgement(rollout, verdict).order
-            for index in (chosen, rejected):
-                checked_index(index, len(rollout.completions), rollout.prompt.text)
-            if chosen == rejected or (verdict.loser is None and len(rollout.completions) > 2):
-                raise InputError(
-                    f"{type(judge).__name__}.compare must name a winner and another as the loser."
-                )
-    return [_tie_if_equal(Judgement(*both)) for both in zip(rollouts, verdicts, strict=True)]
+def judge_rollouts(judge: Any, rollouts: Sequence[Rollout]) -> list[Judgement]:
+    """Returns each rollout with its checked verdict."""
+    judge = as_judge(judge)
+    verdicts = judge.compare(rollouts)
+    return [Judgement(*both, judge.pairs_per_prompt) for both in zip(rollouts, verdicts, strict=True)]
 
 
-def _tie_if_equal(judgement: Judgement) -> Judgement:
-    """A judge with state or chance may tell two equal completions apart, but they teach nothing."""
-    chosen, rejected = (
-        (c.text, list(c.token_ids), c.finish_reason) for c in (judgement.chosen, judgement.rejected)
-    )
-    if judgement.verdict.outcome != "pair" or chosen != rejected:
-        return judgement
-    return replace(judgement, verdict=replace(judgement.verdict, outcome="tie", winner=None, loser=None))
+def judge_both_orders(judge: Any, rollouts: Sequence[Rollout]) -> list[tuple[Verdict, Verdict]]:
+    """Judges each rollout as it is, and with its completions swapped, so that position bias cancels."""
+    swapped = [replace(rollout, completions=rollout.completions[::-1]) for rollout in rollouts]
+    verdicts = as_judge(judge).compare([*rollouts, *swapped])
+    return list(zip(verdicts[: len(rollouts)], verdicts[len(rollouts) :], strict=True))
 
 
-def _name_the_rows(error: Exception, rollouts: Sequence[Rollout]) -> None:
-    """Our own errors name their row already."""
-    if not isinstance(error, InputError | RunError) and not hasattr(error, "__notes__"):
-        text = getattr(error, "judged_prompt", None)
-        prompts = [r.prompt for r in rollouts if r.prompt.text == text] or [r.prompt for r in rollouts]
-        origins = list(dict.fromkeys(prompt.origin for prompt in prompts))
-        more = f", and {len(origins) - 8} more" if len(origins) > 8 else ""
-        error.add_note(f"The judge was judging {'; '.join(origins[:8])}{more}.")
+def judge_stream(
+    judge: Any, stream: Iterable[Sequence[Rollout]], overlap: bool | None = None
+) -> Sequence[Judgement]:
+    """Judges the groups of rollouts that a sampler streams, and returns them in the order of their rows.
+
+    With `overlap`, each group goes to a thread as it arrives. Otherwise all are judged at the end. The
+    default is the judge's `thread_safe`. Which rollouts share a call never depends on timing.
+
+    With `sampling.steps_ahead`, the run's judge works in the background, and reading the result waits for it.
+    """
+    judge = as_judge(judge)
+    if judge.submit is not None:
+        return _PendingJudgements(judge.submit(_in_row_order(stream)))
+    if not (judge.thread_safe if overlap is None else overlap):
+        return judge_rollouts(judge, list(_in_row_order(stream)))
+    pool = thread_pool()
+    try:
+        futures = []
+        for rollouts in stream:
+            futures.append(pool.submit(judge_rollouts, judge, rollouts))
+            _raise_first_error(futures, timeout=0)
+        _raise_first_error(futures, timeout=None)
+        judgements = (judgement for future in futures for judgement in future.result())
+        return sorted(judgements, key=lambda judgement: judgement.rollout.prompt.place)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _PendingJudgements(UserList[Judgement]):
+    """A list that waits for its items when it is first read."""
+
+    def __init__(self, items: Future[list[Judgement]] | list[Judgement]) -> None:
+        self._items = items  # UserList passes a list when it slices or adds
+
+    @cached_property
+    def data(self) -> list[Judgement]:  # type: ignore[override]
+        return self._items.result() if isinstance(self._items, Future) else self._items
+
+
+def _in_row_order(stream: Iterable[Sequence[Rollout]]) -> Iterator[Rollout]:
+    """A generator, so that the thread that reads it is the one that waits for the sampler."""
+    yield from sorted((one for group in stream for one in group), key=lambda rollout: rollout.prompt.place)
+
+
+def _raise_first_error(futures: list[Future[Any]], timeout: float | None) -> None:
+    for future in wait(futures, timeout, FIRST_EXCEPTION).done:
+        future.result()
 
 
 def _check_count(judge: Any, answers: Any, rollouts: Sequence[Rollout]) -> None:
@@ -162,3 +220,24 @@ def _check_count(judge: Any, answers: Any, rollouts: Sequence[Rollout]) -> None:
             f"{type(judge).__name__} must give one answer for each of {len(rollouts)} prompts, "
             f"got {excerpt(answers, 200)}."
         )
+
+
+def _check_verdict(judge: Any, verdict: Any, rollout: Rollout) -> None:
+    if not isinstance(verdict, Verdict):
+        raise InputError(f"{type(judge).__name__}.compare must return Verdicts, got {verdict!r}.")
+    if verdict.winner is not None:
+        winner, loser = (
+            checked_index(i, len(rollout.completions), rollout.prompt.text) for i in verdict.order
+        )
+        if winner == loser or (verdict.loser is None and len(rollout.completions) > 2):
+            raise InputError(f"{type(judge).__name__}.compare must name a winner and another as the loser.")
+
+
+def _name_the_rows(error: Exception, rollouts: Sequence[Rollout]) -> None:
+    """Notes on a judge's own exception which rows it was judging. Our errors name their row already."""
+    if not isinstance(error, InputError | RunError) and not hasattr(error, "__notes__"):
+        text = getattr(error, "judged_prompt", None)
+        prompts = [r.prompt for r in rollouts if r.prompt.text == text] or [r.prompt for r in rollouts]
+        origins = list(dict.fromkeys(prompt.origin for prompt in prompts))
+        more = f", and {len(origins) - 8} more" if len(origins) > 8 else ""
+        error.add_note(f"The judge was judging {'; '.join(origins[:8])}{more}.")

@@ -1,20 +1,13 @@
 """Judges that are made of other judges: by vote, by priority, or by a row's column."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torchtune_judges.columns import PART_COLUMN, RequiredColumns, Route
 from torchtune_judges.errors import InputError, suggest
-from torchtune_judges.judges.adapter import (
-    as_batch_judge,
-    build_judge,
-    is_thread_safe,
-    judge_rollouts,
-    required_columns,
-    reward_names,
-)
+from torchtune_judges.judges.adapter import Judge, as_judge, build_judge
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.records import Rollout
@@ -27,15 +20,21 @@ class Combined(BaseJudge):
         if not isinstance(judges, Mapping) or not judges:
             raise InputError(f"judges must map at least one name to a judge's block, got {judges!r}.")
         self.judges = {
-            name: build_judge(spec, f"judges.{name}", rank)
-            if isinstance(spec, Mapping)
-            else as_batch_judge(spec)
+            name: build_judge(spec, f"judges.{name}", rank) if isinstance(spec, Mapping) else as_judge(spec)
             for name, spec in judges.items()
         }
         self.named_parts = self.judges
-        self.required_columns = required_columns(*self.judges.values())
-        self.reward_names = reward_names((f"{name}/", judge) for name, judge in self.judges.items())
-        self.thread_safe = all(map(is_thread_safe, self.judges.values()))
+        self.required_columns = RequiredColumns.of_all(one.required_columns for one in self.judges.values())
+        self.reward_names = _reward_names((f"{name}/", judge) for name, judge in self.judges.items())
+        self.thread_safe = all(judge.thread_safe for judge in self.judges.values())
+
+
+def _reward_names(judges: Iterable[tuple[str, Judge]]) -> list[str] | None:
+    """The judges' reward names, each after its judge's prefix. None if a judge does not declare its own."""
+    known = [(prefix, judge.reward_names) for prefix, judge in judges]
+    if any(names is None for _, names in known):
+        return None
+    return [prefix + name for prefix, names in known for name in names or ()]
 
 
 def _with_details(verdict: Verdict, parts: Mapping[str, Verdict], size: int) -> Verdict:
@@ -66,12 +65,9 @@ class VotePairwiseJudge(Combined):
                 raise InputError(f"weights.{name} must be at least 0, got {weight}.")
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
-        votes = {name: judge_rollouts(judge, rollouts) for name, judge in self.judges.items()}
+        votes = {name: judge.compare(rollouts) for name, judge in self.judges.items()}
         return [
-            self._count(
-                {name: judgements[index].verdict for name, judgements in votes.items()},
-                len(rollout.completions),
-            )
+            self._count({name: verdicts[index] for name, verdicts in votes.items()}, len(rollout.completions))
             for index, rollout in enumerate(rollouts)
         ]
 
@@ -92,10 +88,9 @@ class PriorityPairwiseJudge(Combined):
         asked: list[dict[str, Verdict]] = [{} for _ in rollouts]
         undecided = list(range(len(rollouts)))
         for name, judge in self.judges.items():
-            for index, judgement in zip(
-                undecided, judge_rollouts(judge, [rollouts[i] for i in undecided]), strict=True
-            ):
-                asked[index][name] = judgement.verdict
+            verdicts = judge.compare([rollouts[index] for index in undecided])
+            for index, verdict in zip(undecided, verdicts, strict=True):
+                asked[index][name] = verdict
             undecided = [index for index in undecided if asked[index][name].winner is None]
         # A winner outranks a tie, and a tie an abstention.
         rank = ["pair", "tie", "abstain"].index
@@ -127,11 +122,9 @@ class RoutedPairwiseJudge(Combined):
         self.judges = {str(name): judge for name, judge in self.judges.items()}  # YAML reads 1: as a number
         if default is not None and default not in self.judges:
             raise InputError(f"default: no such judge. {suggest(str(default), self.judges, 'Judges')}")
-        self.route = Route(
-            column, {name: required_columns(one) for name, one in self.judges.items()}, default
-        )
+        self.route = Route(column, {name: one.required_columns for name, one in self.judges.items()}, default)
         self.required_columns = RequiredColumns({column: "RoutedPairwiseJudge"}, [self.route])
-        self.reward_names = reward_names(("", judge) for judge in self.judges.values())
+        self.reward_names = _reward_names(("", judge) for judge in self.judges.values())
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         indices: dict[str, list[int]] = defaultdict(list)
@@ -143,6 +136,17 @@ class RoutedPairwiseJudge(Combined):
             indices[self.route.choose(rollout.prompt.columns[self.route.column])].append(index)
         verdicts: dict[int, Verdict] = {}
         for name, own in indices.items():
-            judgements = judge_rollouts(self.judges[name], [rollouts[index] for index in own])
-            verdicts |= {index: judgement.verdict for index, judgement in zip(own, judgements, strict=True)}
+            verdicts |= zip(own, self.judges[name].compare([rollouts[index] for index in own]), strict=True)
         return [verdicts[index] for index in range(len(rollouts))]
+
+
+def check_scores_each_completion(judge: Judge, name: str = "judge") -> None:
+    """Refuses `sampling.pairs_per_prompt` for a judge, or any of its routes, that compares two at a time."""
+    if isinstance(judge.source, RoutedPairwiseJudge):
+        for key, route in judge.source.judges.items():
+            check_scores_each_completion(route, f'judge "{key}"')
+    elif not judge.ranks_many:
+        raise InputError(
+            "sampling.pairs_per_prompt: needs a judge that scores each completion, such as "
+            f"RewardPairwiseJudge. The {name} compares two at a time."
+        )

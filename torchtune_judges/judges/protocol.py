@@ -1,4 +1,4 @@
-"""What a judge is, and what it answers."""
+"""The two interfaces that a judge may implement, and the verdict that it gives."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.records import Completion, Rollout
+from torchtune_judges.records import Rollout
 
 
 def is_ahead(score: float, other: float, margin: float) -> bool:
@@ -26,7 +26,6 @@ class Verdict:
     extra: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # booleans are counted in the metrics
     loser: int | None = None  # needed only among more than two completions
     margin: float = field(default=0.0, compare=False)  # within which two scores tie
-    more_pairs: Sequence[tuple[int, int]] = ()  # further winners and losers, for `sampling.pairs_per_prompt`
 
     def __post_init__(self) -> None:
         if self.outcome not in ("pair", "tie", "abstain"):
@@ -35,6 +34,13 @@ class Verdict:
             raise InputError('A verdict has a winner if, and only if, its outcome is "pair".')
         if not 0 <= self.confidence <= 1:
             raise InputError(f"A verdict's confidence is a probability, not {self.confidence!r}.")
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """The indices of the winner and the loser, or the sampled order if there is no winner."""
+        if self.winner is None:
+            return 0, 1
+        return self.winner, 1 - self.winner if self.loser is None else self.loser
 
     @classmethod
     def from_scores(cls, scores: Sequence[float], margin: float = 0.0, **details: Any) -> "Verdict":
@@ -46,33 +52,6 @@ class Verdict:
             return cls("tie", scores=scores, margin=margin, **details)
         best, worst = scores.index(max(scores)), scores.index(min(scores))
         return cls("pair", best, scores=scores, loser=worst, margin=margin, **details)
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """A rollout with its verdict."""
-
-    rollout: Rollout
-    verdict: Verdict
-
-    @property
-    def order(self) -> tuple[int, int]:
-        """The indices of chosen and rejected; the sampled order where there is no winner."""
-        winner, loser = self.verdict.winner, self.verdict.loser
-        return (0, 1) if winner is None else (winner, 1 - winner if loser is None else loser)
-
-    @property
-    def pairs(self) -> list[tuple[int, int]]:
-        """The indices of each chosen and rejected completion to train on."""
-        return [self.order, *self.verdict.more_pairs] if self.verdict.outcome == "pair" else []
-
-    @property
-    def chosen(self) -> Completion:
-        return self.rollout.completions[self.order[0]]
-
-    @property
-    def rejected(self) -> Completion:
-        return self.rollout.completions[self.order[1]]
 
 
 @runtime_checkable

@@ -1,15 +1,15 @@
 """A judge that goes by a weighted sum of rewards."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges.adapter import is_thread_safe
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.judges.reward_function import KEYWORDS, Reward
+from torchtune_judges.judges.state import all_parts
 from torchtune_judges.records import Rollout
 from torchtune_judges.rewards.arguments import check_number
 
@@ -43,7 +43,7 @@ class RewardPairwiseJudge(BaseJudge):
         self.named_parts = {reward.name: reward.fn for reward in self.rewards}
         self.reward_names = list(self.named_parts)
         self.margin = margin
-        self.thread_safe = all(is_thread_safe(reward.fn) for reward in self.rewards)
+        self.thread_safe = all(getattr(reward.fn, "thread_safe", False) for reward in self.rewards)
         self.required_columns = {
             column: f'reward "{reward.name}"'
             for reward in self.rewards
@@ -93,16 +93,10 @@ class RewardPairwiseJudge(BaseJudge):
 
 def check_environment_rewards(judges: Sequence[Any], names: Sequence[str]) -> None:
     """`names` are those of the environments that have `get_reward`."""
-    summing = [part for judge in judges for part in _parts(judge) if isinstance(part, RewardPairwiseJudge)]
+    summing = [part for judge in judges for part in all_parts(judge) if isinstance(part, RewardPairwiseJudge)]
     if not names and any(not judge.rewards for judge in summing):
         raise InputError(f"judge: {NO_REWARDS}, unless the environment has get_reward.")
     if taken := [name for judge in summing for name in judge.reward_names if name in names]:
         raise InputError(f"judge: rewards.{taken[0]} has the name of the environment's own reward.")
     if names and not summing:
         log.warning(f"Warning: only a RewardPairwiseJudge counts the get_reward of {', '.join(names)}.")
-
-
-def _parts(judge: Any) -> Iterator[Any]:
-    yield judge
-    for part in getattr(judge, "named_parts", {}).values():
-        yield from _parts(part)

@@ -15,6 +15,13 @@ State = dict[str, Any]
 PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 
 
+def all_parts(judge: Any) -> Iterator[Any]:
+    """Yields a judge, and all the judges, rewards and models that it lists in `named_parts`, at any depth."""
+    yield getattr(judge, "__self__", judge)  # a reward may be a method
+    for part in getattr(judge, "named_parts", {}).values():
+        yield from all_parts(part)
+
+
 def stateful_parts(judge: Any, path: str = "") -> dict[str, Any]:
     """By place and class, so that another judge is never given this one's state.
 

@@ -17,7 +17,7 @@ def pair_line(step: int, judgement: Judgement) -> Line:
     prompt, verdict = judgement.rollout.prompt, judgement.verdict
 
     def both(values: Sequence[Any]) -> list[Any]:
-        return [values[index] for index in judgement.order]
+        return [values[index] for index in judgement.verdict.order]
 
     completions = both(judgement.rollout.completions)
     line = {

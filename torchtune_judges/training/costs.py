@@ -1,12 +1,15 @@
 """What a process's weights, activations and KV cache take. `benchmarks.traced_memory` checks the sums."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.judges.state import all_parts
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.kernels.attention import ATTENTION_DTYPES
 from torchtune_judges.kernels.reference import suits_flash
@@ -181,3 +184,18 @@ def _activations(
         at_layers=token.at_layers + low_rank / (arch.num_layers if recomputes else 1) + update,
         in_prefill=token.in_prefill + update,
     )
+
+
+def judge_bytes(judges: Sequence[Any], device: torch.device, row_tokens: int) -> float:
+    """The memory of the judges' own models. `row_tokens` is the longest prompt with its completion.
+
+    A part that loads its model later tells its size by a method `memory_bytes(device, row_tokens)`. A torch
+    module that a part holds already is measured.
+    """
+    parts = {id(part): part for judge in judges for part in all_parts(judge)}.values()
+    planned = [part for part in parts if hasattr(part, "memory_bytes")]
+    holders = [part for part in parts if not hasattr(part, "memory_bytes")]
+    held = (one for part in holders for one in (part, *getattr(part, "__dict__", {}).values()))
+    weights = {id(w): w for one in held if isinstance(one, torch.nn.Module) for w in one.parameters()}
+    loaded = sum(weight.nbytes for weight in weights.values() if weight.device == device)
+    return loaded + sum(part.memory_bytes(device, row_tokens) for part in planned)

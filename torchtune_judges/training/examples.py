@@ -136,7 +136,7 @@ class Pair:
 class Preferences:
     """One process's judged prompts."""
 
-    judgements: list[Judgement]
+    judgements: Sequence[Judgement]
 
     @property
     def pairs(self) -> list[Pair]:

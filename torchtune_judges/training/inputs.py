@@ -1,14 +1,15 @@
 """Reads what a config names, short of the weights: the judges, the model's description and the prompts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from torchtune_judges.columns import RequiredColumns
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data.splits import PromptSplit, read_prompts
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.evaluation.best import BestModel
-from torchtune_judges.judges import BatchJudge, PreferFinished, build_judge, required_columns
-from torchtune_judges.judges.more_pairs import MorePairs
+from torchtune_judges.judges import Judge, build_judge
+from torchtune_judges.judges.combined import check_scores_each_completion
 from torchtune_judges.judges.reward import check_environment_rewards
 from torchtune_judges.models import ModelSource, open_model
 from torchtune_judges.processes import World
@@ -20,8 +21,8 @@ from torchtune_judges.training import check_lora
 
 @dataclass(frozen=True)
 class Inputs:
-    judge: BatchJudge
-    eval_judges: dict[str, BatchJudge]  # by their prefix for metrics
+    judge: Judge
+    eval_judges: dict[str, Judge]  # by their prefix for metrics
     source: ModelSource
     split: PromptSplit
     best: BestModel | None
@@ -38,9 +39,9 @@ class Inputs:
                 "training_judge/": judge,
             }
 
-        training_judge = PreferFinished(judge) if cfg.prefer_finished else judge
-        if cfg.sampling.pairs_per_prompt > 1:
-            training_judge = MorePairs(training_judge, cfg.sampling.pairs_per_prompt)
+        if (pairs := cfg.sampling.pairs_per_prompt) > 1:
+            check_scores_each_completion(judge)
+        training_judge = replace(judge, prefer_finished=cfg.prefer_finished, pairs_per_prompt=pairs)
         environment = EnvironmentSpec(cfg.environment) if cfg.environment else None
         own_rewards = environment.reward_names if environment else []
         check_environment_rewards(list(eval_judges.values()), own_rewards)
@@ -50,7 +51,10 @@ class Inputs:
         StopConditions(cfg.eval_sampling, source.tokenizer, source.arch.vocab_size)
         context = source.arch.max_length
         episodes = EpisodeSetup(environment, source.tokenizer, context) if environment else None
-        needs = required_columns(judge), required_columns(*eval_judges.values())
+        needs = (
+            judge.required_columns,
+            RequiredColumns.of_all(one.required_columns for one in eval_judges.values()),
+        )
         folder = RunFolder(cfg.output_dir)
         resumes = cfg.resume_from_checkpoint and list_checkpoints(folder.checkpoints)
         resumed = stored_fingerprint(folder.path) if resumes else None

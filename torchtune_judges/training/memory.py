@@ -11,12 +11,11 @@ import torch
 
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges.memory import judge_bytes
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
 from torchtune_judges.sampling.local.scheduler import SchedulerConfig
-from torchtune_judges.training.costs import NF4_BYTES, MemoryCosts
+from torchtune_judges.training.costs import NF4_BYTES, MemoryCosts, judge_bytes
 from torchtune_judges.training.optimizers import state_bytes
 
 GIB = 2**30

@@ -18,7 +18,7 @@ from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.comparison import comparable
 from torchtune_judges.data import PromptBatch, PromptLoader
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges import BatchJudge, Verdict, judge_rollouts
+from torchtune_judges.judges import Judge, Verdict, judge_rollouts
 from torchtune_judges.judges.batching import judging, thread_pool
 from torchtune_judges.judges.state import State, copy_state, load_state, unchanged_state
 from torchtune_judges.models.weights import digest
@@ -57,14 +57,14 @@ class RolloutPrefetcher:
         world: World,
         loader: PromptLoader,
         sampler: BaseSampler,
-        judge: BatchJudge,
+        judge: Judge,
         stored: Stored,
         stored_judge_state: State,
     ) -> None:
         self.cfg = cfg
         self.world = world
         self.sampler = sampler
-        self.judge = judge
+        self._judge = judge
         self.named_parts = {"": judge}
         self._loader = iter(
             PromptLoader(loader.split, cfg, world.rank, world.size, loader.start, loader.ties)
@@ -104,10 +104,10 @@ class RolloutPrefetcher:
     def _restore_verdicts(self, step: int, futures: list[Future[Rollout]], stored: list[Any]) -> _Judged:
         prefix, states = f"ahead/{step}/", self._stored_judge_state
         load_state(
-            self.judge, {key.removeprefix(prefix): states[key] for key in states if key.startswith(prefix)}
+            self._judge, {key.removeprefix(prefix): states[key] for key in states if key.startswith(prefix)}
         )
         verdicts = {id(f.result()): Verdict(**fields) for f, fields in zip(futures, stored, strict=True)}
-        return _Judged(verdicts, copy_state(self.judge), time.perf_counter())
+        return _Judged(verdicts, copy_state(self._judge), time.perf_counter())
 
     def check_samples_were_taken(self) -> None:
         """Or else every batch would be sampled and judged twice."""
@@ -123,16 +123,16 @@ class RolloutPrefetcher:
         number = self.world.library_seed(self.cfg.seed, step)
         random.seed(number)
         np.random.seed(number)
-        verdicts = {id(one.rollout): one.verdict for one in judge_rollouts(self.judge, rollouts)}
+        verdicts = {id(one.rollout): one.verdict for one in judge_rollouts(self._judge, rollouts)}
         with judging():  # its state may be on the GPU
-            return _Judged(verdicts, copy_state(self.judge), time.perf_counter())
+            return _Judged(verdicts, copy_state(self._judge), time.perf_counter())
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         known = self._steps[self._current].judged.result().verdicts
         if all(id(rollout) in known for rollout in rollouts):
             return [known[id(rollout)] for rollout in rollouts]
         self._catch_up()  # a fork has made rollouts of its own
-        return [judgement.verdict for judgement in judge_rollouts(self.judge, rollouts)]
+        return [judgement.verdict for judgement in judge_rollouts(self._judge, rollouts)]
 
     def _catch_up(self) -> None:
         wait([step.judged for step in self._steps.values()])
@@ -143,8 +143,8 @@ class RolloutPrefetcher:
         with guard():
             self._catch_up()
         self.world.seed_libraries(self.cfg.seed, self._current)
-        with unchanged_state([self.judge]):
-            load_state(self.judge, self._judge_state)
+        with unchanged_state([self._judge]):
+            load_state(self._judge, self._judge_state)
             yield
 
     def end_step(self, step: int) -> State:
