@@ -42,7 +42,7 @@ class Recipe:
         judged, examples = [], []
         for batch in batches:  # just one, unless `sampling.min_pairs` asks for more examples
             with self.run.interruptible():
-                preferences = self.prompts_to_preferences(batch, step)
+                preferences = self.run.prefetched(self.prompts_to_preferences, batch, step)
                 examples += self.examples(preferences)
             judged.append(preferences)
             if self.run.world.total(len(examples)) >= self.cfg.sampling.min_pairs:
@@ -53,10 +53,9 @@ class Recipe:
 
     def prompts_to_preferences(self, batch: PromptBatch, step: int) -> Preferences:
         """Samples completions for prompts that torchtune's `padded_collate` has batched, and judges them."""
-        rollouts = self.run.sampler.stream(batch, seed=(self.cfg.seed, step))
-        finished_rollouts = self.run.clock.each("sample", rollouts)
+        rollouts = self.run.clock.each("sample", self.run.sampler.stream(batch, seed=(self.cfg.seed, step)))
         with self.run.clock.phase("judge"):
-            return Preferences(judge_stream(self.run.judge, finished_rollouts, self.cfg.judge_while_sampling))
+            return Preferences(judge_stream(self.run.judge, rollouts, self.cfg.judge_while_sampling))
 
     def examples(self, preferences: Preferences) -> list[Weighted]:
         """What to train on: each completion, weighted by its score's distance from its prompt's mean."""

@@ -1,17 +1,19 @@
 """Builds the parts of an online training run, and does the chores around each step."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from torchtune_judges.checkpoint.dtype import with_run_dtype
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
+from torchtune_judges.data.loader import PromptBatch
 from torchtune_judges.evaluation.evaluator import Evaluator, HeldOutSamples, sample_evaluation
-from torchtune_judges.judges.adapter import as_judge
+from torchtune_judges.judges.state import JudgeState
 from torchtune_judges.processes import StopSignal, World
 from torchtune_judges.processes.timing import PhaseTimer
 from torchtune_judges.reporting.reporter import Reporter
@@ -36,8 +38,9 @@ from torchtune_judges.training import (
 from torchtune_judges.training.export import write_quantized_base
 from torchtune_judges.training.inputs import Inputs
 from torchtune_judges.training.learner import E, LossStep
-from torchtune_judges.training.prefetch import RolloutPrefetcher, sampler_lag
+from torchtune_judges.training.prefetch import RolloutPrefetcher
 from torchtune_judges.training.server_checks import ServerCheck, check_gap
+from torchtune_judges.training.weight_sync import sampler_lag
 
 log = logging.getLogger(__name__)
 
@@ -120,18 +123,20 @@ class Run:
         # Until a checkpoint is restored, the policy is the starting model.
         start = self.sample_held_out()
         self.evaluator = Evaluator(self.held_out, start, self.eval_judges, self.folder, world, last_step)
-        self.progress.begin(self.learner, self.weight_sync, self.judge)
+        judge_state = JudgeState(self.judge, bool(cfg.environment and cfg.environment.factory))
+        self.progress.begin(self.learner, self.weight_sync, judge_state)
         if cfg.lora and cfg.lora.quantize_base:
             write_quantized_base(self.policy, self.source, self.folder.base, world)
         self.reporter = Reporter(self.folder, cfg, world, self.progress.position.step, last_step)
         if cfg.sampling.steps_ahead:
-            stored = self.progress.checkpoint.samples_ahead() if self.progress.checkpoint else {}
-            states = self.progress.stored_judge_state
-            self._lookahead = RolloutPrefetcher(
-                cfg, world, self.loader, self.sampler, self.judge, stored, states
+            loader = PromptLoader(
+                self.loader.split, cfg, world.rank, world.size, self.loader.start, self.loader.ties
             )
+            self._lookahead = RolloutPrefetcher(cfg, world, loader, self.sampler, judge_state, self.clock)
+            if self.progress.checkpoint:
+                self._lookahead.load_state_dict(self.progress.checkpoint.samples_ahead())
             self.progress.lookahead = self._lookahead
-            self.judge = replace(as_judge(self._lookahead), pairs_per_prompt=cfg.sampling.pairs_per_prompt)
+            self.judge = replace(self.judge, submit=self._lookahead.submit)
             self._cleanup.callback(self._lookahead.close)
 
     @contextmanager
@@ -159,14 +164,12 @@ class Run:
             self.world.seed_libraries(self.cfg.seed, step)
             return
         torch.manual_seed(self.world.library_seed(self.cfg.seed, step))  # the judge's thread has the others
-        with self.stop.interruptible(), self.clock.phase("sample"):
-            self._lookahead.run_ahead_of(step)
+
+    def prefetched(self, method: Callable[[PromptBatch, int], Any], batch: PromptBatch, step: int) -> Any:
+        return method(batch, step) if self._lookahead is None else self._lookahead.get(method, batch, step)
 
     def update(self, examples: Sequence[E], loss_step: LossStep[E]) -> Update:
         """One optimizer step on the mean loss of all processes' examples, in micro-batches."""
-        if self._lookahead is not None:
-            with self.stop.interruptible():
-                self._lookahead.check_samples_were_taken()
         with self.clock.phase("train"):
             return self.learner.update(examples, loss_step, self.stop.check)
 
@@ -182,8 +185,13 @@ class Run:
             outcomes = [(one.rollout.prompt.row, bool(one.pairs)) for one in judgements]
             outcomes += [(row, False) for row in self.loader.dropped_rows]
             self.progress.ties.note(self.world.gather_lists(outcomes), self.loader.position.epoch)
-        self.progress.position = self.loader.position
-        metrics, lag = {**update.metrics, **self.clock.read()}, sampler_lag(step, self.cfg)
+        if self._lookahead is not None:
+            self._lookahead.commit(step)
+        self.progress.commit_step(self.loader.position)
+        metrics, lag = (
+            {**update.metrics, **self.clock.read()},
+            sampler_lag(step, self.cfg.sampling.steps_ahead, self.cfg.sampling.sync_every_n_steps),
+        )
         if self._lookahead is not None:
             metrics["lag"] = lag
             metrics["trainer_idle_seconds"] = metrics["seconds/sample"] + metrics.get("seconds/judge", 0)
@@ -204,7 +212,9 @@ class Run:
         step = self.progress.position.step
         is_time = self.loader.finished or is_due(step, self.cfg.eval.every_n_steps)
         if self.loader.split.held_out and is_time and self.reporter.lacks_evaluation(step):
-            as_of_now = self._lookahead.paused(self.stop.interruptible) if self._lookahead else nullcontext()
+            as_of_now = (
+                self._lookahead.paused(step, self.stop.interruptible) if self._lookahead else nullcontext()
+            )
             with as_of_now, self.weight_sync.newest_weights():
                 self.sampler.wait_for_weights(self.stop.interruptible)
                 metrics = self.evaluator.evaluate(step, self.sample_held_out, self.stop.interruptible())

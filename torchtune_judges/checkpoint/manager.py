@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torchtune_judges.checkpoint.fingerprint import check_same_run, run_fingerprint, storable, template_digest
 from torchtune_judges.checkpoint.format import Checkpoint, save_checkpoint
@@ -17,7 +16,7 @@ from torchtune_judges.data.loader import TieRecord
 from torchtune_judges.data.separation import save_row_keys
 from torchtune_judges.data.splits import PromptSplit, check_enough_prompts
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.judges.state import State, check_state, copy_state, load_state
+from torchtune_judges.judges.state import JudgeState
 from torchtune_judges.models import ModelSource
 from torchtune_judges.processes import Stopped, StopSignal, World
 from torchtune_judges.processes.world import Failed
@@ -49,7 +48,6 @@ class CheckpointManager:
         self.source = source
         self.split = split
         self.lookahead: RolloutPrefetcher | None = None  # to be set after `begin`
-        self.stored_judge_state: State = {}
         check_enough_prompts(split, cfg)
         if world.is_main:
             folder.lock()
@@ -57,7 +55,7 @@ class CheckpointManager:
         world.barrier()
         saved = list_checkpoints(folder.checkpoints) if cfg.resume_from_checkpoint else []
         self.checkpoint = Checkpoint.open(saved[-1]) if saved else None
-        self._position = self.checkpoint.position if self.checkpoint else Position()
+        self.position = self.checkpoint.position if self.checkpoint else Position()
         self._saved_step = self._tried_step = self.position.step
 
         if self.checkpoint is None:
@@ -88,28 +86,19 @@ class CheckpointManager:
             if cfg.epochs == 1:
                 log.warning("Warning: sampling.skip_tied acts from the second epoch on, and epochs is 1.")
 
-    @property
-    def position(self) -> Position:
-        """After the last whole step. Set it once that step's update is done."""
-        return self._position
+    def commit_step(self, position: Position) -> None:
+        """Marks a step as complete, once its update is done. A save from here on holds this step."""
+        self._judge_state.commit(position.step)
+        self.position, self._num_updates = position, self._learner.num_updates
 
-    @position.setter
-    def position(self, position: Position) -> None:
-        # The next step may be abandoned after the judge has seen part of it.
-        self._judge_state = (
-            self.lookahead.end_step(position.step) if self.lookahead else copy_state(self._judge)
-        )
-        self._position, self._num_updates = position, self._learner.num_updates
-
-    def begin(self, learner: Learner, weight_sync: WeightSync, judge: Any) -> None:
+    def begin(self, learner: Learner, weight_sync: WeightSync, judge_state: JudgeState) -> None:
         """Restores the newest checkpoint, if any, and takes the folder back to that step."""
-        self._learner, self._weight_sync, self._judge = learner, weight_sync, judge
+        self._learner, self._weight_sync, self._judge_state = learner, weight_sync, judge_state
         if self.checkpoint is not None:
             self.checkpoint.restore(learner, weight_sync)
-            self.stored_judge_state = self.checkpoint.judge_state(self.world, judge)
-            load_state(judge, self.stored_judge_state)
+            judge_state.load_state_dict(self.checkpoint.judge_state(self.world, judge_state.judge))
             log.info(f"Resuming from {self.checkpoint.path}")
-        self.position = self._position
+        self._num_updates = learner.num_updates
         self.world.barrier()
         if self.world.is_main:
             self.folder.write_logs(self._take_folder_back)
@@ -185,9 +174,10 @@ class CheckpointManager:
         if self.position.step > self._tried_step:
             self.world.barrier()  # where a process that has failed meanwhile is noticed
             self._tried_step = self.position.step
-            check_state(self._judge)
             self._complete_logs()
-            ahead, judge_states = self.lookahead.state(seconds_to_wait) if self.lookahead else ({}, {})
+            if self.lookahead:
+                self.lookahead.wait_for_verdicts(seconds_to_wait)
+            ahead = self.lookahead.state_dict() if self.lookahead else {}
             save_checkpoint(
                 self.folder.checkpoints,
                 self._learner,
@@ -196,7 +186,7 @@ class CheckpointManager:
                 self.position,
                 self.fingerprint,
                 self.cfg.keep_last_n_checkpoints,
-                self._judge_state | judge_states,
+                self._judge_state.state_dict(),
                 ahead,
                 self.ties.as_json() if self.ties else None,
             )

@@ -22,6 +22,54 @@ def all_parts(judge: Any) -> Iterator[Any]:
         yield from all_parts(part)
 
 
+class JudgeState:
+    """Snapshots of a judge's state at the ends of steps, for a checkpoint.
+
+    When a run is saved, its judge may have seen part of an abandoned step, or whole steps ahead of training.
+    With `saves_steps_ahead`, a checkpoint also holds the snapshots of those later steps.
+    """
+
+    def __init__(self, judge: Any, saves_steps_ahead: bool = False) -> None:
+        self.judge = judge
+        self.saves_steps_ahead = saves_steps_ahead
+        self._committed = copy_state(judge)
+        self._ahead: dict[int, State] = {}
+        self._stored: State = {}
+
+    def snapshot(self, step: int) -> None:
+        """Call it when the judge has finished a step that is not trained yet."""
+        self._ahead[step] = copy_state(self.judge)
+
+    def commit(self, step: int) -> None:
+        self._committed = self._ahead.pop(step) if step in self._ahead else copy_state(self.judge)
+
+    @contextmanager
+    def as_committed(self) -> Iterator[None]:
+        """Within this block, the judge is as if it had seen no step after the committed one."""
+        with unchanged_state([self.judge]):
+            load_state(self.judge, self._committed)
+            yield
+
+    def restore_step_ahead(self, step: int) -> None:
+        """Loads the checkpoint's snapshot of a later step, whose verdicts were replayed."""
+        prefix = f"ahead/{step}/"
+        own = {key.removeprefix(prefix): one for key, one in self._stored.items() if key.startswith(prefix)}
+        load_state(self.judge, own)
+
+    def state_dict(self) -> State:
+        if lost := stateful_parts(self.judge).keys() - self._committed.keys():
+            log.warning(
+                f"Warning: the state_dict of {', '.join(sorted(lost))} cannot be pickled, and is not saved."
+            )
+        ahead = list(self._ahead.items()) if self.saves_steps_ahead else []
+        later = {f"ahead/{step}/{key}": one for step, state in ahead for key, one in state.items()}
+        return self._committed | later
+
+    def load_state_dict(self, state: State) -> None:
+        load_state(self.judge, state)
+        self._committed, self._stored = copy_state(self.judge), state
+
+
 def stateful_parts(judge: Any, path: str = "") -> dict[str, Any]:
     """By place and class, so that another judge is never given this one's state.
 
@@ -36,19 +84,12 @@ def stateful_parts(judge: Any, path: str = "") -> dict[str, Any]:
 
 
 def copy_state(judge: Any) -> State:
-    """Without a part whose state cannot be copied. `check_state` tells the user."""
+    """Copies the state of each part that can be pickled. `JudgeState` warns of any other."""
     state = {}
     for key, part in stateful_parts(judge).items():
         with suppress(*PICKLING_ERRORS):
             state[key] = pickle.loads(pickle.dumps(_changing(part)))
     return state
-
-
-def check_state(judge: Any) -> None:
-    if lost := stateful_parts(judge).keys() - copy_state(judge).keys():
-        log.warning(
-            f"Warning: the state_dict of {', '.join(sorted(lost))} cannot be pickled, and is not saved."
-        )
 
 
 def state_classes(judge: Any) -> set[type]:

@@ -1,5 +1,6 @@
 """Where a step's time goes."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ class PhaseTimer:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._own_thread = threading.get_ident()
         self.restart()
 
     def restart(self) -> None:
@@ -24,6 +26,8 @@ class PhaseTimer:
         self._current = "other"
 
     def _switch(self, name: str) -> str:
+        if threading.get_ident() != self._own_thread:  # work in the background is no part of the step's time
+            return name
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         now = time.perf_counter()

@@ -1,9 +1,12 @@
 """The interface that a run uses to sample, and the stop conditions that all samplers share."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -16,9 +19,6 @@ from torchtune_judges.models.tokenizer import stop_token_id
 from torchtune_judges.records import Completion, Prompt, Rollout
 
 CONTEXT_TOKENS = 4  # a tokenizer may drop a leading space, and a character may take several tokens
-
-
-Guard = Callable[[], AbstractContextManager[None]]
 
 
 class StopConditions:
@@ -53,16 +53,31 @@ class StopConditions:
         return min((text.index(stop) + len(stop) for stop in self.strings if stop in text), default=None)
 
 
+# Encloses a wait that a stop signal may cut short
+Interruptible = Callable[[], AbstractContextManager[None]]
+# Takes a call's prompts, its settings and a function that samples them, and returns a rollout per prompt
+Recorder = Callable[
+    [Sequence[Prompt], SamplingConfig, Callable[[], list[Future[Rollout]]]], list[Future[Rollout]]
+]
+
+
 def sample_seed(prompt: Prompt, sample: int, seed: Sequence[int]) -> list[int]:
-    """All that a sample's random draws depend on."""
+    """Everything that a sample's random draws depend on. Stored runs resume with these same numbers."""
     return [prompt.row, sample, *seed, *([2, prompt.repeat] if prompt.repeat else [])]
 
 
-def batch_key(batch: PromptBatch, seed: Sequence[int]) -> Hashable:
-    return tuple(seed), tuple((prompt.place, tuple(prompt.token_ids)) for prompt in batch.prompts)
+def completed(rollout: Rollout) -> Future[Rollout]:
+    future: Future[Rollout] = Future()
+    future.set_result(rollout)
+    return future
 
 
 class BaseSampler(ABC):
+    """A new sampler implements `load_weights` and `_generate`, and is added to `build_sampler`.
+
+    One that works in the background also overrides `_submit`, `wait_for_weights` and `close`.
+    """
+
     def __init__(
         self,
         arch: ModelShape,
@@ -77,59 +92,72 @@ class BaseSampler(ABC):
         self.dtype = dtype
         self.episodes = episodes  # None if a completion is one turn
         self.stops = StopConditions(cfg, tokenizer, arch.vocab_size)
-        # By `batch_key`, the rollouts that were begun in an earlier step, each of which `stream` gives once.
-        self.begun: dict[Hashable, list[Future[Rollout]]] = {}
+        self._recorder: Recorder | None = None
+        self._own_thread = threading.get_ident()
 
     @abstractmethod
     def load_weights(self, policy: LanguageModel | Mapping[str, torch.Tensor]) -> None:
-        """Takes the policy's weights, which must then stay as they are until `wait_for_weights`.
+        """Takes the policy's weights, which must then stay unchanged until `wait_for_weights` returns.
 
-        Every process must call both, as either may gather the shards.
+        Every rank must call both methods, since either may gather the shards.
         """
 
-    def wait_for_weights(self, guard: Guard = nullcontext) -> None:  # noqa: B027
-        """Call it between new weights and sampling. `guard` encloses each wait that a stop may cut short."""
-
     @abstractmethod
-    def begin(self, batch: PromptBatch, seed: Sequence[int]) -> list[Future[Rollout]]:
-        """A rollout per prompt, by the weights as they are now. It may return before they are done."""
+    def _generate(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> Iterator[list[Rollout]]:
+        """Yields one rollout per prompt, in groups as they finish. It must make no collective call.
 
-    @abstractmethod
-    def _generate(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> Iterator[list[Rollout]]: ...
+        Seed each sample with `sample_seed`, and turn its tokens into a `Completion` with `self.stops`.
+        """
+
+    def _submit(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> list[Future[Rollout]]:
+        """Starts one rollout per prompt, in the batch's order. Later weights must not affect them."""
+        return list(map(completed, _in_batch_order(batch, self._generate(batch, seed, samples))))
+
+    def wait_for_weights(self, interruptible: Interruptible = nullcontext) -> None:  # noqa: B027
+        """Completes `load_weights`. Call it before sampling."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends whatever goes on in the background."""
-
-    def sample(
-        self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None = None
-    ) -> list[Rollout]:
-        """A rollout per prompt, in the batch's order.
-
-        A draw depends only on `seed`, the prompt's row, the sample's index and the position.
-        """
-        rollouts = {
-            id(one.prompt): one for wave in self._finished_rollouts(batch, seed, num_samples) for one in wave
-        }
-        return [rollouts[id(prompt)] for prompt in batch.prompts]
+        """Ends any work in the background."""
 
     def stream(
         self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None = None
     ) -> Iterator[list[Rollout]]:
-        """The same rollouts, in finished_rollouts as they finish."""
-        is_usual = num_samples in (None, self.cfg.num_samples)
-        if self.begun and is_usual and (futures := self.begun.pop(batch_key(batch, seed), None)):
-            yield [future.result() for future in futures]
-        else:
-            yield from self._finished_rollouts(batch, seed, num_samples)
+        """Yields one rollout per prompt, in groups as they finish.
 
-    def _finished_rollouts(
-        self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None
-    ) -> Iterator[list[Rollout]]:
-        return self._generate(batch, seed, num_samples or self.cfg.num_samples) if batch.prompts else iter(())
+        A random draw depends only on `seed`, the prompt's row, the sample's index and the token's position.
+        """
+        if self.cfg.steps_ahead and threading.get_ident() != self._own_thread:
+            raise InputError(
+                "sampling.steps_ahead: the sampler was called from another thread, where its weights may "
+                "change at any time. Call it from prompts_to_preferences itself, and not within a generator."
+            )
+        if not batch.prompts:
+            return iter(())
+        samples = num_samples or self.cfg.num_samples
+        if self._recorder is None:
+            return self._generate(batch, seed, samples)
+        submit = partial(self._submit, batch, seed, samples)
+        futures = self._recorder(batch.prompts, replace(self.cfg, num_samples=samples), submit)
+        return ([future.result()] for future in futures)
+
+    def sample(
+        self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None = None
+    ) -> list[Rollout]:
+        """Returns the rollouts of `stream` all at once, in the batch's order."""
+        return _in_batch_order(batch, self.stream(batch, seed, num_samples))
+
+    @contextmanager
+    def recording(self, recorder: Recorder) -> Iterator[None]:
+        """Passes each call within this block through `recorder`, which may replay it from a checkpoint."""
+        self._recorder = recorder
+        try:
+            yield
+        finally:
+            self._recorder = None
 
     @contextmanager
     def using(self, cfg: SamplingConfig) -> Iterator[None]:
-        """Samples by other settings within this block."""
+        """Samples with other settings within this block."""
         own = self.cfg
         self._configure(cfg)
         try:
@@ -143,7 +171,6 @@ class BaseSampler(ABC):
         self.cfg = cfg
 
 
-def finished(rollout: Rollout) -> Future[Rollout]:
-    future: Future[Rollout] = Future()
-    future.set_result(rollout)
-    return future
+def _in_batch_order(batch: PromptBatch, stream: Iterable[list[Rollout]]) -> list[Rollout]:
+    by_prompt = {id(rollout.prompt): rollout for group in stream for rollout in group}
+    return [by_prompt[id(prompt)] for prompt in batch.prompts]

@@ -1,55 +1,75 @@
-"""Samples and judges the steps to come while this one trains.
+"""Runs a recipe's sample-and-judge method `sampling.steps_ahead` steps before its result is trained on.
 
-At its start, step t begins step t + k with the weights that the sampler has then. One thread judges the steps
-in their order. So nothing depends on timing, and the recipe finds its samples and verdicts waiting.
+At step t, the method is called for step t + k, on the main thread. It samples with the weights that the
+sampler has at that moment. Its judging is queued for one background thread, which takes the steps in order.
+So the judge works while the policy trains, and no result depends on timing.
+
+The weights that sampled a later step are gone after a resume. A checkpoint therefore stores those samples,
+and they are replayed when the method is called again.
 """
 
-import dataclasses
+import itertools
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import asdict
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
-from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.comparison import comparable
-from torchtune_judges.data import PromptBatch, PromptLoader
+from torchtune_judges.config.schema import OnlineConfig, SamplingConfig
+from torchtune_judges.data.loader import PromptBatch, PromptLoader
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges import Judge, Verdict, judge_rollouts
+from torchtune_judges.judges.adapter import judge_rollouts
 from torchtune_judges.judges.batching import judging, thread_pool
-from torchtune_judges.judges.state import State, copy_state, load_state, unchanged_state
+from torchtune_judges.judges.pairs import Judgement
+from torchtune_judges.judges.protocol import Verdict
+from torchtune_judges.judges.state import JudgeState
 from torchtune_judges.models.weights import digest
-from torchtune_judges.processes import World
+from torchtune_judges.processes.timing import PhaseTimer
+from torchtune_judges.processes.world import World
 from torchtune_judges.records import Completion, Prompt, Rollout
-from torchtune_judges.sampling.base import BaseSampler, Guard, batch_key, finished
+from torchtune_judges.sampling.base import BaseSampler, Interruptible, completed
 
-# What a checkpoint holds: by step, row and settings, the completions that older weights have sampled. An
-# environment cannot be stored for a judge to read again, so its episodes are stored with their verdict.
+T = TypeVar("T")
+# In a checkpoint's `ahead_<rank>.json`: each rollout's completions, or its verdict, by the keys of `_Step`
 Stored = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Judged:
-    verdicts: Mapping[int, Verdict]  # by each rollout's id
-    judge_state: State  # after this step's prompts
-    done_at: float
-
-
-@dataclasses.dataclass(frozen=True)
 class _Step:
-    begun_at: float
-    rollouts: list[Future[Rollout]]
-    judged: Future[_Judged]
+    """What the method has sampled and judged for one step."""
+
+    def __init__(self, number: int, batch: PromptBatch) -> None:
+        self.number = number
+        self.batch = batch
+        self.begun_at = time.perf_counter()
+        self.result: Any = None  # what the method returned
+        self.done: Future[float] = Future()  # the time at which the judge finished this step
+        self.rollouts: dict[str, Future[Rollout]] = {}
+        self.verdicts: dict[str, Verdict] = {}
+        self.judge_calls: list[Future[list[Judgement]]] = []
+        self.has_new_samples = False  # as opposed to replayed ones
+        self.has_replayed_verdicts = False
+
+    def keys(self, prompts: Iterable[Prompt], cfg: SamplingConfig, taken: Collection[str]) -> list[str]:
+        """The stored key of each prompt's rollout. One that is sampled or judged again gets a number."""
+        keys: dict[str, None] = {}
+        for prompt in prompts:
+            settings = f"{cfg.num_samples} {cfg.max_new_tokens} {cfg.temperature}"
+            first = key = f"{self.number} {prompt.row} {prompt.repeat} {settings}"
+            numbers = itertools.count(2)
+            while key in taken or key in keys:
+                key = f"{first} #{next(numbers)}"
+            keys[key] = None
+        return list(keys)
 
 
 class RolloutPrefetcher:
-    """To the recipe it is a judge that knows this step's verdicts already. It makes no collective call."""
-
-    ranks_many = True
-    thread_safe = False
+    """It makes no collective call. `loader` must be its own, since it runs ahead of the recipe's."""
 
     def __init__(
         self,
@@ -57,157 +77,179 @@ class RolloutPrefetcher:
         world: World,
         loader: PromptLoader,
         sampler: BaseSampler,
-        judge: Judge,
-        stored: Stored,
-        stored_judge_state: State,
+        judge_state: JudgeState,
+        clock: PhaseTimer,
     ) -> None:
         self.cfg = cfg
         self.world = world
         self.sampler = sampler
-        self._judge = judge
-        self.named_parts = {"": judge}
-        self._loader = iter(
-            PromptLoader(loader.split, cfg, world.rank, world.size, loader.start, loader.ties)
-        )
-        self._stored, self._stored_judge_state = stored, stored_judge_state
-        self._has_environments = bool(cfg.environment and cfg.environment.factory)
-        self._judge_digest = digest(repr(comparable(cfg.judge)).encode())
-        self._steps: dict[int, _Step] = {}
-        self._last_begun = self._current = loader.start.step
+        self.judge_state = judge_state
+        self.clock = clock
+        self.is_used = False  # a recipe may go without it
+        self._batches = iter(loader)
+        self._last_begun = 0
+        self._steps: dict[int, _Step] = {}  # those that are not committed yet
+        self._in_method: _Step | None = None
         self._thread = thread_pool(1)
-        self._judge_state = copy_state(judge)  # after the last step that has ended
-        self._busy: list[tuple[float, float]] = []  # from an ended step's first sample to its verdicts
+        self._busy: list[tuple[float, float]] = []  # from a committed step's first sample to its last verdict
+        self._stored: Stored = {}
+        # An environment object cannot be stored for a judge to read again, so its verdicts are stored too.
+        self._stores_verdicts = judge_state.saves_steps_ahead
+        self._verdict_suffix = f" verdict of {digest(repr(comparable(cfg.judge)).encode())}"
 
-    def run_ahead_of(self, step: int) -> None:
-        self._current = step
-        while self._last_begun < step + self.cfg.sampling.steps_ahead and (entry := next(self._loader, None)):
-            self._last_begun, batches = entry
-            self._begin(self._last_begun, next(batches))
-
-    def _begin(self, step: int, batch: PromptBatch) -> None:
-        now, seed = time.perf_counter(), (self.cfg.seed, step)
-        stored = [self._stored.get(self._key(step, prompt.place)) for prompt in batch.prompts]
-        verdicts = [self._stored.get(self._verdict_key(step, prompt.place)) for prompt in batch.prompts]
-        if not all(stored) or (self._has_environments and not all(verdicts)):
-            rollouts = self.sampler.begin(batch, seed)
-            verdicts = []
-        else:
-            rollouts = [finished(_restored(*both)) for both in zip(batch.prompts, stored, strict=True)]
-        if rollouts:
-            self.sampler.begun[batch_key(batch, seed)] = rollouts
-        if verdicts and all(verdicts):
-            judged = self._thread.submit(self._restore_verdicts, step, rollouts, verdicts)
-        else:
-            judged = self._thread.submit(self._judge_step, step, rollouts)
-        self._steps[step] = _Step(now, rollouts, judged)
-
-    def _restore_verdicts(self, step: int, futures: list[Future[Rollout]], stored: list[Any]) -> _Judged:
-        prefix, states = f"ahead/{step}/", self._stored_judge_state
-        load_state(
-            self._judge, {key.removeprefix(prefix): states[key] for key in states if key.startswith(prefix)}
-        )
-        verdicts = {id(f.result()): Verdict(**fields) for f, fields in zip(futures, stored, strict=True)}
-        return _Judged(verdicts, copy_state(self._judge), time.perf_counter())
-
-    def check_samples_were_taken(self) -> None:
-        """Or else every batch would be sampled and judged twice."""
-        if any(futures is self._steps[self._current].rollouts for futures in self.sampler.begun.values()):
+    def get(self, method: Callable[[PromptBatch, int], T], batch: PromptBatch, step: int) -> T:
+        """Returns `method(batch, step)`, and calls `method` for the steps ahead that it has not begun."""
+        self.is_used = True
+        with self.clock.phase("sample"):
+            while self._last_begun < step + self.cfg.sampling.steps_ahead:
+                if (upcoming := next(self._batches, None)) is None:
+                    break
+                self._last_begun, batches = upcoming
+                self._begin(_Step(self._last_begun, next(batches)), method)
+        if step not in self._steps or _places(self._steps[step].batch) != _places(batch):
             raise InputError(
-                "sampling.steps_ahead: this recipe did not take the samples that were made ahead. It must "
-                "call sampler.stream with the step's own batch and seed, and without num_samples. Set "
-                "sampling.num_samples instead, or sampling.steps_ahead=0."
+                "sampling.steps_ahead: run.prefetched takes each step's batch as the loader gives it. "
+                "To change the prompts, do that within prompts_to_preferences."
             )
+        with self.clock.phase("judge"):
+            self._steps[step].done.result()
+        return self._steps[step].result
 
-    def _judge_step(self, step: int, futures: list[Future[Rollout]]) -> _Judged:
-        rollouts = sorted((future.result() for future in futures), key=lambda rollout: rollout.prompt.place)
-        number = self.world.library_seed(self.cfg.seed, step)
-        random.seed(number)
-        np.random.seed(number)
-        verdicts = {id(one.rollout): one.verdict for one in judge_rollouts(self._judge, rollouts)}
-        with judging():  # its state may be on the GPU
-            return _Judged(verdicts, copy_state(self._judge), time.perf_counter())
+    def _begin(self, step: _Step, method: Callable[[PromptBatch, int], Any]) -> None:
+        self._thread.submit(self._seed_judge, step.number)
+        self._steps[step.number] = self._in_method = step
+        try:
+            with self.sampler.recording(partial(self._sample, step)):
+                step.result = method(step.batch, step.number)
+            step.done = self._thread.submit(self._finish, step)
+        except BaseException as error:
+            step.done.set_exception(error)  # so that the save that follows does not wait for it
+            raise
+        finally:
+            self._in_method = None
 
-    def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
-        known = self._steps[self._current].judged.result().verdicts
-        if all(id(rollout) in known for rollout in rollouts):
-            return [known[id(rollout)] for rollout in rollouts]
-        self._catch_up()  # a fork has made rollouts of its own
-        return [judgement.verdict for judgement in judge_rollouts(self._judge, rollouts)]
+    def _sample(
+        self,
+        step: _Step,
+        prompts: Sequence[Prompt],
+        cfg: SamplingConfig,
+        submit: Callable[[], list[Future[Rollout]]],
+    ) -> list[Future[Rollout]]:
+        keys = step.keys(prompts, cfg, step.rollouts)
+        if all(key in self._stored for key in keys):
+            stored = (tuple(map(Completion.from_json, self._stored[key])) for key in keys)
+            futures = [completed(Rollout(*both)) for both in zip(prompts, stored, strict=True)]
+        else:
+            futures, step.has_new_samples = submit(), True
+        step.rollouts |= zip(keys, futures, strict=True)
+        return futures
 
-    def _catch_up(self) -> None:
-        wait([step.judged for step in self._steps.values()])
+    def submit(self, rollouts: Iterable[Rollout]) -> Future[list[Judgement]]:
+        """Queues rollouts for the judge's thread. They may be lazy, and still being sampled by servers."""
+        step = self._in_method
+        if step is None or all(future.done() for future in step.rollouts.values()):
+            rollouts = list(rollouts)  # if this samples, it must do so now
+        future = self._thread.submit(self._judge, rollouts, step)
+        if step is not None:
+            step.judge_calls.append(future)
+        return future
+
+    def _seed_judge(self, step: int) -> None:
+        """torch's generator is the main thread's."""
+        seed = self.world.library_seed(self.cfg.seed, step)
+        random.seed(seed)
+        np.random.seed(seed)
+
+    def _judge(self, lazy_rollouts: Iterable[Rollout], step: _Step | None) -> list[Judgement]:
+        rollouts, judge = list(lazy_rollouts), self.judge_state.judge
+        if step is None or not self._stores_verdicts:
+            return judge_rollouts(judge, rollouts)
+        keys = step.keys((rollout.prompt for rollout in rollouts), self.cfg.sampling, step.verdicts)
+        stored = [self._stored.get(key + self._verdict_suffix) for key in keys]
+        if stored and all(stored) and not step.has_new_samples:
+            verdicts, step.has_replayed_verdicts = list(map(_read_verdict, stored)), True
+        else:
+            verdicts = judge.compare(rollouts)
+        step.verdicts |= zip(keys, verdicts, strict=True)
+        return [Judgement(*both, judge.pairs_per_prompt) for both in zip(rollouts, verdicts, strict=True)]
+
+    def _finish(self, step: _Step) -> float:
+        for call in step.judge_calls:
+            call.result()  # raises the judge's error
+        with judging():  # the judge's state may be on the GPU
+            if step.has_replayed_verdicts:
+                self.judge_state.restore_step_ahead(step.number)
+            self.judge_state.snapshot(step.number)
+        return time.perf_counter()
+
+    def commit(self, step: int) -> None:
+        if self.is_used:
+            ended = self._steps.pop(step)
+            self._busy = [
+                *self._busy[-self.cfg.sampling.steps_ahead :],
+                (ended.begun_at, ended.done.result()),
+            ]
 
     @contextmanager
-    def paused(self, guard: Guard) -> Iterator[None]:
-        """Within this block the judge is free, and as if it had seen no later step."""
-        with guard():
-            self._catch_up()
-        self.world.seed_libraries(self.cfg.seed, self._current)
-        with unchanged_state([self._judge]):
-            load_state(self._judge, self._judge_state)
+    def paused(self, step: int, interruptible: Interruptible) -> Iterator[None]:
+        """For an evaluation. Within this block the judge is idle, and as if it had seen no later step."""
+        with interruptible():
+            wait([one.done for one in self._steps.values()])
+        self.world.seed_libraries(self.cfg.seed, step)
+        with self.judge_state.as_committed():
             yield
 
-    def end_step(self, step: int) -> State:
-        """The judge's state as if it had seen no later step."""
-        ended = self._steps.pop(step)
-        judged = ended.judged.result()
-        self._busy = [*self._busy[-self.cfg.sampling.steps_ahead :], (ended.begun_at, judged.done_at)]
-        self._judge_state = judged.judge_state
-        return judged.judge_state
-
     def idle_seconds(self, seconds: float) -> float:
-        """Of the last `seconds`, those in which nothing was being sampled or judged."""
+        """For how many of the last `seconds` nothing was being sampled or judged."""
         now = time.perf_counter()
-        spans = [*self._busy, *((one.begun_at, _end_of(one.judged, now)) for one in self._steps.values())]
+        running = [
+            (one.begun_at, one.done.result() if _succeeded(one.done) else now) for one in self._steps.values()
+        ]
         idle, covered = 0.0, now - seconds
-        for start, end in spans:
+        for start, end in [*self._busy, *running]:
             idle, covered = idle + max(0, start - covered), max(covered, end)
         return idle + max(0, now - covered)
 
-    def state(self, seconds_to_wait: float | None) -> tuple[Stored, State]:
-        """The samples of the steps that are not over, and the judge's state after those with verdicts."""
+    def wait_for_verdicts(self, timeout: float | None) -> None:
+        """Call it before `state_dict`, so that a checkpoint gets as many of them as possible."""
+        if self._stores_verdicts:
+            wait([step.done for step in self._steps.values()], timeout)
+
+    def state_dict(self) -> Stored:
+        """The finished rollouts of the steps that are not committed, and any verdicts that they need."""
         stored: Stored = {}
-        judge_states: State = {}
-        if self._has_environments:
-            wait([step.judged for step in self._steps.values()], seconds_to_wait)
-        for number, step in self._steps.items():
-            judged = step.judged.result() if self._has_environments and _has_result(step.judged) else None
-            for rollout in (future.result() for future in step.rollouts if _has_result(future)):
-                place = rollout.prompt.place
-                stored[self._key(number, place)] = [one.as_json() for one in rollout.completions]
-                if judged is not None:
-                    stored[self._verdict_key(number, place)] = dataclasses.asdict(
-                        judged.verdicts[id(rollout)]
-                    )
-            if judged is not None:
-                judge_states |= {f"ahead/{number}/{key}": one for key, one in judged.judge_state.items()}
-        return stored, judge_states
+        for step in self._steps.values():
+            for key, future in step.rollouts.items():
+                if _succeeded(future):
+                    stored[key] = [completion.as_json() for completion in future.result().completions]
+            if _succeeded(step.done):
+                stored |= {key + self._verdict_suffix: asdict(one) for key, one in step.verdicts.items()}
+        return stored
+
+    def load_state_dict(self, stored: Stored) -> None:
+        """Episodes with an environment but without this judge's verdict are dropped, and sampled again."""
+        if self._stores_verdicts:
+            judged = {_prefix(key) for key in stored if key.endswith(self._verdict_suffix)}
+            stored = {key: value for key, value in stored.items() if _prefix(key) in judged}
+        self._stored = stored
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _verdict_key(self, step: int, place: tuple[int, int]) -> str:
-        return f"{self._key(step, place)} verdict of {self._judge_digest}"
 
-    def _key(self, step: int, place: tuple[int, int]) -> str:
-        sampling = self.cfg.sampling
-        settings = (sampling.num_samples, sampling.max_new_tokens, sampling.temperature)
-        return " ".join(map(str, (step, *place, *settings)))
+def _places(batch: PromptBatch) -> list[tuple[int, int]]:
+    return [prompt.place for prompt in batch.prompts]
 
 
-def _restored(prompt: Prompt, stored: Any) -> Rollout:
-    return Rollout(prompt, tuple(map(Completion.from_json, stored)))
+def _prefix(key: str) -> str:
+    """The step and the prompt."""
+    return " ".join(key.split()[:3])
 
 
-def _has_result(future: Future[Any]) -> bool:
+def _read_verdict(fields: Any) -> Verdict:
+    """Older checkpoints also store the further pairs, which follow from the scores."""
+    return Verdict(**{name: value for name, value in fields.items() if name != "more_pairs"})
+
+
+def _succeeded(future: Future[Any]) -> bool:
     return future.done() and not future.cancelled() and future.exception() is None
-
-
-def _end_of(judged: Future[_Judged], now: float) -> float:
-    return judged.result().done_at if _has_result(judged) else now
-
-
-def sampler_lag(step: int, cfg: OnlineConfig) -> int:
-    """The steps between the weights that sampled this step and those that train on it."""
-    begun_after, every = max(0, step - 1 - cfg.sampling.steps_ahead), cfg.sampling.sync_every_n_steps
-    return step - 1 - (0 if every is None else begun_after // every * every)

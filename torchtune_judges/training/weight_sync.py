@@ -71,3 +71,9 @@ class WeightSync:
             self.sampler.load_weights(state["sampler"])
         else:
             self._sync_sampler()
+
+
+def sampler_lag(step: int, steps_ahead: int, sync_every: int | None) -> int:
+    """How many steps older the weights that sampled this step are than those that train on it."""
+    begun_after = max(0, step - 1 - steps_ahead)
+    return step - 1 - (0 if sync_every is None else begun_after // sync_every * sync_every)

@@ -1,7 +1,6 @@
 """The built-in sampler, with continuous batching: finished completions leave, and waiting prompts move in."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 
 import torch
@@ -12,7 +11,7 @@ from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.models import ChatTokenizer, LanguageModel, ModelShape
 from torchtune_judges.models.cache import CacheLayout
 from torchtune_judges.records import Completion, Rollout
-from torchtune_judges.sampling.base import BaseSampler, finished, sample_seed
+from torchtune_judges.sampling.base import BaseSampler, sample_seed
 from torchtune_judges.sampling.local.engine import BatchState, Engine
 from torchtune_judges.sampling.local.episodes import EpisodeSchedule
 from torchtune_judges.sampling.local.scheduler import Scheduler, SchedulerConfig, SequenceState
@@ -48,9 +47,6 @@ class LocalSampler(BaseSampler):
     def load_weights(self, policy: LanguageModel | Mapping[str, torch.Tensor]) -> None:
         """Takes the policy's current weights. Every process must call this, as it gathers the shards."""
         self.engine.load(policy)
-
-    def begin(self, batch: PromptBatch, seed: Sequence[int]) -> list[Future[Rollout]]:
-        return list(map(finished, self.sample(batch, seed)))
 
     def _configure(self, cfg: SamplingConfig) -> None:
         if cfg != replace(self.cfg, num_samples=cfg.num_samples):
@@ -118,10 +114,10 @@ def _single_turns(
             started += count
         else:
             scheduler.advance()
-        wave = []
+        rollouts = []
         for row, completion in scheduler.retire():
             ended[row.prompt][row.sample] = completion
             if len(group := ended[row.prompt]) == samples:
-                wave.append(Rollout(batch.prompts[row.prompt], tuple(group[i] for i in range(samples))))
-        if wave:
-            yield wave
+                rollouts.append(Rollout(batch.prompts[row.prompt], tuple(group[i] for i in range(samples))))
+        if rollouts:
+            yield rollouts

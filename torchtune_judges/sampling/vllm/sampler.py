@@ -20,7 +20,7 @@ from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout
-from torchtune_judges.sampling.base import BaseSampler, Guard, StopConditions
+from torchtune_judges.sampling.base import BaseSampler, Interruptible, StopConditions
 from torchtune_judges.sampling.vllm.pool import PAUSE_SECONDS, ServerPool, ask, request_for
 from torchtune_judges.sampling.vllm.server import Server, ServerRequirements, ServerUnavailable
 from torchtune_judges.sampling.vllm.updater import ServerUpdater
@@ -97,7 +97,7 @@ class VLLMSampler(BaseSampler):
         """They are sent in `wait_for_weights`, where a failure leaves a whole step to save."""
         self._unpublished = policy.state_dict() if isinstance(policy, LanguageModel) else policy
 
-    def wait_for_weights(self, guard: Guard = nullcontext) -> None:
+    def wait_for_weights(self, interruptible: Interruptible = nullcontext) -> None:
         if self._unpublished is None:
             return
         state, self._unpublished = self._unpublished, None
@@ -109,11 +109,11 @@ class VLLMSampler(BaseSampler):
             may_patch = all(updater.takes_patches for updater in self.updaters)
             last_patch = max((updater.last_patch for updater in self.updaters), default=0)
             version = self.writer.weights(state, *self.world.from_main((may_patch, last_patch)))
-        self.switch_to(version, guard)
+        self.switch_to(version, interruptible)
 
-    def switch_to(self, version: WeightFiles, guard: Guard = nullcontext) -> None:
+    def switch_to(self, version: WeightFiles, interruptible: Interruptible = nullcontext) -> None:
         """The files were written while the servers sampled. They change only once all processes are done."""
-        with guard():
+        with interruptible():
             wait(self._in_flight)
         self.world.barrier()
         # The last version's files stay for one more, since a server that was late may be reading them.
@@ -123,21 +123,18 @@ class VLLMSampler(BaseSampler):
         for updater in self.updaters:
             updater.set_target(version)
 
-    def begin(self, batch: PromptBatch, seed: Sequence[int]) -> list[Future[Rollout]]:
-        return self._submit(batch.prompts, seed, self.cfg.num_samples)
-
     def _generate(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> Iterator[list[Rollout]]:
-        """In the batch's order, so that the finished_rollouts do not depend on timing."""
-        for future in self._submit(batch.prompts, seed, samples):
+        """Yields in the batch's order, so that the groups do not depend on timing."""
+        for future in self._submit(batch, seed, samples):
             yield [future.result()]
 
-    def _submit(
-        self, prompts: Sequence[Prompt], seed: Sequence[int], num_samples: int
-    ) -> list[Future[Rollout]]:
+    def _submit(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> list[Future[Rollout]]:
         if self.version is None or self._unpublished is not None:
             raise InputError("sampling.server: this recipe must call run.begin_step before it samples.")
-        cfg = replace(self.cfg, num_samples=num_samples)
-        futures = [self._threads.submit(self._job(prompt, seed, cfg, self.version)) for prompt in prompts]
+        cfg = replace(self.cfg, num_samples=samples)
+        futures = [
+            self._threads.submit(self._job(prompt, seed, cfg, self.version)) for prompt in batch.prompts
+        ]
         self._in_flight = [*(future for future in self._in_flight if not future.done()), *futures]
         return futures
 
