@@ -19,7 +19,6 @@ from typing import ClassVar
 
 import torch
 
-from torchtune_judges.checkpoint.dtype import dtype_name, noted_dtype
 from torchtune_judges.checkpoint.format import Checkpoint
 from torchtune_judges.config import Config, EvalConfig
 from torchtune_judges.config.components import Block
@@ -34,7 +33,7 @@ from torchtune_judges.evaluation.held_out import evaluation_seed, held_out_split
 from torchtune_judges.evaluation.stored_models import in_process, on_servers, open_as_sampled, run_of
 from torchtune_judges.judges import Judge, build_judge
 from torchtune_judges.models import ModelSource, open_model, open_pretrained
-from torchtune_judges.models.source import DTYPES
+from torchtune_judges.models.source import DTYPES, dtype_name, noted_dtype
 from torchtune_judges.processes import World, launch
 from torchtune_judges.records import Completion, Prompt
 from torchtune_judges.reporting.report import write_evaluation_report

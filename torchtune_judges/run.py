@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from torchtune_judges.checkpoint.dtype import with_run_dtype
+from torchtune_judges.checkpoint.format import AHEAD, TIES, Stateful, TrainingState
+from torchtune_judges.checkpoint.manager import CheckpointManager
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
-from torchtune_judges.data.loader import PromptBatch
+from torchtune_judges.data.loader import PromptBatch, TieRecord
 from torchtune_judges.evaluation.evaluator import Evaluator, HeldOutSamples, sample_evaluation
-from torchtune_judges.judges.state import JudgeState
+from torchtune_judges.judges.state import JudgeState, state_classes
 from torchtune_judges.processes import StopSignal, World
 from torchtune_judges.processes.timing import PhaseTimer
 from torchtune_judges.reporting.reporter import Reporter
@@ -21,26 +23,17 @@ from torchtune_judges.reporting.summary import describe_start
 from torchtune_judges.sampling import build_sampler
 from torchtune_judges.sampling.vllm import VLLMSampler
 from torchtune_judges.storage.run_folder import RunFolder
-from torchtune_judges.training import (
-    CheckpointManager,
-    Learner,
-    Preferences,
-    Update,
-    WeightSync,
-    check_components,
-    choose_kernels,
-    export_model,
-    is_due,
-    load_policy,
-    load_reference,
-    plan_memory,
-)
-from torchtune_judges.training.export import write_quantized_base
+from torchtune_judges.training import Preferences
+from torchtune_judges.training.export import export_model, write_quantized_base
 from torchtune_judges.training.inputs import Inputs
-from torchtune_judges.training.learner import E, LossStep
+from torchtune_judges.training.kernel_choice import choose_kernels
+from torchtune_judges.training.learner import E, Learner, LossStep, Update
+from torchtune_judges.training.loading import load_policy, load_reference
+from torchtune_judges.training.memory import plan_memory
+from torchtune_judges.training.optimizers import check_components
 from torchtune_judges.training.prefetch import RolloutPrefetcher
 from torchtune_judges.training.server_checks import ServerCheck, check_gap
-from torchtune_judges.training.weight_sync import sampler_lag
+from torchtune_judges.training.weight_sync import WeightSync, is_due, sampler_lag
 
 log = logging.getLogger(__name__)
 
@@ -95,12 +88,17 @@ class Run:
             inputs.episodes,
         )
         self._cleanup.callback(self.sampler.close)
-        self.progress = CheckpointManager(cfg, world, self.folder, self.source, split)
+        self.checkpoints = CheckpointManager(cfg, world, self.folder, self.source, split)
         self.loader = PromptLoader(
-            split, cfg, world.rank, world.size, self.progress.position, self.progress.ties
+            split,
+            cfg,
+            world.rank,
+            world.size,
+            self.checkpoints.position,
+            TieRecord() if cfg.sampling.skip_tied else None,
         )
         log.info(describe_start(cfg, world, self.source, self.loader, self.plan, self.kernels))
-        self.progress.check_has_effect(self.loader)
+        self.checkpoints.check_steps_left(self.loader)
 
     def load_weights(self) -> None:
         cfg, world, plan, last_step = self.cfg, self.world, self.plan, self.loader.last_step
@@ -123,27 +121,32 @@ class Run:
         # Until a checkpoint is restored, the policy is the starting model.
         start = self.sample_held_out()
         self.evaluator = Evaluator(self.held_out, start, self.eval_judges, self.folder, world, last_step)
-        judge_state = JudgeState(self.judge, bool(cfg.environment and cfg.environment.factory))
-        self.progress.begin(self.learner, self.weight_sync, judge_state)
-        if cfg.lora and cfg.lora.quantize_base:
-            write_quantized_base(self.policy, self.source, self.folder.base, world)
-        self.reporter = Reporter(self.folder, cfg, world, self.progress.position.step, last_step)
+        self._judge_state = judge_state = JudgeState(
+            self.judge, bool(cfg.environment and cfg.environment.factory)
+        )
+        objects: dict[str, Stateful] = {"judge": judge_state}
+        if self.loader.ties is not None:
+            objects[TIES] = self.loader.ties
         if cfg.sampling.steps_ahead:
             loader = PromptLoader(
                 self.loader.split, cfg, world.rank, world.size, self.loader.start, self.loader.ties
             )
-            self._lookahead = RolloutPrefetcher(cfg, world, loader, self.sampler, judge_state, self.clock)
-            if self.progress.checkpoint:
-                self._lookahead.load_state_dict(self.progress.checkpoint.samples_ahead())
-            self.progress.lookahead = self._lookahead
+            objects[AHEAD] = self._lookahead = RolloutPrefetcher(
+                cfg, world, loader, self.sampler, judge_state, self.clock
+            )
             self.judge = replace(self.judge, submit=self._lookahead.submit)
             self._cleanup.callback(self._lookahead.close)
+        state = TrainingState(self.learner, self.weight_sync, objects, state_classes(self.judge))
+        self.checkpoints.restore(state, self._lookahead.wait_for_verdicts if self._lookahead else None)
+        if cfg.lora and cfg.lora.quantize_base:
+            write_quantized_base(self.policy, self.source, self.folder.base, world)
+        self.reporter = Reporter(self.folder, cfg, world, self.checkpoints.position.step, last_step)
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
         """Encloses the loop. A signal or an error then saves the last whole step before it ends the run."""
         try:
-            with closing(self.reporter), self.progress.safeguard(self.stop, self.loader):
+            with closing(self.reporter), self.checkpoints.saving_on_stop(self.stop, self.loader):
                 yield
         except BaseException:
             self._cleanup.close()
@@ -181,13 +184,14 @@ class Run:
     def end_step(self, step: int, judged: Sequence[Preferences], update: Update) -> None:
         """Marks the step as whole, and logs it."""
         judgements = [judgement for preferences in judged for judgement in preferences.judgements]
-        if self.progress.ties is not None:
+        if self.loader.ties is not None:
             outcomes = [(one.rollout.prompt.row, bool(one.pairs)) for one in judgements]
             outcomes += [(row, False) for row in self.loader.dropped_rows]
-            self.progress.ties.note(self.world.gather_lists(outcomes), self.loader.position.epoch)
+            self.loader.ties.note(self.world.gather_lists(outcomes), self.loader.position.epoch)
         if self._lookahead is not None:
             self._lookahead.commit(step)
-        self.progress.commit_step(self.loader.position)
+        self._judge_state.commit(step)
+        self.checkpoints.commit_step(self.loader.position)
         metrics, lag = (
             {**update.metrics, **self.clock.read()},
             sampler_lag(step, self.cfg.sampling.steps_ahead, self.cfg.sampling.sync_every_n_steps),
@@ -205,11 +209,11 @@ class Run:
     def save_if_due(self) -> None:
         """A checkpoint is due at the config's interval, and after the last step."""
         with self.stop.no_timeout():
-            self.progress.save_if_due(is_last=self.loader.finished)
+            self.checkpoints.save_if_due(is_last=self.loader.finished)
 
     def evaluate_if_due(self) -> None:
         """Call it after saving, so that a judge that fails here costs no training."""
-        step = self.progress.position.step
+        step = self.checkpoints.position.step
         is_time = self.loader.finished or is_due(step, self.cfg.eval.every_n_steps)
         if self.loader.split.held_out and is_time and self.reporter.lacks_evaluation(step):
             as_of_now = (
@@ -232,7 +236,7 @@ class Run:
     def finish(self) -> None:
         """Writes `final/` and the report."""
         try:
-            with self.progress.safeguard(self.stop, self.loader), self.stop.no_timeout():
+            with self.checkpoints.saving_on_stop(self.stop, self.loader), self.stop.no_timeout():
                 export_model(self.policy, self.source, self.folder.final, self.world)
             self.reporter.summarize()
         finally:

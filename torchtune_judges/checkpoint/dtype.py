@@ -4,7 +4,6 @@ An fp32 run's small updates would round away in bf16. A bf16 run's fp32 weights 
 `rounding.scatter_within_bf16`, which fp32 would compute with.
 """
 
-import json
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -16,27 +15,14 @@ from omegaconf import OmegaConf
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.linear import product_dtype
-from torchtune_judges.models.source import DTYPES
+from torchtune_judges.models.source import DTYPES, dtype_name, noted_dtype
 from torchtune_judges.processes import World
 from torchtune_judges.storage.atomic import written_files
 from torchtune_judges.storage.fingerprint_keys import Key
-from torchtune_judges.storage.ownership import DTYPE_RECORD, list_checkpoints, read_record, stored_fingerprint
+from torchtune_judges.storage.ownership import list_checkpoints, read_record, stored_fingerprint
 from torchtune_judges.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return "bf16" if dtype == torch.bfloat16 else "fp32"
-
-
-def dtype_note(dtype: torch.dtype) -> dict[str, str]:
-    """The file that tells in which type a model or an adapter was trained, wherever its folder goes."""
-    return {DTYPE_RECORD: json.dumps({"dtype": dtype_name(dtype)})}
-
-
-def noted_dtype(model: Path) -> torch.dtype | None:
-    return DTYPES.get(read_record(model / DTYPE_RECORD).get("dtype", ""))
 
 
 def _run_dtype(folder: RunFolder) -> torch.dtype | None:

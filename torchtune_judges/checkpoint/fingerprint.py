@@ -3,13 +3,13 @@
 import json
 from typing import Any
 
-from torchtune_judges.checkpoint.dtype import dtype_name
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptDataset
 from torchtune_judges.data.mixtures import Mixture
 from torchtune_judges.data.splits import PromptSplit
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import ModelSource
+from torchtune_judges.models.source import dtype_name
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.models.weights import combined_digest, digest, tensor_digests
 from torchtune_judges.processes import World

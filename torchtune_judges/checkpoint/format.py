@@ -1,29 +1,30 @@
-"""Saves and restores a run. docs/resuming.md describes the format, which must stay readable."""
+"""Reads and writes one checkpoint. docs/runs.md describes the format, which must stay readable.
+
+Sharded tensors go through torch.distributed.checkpoint. Each other object has a name, which names its files.
+"""
 
 import dataclasses
 import json
 import logging
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from torchtune_judges.checkpoint.dtype import dtype_name, dtype_note
 from torchtune_judges.checkpoint.fingerprint import Fingerprint, storable
 from torchtune_judges.checkpoint.unpickling import ForbiddenType, SafePlanner, SafeReader, load_data
 from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.judges.state import State, state_classes
 from torchtune_judges.models import ModelSource, open_pretrained
 from torchtune_judges.models.peft import write_adapter_weights
-from torchtune_judges.models.source import DTYPES, tensors_in
+from torchtune_judges.models.source import DTYPES, dtype_name, dtype_note, tensors_in
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import redact, redact_all
 from torchtune_judges.storage.atomic import (
@@ -45,6 +46,25 @@ log = logging.getLogger(__name__)
 
 
 FORMAT = 4
+# An object is pickled by each rank as `<name>_<rank>.pt`, except for these two, which are JSON.
+AHEAD = "ahead"  # each rank writes its own entries, and reads those of all ranks
+TIES = "ties"  # the same on all ranks, so rank 0 writes it
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingState:
+    """Everything that a checkpoint holds of a live run."""
+
+    learner: Learner  # the policy and the optimizer
+    weight_sync: WeightSync  # a moving reference, and a lagging sampler's weights
+    objects: Mapping[str, Stateful]  # by name
+    safe_classes: Collection[type] = ()  # that their pickles may hold, besides plain data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,33 +98,33 @@ class Checkpoint:
         if altered := altered_files(self.path, self.checksums, world):
             raise _damaged(self.path, f"{altered[0]} is missing, or fails its checksum")
 
-    def judge_state(self, world: World, judge: Any) -> State:
-        """This process's. With more processes than before, the new ones start from copies."""
-        path = self.path / f"judge_{world.rank % self.num_processes}.pt"
-        if not path.exists():
-            return {}
-        if world.size != self.num_processes and world.is_main:
-            log.warning(
-                f"Each process's judge had a state of its own, and {self.num_processes} became {world.size}."
-            )
-        place = {f"cuda:{index}": str(world.device) for index in range(self.num_processes)}
-        return self._read(lambda: load_data(path, place, state_classes(judge)))
-
-    def samples_ahead(self) -> dict[str, Any]:
-        """All processes' samples for the steps after this one."""
-        return {
-            key: value for path in self.path.glob("ahead_*.json") for key, value in read_record(path).items()
-        }
-
     def chat_template(self) -> str | None:
         path = self.path / "model" / "chat_template.jinja"
         older = read_record(self.path / "model" / "tokenizer_config.json").get("chat_template")
         return path.read_text(encoding="utf-8") if path.exists() else older
 
-    def ties(self) -> dict[str, Any]:
-        return read_record(self.path / "ties.json")
+    def restore(self, state: TrainingState) -> None:
+        """Every rank must call this."""
+        self._restore_tensors(state.learner, state.weight_sync)
+        for name, stateful in state.objects.items():
+            stateful.load_state_dict(self._read_object(name, state.learner.world, state.safe_classes))
 
-    def restore(self, learner: Learner, weight_sync: WeightSync) -> None:
+    def _read_object(self, name: str, world: World, safe_classes: Collection[type]) -> dict[str, Any]:
+        """Returns this rank's state, or an empty one. With more ranks than before, new ones get copies."""
+        if name in (AHEAD, TIES):
+            paths = self.path.glob(f"{name}*.json")
+            return {key: value for path in paths for key, value in read_record(path).items()}
+        path = self.path / f"{name}_{world.rank % self.num_processes}.pt"
+        if not path.exists():
+            return {}
+        if world.size != self.num_processes and world.is_main:
+            log.warning(
+                f"Each process's {name} had a state of its own, and {self.num_processes} became {world.size}."
+            )
+        place = {f"cuda:{index}": str(world.device) for index in range(self.num_processes)}
+        return self._read(lambda: load_data(path, place, safe_classes))
+
+    def _restore_tensors(self, learner: Learner, weight_sync: WeightSync) -> None:
         """Fills all weights and the optimizer's state. The optimizer's settings stay those of the config."""
         optimizer, world, parameters = learner.optimizer, learner.world, _parameters(learner.policy)
         state: dict[str, dict[str, Any]] = {name: {} for name in parameters}
@@ -195,18 +215,15 @@ def _way_back(path: Path) -> str:
 
 def save_checkpoint(
     folder: Path,
-    learner: Learner,
-    weight_sync: WeightSync,
+    state: TrainingState,
     source: ModelSource,
     position: Position,
     fingerprint: Fingerprint,
     keep: int | None,
-    judge_state: State | None = None,
-    samples_ahead: dict[str, Any] | None = None,
-    ties: dict[str, Any] | None = None,
 ) -> Path:
     """Every process must call this. Older checkpoints go only after this one is complete."""
-    world, path = learner.world, folder / f"step_{position.step:06d}"
+    learner, world = state.learner, state.learner.world
+    path = folder / f"step_{position.step:06d}"
     draft = draft_of(path)
     record: dict[str, Any] = {
         "format": FORMAT,
@@ -217,15 +234,10 @@ def save_checkpoint(
     }
     try:
         draft.mkdir(parents=True, exist_ok=True)
-        if judge_state:
-            torch.save(judge_state, draft / f"judge_{world.rank}.pt")
-        if samples_ahead:
-            (draft / f"ahead_{world.rank}.json").write_text(
-                json.dumps(redact_all(samples_ahead), default=_plain), encoding="utf-8"
-            )
-        if ties and world.is_main:
-            (draft / "ties.json").write_text(json.dumps(ties), encoding="utf-8")
-        _write_tensors(draft, learner, weight_sync)
+        for name, stateful in state.objects.items():
+            if own := stateful.state_dict():
+                _write_object(draft, name, own, world)
+        _write_tensors(draft, learner, state.weight_sync)
         if world.is_main:
             _describe(draft, learner.policy, source, world)
         names = world.from_main(files_in(draft) if world.is_main else set())
@@ -248,6 +260,16 @@ def save_checkpoint(
     return path
 
 
+def _write_object(folder: Path, name: str, state: dict[str, Any], world: World) -> None:
+    if name == AHEAD:
+        text = json.dumps(redact_all(state), default=_plain)
+        (folder / f"{name}_{world.rank}.json").write_text(text, encoding="utf-8")
+    elif name != TIES:
+        torch.save(state, folder / f"{name}_{world.rank}.pt")
+    elif world.is_main:
+        (folder / f"{name}.json").write_text(json.dumps(state), encoding="utf-8")
+
+
 def _describe(folder: Path, policy: Any, source: ModelSource, world: World) -> None:
     """Writes what an export needs besides the policy's parameters."""
     source.save_description(folder / "model", source.export_dtype or world.dtype)
@@ -265,7 +287,7 @@ def _write_tensors(folder: Path, learner: Learner, weight_sync: WeightSync) -> N
         torch.save(by_index, folder / f"optimizer_{learner.world.rank}.pt")
         state = {}
     learner.world.barrier()  # where a process that has failed meanwhile is noticed
-    dcp.save({"policy": parameters, "optimizer": state, **weight_sync.state()}, checkpoint_id=folder)
+    dcp.save({"policy": parameters, "optimizer": state, **weight_sync.state_dict()}, checkpoint_id=folder)
 
 
 def _parameters(policy: torch.nn.Module) -> dict[str, torch.Tensor]:

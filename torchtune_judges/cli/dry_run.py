@@ -20,10 +20,11 @@ from torchtune_judges.reporting.alarms import likely_cause, mean_rates
 from torchtune_judges.reporting.pair_log import by_part, judging_metrics
 from torchtune_judges.sampling.base import BaseSampler
 from torchtune_judges.storage.run_folder import RunFolder
-from torchtune_judges.training import Pair, PairBatch, choose_kernels, plan_memory
+from torchtune_judges.training import Pair, PairBatch
 from torchtune_judges.training.inputs import Inputs
+from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.loading import load_for_sampling
-from torchtune_judges.training.memory import device_capacity
+from torchtune_judges.training.memory import device_capacity, plan_memory
 
 MANY_TIES, MANY_CUT_OFF = 0.7, 0.3
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
@@ -15,7 +15,7 @@ from torchtune.data import padded_collate
 
 from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data.mixtures import Mixture
-from torchtune_judges.data.splits import PromptSplit, check_enough_prompts
+from torchtune_judges.data.splits import PromptSplit
 from torchtune_judges.records import Prompt, TrainerState
 
 MAX_STREAK = 3  # each tie halves a prompt's weight, down to this power of 2
@@ -23,9 +23,9 @@ MAX_STREAK = 3  # each tie halves a prompt's weight, down to this power of 2
 
 @dataclass
 class TieRecord:
-    """It is the same on every process."""
+    """For `sampling.skip_tied`. It is the same on every rank."""
 
-    streaks: dict[int, int] = field(default_factory=dict)  # by row: its latest ties in a row, if any
+    streaks: dict[int, int] = field(default_factory=dict)  # by row: how often in succession it has tied
     # `streaks` as they were when an epoch's order was first asked for, which sampling ahead does early
     by_epoch: dict[int, dict[int, int]] = field(default_factory=dict)
 
@@ -48,17 +48,15 @@ class TieRecord:
         drawn = rows[np.searchsorted(weights.cumsum(), points)]
         return rng.permutation(drawn) if shuffle else drawn
 
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+    def state_dict(self) -> dict[str, Any]:
+        return {"streaks": self.streaks, "by_epoch": self.by_epoch}
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "TieRecord":
-        def by_number(entries: dict[str, Any]) -> dict[int, Any]:
-            return {
-                int(key): by_number(item) if isinstance(item, dict) else item for key, item in entries.items()
-            }
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        def by_row(streaks: dict[str, int]) -> dict[int, int]:  # JSON has turned the keys into text
+            return {int(row): streak for row, streak in streaks.items()}
 
-        return cls(**{name: by_number(entries) for name, entries in stored.items()})
+        self.streaks = by_row(state.get("streaks", {}))
+        self.by_epoch = {int(epoch): by_row(own) for epoch, own in state.get("by_epoch", {}).items()}
 
 
 @dataclass(frozen=True)
@@ -100,7 +98,6 @@ class PromptLoader:
         start: Position,
         ties: TieRecord | None = None,
     ) -> None:
-        check_enough_prompts(split, cfg)
         self.split = split
         self.cfg = cfg
         self.rank = rank

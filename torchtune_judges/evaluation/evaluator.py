@@ -13,9 +13,8 @@ from torchtune_judges.judges.adapter import judge_both_orders
 from torchtune_judges.judges.state import unchanged_state
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout, TrainerState
-from torchtune_judges.reporting.pair_log import with_columns
 from torchtune_judges.sampling.base import BaseSampler
-from torchtune_judges.storage.run_folder import Line, RunFolder, write_lines
+from torchtune_judges.storage.run_folder import Line, RunFolder, with_columns, write_lines
 
 HeldOutSamples = Sequence[Sequence[Completion]]  # for each prompt
 

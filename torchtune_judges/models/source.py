@@ -27,7 +27,7 @@ from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenize
 from torchtune_judges.models.weights import INDEX, combined_digest, tensor_digests, write_shards
 from torchtune_judges.processes import World
 from torchtune_judges.storage.atomic import publishing
-from torchtune_judges.storage.ownership import DESCRIPTION_FILES, DTYPE_RECORD
+from torchtune_judges.storage.ownership import DESCRIPTION_FILES, DTYPE_RECORD, read_record
 
 SMALL_FILES = [*DESCRIPTION_FILES, INDEX]
 WEIGHT_FILES = ["model*.safetensors"]
@@ -309,3 +309,16 @@ def fetch(name: str, revision: str | None, patterns: list[str], world: World | N
     except (OSError, HFValidationError) as error:
         raise InputError(f"It is no folder, and the hub did not serve it: {error}") from None
     return folder
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return "bf16" if dtype == torch.bfloat16 else "fp32"
+
+
+def dtype_note(dtype: torch.dtype) -> dict[str, str]:
+    """The file that tells in which type a model or an adapter was trained, wherever its folder goes."""
+    return {DTYPE_RECORD: json.dumps({"dtype": dtype_name(dtype)})}
+
+
+def noted_dtype(model: Path) -> torch.dtype | None:
+    return DTYPES.get(read_record(model / DTYPE_RECORD).get("dtype", ""))

@@ -1,13 +1,13 @@
 """A line per judged prompt, and the metrics that a step's lines add up to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torchtune_judges.evaluation.metrics import EPISODE_MEASURES, mean
 from torchtune_judges.judges import Judgement
 from torchtune_judges.records import Completion
-from torchtune_judges.storage.run_folder import Line
+from torchtune_judges.storage.run_folder import Line, with_columns
 
 OPTIONAL_KEYS = ("rewards", "extra")
 
@@ -39,16 +39,6 @@ def pair_line(step: int, judgement: Judgement) -> Line:
         if columns := getattr(verdict, key):
             line[key] = {name: both(values) for name, values in columns.items()}
     return with_columns(line, prompt.columns, OPTIONAL_KEYS)
-
-
-def with_columns(line: Line, columns: Mapping[str, Any], reserved: Sequence[str]) -> Line:
-    """Adds a row's columns, with `row_` before a name that is taken."""
-    for name, value in columns.items():
-        key = name
-        while key in line or key in reserved or (key != name and key in columns):
-            key = f"row_{key}"
-        line[key] = value
-    return line
 
 
 def by_part(judgements: Sequence[Judgement]) -> dict[str, Sequence[Judgement]]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from torchtune_judges.checkpoint.dtype import dtype_name
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.errors import printable
 from torchtune_judges.evaluation.metrics import is_graded, metric_names
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.models import ModelSource
+from torchtune_judges.models.source import dtype_name
 from torchtune_judges.processes import World
 from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
 from torchtune_judges.training.memory import GIB, MemoryPlan, device_capacity

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -249,6 +249,16 @@ def read_lines(path: Path, every: int = 1) -> Iterator[Line]:
             for number, text in itertools.islice(enumerate(file, start=1), 0, None, every):
                 if text.endswith(b"\n"):
                     yield _parse(text, path, f"line {number}")
+
+
+def with_columns(line: Line, columns: Mapping[str, Any], reserved: Sequence[str]) -> Line:
+    """Adds a row's columns, with `row_` before a name that is taken."""
+    for name, value in columns.items():
+        key = name
+        while key in line or key in reserved or (key != name and key in columns):
+            key = f"row_{key}"
+        line[key] = value
+    return line
 
 
 def _last_line(path: Path) -> tuple[int, Line]:

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchtune_judges.checkpoint.dtype import dtype_name, dtype_note
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.models.lora import dense, merged_weights, starting_adapters
 from torchtune_judges.models.peft import write_adapter_weights
+from torchtune_judges.models.source import dtype_name, dtype_note
 from torchtune_judges.models.weights import whole_weights, write_shards
 from torchtune_judges.processes import World
 from torchtune_judges.storage.atomic import discard, own_files, publishing

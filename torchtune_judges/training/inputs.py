@@ -1,10 +1,11 @@
 """Reads what a config names, short of the weights: the judges, the model's description and the prompts."""
 
+import logging
 from dataclasses import dataclass, replace
 
 from torchtune_judges.columns import RequiredColumns
 from torchtune_judges.config import OnlineConfig
-from torchtune_judges.data.splits import PromptSplit, read_prompts
+from torchtune_judges.data.splits import PromptSplit, check_enough_prompts, read_prompts
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.evaluation.best import BestModel
@@ -16,7 +17,9 @@ from torchtune_judges.processes import World
 from torchtune_judges.sampling.base import StopConditions
 from torchtune_judges.storage.ownership import list_checkpoints, stored_fingerprint
 from torchtune_judges.storage.run_folder import RunFolder
-from torchtune_judges.training import check_lora
+from torchtune_judges.training.loading import check_lora
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,9 @@ class Inputs:
         resumes = cfg.resume_from_checkpoint and list_checkpoints(folder.checkpoints)
         resumed = stored_fingerprint(folder.path) if resumes else None
         split = read_prompts(cfg, source.tokenizer, context, *needs, environment, resumed)
+        check_enough_prompts(split, cfg)
+        if cfg.sampling.skip_tied and cfg.epochs == 1:
+            log.warning("Warning: sampling.skip_tied acts from the second epoch on, and epochs is 1.")
         best = (
             BestModel(cfg, split.held_out, eval_judges, folder, own_rewards) if cfg.eval.keep_best else None
         )

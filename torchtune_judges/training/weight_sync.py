@@ -54,7 +54,7 @@ class WeightSync:
         if self._lagging is not None:
             self.sampler.load_weights(self._lagging)
 
-    def state(self) -> dict[str, Weights]:
+    def state_dict(self) -> dict[str, Weights]:
         """The weights that neither the policy nor the pretrained model can give back."""
         state = {} if self._lagging is None else {"sampler": self._lagging}
         if self.reference is not None and self._reference_moved:
@@ -65,7 +65,7 @@ class WeightSync:
     def restoring(self, stored: Collection[str]) -> Iterator[dict[str, Weights]]:
         """Yields the tensors to fill, beside the policy's, from a checkpoint with the groups `stored`."""
         self._reference_moved = "reference" in stored
-        state = {group: weights for group, weights in self.state().items() if group in stored}
+        state = {group: weights for group, weights in self.state_dict().items() if group in stored}
         yield state
         if "sampler" in state:
             self.sampler.load_weights(state["sampler"])

@@ -25,7 +25,7 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.judges import Verdict
 from torchtune_judges.processes import World
 from torchtune_judges.records import Rollout
-from torchtune_judges.training import plan_memory
+from torchtune_judges.training.memory import plan_memory
 
 MAX_STEPS = 4
 QUICK_WORK = {

@@ -134,7 +134,7 @@ def save_and_resume(bench: Bench) -> Iterator[Result]:
     cfg = bench.config(bench.quick_work, "resume", resume_from_checkpoint=True)
     saved = bench.recipe(cfg)
     take_steps(saved, 2)
-    saved.run.progress.save()
+    saved.run.checkpoints.save()
     resumed = bench.recipe(cfg)
     ours, expected = _state(resumed), _state(saved)
     same = sum(torch.equal(tensor, expected[name]) for name, tensor in ours.items())
