@@ -22,8 +22,6 @@ DOTTED = rf"{NAME}(?:\.\w+)*"
 PLACEHOLDER = re.compile(
     rf"\{{\{{\{{(?P<braced>{DOTTED})\}}\}}\}}|\{{\{{(?P<text>[^{{}}]*)\}}\}}|\{{(?P<name>{DOTTED})\}}"
 )
-# Under reading rules 1, which know neither parts nor a column in braces.
-OLD_PLACEHOLDER = re.compile(rf"\{{\{{(?P<text>[^{{}}]*)\}}\}}|\{{(?P<name>{NAME})\}}")
 LATEX_ARGUMENT = re.compile(rf"(\\(?:boxed|fbox|frac|sqrt|begin|end|text\w*|math\w+))\{{({NAME})\}}")
 
 

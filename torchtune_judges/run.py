@@ -1,29 +1,29 @@
-"""Builds the parts of an online training run, and does the chores around each step."""
+"""`Run`, the one object that a recipe works with. It builds the parts, and passes each call on to one."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from torchtune_judges.checkpoint.dtype import with_run_dtype
 from torchtune_judges.checkpoint.format import AHEAD, TIES, Stateful, TrainingState
 from torchtune_judges.checkpoint.manager import CheckpointManager
-from torchtune_judges.config import OnlineConfig
-from torchtune_judges.data import PromptLoader
-from torchtune_judges.data.loader import PromptBatch, TieRecord
-from torchtune_judges.evaluation.evaluator import Evaluator, HeldOutSamples, sample_evaluation
+from torchtune_judges.config.schema import OnlineConfig
+from torchtune_judges.data.loader import PromptBatch, PromptLoader, TieRecord
+from torchtune_judges.evaluation.evaluator import Evaluator
 from torchtune_judges.judges.state import JudgeState, state_classes
-from torchtune_judges.processes import StopSignal, World
+from torchtune_judges.kernels import Kernels
+from torchtune_judges.processes.shutdown import StopSignal
 from torchtune_judges.processes.timing import PhaseTimer
+from torchtune_judges.processes.world import World
 from torchtune_judges.reporting.reporter import Reporter
 from torchtune_judges.reporting.summary import describe_start
 from torchtune_judges.sampling import build_sampler
-from torchtune_judges.sampling.vllm import VLLMSampler
 from torchtune_judges.storage.run_folder import RunFolder
-from torchtune_judges.training import Preferences
+from torchtune_judges.training.examples import Preferences
 from torchtune_judges.training.export import export_model, write_quantized_base
 from torchtune_judges.training.inputs import Inputs
 from torchtune_judges.training.kernel_choice import choose_kernels
@@ -32,119 +32,95 @@ from torchtune_judges.training.loading import load_policy, load_reference
 from torchtune_judges.training.memory import plan_memory
 from torchtune_judges.training.optimizers import check_components
 from torchtune_judges.training.prefetch import RolloutPrefetcher
-from torchtune_judges.training.server_checks import ServerCheck, check_gap
-from torchtune_judges.training.weight_sync import WeightSync, is_due, sampler_lag
+from torchtune_judges.training.weight_sync import WeightSync, sampler_lag
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class Run:
-    """Holds what a recipe works with: `loader`, `sampler`, `judge`, `policy`, `reference` and `clock`.
+    """A recipe uses `loader`, `sampler`, `judge`, `policy`, `reference`, `clock` and `world`.
 
-    It never calls the recipe, but for the loss that `update` is given. Every process must call each method.
+    Every rank must call each method, in the same order.
     """
 
     def __init__(self, cfg: OnlineConfig, world: World, needs_reference: bool) -> None:
         self.cfg = cfg
-        self.world = world = with_run_dtype(cfg, world)
-        self.needs_reference = needs_reference
+        self.world = with_run_dtype(cfg, world)
         self.folder = RunFolder(cfg.output_dir)
         self.clock = PhaseTimer(world.device)
-        self.stop = StopSignal(world, cfg.stop_timeout_seconds, self.clock)
-        self._lookahead: RolloutPrefetcher | None = None
-        self._server_check: ServerCheck | None = None
-        self._cleanup = ExitStack()
-        self._cleanup.callback(self.folder.unlock)
-        try:
-            self.set_up_without_weights()
-            self.load_weights()
-        except BaseException:
-            self._cleanup.close()
-            raise
+        self.stop = StopSignal(self.world, cfg.stop_timeout_seconds, self.clock)
+        with ExitStack() as self._cleanup:  # which is undone at once if the set-up fails
+            self._cleanup.callback(self.folder.unlock)
+            kernels = self._set_up_without_weights(needs_reference)
+            self._load_weights(kernels, needs_reference)
+            self._resume()
+            self._cleanup = self._cleanup.pop_all()
 
-    def set_up_without_weights(self) -> None:
-        """Whatever can be refused comes first, so that a mistake costs seconds."""
+    def _set_up_without_weights(self, needs_reference: bool) -> Kernels:
+        """Everything that can be refused comes first, so that a mistake costs only seconds."""
         cfg, world = self.cfg, self.world
         check_components(cfg, world)
         inputs = Inputs.read(cfg, world)
-        self.judge, self.eval_judges, self.source = inputs.judge, inputs.eval_judges, inputs.source
-        self._best_model = inputs.best
-        arch, split = self.source.arch, inputs.split
-        self.held_out = split.held_out[world.rank :: world.size]
+        self.source, self.judge = inputs.source, inputs.judge
+        self.evaluator = Evaluator(cfg, world, self.folder, inputs)
 
-        self.kernels = choose_kernels(arch, cfg, world)
-        judges = list(self.eval_judges.values())
-        self.plan = plan_memory(
-            arch, cfg, world, split.longest_prompt, self.needs_reference, kernels=self.kernels, judges=judges
-        )
-        self.sampler = build_sampler(
-            self.source,
-            cfg,
-            world,
-            split.longest_prompt,
-            self.plan.sampler_rows,
-            self.plan.cache_tokens,
-            self.plan.keep_cache,
-            inputs.episodes,
-        )
+        arch, split, longest = self.source.arch, inputs.split, inputs.split.longest_prompt
+        kernels, judges = choose_kernels(arch, cfg, world), list(inputs.eval_judges.values())
+        self.plan = plan_memory(arch, cfg, world, longest, needs_reference, kernels=kernels, judges=judges)
+        limits = self.plan.cache_limits
+        self.sampler = build_sampler(self.source, cfg, world, longest, inputs.episodes, cfg.lora, limits)
         self._cleanup.callback(self.sampler.close)
-        self.checkpoints = CheckpointManager(cfg, world, self.folder, self.source, split)
-        self.loader = PromptLoader(
-            split,
-            cfg,
-            world.rank,
-            world.size,
-            self.checkpoints.position,
-            TieRecord() if cfg.sampling.skip_tied else None,
-        )
-        log.info(describe_start(cfg, world, self.source, self.loader, self.plan, self.kernels))
-        self.checkpoints.check_steps_left(self.loader)
 
-    def load_weights(self) -> None:
-        cfg, world, plan, last_step = self.cfg, self.world, self.plan, self.loader.last_step
-        self.policy = load_policy(self.source, cfg, world, self.kernels)
+        self.checkpoints = CheckpointManager(cfg, world, self.folder, self.source, split)
+        ties = TieRecord() if cfg.sampling.skip_tied else None
+        self.loader = PromptLoader(split, cfg, world.rank, world.size, self.checkpoints.position, ties)
+        log.info(describe_start(cfg, world, self.source, self.loader, self.plan, kernels))
+        self.checkpoints.check_steps_left(self.loader)
+        return kernels
+
+    def _load_weights(self, kernels: Kernels, needs_reference: bool) -> None:
+        """Loads the starting model, into the sampler too."""
+        cfg, world, plan = self.cfg, self.world, self.plan
+        self.policy = load_policy(self.source, cfg, world, kernels)
         self.reference = (
-            load_reference(self.source, cfg, world, self.kernels, self.policy)
-            if self.needs_reference
-            else None
+            load_reference(self.source, cfg, world, kernels, self.policy) if needs_reference else None
         )
+        last_step = self.loader.last_step
         self.learner = Learner(self.policy, cfg, world, last_step, plan.micro_batch_tokens, plan.padding_cost)
         self.weight_sync = WeightSync(cfg, self.policy, self.reference, self.sampler)
+        self.sampler.wait_for_weights()
+        self.sampler.verify(self.policy, self.loader.split.some_prompt)
+        self.evaluator.sample_baseline(self.sampler)
 
-        if isinstance(self.sampler, VLLMSampler):
-            self.sampler.wait_for_weights()
-            self._server_check = ServerCheck(
-                self.sampler, self.policy, self.loader.split.some_prompt(), world
-            )
-            self._server_check.run()
-
-        # Until a checkpoint is restored, the policy is the starting model.
-        start = self.sample_held_out()
-        self.evaluator = Evaluator(self.held_out, start, self.eval_judges, self.folder, world, last_step)
-        self._judge_state = judge_state = JudgeState(
-            self.judge, bool(cfg.environment and cfg.environment.factory)
-        )
-        objects: dict[str, Stateful] = {"judge": judge_state}
+    def _resume(self) -> None:
+        """Names the objects that a checkpoint holds, and restores the newest one, if there is any."""
+        cfg, world = self.cfg, self.world
+        has_environments = bool(cfg.environment and cfg.environment.factory)
+        self.judge_state = JudgeState(self.judge, saves_steps_ahead=has_environments)
+        objects: dict[str, Stateful] = {"judge": self.judge_state}
         if self.loader.ties is not None:
             objects[TIES] = self.loader.ties
+        self.prefetcher = None
         if cfg.sampling.steps_ahead:
-            loader = PromptLoader(
-                self.loader.split, cfg, world.rank, world.size, self.loader.start, self.loader.ties
+            self.prefetcher = RolloutPrefetcher(
+                cfg, world, self.loader, self.sampler, self.judge_state, self.clock
             )
-            objects[AHEAD] = self._lookahead = RolloutPrefetcher(
-                cfg, world, loader, self.sampler, judge_state, self.clock
-            )
-            self.judge = replace(self.judge, submit=self._lookahead.submit)
-            self._cleanup.callback(self._lookahead.close)
+            self._cleanup.callback(self.prefetcher.close)
+            self.judge = replace(self.judge, submit=self.prefetcher.submit)
+            objects[AHEAD] = self.prefetcher
         state = TrainingState(self.learner, self.weight_sync, objects, state_classes(self.judge))
-        self.checkpoints.restore(state, self._lookahead.wait_for_verdicts if self._lookahead else None)
-        if cfg.lora and cfg.lora.quantize_base:
+        self.checkpoints.restore(state, self.prefetcher.wait_for_verdicts if self.prefetcher else None)
+        if self.source.quantized_base is not None:
             write_quantized_base(self.policy, self.source, self.folder.base, world)
-        self.reporter = Reporter(self.folder, cfg, world, self.checkpoints.position.step, last_step)
+        self.reporter = Reporter(
+            self.folder, cfg, world, self.checkpoints.position.step, self.loader.last_step
+        )
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
-        """Encloses the loop. A signal or an error then saves the last whole step before it ends the run."""
+        """Encloses the loop. A signal or an error saves the last complete step before it ends the run."""
         try:
             with closing(self.reporter), self.checkpoints.saving_on_stop(self.stop, self.loader):
                 yield
@@ -157,22 +133,30 @@ class Run:
         return self.stop.interruptible()
 
     def begin_step(self, step: int) -> None:
-        """Starts the step's clock, seeds the libraries that a judge may draw from, and samples ahead."""
+        """Starts the step's clock, waits for the sampler's weights, and seeds the global generators."""
         self.clock.restart()
         with self.clock.phase("sync"):
-            self.sampler.wait_for_weights(self.stop.interruptible)
-            if self._server_check is not None:
-                self._server_check.run_if_due(step, self.cfg.sampling)
-        if self._lookahead is None:
+            self.sampler.wait_for_weights(self.interruptible)
+            self.sampler.verify(self.policy, self.loader.split.some_prompt, step)
+        if self.prefetcher and self.prefetcher.is_used:  # the judge's thread has Python's and NumPy's
+            torch.manual_seed(self.world.library_seed(self.cfg.seed, step))
+        else:
             self.world.seed_libraries(self.cfg.seed, step)
-            return
-        torch.manual_seed(self.world.library_seed(self.cfg.seed, step))  # the judge's thread has the others
 
-    def prefetched(self, method: Callable[[PromptBatch, int], Any], batch: PromptBatch, step: int) -> Any:
-        return method(batch, step) if self._lookahead is None else self._lookahead.get(method, batch, step)
+    def prefetched(
+        self, sample_and_judge: Callable[[PromptBatch, int], T], batch: PromptBatch, step: int
+    ) -> T:
+        """Returns `sample_and_judge(batch, step)`.
+
+        With `sampling.steps_ahead`, that call was made so many steps earlier, and its judging has overlapped
+        with training. This one then makes the call for a later step.
+        """
+        if self.prefetcher is None:
+            return sample_and_judge(batch, step)
+        return self.prefetcher.get(sample_and_judge, batch, step)
 
     def update(self, examples: Sequence[E], loss_step: LossStep[E]) -> Update:
-        """One optimizer step on the mean loss of all processes' examples, in micro-batches."""
+        """Takes one optimizer step on the mean loss of all ranks' examples, in micro-batches."""
         with self.clock.phase("train"):
             return self.learner.update(examples, loss_step, self.stop.check)
 
@@ -182,62 +166,43 @@ class Run:
             self.weight_sync.after_step(step)
 
     def end_step(self, step: int, judged: Sequence[Preferences], update: Update) -> None:
-        """Marks the step as whole, and logs it."""
+        """Commits the step and logs it. It then raises if the sampler did not compute the policy."""
         judgements = [judgement for preferences in judged for judgement in preferences.judgements]
-        if self.loader.ties is not None:
-            outcomes = [(one.rollout.prompt.row, bool(one.pairs)) for one in judgements]
-            outcomes += [(row, False) for row in self.loader.dropped_rows]
-            self.loader.ties.note(self.world.gather_lists(outcomes), self.loader.position.epoch)
-        if self._lookahead is not None:
-            self._lookahead.commit(step)
-        self._judge_state.commit(step)
-        self.checkpoints.commit_step(self.loader.position)
-        metrics, lag = (
-            {**update.metrics, **self.clock.read()},
-            sampler_lag(step, self.cfg.sampling.steps_ahead, self.cfg.sampling.sync_every_n_steps),
+        self.loader.note_outcomes(
+            [(one.rollout.prompt.row, bool(one.pairs)) for one in judgements], self.world
         )
-        if self._lookahead is not None:
-            metrics["lag"] = lag
-            metrics["trainer_idle_seconds"] = metrics["seconds/sample"] + metrics.get("seconds/judge", 0)
-            metrics["sampler_idle_seconds"] = self._lookahead.idle_seconds(metrics["step_seconds"])
-        if isinstance(self.sampler, VLLMSampler):
-            metrics["sync_bytes"] = self.sampler.writer.take_bytes_written()
+        self.judge_state.commit(step)
+        self.checkpoints.commit_step(self.loader.position)
+
+        metrics = {**update.metrics, **self.clock.read()}
+        if self.prefetcher is not None:
+            metrics |= self.prefetcher.commit(step, metrics)
+        metrics |= self.sampler.take_metrics()
         self.reporter.log_step(step, judgements, self.loader.num_dropped, metrics)
-        if isinstance(self.sampler, VLLMSampler):
-            check_gap(metrics, self.cfg.sampling, lag)
+        lag = metrics.get("lag", sampler_lag(step, 0, self.cfg.sampling.sync_every_n_steps))
+        self.sampler.check_gap(metrics.get("sampler_gap", 0), int(lag))
 
     def save_if_due(self) -> None:
-        """A checkpoint is due at the config's interval, and after the last step."""
+        """Saves a checkpoint at the config's intervals, and after the last step."""
         with self.stop.no_timeout():
             self.checkpoints.save_if_due(is_last=self.loader.finished)
 
     def evaluate_if_due(self) -> None:
-        """Call it after saving, so that a judge that fails here costs no training."""
+        """Evaluates the last step. Call it after saving, so that a failing judge costs no training."""
         step = self.checkpoints.position.step
-        is_time = self.loader.finished or is_due(step, self.cfg.eval.every_n_steps)
-        if self.loader.split.held_out and is_time and self.reporter.lacks_evaluation(step):
-            as_of_now = (
-                self._lookahead.paused(step, self.stop.interruptible) if self._lookahead else nullcontext()
-            )
-            with as_of_now, self.weight_sync.newest_weights():
-                self.sampler.wait_for_weights(self.stop.interruptible)
-                metrics = self.evaluator.evaluate(step, self.sample_held_out, self.stop.interruptible())
-            # Before the log has it, so that a resumed run evaluates again if this is cut short.
-            with self.stop.no_timeout():
-                best = self._best_model
-                is_best = best is not None and best.consider(
-                    step, metrics, self.policy, self.source, self.world
-                )
-            self.reporter.log_evaluation(step, metrics, is_best)
-
-    def sample_held_out(self) -> HeldOutSamples:
-        return sample_evaluation(self.sampler, self.held_out, self.cfg.seed, self.cfg.eval_sampling)
+        if not self.evaluator.is_due(step, is_last=self.loader.finished):
+            return
+        paused = self.prefetcher.paused(step, self.interruptible) if self.prefetcher else nullcontext()
+        with paused, self.weight_sync.newest_weights():
+            metrics = self.evaluator.evaluate(step, self.loader.last_step, self.sampler, self.interruptible)
+        # This comes before the log, so that a resumed run evaluates again if it is cut short.
+        with self.stop.no_timeout():
+            is_best = self.evaluator.keep_if_best(step, metrics, self.policy, self.source)
+        self.reporter.log_evaluation(step, metrics, is_best)
 
     def finish(self) -> None:
         """Writes `final/` and the report."""
-        try:
+        with self._cleanup:
             with self.checkpoints.saving_on_stop(self.stop, self.loader), self.stop.no_timeout():
                 export_model(self.policy, self.source, self.folder.final, self.world)
             self.reporter.summarize()
-        finally:
-            self._cleanup.close()

@@ -22,7 +22,7 @@ Fingerprint = dict[str, Any]
 def run_fingerprint(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, world: World) -> Fingerprint:
     """Contents, not paths, so files may move. Checkpoints store this: a key's value must keep its meaning."""
     dataset, lora = split.dataset, cfg.lora
-    tags = getattr(source.tokenizer, "answer_tags", ())
+    tags = source.tokenizer.answer_tags
     inner = source.tokenizer.inner if isinstance(source.tokenizer, HuggingFaceTokenizer) else None
     adapter = tensor_digests(source.adapter.weights(), world) if source.adapter else {}
     plain_ids = [token for token in range(min(source.arch.vocab_size, 2000)) if token not in tags]
@@ -32,7 +32,7 @@ def run_fingerprint(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, 
         Key.NUM_ROWS: len(dataset),
         Key.PROMPTS: dataset.prompts_digest,
         **_column_digests(dataset),
-        Key.READING_RULES: dataset.reading_rules,
+        Key.READING_RULES: dataset.rules.number,
         Key.PREAMBLE: dataset.preamble,
         Key.MAX_PROMPT_TOKENS: dataset.max_prompt_tokens,
         Key.TEMPLATE_OPTIONS: dataset.chat_template_kwargs,

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 
@@ -11,7 +12,8 @@ from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import Position, PromptBatch, PromptLoader
 from torchtune_judges.data.splits import PromptSplit
 from torchtune_judges.errors import InputError
-from torchtune_judges.evaluation.stored_models import in_process, on_servers
+from torchtune_judges.evaluation.evaluator import Evaluator
+from torchtune_judges.evaluation.stored_models import stored_sampler
 from torchtune_judges.judges import Judgement, judge_rollouts
 from torchtune_judges.models import LanguageModel
 from torchtune_judges.processes import World
@@ -45,6 +47,7 @@ class DryRun:
 def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, has_reference: bool) -> DryRun:
     """The steps and the memory are for a run on this many `processes`, each with a device like this one."""
     inputs = Inputs.read(cfg, world)
+    Evaluator(cfg, world, RunFolder(cfg.output_dir), inputs)  # checks eval.keep_best
     source, split = inputs.source, inputs.split
     kernels, imagined = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
     capacity = device_capacity(world.device) / (processes if world.device.type == "cpu" else 1)
@@ -56,17 +59,20 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
         errors.append(f"{error} To plan for more processes, pass --nproc_per_node.")
         plan = plan_memory(source.arch, replace(cfg, check_memory=False), imagined, *needs)
     loader = PromptLoader(split, cfg, 0, processes, Position())
-    if cfg.sampling.server is None:
-        model = load_for_sampling(source, cfg, world, kernels, as_base=True)
-        judgements, prompt_seconds = _try(
-            in_process(model, source, cfg, world, inputs.episodes), inputs, cfg, world, num_prompts
-        )
-        prompt_seconds += _training_seconds(model, judgements, cfg, has_reference)
-    else:
-        with on_servers(
-            source, cfg, world, split.longest_prompt, split.some_prompt(), True, inputs.episodes
-        ) as sampler:
-            judgements, prompt_seconds = _try(sampler, inputs, cfg, world, num_prompts)
+    load_model = cache(partial(load_for_sampling, source, cfg, world, kernels, as_base=True))
+    with stored_sampler(
+        source,
+        load_model,
+        cfg,
+        world,
+        split.longest_prompt,
+        split.some_prompt,
+        inputs.episodes,
+        is_served=True,
+    ) as sampler:
+        judgements, prompt_seconds = _try(sampler, inputs, cfg, world, num_prompts)
+    if cfg.sampling.server is None:  # with servers, the model may not fit in this process
+        prompt_seconds += _training_seconds(load_model(), judgements, cfg, has_reference)
     step_seconds = prompt_seconds * loader.step_rows / processes
     name = str(cfg.pretrained or source.folder)
     return DryRun(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchtune_judges.columns import PLACEHOLDER, fill_template, from_text
+from torchtune_judges.data.reading_rules import CURRENT_RULES, ReadingRules
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message
 
@@ -39,23 +40,25 @@ def is_message(item: Any) -> bool:
     return isinstance(item, dict) and any(keys <= item.keys() for keys in MESSAGE_KEYS)
 
 
-def read_prompt(value: Any, continued: bool = False, old_rules: bool = False) -> str | list[Message]:
+def read_prompt(
+    value: Any, continued: bool = False, rules: ReadingRules = CURRENT_RULES
+) -> str | list[Message]:
     """A cell as text or as messages. Empty if it asks nothing.
 
     A closing assistant turn is removed, unless it is to be `continued`.
     """
-    value = value if old_rules else read_chat(value)
+    value = read_chat(value) if rules.parses_chats_in_text else value
     if not isinstance(value, list):
         if isinstance(value, dict | bool | bytes):
             raise InputError(f"a prompt is text or a list of messages, got {repr(value)[:80]}.")
         return "" if is_blank(value) else str(value)
-    messages = read_messages(value, old_rules)
+    messages = read_messages(value, rules)
     while messages and messages[-1]["role"] == "assistant" and not continued:
         messages.pop()
     return messages if any(m["role"] == "user" and m["content"].strip() for m in messages) else ""
 
 
-def read_messages(items: list[Any], old_rules: bool = False) -> list[Message]:
+def read_messages(items: list[Any], rules: ReadingRules = CURRENT_RULES) -> list[Message]:
     """OpenAI's or ShareGPT's messages, as dicts of `role`, `content` and whatever else they hold."""
     messages = []
     for item in items:
@@ -66,11 +69,9 @@ def read_messages(items: list[Any], old_rules: bool = False) -> list[Message]:
             raise InputError(f'unknown role "{role}". Roles: {", ".join(ROLES)}.')
         # A table of messages gives each the fields of all, as nulls.
         others = {key: value for key, value in item.items() if value not in (None, [], "")}
-        kept = (
-            ("tool_calls", "tool_call_id")
-            if old_rules
-            else others.keys() - {"from", "value", "role", "content"}
-        )
+        kept = others.keys() - {"from", "value", "role", "content"}
+        if not rules.keeps_message_fields:
+            kept &= {"tool_calls", "tool_call_id"}
         message = {"role": ROLES[role], "content": _text(item.get("content", item.get("value")))}
         messages.append(message | {key: value for key, value in others.items() if key in kept})
     return messages

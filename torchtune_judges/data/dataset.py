@@ -7,14 +7,16 @@ import tempfile
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torchtune_judges.columns import RequiredColumns, latex_arguments, placeholders, template_columns
 from torchtune_judges.config.components import Block, build
 from torchtune_judges.data.conversation import read_messages, template_options
 from torchtune_judges.data.readers import MAX_ROW_CHARACTERS, too_long
-from torchtune_judges.data.rows import ColumnMapper, Entry, RowReader, placeholder_pattern
+from torchtune_judges.data.reading_rules import CURRENT_RULES, FORMAT_1_RULES, ReadingRules
+from torchtune_judges.data.rows import ColumnMapper, RowReader
 from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message, Prompt
@@ -28,29 +30,44 @@ if TYPE_CHECKING:
     from torchtune_judges.models import ChatTokenizer
 
 
+@dataclass(frozen=True)
+class RunTokenizer:
+    """The model's tokenizer, with the run's other settings that decide how a prompt is read and rendered.
+
+    It is what a `dataset` component is given. So these settings also reach `prompt_dataset` through a user's
+    own component, which passes only the tokenizer on.
+    """
+
+    tokenizer: "ChatTokenizer"
+    rules: ReadingRules = CURRENT_RULES
+    environment: "EnvironmentSpec | None" = None  # whose tools each prompt is offered
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "RunTokenizer":
+        return tokenizer if isinstance(tokenizer, cls) else cls(tokenizer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "tokenizer"), name)
+
+
 class PromptDataset:
     """Prompts by index, at 60 bytes of memory a row."""
 
     def __init__(
         self,
-        entries: Iterable[Entry],
-        tokenizer: "ChatTokenizer",
+        rows: Iterable[tuple[str, Any]],
+        reader: RowReader,
+        tokenizer: RunTokenizer,
         preamble: list[Message],
-        chat_template_kwargs: Mapping[str, Any],
-        max_prompt_tokens: int | None,
+        max_prompt_tokens: int | None = None,
         rendered: bool = False,
-        reading_rules: int = 2,
     ) -> None:
         self.rendered = rendered
-        self.reading_rules = reading_rules
-        self.column_digests: dict[str, str] = {}
-        self.row_keys = bytearray()
-        self.tokenizer = tokenizer
+        self.rules = reader.rules
+        self.tokenizer, self.environment = tokenizer.tokenizer, tokenizer.environment
         self.preamble = preamble
-        self.chat_template_kwargs = chat_template_kwargs
+        self.chat_template_kwargs = reader.chat_template_kwargs
         self.max_prompt_tokens = max_prompt_tokens
-        # For episodes: from a row's columns to the tools that it is offered
-        self.tools: Callable[[Mapping[str, Any]], list[Any]] | None = None
         self.num_empty = 0
         self.rows_by_file: Counter[str] = Counter()
         self.prompt_hashes = array("q")  # equal for equal prompts
@@ -59,7 +76,7 @@ class PromptDataset:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         digest = hashlib.sha256()
-        for origin, content, columns in entries:
+        for origin, content, columns in reader.entries(rows):
             if not content:
                 self.num_empty += 1
                 continue
@@ -74,6 +91,7 @@ class PromptDataset:
                 self._offsets[-1] + self._file.write(pickle.dumps((origin, content, columns)))
             )
         self._file.flush()
+        self.column_digests, self.row_keys = reader.column_digests, reader.row_keys
         self.format_1_digest = digest.hexdigest()[:16]  # with the columns, as the judge has them named
         self.prompts_digest = hashlib.sha256(self.prompt_hashes).hexdigest()[:16]
 
@@ -107,7 +125,7 @@ class PromptDataset:
             )
         if not token_ids:
             raise InputError("the prompt has no tokens.")
-        if (last := max(token_ids)) >= (rows := getattr(self.tokenizer, "embedding_rows", last + 1)):
+        if (last := max(token_ids)) >= (rows := self.tokenizer.embedding_rows):
             raise InputError(
                 f"the prompt has the token {last} ({self.tokenizer.decode([last])!r}), but the model's "
                 f"embedding has only {rows} rows. Remove that text, or resize the embedding."
@@ -115,12 +133,12 @@ class PromptDataset:
         return token_ids, text
 
     def _options(self, messages: list[Message], columns: Mapping[str, Any]) -> Mapping[str, Any]:
-        is_plain = self.reading_rules == 1 or self.rendered
+        is_plain = self.rendered or not self.rules.reads_template_options
         options = {**self.chat_template_kwargs, **({} if is_plain else template_options(columns))}
-        if self.tools is not None:
+        if self.environment is not None:
             if self.rendered or options.get("continue_final_message"):
                 raise InputError("environment cannot go with dataset.rendered or continue_final_message.")
-            return options | ({"tools": tools} if (tools := self.tools(columns)) else {})
+            return options | ({"tools": tools} if (tools := self.environment.schemas(columns)) else {})
         if options.get("continue_final_message") and not is_plain:
             # A row without a started answer gets a new one. The user's own turn is never continued.
             is_started = messages[-1]["role"] == "assistant"
@@ -139,7 +157,7 @@ def _encoded(content: str | list[Message], origin: str) -> bytes:
 
 
 def prompt_dataset(
-    tokenizer: "ChatTokenizer",
+    tokenizer: Any,
     source: str,
     *,
     prompt_column: str = "prompt",
@@ -179,16 +197,16 @@ def prompt_dataset(
         if not isinstance(value, kind):
             raise InputError(f"{key} must be {expected}, got {value!r}.")
 
-    reading_rules = reading_rules or int(getattr(tokenizer, "reading_rules", 2))  # see `keep_old_rules`
-    if reading_rules not in (1, 2):
+    if reading_rules not in (None, 1, 2):
         raise InputError(f"reading_rules must be 1 or 2, got {reading_rules!r}.")
+    tokenizer = RunTokenizer.of(tokenizer)
+    rules = {1: FORMAT_1_RULES, 2: CURRENT_RULES, None: tokenizer.rules}[reading_rules]
 
     template, options = "{prompt}" if template is None else template, chat_template_kwargs or {}
-    old_rules = reading_rules == 1
-    pattern = placeholder_pattern(old_rules)
+    pattern = rules.placeholder
     if not (names := placeholders(template, pattern)):
         raise InputError(f"template names no column, so all prompts would be equal: {template!r}.")
-    if not old_rules and (unclear := latex_arguments(template)):
+    if rules.refuses_unclear_prompts and (unclear := latex_arguments(template)):
         raise InputError(
             f"template: {{{min(unclear)}}} names a column, even in LaTeX: {unclear[min(unclear)]}."
         )
@@ -200,16 +218,13 @@ def prompt_dataset(
     )
     hub_options = {"name": name, "revision": revision, "data_dir": data_dir, "data_files": data_files}
     wanted = [*mapper.stored_names.values(), *(name for name in names if "." in name)]
-    rows = read_rows(source, wanted, split, hub_options, old_rules)
+    rows = read_rows(source, wanted, split, hub_options, rules)
 
     preamble = [{"role": "system", "content": system_prompt}] if system_prompt else []
-    preamble += read_messages(examples or [], old_rules)
-    cue = _answer_cue(tokenizer) if rendered is None and not old_rules else None
-    reader = RowReader(mapper, template, options, old_rules, cue, RequiredColumns(required_columns or {}))
-    dataset = PromptDataset(
-        reader.entries(rows), tokenizer, preamble, options, max_prompt_tokens, bool(rendered), reading_rules
-    )
-    dataset.column_digests, dataset.row_keys = reader.column_digests, reader.row_keys
+    preamble += read_messages(examples or [], rules)
+    cue = _answer_cue(tokenizer.tokenizer) if rendered is None and rules.refuses_unclear_prompts else None
+    reader = RowReader(mapper, template, options, rules, cue, RequiredColumns(required_columns or {}))
+    dataset = PromptDataset(rows, reader, tokenizer, preamble, max_prompt_tokens, bool(rendered))
     if not len(dataset):
         raise InputError(f"{source} holds no prompt ({dataset.num_empty} empty rows).")
     return dataset
@@ -225,25 +240,16 @@ def _answer_cue(tokenizer: "ChatTokenizer") -> str | None:
 
 
 def build_dataset(
-    block: Block,
-    tokenizer: "ChatTokenizer",
-    required_columns: Mapping[str, str],
-    key: str = "dataset",
-    environment: "EnvironmentSpec | None" = None,
+    block: Block, tokenizer: RunTokenizer, required_columns: Mapping[str, str], key: str = "dataset"
 ) -> PromptDataset:
-    """The prompts that a config's `dataset` block names, with the `environment`'s tools."""
-    if environment is None:
-        return _build(block, tokenizer, required_columns, key)
-    dataset = _build(
-        block, tokenizer, RequiredColumns.of_all([required_columns, environment.required_columns]), key
-    )
-    for part in getattr(dataset, "parts", {"": dataset}).values():
-        part.tools = environment.schemas
-    return dataset
+    """Reads the prompts that a config's block names. Each row needs the environment's columns too."""
+    if tokenizer.environment is not None:
+        required_columns = RequiredColumns.of_all([required_columns, tokenizer.environment.required_columns])
+    return read_dataset(block, tokenizer, required_columns, key)
 
 
-def _build(
-    block: Block, tokenizer: "ChatTokenizer", required_columns: Mapping[str, str], key: str
+def read_dataset(
+    block: Block, tokenizer: RunTokenizer, required_columns: Mapping[str, str], key: str
 ) -> PromptDataset:
     try:
         built = build(block, key, tokenizer, required_columns=required_columns)
@@ -258,16 +264,15 @@ def _build(
         )
     mapper = ColumnMapper({**required_columns, "prompt": "the run"}, {})
     reader = RowReader(
-        mapper, "{prompt}", {}, old_rules=False, cue=None, needs=RequiredColumns(required_columns)
+        mapper, "{prompt}", {}, CURRENT_RULES, cue=None, needs=RequiredColumns(required_columns)
     )
-    dataset = PromptDataset(reader.entries(_rows(built, block["_component_"])), tokenizer, [], {}, None)
-    dataset.column_digests, dataset.row_keys = reader.column_digests, reader.row_keys
+    dataset = PromptDataset(_torchtune_rows(built, block["_component_"]), reader, tokenizer, [])
     if not len(dataset):
         raise InputError(f"{key}: {block['_component_']} holds no prompt.")
     return dataset
 
 
-def _rows(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _torchtune_rows(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
     """It has no public way to give messages, but torchtune's last release will not change."""
     for number, row in enumerate(dataset._data, start=1):
         origin = f"{name}, row {number}"

@@ -16,6 +16,7 @@ from torchtune.data import padded_collate
 from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data.mixtures import Mixture
 from torchtune_judges.data.splits import PromptSplit
+from torchtune_judges.processes.world import World
 from torchtune_judges.records import Prompt, TrainerState
 
 MAX_STREAK = 3  # each tie halves a prompt's weight, down to this power of 2
@@ -142,6 +143,16 @@ class PromptLoader:
             self.position = replace(at, step=at.step + 1, steps_in_epoch=at.steps_in_epoch + 1)
             self.dropped_rows = []
             yield self.position.step, self._batches()
+
+    def fork(self) -> "PromptLoader":
+        """Returns a loader that deals the same steps, from the same start, at a pace of its own."""
+        return PromptLoader(self.split, self.cfg, self.rank, self.world_size, self.start, self.ties)
+
+    def note_outcomes(self, outcomes: list[tuple[int, bool]], world: World) -> None:
+        """Takes this rank's rows of a step, each with whether it gave a pair. Every rank must call this."""
+        if self.ties is not None:
+            outcomes = [*outcomes, *((row, False) for row in self.dropped_rows)]
+            self.ties.note(world.gather_lists(outcomes), self.position.epoch)
 
     def _batches(self) -> Iterator[PromptBatch]:
         draws: Counter[int] = Counter()

@@ -6,18 +6,15 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from torchtune_judges.columns import PART_COLUMN, RequiredColumns
 from torchtune_judges.config.components import bind
-from torchtune_judges.data.dataset import PromptDataset, build_dataset
+from torchtune_judges.data.dataset import PromptDataset, RunTokenizer, read_dataset
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Prompt
-
-if TYPE_CHECKING:
-    from torchtune_judges.models import ChatTokenizer
 
 PLAIN_COMPONENT = "torchtune_judges.data.prompt_dataset"
 # A part's name starts its metrics' names, as these words do.
@@ -32,7 +29,7 @@ class Mixture:
         self.shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
         self.starts = np.cumsum([0, *map(len, parts.values())])
         each = list(parts.values())
-        self.tokenizer, self.reading_rules = each[0].tokenizer, each[0].reading_rules
+        self.tokenizer, self.rules = each[0].tokenizer, each[0].rules
         self.num_empty = sum(part.num_empty for part in each)
         self.prompt_hashes = np.concatenate([part.prompt_hashes for part in each])
         self.prompt_sizes = np.concatenate([part.prompt_sizes for part in each])
@@ -97,7 +94,7 @@ class Mixture:
 
 
 def mixture(
-    tokenizer: "ChatTokenizer",
+    tokenizer: Any,
     parts: Mapping[str, Any],
     required_columns: Mapping[str, str] | None = None,
     **shared: Any,
@@ -119,7 +116,7 @@ def mixture(
             needs = RequiredColumns(required_columns or {}).given(PART_COLUMN, name)
         except InputError as error:
             raise InputError(f"parts.{name}: {error}") from None
-        datasets[name] = build_dataset(keys, tokenizer, needs, f"parts.{name}")
+        datasets[name] = read_dataset(keys, RunTokenizer.of(tokenizer), needs, f"parts.{name}")
     return Mixture(datasets, weights)
 
 

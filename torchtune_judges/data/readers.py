@@ -20,6 +20,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from torchtune_judges.data.reading_rules import CURRENT_RULES, ReadingRules
 from torchtune_judges.data.rows import fold
 from torchtune_judges.errors import InputError
 
@@ -343,9 +344,11 @@ OLD_READERS: dict[str, Reader] = {
 }
 
 
-def read_file(path: Path, wanted: Collection[str], old_rules: bool = False, kind: str | None = None) -> Rows:
+def read_file(
+    path: Path, wanted: Collection[str], rules: ReadingRules = CURRENT_RULES, kind: str | None = None
+) -> Rows:
     """The rows of a file, read as its suffix says, or the suffix `kind`."""
-    readers = READERS | OLD_READERS if old_rules else READERS
+    readers = READERS if rules.detects_text_layout else READERS | OLD_READERS
     kind = kind_of(path) if kind is None or (kind, kind_of(path)) == (".json", ".jsonl") else kind
     if kind not in readers:
         raise InputError(

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchtune_judges.columns import (
-    OLD_PLACEHOLDER,
-    PLACEHOLDER,
     RequiredColumns,
     checked_depth,
     dig,
@@ -17,6 +15,7 @@ from torchtune_judges.columns import (
     placeholders,
 )
 from torchtune_judges.data.conversation import apply_template, is_blank, read_prompt, template_options
+from torchtune_judges.data.reading_rules import ReadingRules
 from torchtune_judges.data.separation import row_keys
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message
@@ -96,23 +95,19 @@ def _is_media(cell: Any) -> bool:
     )
 
 
-def placeholder_pattern(old_rules: bool) -> re.Pattern[str]:
-    return OLD_PLACEHOLDER if old_rules else PLACEHOLDER
-
-
 @dataclass
 class RowReader:
     mapper: ColumnMapper
     template: str
     chat_template_kwargs: Mapping[str, Any]
-    old_rules: bool
+    rules: ReadingRules
     cue: str | None  # what the chat template puts after a question, if a prompt that holds it is refused
     needs: RequiredColumns | None = None  # for those that depend on the row
     row_keys: bytearray = field(default_factory=bytearray)  # see `separation`
     _hashes: dict[str, Any] = field(default_factory=lambda: defaultdict(hashlib.sha256))
 
     def __post_init__(self) -> None:
-        self._pattern = placeholder_pattern(self.old_rules)
+        self._pattern = self.rules.placeholder
         self._names = placeholders(self.template, self._pattern)
         stored = self.mapper.stored_names
         self._by_stored_name = sorted(
@@ -152,9 +147,11 @@ class RowReader:
         """The prompt, and the cells that it is made of. It takes the prompt's own cell out of `columns`."""
         prompt: str | list[Message] = ""
         if "prompt" in self._names:
-            options = {} if self.old_rules else {**self.chat_template_kwargs, **template_options(columns)}
+            options = {}
+            if self.rules.reads_template_options:
+                options = {**self.chat_template_kwargs, **template_options(columns)}
             prompt = read_prompt(
-                columns.pop("prompt"), bool(options.get("continue_final_message")), self.old_rules
+                columns.pop("prompt"), bool(options.get("continue_final_message")), self.rules
             )
             if not prompt:
                 return "", []

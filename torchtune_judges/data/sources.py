@@ -17,6 +17,7 @@ from yaml import YAMLError
 
 from torchtune_judges.data.bundled import BUNDLED
 from torchtune_judges.data.readers import OLD_READERS, READERS, Rows, kind_of, read_file
+from torchtune_judges.data.reading_rules import CURRENT_RULES, ReadingRules
 from torchtune_judges.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -42,17 +43,21 @@ WAY_OUT = "Name the files in data_files, as a list or a pattern."
 
 
 def read_rows(
-    source: str, wanted: Collection[str], split: str, hub_options: Mapping[str, Any], old_rules: bool = False
+    source: str,
+    wanted: Collection[str],
+    split: str,
+    hub_options: Mapping[str, Any],
+    rules: ReadingRules = CURRENT_RULES,
 ) -> Iterator[tuple[str, Any]]:
     """Each row with its origin, such as "prompts.csv, row 3"."""
     wanted = {*wanted, *(name.partition(".")[0] for name in wanted)}
-    for name, rows in _parts(source, wanted, split, hub_options, old_rules):
+    for name, rows in _parts(source, wanted, split, hub_options, rules):
         for number, row in rows:
             yield f"{name}, row {number}", row
 
 
 def _parts(
-    source: str, wanted: Collection[str], split: str, options: Mapping[str, Any], old_rules: bool
+    source: str, wanted: Collection[str], split: str, options: Mapping[str, Any], rules: ReadingRules
 ) -> list[tuple[str, Rows]]:
     path = Path(source).expanduser()
     if source.startswith("bundled:"):
@@ -68,12 +73,12 @@ def _parts(
         import datasets  # it takes a second, and most sources do without it
 
         return [(source, enumerate(datasets.load_from_disk(path), start=1))]
-    if (files := _local_files(source, split, options, old_rules)) is not None:
+    if (files := _local_files(source, split, options, rules)) is not None:
         if files != [path]:
             more = f" and {len(files) - MAX_LISTED_FILES} more" if len(files) > MAX_LISTED_FILES else ""
             log.info(f"Reading {', '.join(map(str, files[:MAX_LISTED_FILES]))}{more}")
         kind = None if path.exists() else FORMAT_NAMES.get(source)
-        return [(str(file), read_file(file, wanted, old_rules, kind)) for file in files]
+        return [(str(file), read_file(file, wanted, rules, kind)) for file in files]
     if kind_of(path) in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
         raise InputError(f'source "{source}" does not exist. The working folder is {Path.cwd()}.')
     import datasets
@@ -84,20 +89,21 @@ def _parts(
         raise InputError(f'source "{source}" is no file, and the hub did not serve it: {error}') from None
 
 
-def _local_files(source: str, split: str, options: Mapping[str, Any], old_rules: bool) -> list[Path] | None:
+def _local_files(
+    source: str, split: str, options: Mapping[str, Any], rules: ReadingRules
+) -> list[Path] | None:
     path = Path(source).expanduser()
     name, data_dir, data_files = (options.get(key) for key in ("name", "data_dir", "data_files"))
     if path.is_dir():
-        return (
-            old_folder_files(path, split)
-            if old_rules
-            else folder_files(path, split, name, data_dir, data_files)
-        )
+        if rules.follows_hub_layout:
+            return folder_files(path, split, name, data_dir, data_files)
+        return old_folder_files(path, split)
     if path.exists():
         return [path]
     if re.search(r"[*?[]", source):
         return matching_files(Path(), source)
-    if source in FORMAT_NAMES and (data_files or data_dir) and "://" not in str(data_files) and not old_rules:
+    names_local_files = (data_files or data_dir) and "://" not in str(data_files)
+    if source in FORMAT_NAMES and names_local_files and rules.follows_hub_layout:
         return folder_files(Path(), split, None, data_dir, data_files)
     return None
 

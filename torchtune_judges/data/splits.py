@@ -4,23 +4,18 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from torchtune_judges.config.components import Block
 from torchtune_judges.config.schema import DataKeys
-from torchtune_judges.data.dataset import PromptDataset, build_dataset
+from torchtune_judges.data.dataset import PromptDataset, RunTokenizer, build_dataset
 from torchtune_judges.data.mixtures import Mixture
 from torchtune_judges.data.separation import keys_of, occur_among
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Prompt
 from torchtune_judges.storage.fingerprint_keys import Key
-
-if TYPE_CHECKING:
-    from torchtune_judges.environments import EnvironmentSpec
-    from torchtune_judges.models import ChatTokenizer
-
 
 log = logging.getLogger(__name__)
 
@@ -144,11 +139,10 @@ def check_enough_prompts(split: PromptSplit, cfg: DataKeys) -> None:
 
 def read_prompts(
     cfg: DataKeys,
-    tokenizer: "ChatTokenizer",
+    tokenizer: RunTokenizer,
     context: int,
     training_needs: Mapping[str, str],
     evaluation_needs: Mapping[str, str],
-    environment: "EnvironmentSpec | None" = None,
     resumed: Mapping[str, Any] | None = None,
 ) -> PromptSplit:
     """The needs are the columns that the judges require. `resumed` is a resumed run's fingerprint."""
@@ -159,11 +153,11 @@ def read_prompts(
         cfg = replace(cfg, eval=replace(cfg.eval, num_prompts=default_size))
     new_tokens = max(cfg.sampling.max_new_tokens, cfg.eval_sampling.max_new_tokens)
     if cfg.eval.dataset is None or cfg.eval.num_prompts == 0:
-        dataset = build_dataset(cfg.dataset, tokenizer, evaluation_needs, environment=environment)
+        dataset = build_dataset(cfg.dataset, tokenizer, evaluation_needs)
         split = split_prompts(dataset, cfg.eval.num_prompts or 0, cfg.seed, context, new_tokens)
     else:
-        own = validation_split(cfg, tokenizer, context, evaluation_needs, cfg.seed, environment)
-        dataset = build_dataset(cfg.dataset, tokenizer, training_needs, environment=environment)
+        own = validation_split(cfg, tokenizer, context, evaluation_needs, cfg.seed)
+        dataset = build_dataset(cfg.dataset, tokenizer, training_needs)
         split = split_prompts(dataset, 0, cfg.seed, context, cfg.sampling.max_new_tokens)
         longest = max(split.longest_prompt, *(len(prompt.token_ids) for prompt in own.held_out))
         split = replace(split, held_out=own.held_out, longest_prompt=longest, validation=own.dataset)
@@ -191,14 +185,13 @@ def _separated(split: PromptSplit, columns_matter: bool, left_out: Sequence[int]
 
 def validation_split(
     cfg: DataKeys,
-    tokenizer: "ChatTokenizer",
+    tokenizer: RunTokenizer,
     context: int,
     needs: Mapping[str, str],
     seed: int,
-    environment: "EnvironmentSpec | None" = None,
 ) -> PromptSplit:
     """Of `eval.dataset`, whose `held_out` are the prompts to evaluate on."""
-    dataset = build_dataset(validation_block(cfg), tokenizer, needs, "eval.dataset", environment)
+    dataset = build_dataset(validation_block(cfg), tokenizer, needs, "eval.dataset")
     try:
         count = cfg.eval.num_prompts or len(dataset)
         split = split_prompts(dataset, count, seed, context, cfg.eval_sampling.max_new_tokens, distinct=False)

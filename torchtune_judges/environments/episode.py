@@ -45,6 +45,12 @@ class EpisodeSetup:
             before, written = example
             self.reader = CallReader.choose(self.tokenizer.inner, written, before, PROBE_CALL, PROBE_SCHEMA)
 
+    def with_context(self, context: int) -> "EpisodeSetup":
+        """Returns a copy for a sampler that takes fewer tokens than the model does."""
+        limited = copy.copy(self)
+        limited.context = context
+        return limited
+
 
 class EpisodeRunner:
     """`open` and `answer` run the user's code, so call them from a thread of the episode's own."""

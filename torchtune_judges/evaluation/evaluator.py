@@ -1,20 +1,24 @@
-"""Samples the held-out prompts, and has judges compare the samples with the starting model's."""
+"""Samples the held-out prompts, and has judges compare those samples with the starting model's."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torchtune_judges.config import SamplingConfig
+from torchtune_judges.config.schema import OnlineConfig
 from torchtune_judges.data import PromptBatch
+from torchtune_judges.evaluation.best import BestModel
 from torchtune_judges.evaluation.metrics import NEW, OLD, Comparison, Metrics, evaluation_metrics
 from torchtune_judges.judges import Judge
 from torchtune_judges.judges.adapter import judge_both_orders
 from torchtune_judges.judges.state import unchanged_state
+from torchtune_judges.models.base import LanguageModel
+from torchtune_judges.models.source import ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout, TrainerState
-from torchtune_judges.sampling.base import BaseSampler
+from torchtune_judges.sampling.base import BaseSampler, Interruptible
 from torchtune_judges.storage.run_folder import Line, RunFolder, with_columns, write_lines
+from torchtune_judges.training.inputs import Inputs
+from torchtune_judges.training.weight_sync import is_due
 
 HeldOutSamples = Sequence[Sequence[Completion]]  # for each prompt
 
@@ -30,63 +34,83 @@ def sample_evaluation(
 
 
 class Evaluator:
-    """Holds this process's share of the prompts, with the starting model's samples for each.
+    """Evaluates the policy during a run, and keeps the best one. Every rank must call each method.
 
-    `judges` maps a prefix for metrics to a judge; the main one's prefix is empty.
+    Making one checks `eval.keep_best`, and needs no weights.
     """
 
-    def __init__(
-        self,
-        prompts: Sequence[Prompt],
-        start: HeldOutSamples,
-        judges: Mapping[str, Judge],
-        folder: RunFolder,
-        world: World,
-        last_step: int = 0,
-    ) -> None:
-        self.last_step = last_step
-        self.prompts = prompts
-        self.start = start
-        self.judges = judges
-        self.folder = folder
+    def __init__(self, cfg: OnlineConfig, world: World, folder: RunFolder, inputs: Inputs) -> None:
+        self.cfg = cfg
         self.world = world
+        self.folder = folder
+        self.judges = inputs.eval_judges
+        held_out = inputs.split.held_out
+        self.has_prompts = bool(held_out)
+        self.prompts = held_out[world.rank :: world.size]
+        self.baseline: HeldOutSamples = []
+        self.best = None
+        if cfg.eval.keep_best:
+            rewards = inputs.episodes.spec.reward_names if inputs.episodes else []
+            self.best = BestModel(cfg, held_out, self.judges, folder, rewards)
+
+    def sample_baseline(self, sampler: BaseSampler) -> None:
+        """Call it while the sampler holds the starting model."""
+        self.baseline = self._sample(sampler)
+
+    def is_due(self, step: int, is_last: bool) -> bool:
+        """Whether this step is to be evaluated, and the log ends with it but lacks its evaluation."""
+        if not (self.has_prompts and (is_last or is_due(step, self.cfg.eval.every_n_steps))):
+            return False
+        last = self.folder.last_metrics() if self.world.is_main else {}
+        return self.world.from_main(last.get("step") == step and "eval/win_rate" not in last)
 
     def evaluate(
-        self,
-        step: int,
-        sample: Callable[[], HeldOutSamples],
-        guard: AbstractContextManager[Any] | None = None,
+        self, step: int, last_step: int, sampler: BaseSampler, interruptible: Interruptible
     ) -> Metrics:
-        """The `eval/` metrics. Every process must call this. `guard` encloses sampling and judging."""
-        with unchanged_state(self.judges.values()), guard or nullcontext():
-            own = self._compare(sample(), TrainerState(step, max(step, self.last_step)))
-        parts = self.world.gather_on_main(own)
-        metrics: Metrics = {}
-        if self.world.is_main:
-            comparisons = sorted(
-                (comparison for part in parts for comparison in part),
-                key=lambda comparison: comparison.rollout.prompt.row,
-            )
-            for side, at in [(NEW, step), (OLD, 0)]:
-                write_lines(
-                    self.folder.samples(at),
-                    [_sample_line(comparison, side) for comparison in comparisons],
-                    mode="w",
-                )
-            metrics = evaluation_metrics(comparisons)
-        return self.world.from_main(metrics)
+        """Returns the `eval/` metrics of the weights that the sampler has been given."""
+        sampler.wait_for_weights(interruptible)
+        with unchanged_state(self.judges.values()), interruptible():
+            state = TrainerState(step, max(step, last_step))
+            own = compare_samples(self.prompts, self._sample(sampler), self.baseline, self.judges, state)
+        return record_comparisons(own, step, self.folder, self.world)
 
-    def _compare(self, samples: HeldOutSamples, state: TrainerState) -> list[Comparison]:
-        numbered = []
-        for prompt, new, old in zip(self.prompts, samples, self.start, strict=True):
-            prompt = replace(prompt, trainer_state=state)
-            numbered += [(Rollout(prompt, both), n) for n, both in enumerate(zip(new, old, strict=True))]
-        rollouts = [rollout for rollout, _ in numbered]
-        verdicts = {prefix: judge_both_orders(judge, rollouts) for prefix, judge in self.judges.items()}
-        return [
-            Comparison(rollout, number, {prefix: own[index] for prefix, own in verdicts.items()})
-            for index, (rollout, number) in enumerate(numbered)
-        ]
+    def keep_if_best(self, step: int, metrics: Metrics, policy: LanguageModel, source: ModelSource) -> bool:
+        return self.best is not None and self.best.consider(step, metrics, policy, source, self.world)
+
+    def _sample(self, sampler: BaseSampler) -> HeldOutSamples:
+        return sample_evaluation(sampler, self.prompts, self.cfg.seed, self.cfg.eval_sampling)
+
+
+def compare_samples(
+    prompts: Sequence[Prompt],
+    samples: HeldOutSamples,
+    baseline: HeldOutSamples,
+    judges: Mapping[str, Judge],
+    state: TrainerState,
+) -> list[Comparison]:
+    """Judges each sample against the baseline's, in both orders. `judges` are by their prefix for metrics."""
+    numbered = []
+    for prompt, new, old in zip(prompts, samples, baseline, strict=True):
+        prompt = replace(prompt, trainer_state=state)
+        numbered += [(Rollout(prompt, both), n) for n, both in enumerate(zip(new, old, strict=True))]
+    rollouts = [rollout for rollout, _ in numbered]
+    verdicts = {prefix: judge_both_orders(judge, rollouts) for prefix, judge in judges.items()}
+    return [
+        Comparison(rollout, number, {prefix: own[index] for prefix, own in verdicts.items()})
+        for index, (rollout, number) in enumerate(numbered)
+    ]
+
+
+def record_comparisons(own: list[Comparison], step: int, folder: RunFolder, world: World) -> Metrics:
+    """Writes all ranks' samples to the folder, and returns their metrics. Every rank must call this."""
+    parts = world.gather_on_main(own)
+    metrics: Metrics = {}
+    if world.is_main:
+        comparisons = sorted((one for part in parts for one in part), key=lambda one: one.rollout.prompt.row)
+        for side, at in [(NEW, step), (OLD, 0)]:
+            write_lines(folder.samples(at), [_sample_line(one, side) for one in comparisons], mode="w")
+        metrics = evaluation_metrics(comparisons)
+    return world.from_main(metrics)
 
 
 def _sample_line(comparison: Comparison, side: int) -> Line:

@@ -9,9 +9,14 @@ import numpy as np
 from torchtune_judges.checkpoint.fingerprint import has_the_same_rows
 from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data import PromptDataset
+from torchtune_judges.data.dataset import RunTokenizer, build_dataset
+from torchtune_judges.data.reading_rules import rules_for_evaluation
 from torchtune_judges.data.separation import keys_of, occur_among
-from torchtune_judges.data.splits import PromptSplit, split_prompts
+from torchtune_judges.data.splits import PromptSplit, split_prompts, validation_block, validation_split
+from torchtune_judges.environments.spec import EnvironmentSpec
 from torchtune_judges.errors import InputError
+from torchtune_judges.judges.adapter import Judge
+from torchtune_judges.models.source import ModelSource
 from torchtune_judges.records import Message, Prompt
 from torchtune_judges.storage.fingerprint_keys import Key
 from torchtune_judges.storage.ownership import stored_fingerprint
@@ -25,6 +30,31 @@ def evaluation_seed(cfg: DataKeys, runs: Sequence[Path]) -> int:
     return next(
         (fingerprint[Key.SEED] for fingerprint in map(stored_fingerprint, runs) if fingerprint), cfg.seed
     )
+
+
+def choose_prompts(
+    model: ModelSource,
+    baseline: ModelSource,
+    cfg: DataKeys,
+    judge: Judge,
+    runs: Sequence[Path],
+    environment: EnvironmentSpec | None,
+) -> tuple[list[Prompt], list[Prompt]]:
+    """Returns the same unseen rows for each model, rendered by its own tokenizer and chat template."""
+    rules, columns = rules_for_evaluation(runs, cfg.dataset), judge.required_columns
+    tokenizer, baseline_tokenizer = (
+        RunTokenizer(one.tokenizer, rules, environment) for one in (model, baseline)
+    )
+    context = min(model.arch.max_length, baseline.arch.max_length)
+    if cfg.eval.dataset is None:
+        block = cfg.dataset
+        split = held_out_split(build_dataset(block, baseline_tokenizer, columns), cfg, context, runs)
+    else:
+        block = validation_block(cfg)
+        split = validation_split(cfg, baseline_tokenizer, context, columns, evaluation_seed(cfg, runs))
+    prompts = unseen_prompts(split, cfg, runs)
+    dataset = build_dataset(block, tokenizer, columns)
+    return [dataset[prompt.row] for prompt in prompts], prompts
 
 
 def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Sequence[Path]) -> PromptSplit:

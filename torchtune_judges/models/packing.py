@@ -5,16 +5,20 @@ or a system prompt under a whole batch, has to be computed only once. Every laye
 flat tokens. Plain attention spreads them back into padded rows, and flash attention reads them as `Runs`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.attention import row_attention
 from torchtune_judges.kernels.reference import Runs
+from torchtune_judges.records import Completion, Episode
 
 IGNORE_INDEX = -100
 
@@ -117,3 +121,48 @@ class ScoringBatch:
         mask = torch.arange(int(counts.max())) < counts[:, None]
         sources = packed.cell_to_token[scored.to(device)]
         return cls(packed, sources, labels[:, 1:][scored].to(device), mask.to(device))
+
+
+def ids_and_labels(prompt_ids: Sequence[int], completion: Completion) -> tuple[list[int], list[int]]:
+    """Only the tokens that the policy sampled have a label."""
+    episode, sampled = completion.episode or Episode(), completion.token_ids
+    ids: list[int] = []
+    labels: list[int] = []
+    given = [(0, episode.prompt_ids or prompt_ids), *episode.inserts, (len(sampled), [])]
+    for (start, other), (end, _) in pairwise(given):
+        ids += [*other, *sampled[start:end]]
+        labels += [IGNORE_INDEX] * len(other) + [*sampled[start:end]]
+    return ids, labels
+
+
+def pad(rows: Sequence[Sequence[float]], value: int = 0, dtype: torch.dtype = torch.long) -> Tensor:
+    tensors = [torch.tensor(row, dtype=dtype) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=value)
+
+
+@dataclass(frozen=True)
+class CompletionBatch:
+    """A micro-batch with one completion a row."""
+
+    scoring: ScoringBatch
+    sampler_logprobs: Tensor  # [rows, longest completion], 0 past a row's end
+
+    @staticmethod
+    def of(rows: Sequence[tuple[Sequence[int], Completion]], device: torch.device) -> "CompletionBatch":
+        input_ids, labels = zip(*(ids_and_labels(*row) for row in rows), strict=True)
+        scoring = ScoringBatch.from_labels(pad(input_ids), pad(labels, IGNORE_INDEX), device)
+        logprobs = pad([completion.logprobs for _, completion in rows], dtype=torch.float32)
+        return CompletionBatch(scoring, logprobs.to(device))
+
+    @property
+    def lengths(self) -> Tensor:
+        """Completion tokens per row."""
+        return self.scoring.mask.sum(dim=1)
+
+    def mean_per_row(self, values: Tensor) -> Tensor:
+        """Of `values` [rows, longest completion], over each row's own tokens."""
+        return (values * self.scoring.mask).sum(dim=1) / self.lengths
+
+    def sampler_gap(self, logprobs: Tensor) -> Tensor:
+        """Per row, the mean distance between a token's log-prob here and in the sampler."""
+        return self.mean_per_row((logprobs - self.sampler_logprobs).abs())

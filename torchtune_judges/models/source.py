@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ GENERATORS = (
 GENERATOR_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class ModelSource:
     """Opening one is quick, so a config can be checked before `weights()` downloads or reads anything."""
 
@@ -55,12 +55,8 @@ class ModelSource:
     changes: Mapping[str, Any] = field(default_factory=dict)  # where `config` departs from the folder's
     hub_id: str | None = None
     adapter: StoredAdapter | None = None  # to lay over these weights
-    quantized_base: Path | None = None  # where a QLoRA run has written these weights, as NF4 rounds them
-    _digests: dict[str, str] | None = None
-
-    def __post_init__(self) -> None:
-        # A tokenizer can have tokens that were added after the model was made.
-        self.tokenizer.embedding_rows = self.arch.vocab_size  # type: ignore[attr-defined]
+    quantized_base: Path | None = None  # where a QLoRA run writes these weights, as NF4 rounds them
+    _digests: dict[str, str] = field(default_factory=dict)  # filled on first use
 
     @property
     def origin(self) -> tuple[str, str | None]:
@@ -76,8 +72,8 @@ class ModelSource:
 
     def tensor_digests(self, world: World | None = None) -> dict[str, str]:
         """Without the adapter's. With a `world`, every process must make the first call."""
-        if self._digests is None:
-            self._digests = tensor_digests(self.weights(), world)
+        if not self._digests:
+            self._digests.update(tensor_digests(self.weights(), world))
         return self._digests
 
     def describe_adapter(self, folder: Path, lora: LoraConfig, dtype: str) -> None:
@@ -139,7 +135,7 @@ def open_pretrained(
             source = open_pretrained(
                 adapter.base, role, adapter.revision, world, may_untie, trust_remote_code
             )
-            source.adapter = adapter.fitted_to(source.arch)
+            source = replace(source, adapter=adapter.fitted_to(source.arch))
             is_pinned = source.hub_id is not None and adapter.revision is not None
             if adapter.base_digest and not is_pinned:
                 _check_same_weights(adapter, combined_digest(source.tensor_digests(world)))
@@ -158,8 +154,8 @@ def open_pretrained(
         is_untied = may_untie and is_local and _has_own_output_layer(folder)
         changes = {"tie_word_embeddings": False} if is_untied else {}
         config.update(changes)
-        tokenizer = HuggingFaceTokenizer(folder, trust_remote_code)
         arch = read_shape(config, folder, trust_remote_code, world, will_run)
+        tokenizer = HuggingFaceTokenizer(folder, trust_remote_code, arch.vocab_size)
     except InputError as error:
         raise InputError(f'{key}: "{name}": {error}') from None
 

@@ -1,6 +1,7 @@
 """Tells a model's special tokens apart, and keeps their text from acting as one where it is only text."""
 
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -58,6 +59,8 @@ class SpecialTokenEscaper:
 class ChatTokenizer(Protocol):
     pad_id: int
     stop_ids: frozenset[int]
+    answer_tags: frozenset[int]  # special tokens such as <think>, which belong in a completion's text
+    embedding_rows: int  # the model's. A tokenizer may have tokens that were added after the model was made.
 
     def encode_chat(self, messages: list[Message], options: Mapping[str, Any]) -> tuple[list[int], str]:
         """The ids and the text that ask for the assistant's next turn."""
@@ -75,13 +78,16 @@ class ChatTokenizer(Protocol):
 class HuggingFaceTokenizer:
     """A folder's own tokenizer and chat template. With no template, a prompt is plain text."""
 
-    def __init__(self, name: Path | str, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, name: Path | str, trust_remote_code: bool = False, embedding_rows: int | None = None
+    ) -> None:
         if Path(name).is_dir() and not has_tokenizer(Path(name)):
             raise InputError(f"{name} has no tokenizer. Save one there with save_pretrained().")
         self.inner = open_judge_model(
             AutoTokenizer.from_pretrained, str(name), trust_remote_code=trust_remote_code
         )
         self.pad_id = self.inner.pad_token_id or 0
+        self.embedding_rows = embedding_rows or sys.maxsize
         special = {i: token.content for i, token in self.inner.added_tokens_decoder.items() if token.special}
         self._special_ids = set(special)
         self._guard = SpecialTokenEscaper(special.values())
@@ -144,7 +150,7 @@ class HuggingFaceTokenizer:
     @cached_property
     def _control_guard(self) -> SpecialTokenEscaper:
         """Qwen's and Granite's <tool_response> are such tokens. So is any that the embedding lacks."""
-        template, rows = str(self.inner.chat_template), getattr(self, "embedding_rows", len(self.inner))
+        template, rows = str(self.inner.chat_template), self.embedding_rows
         added = {i: one.content for i, one in self.inner.added_tokens_decoder.items() if not one.special}
         return SpecialTokenEscaper(
             (text for i, text in added.items() if i >= rows or (text.strip() and text in template)), SPLIT

@@ -6,6 +6,7 @@ exported is derived from the block, so `final/` computes what was trained.
 
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,13 @@ from torchtune.models.qwen2 import Qwen2RotaryPositionalEmbeddings, qwen2_tune_t
 from transformers import AutoConfig
 
 from torchtune_judges.config.components import bind, build
-from torchtune_judges.data.reading_rules import keep_old_rules, resumes_under_old_rules
+from torchtune_judges.config.schema import ModelKeys, OnlineConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import LazyWeights
 from torchtune_judges.models.native import FAMILIES, Architecture
 from torchtune_judges.models.source import DTYPES, ModelSource, open_pretrained, read_model_config
 from torchtune_judges.models.tokenizer import (
+    ChatTokenizer,
     HuggingFaceTokenizer,
     answer_tags,
     configured_stop_ids,
@@ -33,6 +35,7 @@ from torchtune_judges.models.tokenizer import (
 )
 from torchtune_judges.processes import World
 from torchtune_judges.records import Message
+from torchtune_judges.storage.run_folder import RunFolder
 
 SUPPORTED_MODULES = {
     modules.TransformerDecoder,
@@ -47,49 +50,54 @@ SUPPORTED_MODULES = {
 }
 
 
-def open_model(cfg: Any, world: World | None = None) -> ModelSource:
-    """The model that a config names, by `pretrained` or by torchtune's blocks. See `open_pretrained`."""
-    source = _open(cfg, world)
-    if resumes_under_old_rules(cfg):
-        keep_old_rules(source.tokenizer)
-    stop_tokens = cfg.sampling.stop_tokens if hasattr(cfg, "sampling") else []
-    rows = source.arch.vocab_size
-    source.stop_ids = frozenset(stop_token_id(token, source.tokenizer, rows) for token in stop_tokens)
-    source.export_dtype = DTYPES.get(getattr(cfg, "export_dtype", ""))
-    return source
+def open_model(cfg: OnlineConfig, world: World | None = None, may_untie: bool = True) -> ModelSource:
+    """Opens the model that a config names, by `pretrained` or by torchtune's blocks."""
+    source = _open(cfg, world, may_untie)
+    rows, is_qlora = source.arch.vocab_size, cfg.lora is not None and cfg.lora.quantize_base
+    return replace(
+        source,
+        stop_ids=frozenset(
+            stop_token_id(token, source.tokenizer, rows) for token in cfg.sampling.stop_tokens
+        ),
+        export_dtype=DTYPES.get(cfg.export_dtype or ""),
+        quantized_base=RunFolder(cfg.output_dir).base.absolute() if is_qlora else None,
+    )
 
 
-def _open(cfg: Any, world: World | None) -> ModelSource:
+def _open(cfg: ModelKeys, world: World | None, may_untie: bool) -> ModelSource:
     blocks = [key for key in ("model", "tokenizer", "checkpointer") if getattr(cfg, key)]
     if cfg.pretrained is not None:
         if blocks:
             raise InputError(f"pretrained: set either this or the {blocks[0]} block. Try pretrained=null.")
-        revision, may_untie = getattr(cfg, "pretrained_revision", None), not resumes_under_old_rules(cfg)
+        revision = cfg.pretrained_revision
         return open_pretrained(
-            cfg.pretrained, "pretrained", revision, world, may_untie, getattr(cfg, "trust_remote_code", False)
+            cfg.pretrained, "pretrained", revision, world, may_untie, cfg.trust_remote_code
         )
-    if not (cfg.model and cfg.checkpointer):
+    model_block, checkpointer = cfg.model, cfg.checkpointer
+    if not (model_block and checkpointer):
         raise InputError("pretrained: set a hub id or a folder, or else give model and checkpointer blocks.")
 
-    bind(cfg.checkpointer, "checkpointer")
-    folder = Path(cfg.checkpointer["checkpoint_dir"])
+    bind(checkpointer, "checkpointer")
+    folder = Path(checkpointer["checkpoint_dir"])
     with torch.device("meta"):
-        model = build(cfg.model, "model")
-    config, changes = _describe(model, cfg.model["_component_"], folder)
+        model = build(model_block, "model")
+    config, changes = _describe(model, model_block["_component_"], folder)
     arch = Architecture.from_config(config)
 
     @cache
     def weights() -> LazyWeights:
-        state = build(cfg.checkpointer, "checkpointer").load_checkpoint()["model"]
+        state = build(checkpointer, "checkpointer").load_checkpoint()["model"]
         if unused := state.keys() - model.state_dict().keys() - {"output.weight"}:
             raise InputError(f"checkpointer: the model block has no place for the tensor {min(unused)}.")
         convert = qwen2_tune_to_hf if config.model_type == "qwen2" else tune_to_hf
         state = convert(state, arch.num_heads, arch.num_kv_heads, arch.dim, head_dim=arch.head_dim)
         return {name: tensor.detach for name, tensor in state.items()}
 
+    tokenizer: ChatTokenizer
     if cfg.tokenizer is None:
-        return ModelSource(folder, config, arch, HuggingFaceTokenizer(folder), weights, changes=changes)
-    tokenizer = TorchtuneTokenizer(build(cfg.tokenizer, "tokenizer"), folder)
+        tokenizer = HuggingFaceTokenizer(folder, embedding_rows=arch.vocab_size)
+    else:
+        tokenizer = TorchtuneTokenizer(build(cfg.tokenizer, "tokenizer"), folder, arch.vocab_size)
     return ModelSource(folder, config, arch, tokenizer, weights, changes=changes)
 
 
@@ -140,14 +148,14 @@ def _describe(model: Any, name: str, folder: Path) -> tuple[Any, dict[str, Any]]
 class TorchtuneTokenizer:
     """`folder` is the checkpoint's. Its Hugging Face tokenizer is the one that is exported."""
 
-    def __init__(self, inner: Any, folder: Path) -> None:
+    def __init__(self, inner: Any, folder: Path, embedding_rows: int) -> None:
         if not has_tokenizer(folder):
             raise InputError(
                 f"checkpointer.checkpoint_dir: {folder} has no tokenizer.json, which final/ needs. "
                 "Download the model's whole Hugging Face folder."
             )
         self.inner = inner
-        self.folder = folder
+        self.embedding_rows = embedding_rows
         # It would cut a long prompt without a word. dataset.max_prompt_tokens drops and counts instead.
         inner.max_seq_len = None
         self._special: dict[str, int] = getattr(inner, "special_tokens", {})

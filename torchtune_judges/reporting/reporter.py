@@ -89,11 +89,6 @@ class Reporter:
                 self.bar.write(f"Warning: {advice}", file=sys.stderr)
                 self.first_and_last = None
 
-    def lacks_evaluation(self, step: int) -> bool:
-        """Whether the log ends at this step, without `eval/` keys. Every process must call this."""
-        last = self.folder.last_metrics() if self.world.is_main else {}
-        return self.world.from_main(last.get("step") == step and "eval/win_rate" not in last)
-
     def log_evaluation(self, step: int, metrics: Line, is_best: bool = False) -> None:
         if self.world.is_main:
             self.folder.write_logs(lambda: self.history.note(self.stage, step, is_evaluation=True))

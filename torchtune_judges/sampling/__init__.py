@@ -1,12 +1,18 @@
-"""Samples completions from the policy: `local` in this process, and `vllm` on servers."""
+"""Samples completions from the policy: `local` in this process, and `vllm` on servers.
 
-from torchtune_judges.config import OnlineConfig
+To add a sampler, subclass `BaseSampler`, give it a key in `SamplingConfig`, and choose it in `build_sampler`.
+"""
+
+from torchtune_judges.config.schema import LoraConfig, OnlineConfig
 from torchtune_judges.environments.episode import EpisodeSetup
-from torchtune_judges.models import ModelSource
-from torchtune_judges.processes import World
+from torchtune_judges.errors import InputError
+from torchtune_judges.models.source import ModelSource
+from torchtune_judges.processes.world import World
 from torchtune_judges.sampling.base import BaseSampler
-from torchtune_judges.sampling.local.sampler import LocalSampler
-from torchtune_judges.sampling.vllm import VLLMSampler
+from torchtune_judges.sampling.local.sampler import CacheLimits, LocalSampler
+from torchtune_judges.sampling.vllm.sampler import VLLMSampler
+
+__all__ = ["BaseSampler", "build_sampler"]
 
 
 def build_sampler(
@@ -14,23 +20,29 @@ def build_sampler(
     cfg: OnlineConfig,
     world: World,
     longest_prompt: int,
-    max_rows: int,
-    cache_tokens: int | None,
-    keep_cache: bool,
     episodes: EpisodeSetup | None,
+    lora: LoraConfig | None,
+    limits: CacheLimits,
 ) -> BaseSampler:
-    """Every process must call this."""
+    """Builds the sampler that the config asks for, as yet without weights. Every rank must call this.
+
+    `lora` describes the adapter that will be sampled, if any.
+    """
     if cfg.sampling.server is not None:
-        return VLLMSampler(source, cfg, world, longest_prompt, cfg.lora.rank if cfg.lora else None, episodes)
+        if lora is not None and lora.quantize_base:
+            raise InputError(
+                "sampling.server: the adapter was trained on a base in NF4, which a server lacks."
+            )
+        return VLLMSampler(source, cfg, world, longest_prompt, lora.rank if lora else None, episodes)
     return LocalSampler(
         source.arch,
         source.tokenizer,
         cfg.sampling,
         world.device,
         world.dtype,
-        max_rows=max_rows,
-        cache_tokens=cache_tokens,
-        keep_cache=keep_cache,
+        max_rows=limits.max_rows,
+        cache_tokens=limits.cache_tokens,
+        keep_cache=limits.keep_cache,
         compile=cfg.compile,
         episodes=episodes,
     )

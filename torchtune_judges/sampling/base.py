@@ -116,6 +116,29 @@ class BaseSampler(ABC):
     def wait_for_weights(self, interruptible: Interruptible = nullcontext) -> None:  # noqa: B027
         """Completes `load_weights`. Call it before sampling."""
 
+    def load_stored(
+        self, load_model: Callable[[], LanguageModel], probe: Callable[[], Prompt], is_served: bool
+    ) -> None:
+        """Takes a stored model's weights, outside of training. Every rank must call this.
+
+        A remote sampler may need no model in this process. With `is_served`, it has these weights already.
+        """
+        self.load_weights(load_model())
+        self.wait_for_weights()
+
+    def verify(self, policy: LanguageModel, probe: Callable[[], Prompt], step: int = 0) -> None:  # noqa: B027
+        """Raises if the sampler does not compute the policy. Every rank calls this before each step.
+
+        Step 0 is the run's start. `probe` returns a prompt to try.
+        """
+
+    def check_gap(self, gap: float, lag: int) -> None:  # noqa: B027
+        """Raises if a step's `sampler_gap` shows that it was sampled by another model than the policy."""
+
+    def take_metrics(self) -> dict[str, float]:
+        """Returns the sampler's own metrics since the last call."""
+        return {}
+
     def close(self) -> None:  # noqa: B027
         """Ends any work in the background."""
 

@@ -3,22 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from statistics import fmean, stdev
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torchtune.data import padded_collate_dpo
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import Judgement
 from torchtune_judges.losses import ScoredPairs
 from torchtune_judges.models import ScoringBatch
-from torchtune_judges.models.packing import IGNORE_INDEX
-from torchtune_judges.records import Completion, Episode
-
-PromptAndCompletion = tuple[Sequence[int], Completion]
+from torchtune_judges.models.packing import CompletionBatch, ids_and_labels, pad
+from torchtune_judges.records import Completion
 
 
 @dataclass(frozen=True)
@@ -47,18 +43,6 @@ class Group:
         return [replace(member, weight=(member.weight - mean) / deviation) for member in self.members]
 
 
-def ids_and_labels(prompt_ids: Sequence[int], completion: Completion) -> tuple[list[int], list[int]]:
-    """Only the tokens that the policy sampled have a label."""
-    episode, sampled = completion.episode or Episode(), completion.token_ids
-    ids: list[int] = []
-    labels: list[int] = []
-    given = [(0, episode.prompt_ids or prompt_ids), *episode.inserts, (len(sampled), [])]
-    for (start, other), (end, _) in pairwise(given):
-        ids += [*other, *sampled[start:end]]
-        labels += [IGNORE_INDEX] * len(other) + [*sampled[start:end]]
-    return ids, labels
-
-
 def tokens_after_prompt(completion: Completion) -> int:
     """What it adds to a micro-batch. An episode with a prompt of its own may share nothing."""
     if (episode := completion.episode) is None:
@@ -68,39 +52,6 @@ def tokens_after_prompt(completion: Completion) -> int:
         + len(episode.prompt_ids or ())
         + sum(len(ids) for _, ids in episode.inserts)
     )
-
-
-def pad(rows: Sequence[Sequence[float]], value: int = 0, dtype: torch.dtype = torch.long) -> Tensor:
-    tensors = [torch.tensor(row, dtype=dtype) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=value)
-
-
-@dataclass(frozen=True)
-class CompletionBatch:
-    """A micro-batch with one completion a row."""
-
-    scoring: ScoringBatch
-    sampler_logprobs: Tensor  # [rows, longest completion], 0 past a row's end
-
-    @staticmethod
-    def of(rows: Sequence[PromptAndCompletion], device: torch.device) -> "CompletionBatch":
-        input_ids, labels = zip(*(ids_and_labels(*row) for row in rows), strict=True)
-        scoring = ScoringBatch.from_labels(pad(input_ids), pad(labels, IGNORE_INDEX), device)
-        logprobs = pad([completion.logprobs for _, completion in rows], dtype=torch.float32)
-        return CompletionBatch(scoring, logprobs.to(device))
-
-    @property
-    def lengths(self) -> Tensor:
-        """Completion tokens per row."""
-        return self.scoring.mask.sum(dim=1)
-
-    def mean_per_row(self, values: Tensor) -> Tensor:
-        """Of `values` [rows, longest completion], over each row's own tokens."""
-        return (values * self.scoring.mask).sum(dim=1) / self.lengths
-
-    def sampler_gap(self, logprobs: Tensor) -> Tensor:
-        """Per row, the mean distance between a token's log-prob here and in the sampler."""
-        return self.mean_per_row((logprobs - self.sampler_logprobs).abs())
 
 
 @dataclass(frozen=True)

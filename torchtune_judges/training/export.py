@@ -76,7 +76,6 @@ def write_quantized_base(policy: LanguageModel, source: ModelSource, folder: Pat
         tensors = ((name, dense(weight)) for name, weight in policy.base.frozen.items())
         with publishing(folder) as draft:
             _fill_with_model(draft, tensors, policy, source, world.dtype, world.dtype)
-    source.quantized_base = folder.absolute()
     world.barrier()
 
 

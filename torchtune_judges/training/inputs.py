@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from torchtune_judges.columns import RequiredColumns
 from torchtune_judges.config import OnlineConfig
+from torchtune_judges.data.dataset import RunTokenizer
+from torchtune_judges.data.reading_rules import rules_for_run
 from torchtune_judges.data.splits import PromptSplit, check_enough_prompts, read_prompts
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.environments.episode import EpisodeSetup
-from torchtune_judges.evaluation.best import BestModel
 from torchtune_judges.judges import Judge, build_judge
 from torchtune_judges.judges.combined import check_scores_each_completion
 from torchtune_judges.judges.reward import check_environment_rewards
@@ -28,7 +29,6 @@ class Inputs:
     eval_judges: dict[str, Judge]  # by their prefix for metrics
     source: ModelSource
     split: PromptSplit
-    best: BestModel | None
     episodes: EpisodeSetup | None
 
     @classmethod
@@ -49,7 +49,8 @@ class Inputs:
         own_rewards = environment.reward_names if environment else []
         check_environment_rewards(list(eval_judges.values()), own_rewards)
 
-        source = open_model(cfg, world)
+        rules = rules_for_run(cfg)
+        source = open_model(cfg, world, rules.unties_output_layer)
         check_lora(source, cfg.lora)
         StopConditions(cfg.eval_sampling, source.tokenizer, source.arch.vocab_size)
         context = source.arch.max_length
@@ -61,11 +62,9 @@ class Inputs:
         folder = RunFolder(cfg.output_dir)
         resumes = cfg.resume_from_checkpoint and list_checkpoints(folder.checkpoints)
         resumed = stored_fingerprint(folder.path) if resumes else None
-        split = read_prompts(cfg, source.tokenizer, context, *needs, environment, resumed)
+        tokenizer = RunTokenizer(source.tokenizer, rules, environment)
+        split = read_prompts(cfg, tokenizer, context, *needs, resumed)
         check_enough_prompts(split, cfg)
         if cfg.sampling.skip_tied and cfg.epochs == 1:
             log.warning("Warning: sampling.skip_tied acts from the second epoch on, and epochs is 1.")
-        best = (
-            BestModel(cfg, split.held_out, eval_judges, folder, own_rewards) if cfg.eval.keep_best else None
-        )
-        return cls(training_judge, eval_judges, source, split, best, episodes)
+        return cls(training_judge, eval_judges, source, split, episodes)

@@ -14,6 +14,7 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
 from torchtune_judges.processes import World
+from torchtune_judges.sampling.local.sampler import CacheLimits
 from torchtune_judges.sampling.local.scheduler import SchedulerConfig
 from torchtune_judges.training.costs import NF4_BYTES, MemoryCosts, judge_bytes
 from torchtune_judges.training.optimizers import state_bytes
@@ -36,6 +37,10 @@ class MemoryPlan:
     peak_bytes: float
     padding_cost: float = 0.0  # see `split_examples`
     cache_tokens: int | None = None  # that the KV cache holds, over all rows
+
+    @property
+    def cache_limits(self) -> CacheLimits:
+        return CacheLimits(self.sampler_rows, self.cache_tokens, self.keep_cache)
 
 
 def device_capacity(device: torch.device) -> float:

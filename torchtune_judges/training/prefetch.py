@@ -9,9 +9,10 @@ and they are replayed when the method is called again.
 """
 
 import itertools
+import logging
 import random
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -34,8 +35,15 @@ from torchtune_judges.processes.timing import PhaseTimer
 from torchtune_judges.processes.world import World
 from torchtune_judges.records import Completion, Prompt, Rollout
 from torchtune_judges.sampling.base import BaseSampler, Interruptible, completed
+from torchtune_judges.training.weight_sync import sampler_lag
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+NOT_USED = (
+    "Warning: sampling.steps_ahead has no effect, so each step waits for its own samples. For it to work, "
+    "the recipe must call self.run.prefetched(self.prompts_to_preferences, batch, step)."
+)
 # In a checkpoint's `ahead_<rank>.json`: each rollout's completions, or its verdict, by the keys of `_Step`
 Stored = dict[str, Any]
 
@@ -69,7 +77,7 @@ class _Step:
 
 
 class RolloutPrefetcher:
-    """It makes no collective call. `loader` must be its own, since it runs ahead of the recipe's."""
+    """Keeps the steps that have been begun ahead of training. It makes no collective call."""
 
     def __init__(
         self,
@@ -85,9 +93,9 @@ class RolloutPrefetcher:
         self.sampler = sampler
         self.judge_state = judge_state
         self.clock = clock
-        self.is_used = False  # a recipe may go without it
-        self._batches = iter(loader)
-        self._last_begun = 0
+        self.is_used = False  # until the recipe first calls `get`
+        self._batches = iter(loader.fork())
+        self._first_step, self._last_begun = loader.start.step + 1, loader.start.step
         self._steps: dict[int, _Step] = {}  # those that are not committed yet
         self._in_method: _Step | None = None
         self._thread = thread_pool(1)
@@ -182,13 +190,19 @@ class RolloutPrefetcher:
             self.judge_state.snapshot(step.number)
         return time.perf_counter()
 
-    def commit(self, step: int) -> None:
-        if self.is_used:
-            ended = self._steps.pop(step)
-            self._busy = [
-                *self._busy[-self.cfg.sampling.steps_ahead :],
-                (ended.begun_at, ended.done.result()),
-            ]
+    def commit(self, step: int, times: Mapping[str, float]) -> dict[str, float]:
+        """Drops a step that has been trained on, and returns its lag and how long each side was idle."""
+        if not self.is_used:
+            if step == self._first_step and self.world.is_main:
+                log.warning(NOT_USED)
+            return {}
+        ended, sampling = self._steps.pop(step), self.cfg.sampling
+        self._busy = [*self._busy[-sampling.steps_ahead :], (ended.begun_at, ended.done.result())]
+        return {
+            "lag": sampler_lag(step, sampling.steps_ahead, sampling.sync_every_n_steps),
+            "trainer_idle_seconds": times["seconds/sample"] + times["seconds/judge"],
+            "sampler_idle_seconds": self._idle_seconds(times["step_seconds"]),
+        }
 
     @contextmanager
     def paused(self, step: int, interruptible: Interruptible) -> Iterator[None]:
@@ -199,7 +213,7 @@ class RolloutPrefetcher:
         with self.judge_state.as_committed():
             yield
 
-    def idle_seconds(self, seconds: float) -> float:
+    def _idle_seconds(self, seconds: float) -> float:
         """For how many of the last `seconds` nothing was being sampled or judged."""
         now = time.perf_counter()
         running = [

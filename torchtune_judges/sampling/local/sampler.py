@@ -1,7 +1,7 @@
 """The built-in sampler, with continuous batching: finished completions leave, and waiting prompts move in."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,6 +17,15 @@ from torchtune_judges.sampling.local.episodes import EpisodeSchedule
 from torchtune_judges.sampling.local.scheduler import Scheduler, SchedulerConfig, SequenceState
 
 
+@dataclass(frozen=True)
+class CacheLimits:
+    """What the memory plan allows the built-in sampler."""
+
+    max_rows: int = 64  # that decode at once
+    cache_tokens: int | None = None  # in the KV cache, over all rows. None gives each room for the longest.
+    keep_cache: bool = True  # through training, which also keeps the CUDA graphs
+
+
 class LocalSampler(BaseSampler):
     """Holds a whole copy of the weights, so sampling makes no collective call."""
 
@@ -28,7 +37,7 @@ class LocalSampler(BaseSampler):
         device: torch.device,
         dtype: torch.dtype,
         *,
-        max_rows: int = 64,
+        max_rows: int = CacheLimits.max_rows,
         cache_tokens: int | None = None,
         keep_cache: bool = True,
         compile: bool = False,

@@ -1,6 +1,5 @@
 """A sampler that holds no model, and sends each prompt, or each turn of an episode, to a server."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +9,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from torchtune_judges.config import OnlineConfig, SamplingConfig
 from torchtune_judges.data import PromptBatch
@@ -18,6 +19,7 @@ from torchtune_judges.environments.episode import EpisodeRunner, EpisodeSetup, a
 from torchtune_judges.environments.threads import in_thread
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import LanguageModel, ModelSource
+from torchtune_judges.models.packing import CompletionBatch
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout
 from torchtune_judges.sampling.base import BaseSampler, Interruptible, StopConditions
@@ -26,11 +28,12 @@ from torchtune_judges.sampling.vllm.server import Server, ServerRequirements, Se
 from torchtune_judges.sampling.vllm.updater import ServerUpdater
 from torchtune_judges.sampling.vllm.weights import WeightFiles, WeightWriter
 
-log = logging.getLogger(__name__)
-
-
 FIRST_CONTACT_SECONDS = 20.0  # an address at which nothing has answered yet is more likely wrong than down
 MAX_REQUESTS = 256  # in flight from one process
+LARGEST_GAP = 0.25  # in nats a token. bf16 gives a few hundredths, and other weights whole nats.
+PROBE_TEMPERATURE = 1.3  # at 1, a server with the wrong --logprobs-mode would pass
+PROBE_TOKENS = 8
+QUICK_SECONDS, TIME_SHARE = 3.0, 0.05  # a slower check is spaced out, to take this share of the time
 
 
 class VLLMSampler(BaseSampler):
@@ -58,16 +61,17 @@ class VLLMSampler(BaseSampler):
             raise InputError(refusal)
         if episodes is not None:
             contexts = world.from_main([one.info.context for one in self.updaters if one.info])
-            episodes.context = min(episodes.context, *contexts)
+            self.episodes = episodes.with_context(min(episodes.context, *contexts))
         run = Path(cfg.output_dir).expanduser()
         self.writer = WeightWriter(
             Path(self.settings.weights_dir or run / "server").expanduser(), run, source, world
         )
         self.version: WeightFiles | None = None
         self._unpublished: Mapping[str, Tensor] | None = None
+        self._next_check_time = 0.0
         self._in_flight: list[Future[Rollout]] = []
         most = cfg.sampling.max_batch_size
-        self._playing = OpenEpisodes(
+        self._open_episodes = OpenEpisodes(
             (cfg.environment and cfg.environment.max_open) or 2 * (most or MAX_REQUESTS)
         )
         self._threads = ThreadPoolExecutor(
@@ -123,6 +127,62 @@ class VLLMSampler(BaseSampler):
         for updater in self.updaters:
             updater.set_target(version)
 
+    def load_stored(
+        self, load_model: Callable[[], LanguageModel], probe: Callable[[], Prompt], is_served: bool
+    ) -> None:
+        self.switch_to(self.writer.as_started() if is_served else self.writer.stored())
+        if self.requirements.lora_rank is not None:  # the servers supply the base, which may be another
+            self._check_servers(load_model(), probe())
+
+    def verify(self, policy: LanguageModel, probe: Callable[[], Prompt], step: int = 0) -> None:
+        """Checks the servers at the start, and after each weight sync for which `check_gap` cannot tell."""
+        if step == 0:
+            self._check_servers(policy, probe())
+            return
+        every, ahead = self.cfg.sync_every_n_steps, self.cfg.steps_ahead
+        has_new_weights = step > 1 and every is not None and (step - 1) % every == 0
+        if not has_new_weights or not (_is_filtered(self.cfg) or ahead):
+            return
+        if self.world.from_main((start := time.monotonic()) >= self._next_check_time):
+            try:
+                self._check_servers(policy, probe())
+            except InputError as error:
+                raise RunError(str(error)) from None
+            # When sampling ahead, the check waits for a weight load that would otherwise be hidden.
+            seconds = time.monotonic() - start
+            self._next_check_time = start + seconds / TIME_SHARE if ahead and seconds > QUICK_SECONDS else 0
+
+    @torch.no_grad()
+    def _check_servers(self, policy: LanguageModel, prompt: Prompt) -> None:
+        """Has each server sample a few tokens, and compares their log-probs with the policy's."""
+        world, length, refusal = self.world, min(PROBE_TOKENS, self.cfg.max_new_tokens), None
+        try:
+            answers = list(self._sample_on_each(prompt, PROBE_TEMPERATURE, length))
+        except InputError as error:
+            answers, refusal = [], str(error)
+        refusal, rollouts = world.from_main((refusal, [rollout for _, rollout in answers]))
+        for index, rollout in enumerate(rollouts):
+            batch = CompletionBatch.of([(prompt.token_ids, one) for one in rollout.completions], world.device)
+            gap = batch.sampler_gap(policy(batch.scoring, PROBE_TEMPERATURE)).mean().item()
+            if isinstance(policy, FSDPModule):
+                policy.reshard()  # it would wait for a backward pass
+            if world.is_main and not gap <= LARGEST_GAP:
+                cause = f"its log-probs are {gap:.2f} a token from ours, so it computes another model"
+                refusal = str(self.requirements.refusal(answers[index][0], cause))
+        if refusal := world.from_main(refusal):
+            raise InputError(refusal)
+
+    def check_gap(self, gap: float, lag: int) -> None:
+        """Older weights give a gap of their own. So does a filter, after which vLLM renormalizes."""
+        if not lag and not _is_filtered(self.cfg) and gap > LARGEST_GAP:
+            raise RunError(
+                f"sampler_gap is {gap:.2f}, so a server computes another model than the policy. "
+                "Start the servers again, and the run will check each of them."
+            )
+
+    def take_metrics(self) -> dict[str, float]:
+        return {"sync_bytes": self.writer.take_bytes_written()}
+
     def _generate(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> Iterator[list[Rollout]]:
         """Yields in the batch's order, so that the groups do not depend on timing."""
         for future in self._submit(batch, seed, samples):
@@ -143,13 +203,13 @@ class VLLMSampler(BaseSampler):
     ) -> Callable[[], Rollout]:
         if self.episodes is not None:
             return partial(
-                play, self.episodes, self.pool, self._playing, prompt, seed, cfg, version, self.stops
+                play, self.episodes, self.pool, self._open_episodes, prompt, seed, cfg, version, self.stops
             )
         return partial(
             self.pool.sample, prompt, request_for(prompt, seed, cfg, self.stops), version, self.stops
         )
 
-    def sample_on_each(
+    def _sample_on_each(
         self, prompt: Prompt, temperature: float, length: int
     ) -> Iterator[tuple[Server, Rollout]]:
         """On the main process, once every server that answers holds the weights."""
@@ -180,7 +240,7 @@ class VLLMSampler(BaseSampler):
     def close(self) -> None:
         self.pool.closed.set()
         self._threads.shutdown(wait=False, cancel_futures=True)
-        abandon(list(self._playing.episodes))
+        abandon(list(self._open_episodes.episodes))
         for updater in self.updaters:
             updater.close()
         if self.world.is_main:
@@ -188,6 +248,10 @@ class VLLMSampler(BaseSampler):
 
     def _server_errors(self) -> list[str]:
         return [str(updater.error) for updater in self.updaters if updater.error]
+
+
+def _is_filtered(cfg: SamplingConfig) -> bool:
+    return cfg.top_k is not None or cfg.top_p < 1 or cfg.min_p > 0
 
 
 class OpenEpisodes:

@@ -143,7 +143,7 @@ class ServerRequirements:
         return ServerInfo(model["root"], backend == PATCH_BACKEND, config["model_config"]["max_model_len"])
 
     def _faults(self, config: dict[str, Any], environment: dict[str, Any], probe_ids: list[int]) -> list[str]:
-        """vLLM does not tell its model's shape. `check_servers` finds another model by its log-probs."""
+        """vLLM does not tell its model's shape. `VLLMSampler.verify` finds another model by its log-probs."""
         model, faults = config["model_config"], []
         encode = getattr(self.source.tokenizer, "encode", None)  # torchtune's tokenizers have only chats
         if encode is not None and encode(PROBE) != probe_ids:
