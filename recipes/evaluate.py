@@ -7,8 +7,9 @@ adapters or checkpoints, and `eval.judge` a judge.
     tune run torchtune_judges/recipes/evaluate --config my.yaml eval.baseline=another/model
 """
 
-import dataclasses
-from typing import ClassVar
+from typing import ClassVar, Self
+
+from pydantic import Field, model_validator
 
 from torchtune_judges.config import Config, EvalConfig
 from torchtune_judges.config.components import Block
@@ -23,26 +24,26 @@ from torchtune_judges.storage.atomic import written_files
 from torchtune_judges.storage.run_folder import RunFolder, write_lines
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ComparisonConfig(EvalConfig):
     model: str | None = None
     baseline: str | None = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(Config):
     takes_any_recipes_config: ClassVar[bool] = True
     unused_blocks: ClassVar[tuple[str, ...]] = ("loss", "optimizer", "lr_scheduler", "metric_logger")
 
-    eval: ComparisonConfig = dataclasses.field(default_factory=ComparisonConfig)
-    optimizer: Block = dataclasses.field(default_factory=dict)
+    eval: ComparisonConfig = Field(default_factory=ComparisonConfig)
+    optimizer: Block = Field(default_factory=dict)
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _check(self) -> Self:
         """Training's checks do not apply: here, greedy sampling is fine."""
         if self.eval.num_prompts == 0:
             raise InputError("eval.num_prompts: must be at least 1 to evaluate.")
         if errors := self.eval_sampling_errors():
             raise ConfigErrors(errors)
+        return self
 
 
 def main(cfg: EvaluateConfig, world: World) -> None:

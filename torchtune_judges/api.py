@@ -50,7 +50,9 @@ def train(
             if judge is None:
                 return _run(load_config(raw, schema), recipe)
             raw.judge = dict(block := GivenJudge(judge))
-            return _run(dataclasses.replace(load_config(raw, schema, given=("judge",)), judge=block), recipe)
+            return _run(
+                load_config(raw, schema, given=("judge",)).model_copy(update={"judge": block}), recipe
+            )
     except BaseException as error:
         _release_models(error)
         shown = "".join(traceback.format_exception(error))

@@ -1,4 +1,8 @@
-"""Preference losses. docs/variants.md gives each one's formula and paper."""
+"""Preference losses. docs/training.md gives each one's formula.
+
+To add one, write a class that follows `PreferenceLoss`, here or in a file of your own, and name it in the
+config's `loss` block.
+"""
 
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Protocol
@@ -7,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtune_judges.config.arguments import NonNegative, check_value
 from torchtune_judges.config.components import Block, build
-from torchtune_judges.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,11 @@ class _Loss:
     """Adds `nll_weight` times the chosen completion's negative log-prob per token."""
 
     needs_reference: ClassVar[bool] = True
-    nll_weight: float = 0.0
+    nll_weight: NonNegative = 0.0
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is bool and not isinstance(value, bool):
-                raise InputError(f"{field.name} must be true or false, got {value!r}.")
-            if not (isinstance(value, int | float) and value >= 0):
-                raise InputError(f"{field.name} must be a number of at least 0, got {value!r}.")
+            check_value(field.name, getattr(self, field.name), field.type)
 
     def __call__(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
         losses, margin = self.preference_term(pairs)
@@ -62,8 +62,8 @@ class _Loss:
 class DPOLoss(_Loss):
     """With `soft_labels`, the target is the judge's confidence instead of 1."""
 
-    beta: float = 0.1
-    label_smoothing: float = 0.0
+    beta: NonNegative = 0.1
+    label_smoothing: NonNegative = 0.0
     soft_labels: bool = False
     length_normalized: bool = False
 
@@ -78,7 +78,7 @@ class DPOLoss(_Loss):
 class IPOLoss(_Loss):
     """`beta` is the paper's tau."""
 
-    beta: float = 0.1
+    beta: NonNegative = 0.1
     length_normalized: bool = False
 
     def preference_term(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
@@ -89,7 +89,7 @@ class IPOLoss(_Loss):
 @dataclass(frozen=True, kw_only=True)
 class SLiCLoss(_Loss):
     needs_reference: ClassVar[bool] = False
-    delta: float = 1.0
+    delta: NonNegative = 1.0
 
     def preference_term(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
         return F.relu(self.delta - pairs.margin()), pairs.margin()
@@ -98,8 +98,8 @@ class SLiCLoss(_Loss):
 @dataclass(frozen=True, kw_only=True)
 class SimPOLoss(_Loss):
     needs_reference: ClassVar[bool] = False
-    beta: float = 2.0
-    gamma: float = 0.5
+    beta: NonNegative = 2.0
+    gamma: NonNegative = 0.5
 
     def preference_term(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
         margin = self.beta * pairs.margin(per_token=True)

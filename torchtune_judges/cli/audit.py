@@ -6,15 +6,16 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import Field, StrictInt
 from tqdm import tqdm
 
 from torchtune_judges.columns import checked_depth, from_text
 from torchtune_judges.config import parse_config
 from torchtune_judges.config.components import Block
 from torchtune_judges.config.overrides import read_config
+from torchtune_judges.config.settings import Settings
 from torchtune_judges.data.conversation import is_blank, is_message, read_chat, read_messages, read_prompt
 from torchtune_judges.data.rows import ColumnMapper, fold
 from torchtune_judges.data.sources import read_rows
@@ -39,14 +40,13 @@ TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 CHUNK = 32
 
 
-@dataclass(frozen=True, kw_only=True)
-class AuditConfig:
+class AuditConfig(Settings):
     prompt_column: str | None = None
     first_column: str | None = None
     second_column: str | None = None
     label_column: str | None = None
-    labels: list[int | str] = field(default_factory=list)  # what "first" and "second" are called
-    column_map: dict[str, str] = field(default_factory=dict)
+    labels: list[StrictInt | str] = Field(default_factory=list)  # what "first" and "second" are called
+    column_map: dict[str, str] = Field(default_factory=dict)
     tokenizer: str | None = None
 
 
@@ -156,10 +156,9 @@ def _side(cell: Any) -> list[Message]:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Keys:
+class _Keys(Settings):
     judge: Block
-    audit: AuditConfig = field(default_factory=AuditConfig)
+    audit: AuditConfig = Field(default_factory=AuditConfig)
 
 
 def audit(judge: Judge, pairs: Sequence[Rollout]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
         plan = plan_memory(source.arch, cfg, imagined, *needs)
     except InputError as error:
         errors.append(f"{error} To plan for more processes, pass --nproc_per_node.")
-        plan = plan_memory(source.arch, replace(cfg, check_memory=False), imagined, *needs)
+        plan = plan_memory(source.arch, cfg.model_copy(update={"check_memory": False}), imagined, *needs)
     loader = PromptLoader(split, cfg, 0, processes, Position())
     load_model = cache(partial(load_for_sampling, source, cfg, world, kernels, as_base=True))
     with stored_sampler(
@@ -107,7 +107,9 @@ def _try(
 
 def _first_steps(split: PromptSplit, cfg: OnlineConfig, count: int) -> Iterator[tuple[int, Sequence[Prompt]]]:
     """As many of a single process's steps as it takes, however few the run has, but no prompt twice."""
-    one_epoch = replace(cfg, epochs=1, max_steps=len(split.train_rows), max_steps_per_epoch=None)
+    one_epoch = cfg.model_copy(
+        update={"epochs": 1, "max_steps": len(split.train_rows), "max_steps_per_epoch": None}
+    )
     for step, batches in PromptLoader(split, one_epoch, 0, 1, Position()):
         if prompts := next(batches).prompts[:count]:
             yield step, prompts

@@ -1,8 +1,9 @@
 """The keys of a config, and the checks on them."""
 
-from torchtune_judges.config.loading import parse_config, setting
+from torchtune_judges.config.loading import parse_config
 from torchtune_judges.config.schema import Config, EvalConfig, OnlineConfig, SamplingConfig
 from torchtune_judges.config.secrets import public_config
+from torchtune_judges.config.settings import setting
 
 __all__ = [
     "Config",

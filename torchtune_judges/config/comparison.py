@@ -1,6 +1,5 @@
 """Tells the settings that decide what a run computes from those that only say how it gets there."""
 
-import dataclasses
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,7 @@ PLUMBING = re.compile(
 
 
 def _names(*groups: Any) -> set[str]:
-    return {field.name for group in groups for field in dataclasses.fields(group)}
+    return {name for group in groups for name in group.model_fields}
 
 
 # The model and the data are compared by their content, and a run's length by the steps that are left.

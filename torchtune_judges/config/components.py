@@ -12,7 +12,7 @@ from typing import Any
 
 from torchtune_judges.errors import ConfigErrors, InputError, suggest
 
-Block = dict[str, Any]
+Block = dict[Any, Any]  # YAML reads a key such as 1 as a number
 
 
 def locate(path: Any, key: str) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """Turns YAML into a typed config, checks its `_component_` blocks, and reports all errors at once."""
 
-import dataclasses
 import logging
 import re
 import sys
@@ -10,18 +9,18 @@ from typing import Any, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic_core import SchemaValidator, ValidationError
+from pydantic import ValidationError
 
 from torchtune_judges.config.components import bind
-from torchtune_judges.config.messages import UNKNOWN_KEY, explain
+from torchtune_judges.config.messages import UNKNOWN_KEY_ERRORS, explain
 from torchtune_judges.config.secrets import masked_settings, track_config_secrets
-from torchtune_judges.config.validation import validator_of
+from torchtune_judges.config.settings import Settings
 from torchtune_judges.errors import ConfigErrors, InputError
 
 log = logging.getLogger(__name__)
 
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Settings)
 
 
 # Each block, with what the run itself will pass: so many arguments, and these keywords.
@@ -47,32 +46,26 @@ RANGES = {
 }
 
 
-def setting(default: Any, **bounds: float) -> Any:
-    """A dataclass field whose value must be `at_least`, `above` or `at_most` some number."""
-    return dataclasses.field(default=default, metadata=bounds)
-
-
 def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) -> T:
-    """The config as an instance of the dataclass `schema`. `ignore_others` passes other top-level keys.
+    """The config as an instance of `schema`. `ignore_others` passes other top-level keys.
 
     If there are errors, it raises them all together.
     """
-    validator = validator_of(schema)
     values, errors = resolve(raw)
     written: Any = OmegaConf.to_container(raw)
     track_config_secrets(written, values)
-    others = values.keys() - typing.get_type_hints(schema).keys()
+    others = values.keys() - schema.model_fields.keys()
     for key in others if ignore_others else _variables(raw) & others:
         del values[key]
     if getattr(schema, "takes_any_recipes_config", False):
-        _drop_other_recipes_keys(values, schema, validator)
+        _drop_other_recipes_keys(values, schema)
     errors |= masked_settings(values)
     complete_default_blocks(values, schema)
 
     # The checks that span several keys need them all, so a second pass has defaults for the wrong ones.
     for _ in range(2):
         try:
-            parsed = validator.validate_python(values)
+            parsed = schema.model_validate(values)
         except ValidationError as failure:
             for error in failure.errors():
                 for key, message in explain(error, schema).items():
@@ -90,7 +83,7 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
 def parse_block(values: dict[str, Any], schema: type[T], key: str) -> T:
     """A block whose keys only its reader knows. `key` is its place in the config."""
     try:
-        return validator_of(schema).validate_python(values)
+        return schema.model_validate(values)
     except ValidationError as failure:
         messages = (message for error in failure.errors() for message in explain(error, schema).values())
         raise ConfigErrors(f"{key}.{message}" for message in messages) from None
@@ -113,19 +106,17 @@ def resolve(raw: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:
 
 def complete_default_blocks(values: dict[str, Any], schema: Any) -> None:
     """Lets `loss.beta=0.3` set an argument of the default loss."""
-    for field in dataclasses.fields(schema):
-        block, make = values.get(field.name), field.default_factory
-        if isinstance(block, dict) and "_component_" not in block and callable(make):
-            default = make()
+    for name, field in schema.model_fields.items():
+        if isinstance(block := values.get(name), dict) and "_component_" not in block:
+            default = field.get_default(call_default_factory=True)
             if isinstance(default, dict) and "_component_" in default:
-                values[field.name] = default | block
+                values[name] = default | block
 
 
 def _placeholders(schema: Any) -> dict[str, Any]:
     """Empty values for the required keys, so that a missing one hides no other mistake."""
-    hints = typing.get_type_hints(schema)
-    required = (f.name for f in dataclasses.fields(schema) if f.default is f.default_factory)
-    kinds = {name: typing.get_origin(hints[name]) or hints[name] for name in required}
+    required = {name: field.annotation for name, field in schema.model_fields.items() if field.is_required()}
+    kinds = {name: typing.get_origin(hint) or hint for name, hint in required.items()}
     return {name: kind() for name, kind in kinds.items() if kind in (str, dict)}
 
 
@@ -134,14 +125,14 @@ def _variables(raw: DictConfig) -> set[str]:
     return set(re.findall(r"\$\{(\w+)", str(OmegaConf.to_container(raw))))
 
 
-def _drop_other_recipes_keys(values: dict[str, Any], schema: Any, validator: SchemaValidator) -> None:
+def _drop_other_recipes_keys(values: dict[str, Any], schema: Any) -> None:
     """Any unknown key may be a fork's, so it only gets a warning. Those under `eval` stay errors."""
     for key in schema.unused_blocks:
         values.pop(key, None)
     try:
-        validator.validate_python(values)
+        schema.model_validate(values)
     except ValidationError as failure:
-        unknown = [error["loc"] for error in failure.errors() if error["type"] == UNKNOWN_KEY]
+        unknown = [error["loc"] for error in failure.errors() if error["type"] in UNKNOWN_KEY_ERRORS]
         if foreign := sorted(".".join(map(str, key)) for key in unknown if key[0] != "eval"):
             log.warning(f"Unknown keys, taken for another recipe's, play no part here: {', '.join(foreign)}")
         for key in foreign:
@@ -166,7 +157,7 @@ def load_config(raw: DictConfig, schema: type[T], given: tuple[str, ...] = ()) -
         cfg, errors = parse_config(raw, schema), []
     except ConfigErrors as found:
         errors = found.messages
-    known = typing.get_type_hints(schema).keys() - {*given, *getattr(schema, "unused_blocks", ())}
+    known = schema.model_fields.keys() - {*given, *getattr(schema, "unused_blocks", ())}
     values = {key: value for key, value in resolve(raw)[0].items() if key in known}
     complete_default_blocks(values, schema)
     errors += out_of_range(values)

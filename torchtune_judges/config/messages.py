@@ -1,15 +1,12 @@
 """Turns pydantic's validation errors into messages for a config's author."""
 
-import dataclasses
 import difflib
-import enum
-import types
 import typing
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torchtune_judges.config.secrets import public_config
+from torchtune_judges.config.settings import BOUNDS, UNIONS, block_keys, describe_range, describe_type
 from torchtune_judges.errors import ConfigErrors, InputError
 
 NO_MEANING = "it means nothing here, so remove it."
@@ -48,64 +45,60 @@ ADVICE = {
 ADVICE_ON_NULL = {"seed": "Every draw derives from it, so give a number, such as 0."}
 
 
-UNKNOWN_KEY = "unexpected_keyword_argument"
-UNIONS = (typing.Union, types.UnionType)
-TYPE_WORDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    Path: "a path",
-    dict: "a block of keys",
-    types.NoneType: "null",
-}
+UNKNOWN_KEY_ERRORS = ("extra_forbidden", "unexpected_keyword_argument")  # in a model, and in a dataclass
 EXAMPLES = {"judge": "judge: {_component_: torchtune_judges.judges.LengthPairwiseJudge}"}
 
 
 def explain(error: Mapping[str, Any], schema: Any) -> dict[str, str]:
-    """By key. It is one message, unless the error comes from a dataclass's own `__post_init__`."""
-    cause = error.get("ctx", {}).get("error")
-    if isinstance(cause, InputError):
+    """Returns messages by key. There is one, unless the error comes from a model's own validator."""
+    context = error.get("ctx", {})
+    if isinstance(cause := context.get("error"), InputError):
         messages = cause.messages if isinstance(cause, ConfigErrors) else [str(cause)]
         return {message.partition(":")[0]: message for message in messages}
     key, section, hint = _locate(error["loc"], schema)
-    if error["type"] == UNKNOWN_KEY:
-        problem = ADVICE.get(key) or f"unknown key. {_nearest(str(error['loc'][-1]), section)}"
+    name = key.rpartition(".")[2]
+    if error["type"] in UNKNOWN_KEY_ERRORS:
+        problem = ADVICE.get(key) or f"unknown key. {_nearest(name, section)}"
     elif error["type"] == "missing" and isinstance(error["loc"][-1], str):
         problem = "this key is required." + (f" For example, {EXAMPLES[key]}" if key in EXAMPLES else "")
     elif error["type"] == "is_instance_of":
-        problem = f"no YAML can fill a {error['ctx']['class']}. If it describes a block, make it a dataclass."
-    elif cause is not None or hint is None:
+        problem = f"no YAML can fill a {context['class']}. If it describes a block, make it a dataclass."
+    elif context.keys() & BOUNDS:  # pydantic names only the bound that was crossed
+        field = getattr(section, "model_fields", {}).get(name)
+        rules = field.metadata if field else []
+        bounds = {bound: getattr(rule, bound) for rule in rules for bound in BOUNDS if hasattr(rule, bound)}
+        problem = describe_range(context | bounds, error["input"])
+    elif isinstance(cause, Exception) or hint is None:
         problem = str(cause or error["msg"])
     else:
-        problem = f"expected {_words(hint)}, got {public_config(error['input'], key.rpartition('.')[2])!r}."
+        problem = f"expected {describe_type(hint)}, got {public_config(error['input'], name)!r}."
         problem += f" {ADVICE_ON_NULL[key]}" if error["input"] is None and key in ADVICE_ON_NULL else ""
     return {key: f"{key or 'the config'}: {problem}"}
 
 
-def schemas_in(hint: Any) -> Iterator[Any]:
-    """The dataclasses in a type such as `Block | None` or `list[Block]`."""
-    if dataclasses.is_dataclass(hint):
+def _blocks_in(hint: Any) -> Iterator[Any]:
+    """The models and dataclasses in a type such as `Stage | None` or `list[Stage]`."""
+    if block_keys(hint) is not None:
         yield hint
     for argument in typing.get_args(hint):
-        yield from schemas_in(argument)
+        yield from _blocks_in(argument)
 
 
-def key_paths(schema: Any) -> list[str]:
-    hints, paths = typing.get_type_hints(schema), []
-    for field in dataclasses.fields(schema):
-        paths.append(field.name)
-        for nested in filter(lambda nested: nested is not schema, schemas_in(hints[field.name])):
-            paths += [f"{field.name}.{path}" for path in key_paths(nested)]
+def _key_paths(schema: Any) -> list[str]:
+    paths = []
+    for name, hint in (block_keys(schema) or {}).items():
+        paths.append(name)
+        for nested in filter(lambda nested: nested is not schema, _blocks_in(hint)):
+            paths += [f"{name}.{path}" for path in _key_paths(nested)]
     return paths
 
 
 def _locate(location: tuple[int | str, ...], schema: Any) -> tuple[str, Any, Any]:
-    """The key, the dataclass that it is in, and its type. A location may go on into a union."""
+    """The key, the block that it is in, and its type. A location may go on into a union."""
     names, section, hint = [], schema, schema
     for name in location:
         options = typing.get_args(hint) if typing.get_origin(hint) in UNIONS else [hint]
-        kind, block = options[0], next(schemas_in(hint), None)
+        kind, block = options[0], next(_blocks_in(hint), None)
         if typing.get_origin(kind) is dict and len(options) <= 2:
             hint = typing.get_args(kind)[1]
         elif block is None:
@@ -113,31 +106,14 @@ def _locate(location: tuple[int | str, ...], schema: Any) -> tuple[str, Any, Any
         elif isinstance(name, int):  # a place in a list
             hint = block
         else:
-            section, hint = block, typing.get_type_hints(block).get(name)
+            section, hint = block, (block_keys(block) or {}).get(name)
         names.append(str(name))
     return ".".join(names), section, hint
 
 
 def _nearest(name: str, section: Any) -> str:
-    paths = key_paths(section)
+    paths = _key_paths(section)
     misplaced = [path for path in paths if path.endswith(f".{name}")]
     if nearest := misplaced or difflib.get_close_matches(name, paths, n=1, cutoff=0.75):
         return f'Did you mean "{nearest[0]}"?'
     return f"Known keys: {', '.join(path for path in paths if '.' not in path)}."
-
-
-def _words(hint: Any) -> str:
-    kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if kind in UNIONS:
-        return " or ".join(map(_words, arguments))
-    if kind is Literal:
-        return " or ".join(map(str, arguments))
-    if isinstance(kind, enum.EnumType):
-        return " or ".join(str(member.value) for member in kind.__members__.values())  # type: ignore[var-annotated]
-    if kind is tuple and arguments and ... not in arguments:
-        return f"a list of {len(arguments)}: {', '.join(map(_words, arguments))}"
-    if kind in (list, tuple, set):
-        return f"a list (of {_words(arguments[0])})" if arguments else "a list"
-    return TYPE_WORDS.get(
-        dict if dataclasses.is_dataclass(kind) else kind, getattr(kind, "__name__", str(kind))
-    )

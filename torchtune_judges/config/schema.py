@@ -4,11 +4,13 @@ The top-level keys come in groups, each for one part of a run. A part is typed t
 """
 
 import re
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal, Self
+
+from pydantic import Field, StrictInt, model_validator
 
 from torchtune_judges.config.components import Block
-from torchtune_judges.config.loading import parse_block, setting
+from torchtune_judges.config.loading import parse_block
+from torchtune_judges.config.settings import Settings
 from torchtune_judges.errors import ConfigErrors, suggest
 
 
@@ -16,42 +18,42 @@ def server_root(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServerConfig:
+class ServerConfig(Settings):
     urls: list[str]
     weights_dir: str | None = None
     api_key: str | None = None
-    timeout_seconds: float = setting(600.0, above=0)
-    max_outage_seconds: float = setting(600.0, above=0)
+    timeout_seconds: float = Field(default=600.0, gt=0)
+    max_outage_seconds: float = Field(default=600.0, gt=0)
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _check(self) -> Self:
         if not self.urls or not all(re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url) for url in self.urls):
             raise ConfigErrors(
                 [f"sampling.server.urls: expected addresses such as http://node1:8000, got {self.urls}."]
             )
         if len(set(map(server_root, self.urls))) < len(self.urls):
             raise ConfigErrors(["sampling.server.urls: a server is named twice."])
+        return self
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingConfig:
-    num_samples: int = setting(2, at_least=1, at_most=4096)
-    max_new_tokens: int = setting(256, at_least=1)
-    temperature: float = setting(1.0, at_least=0)
-    top_k: int | None = setting(None, at_least=1)
-    top_p: float = setting(1.0, above=0, at_most=1)
-    min_p: float = setting(0.0, at_least=0, at_most=1)
-    stop_tokens: list[int | str] = field(default_factory=list)
-    stop_strings: list[str] = field(default_factory=list)
-    sync_every_n_steps: int | None = setting(1, at_least=1)
-    pairs_per_prompt: int = setting(1, at_least=1, at_most=256)
+class SamplingConfig(Settings):
+    num_samples: int = Field(default=2, ge=1, le=4096)
+    max_new_tokens: int = Field(default=256, ge=1)
+    temperature: float = Field(default=1.0, ge=0)
+    top_k: int | None = Field(default=None, ge=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    stop_tokens: list[StrictInt | str] = Field(default_factory=list)
+    stop_strings: list[str] = Field(default_factory=list)
+    sync_every_n_steps: int | None = Field(default=1, ge=1)
+    pairs_per_prompt: int = Field(default=1, ge=1, le=256)
     skip_tied: bool = False
-    min_pairs: int = setting(0, at_least=0)
-    max_rounds: int = setting(4, at_least=1)
-    max_batch_size: int | None = setting(None, at_least=1)
-    cache_tokens: int | None = setting(None, at_least=1)
+    min_pairs: int = Field(default=0, ge=0)
+    max_rounds: int = Field(default=4, ge=1)
+    max_batch_size: int | None = Field(default=None, ge=1)
+    cache_tokens: int | None = Field(default=None, ge=1)
     cuda_graphs: bool = True
-    steps_ahead: int = setting(0, at_least=0, at_most=64)
+    steps_ahead: int = Field(default=0, ge=0, le=64)
     server: ServerConfig | None = None
 
 
@@ -61,66 +63,65 @@ EVAL_SAMPLING_KEYS = [
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReferenceConfig:
-    sync_every_n_steps: int | None = setting(None, at_least=1)
-    mix: float = setting(1.0, above=0, at_most=1)
+class ReferenceConfig(Settings):
+    sync_every_n_steps: int | None = Field(default=None, ge=1)
+    mix: float = Field(default=1.0, gt=0, le=1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class EvalConfig:
-    num_prompts: int | None = setting(None, at_least=0)  # None is left only for all of `dataset`
-    every_n_steps: int | None = setting(None, at_least=1)
+class EvalConfig(Settings):
+    num_prompts: int | None = Field(default=None, ge=0)  # None is left only for all of `dataset`
+    every_n_steps: int | None = Field(default=None, ge=1)
     judge: Block | None = None
     dataset: Block | None = None
     sampling: Block | None = None
     keep_best: str | None = None
     minimize: bool = False
 
-    def __post_init__(self) -> None:
-        if self.num_prompts is None and self.dataset is None:
-            object.__setattr__(self, "num_prompts", 32)
+    @model_validator(mode="before")
+    @classmethod
+    def _default_size(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("num_prompts") is None and values.get("dataset") is None:
+            return values | {"num_prompts": 32}
+        return values
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoraConfig:
-    rank: int = setting(16, at_least=1, at_most=1024)
-    alpha: float = setting(32.0, above=0)
+class LoraConfig(Settings):
+    rank: int = Field(default=16, ge=1, le=1024)
+    alpha: float = Field(default=32.0, gt=0)
     quantize_base: bool = False
     merge: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
-class EnvironmentConfig:
-    tools: list[str | Block] = field(default_factory=list)
+class EnvironmentConfig(Settings):
+    tools: list[str | Block] = Field(default_factory=list)
     factory: str | Block | None = None
     user: str | Block | None = None
-    max_turns: int = setting(4, at_least=1)
-    max_added_tokens: int = setting(2048, at_least=1)
-    max_result_characters: int = setting(4000, at_least=1)
-    timeout_seconds: float = setting(60.0, above=0, at_most=86400)
-    max_open: int | None = setting(None, at_least=1)
-    patience_seconds: float = setting(0.5, at_least=0, at_most=86400)
+    max_turns: int = Field(default=4, ge=1)
+    max_added_tokens: int = Field(default=2048, ge=1)
+    max_result_characters: int = Field(default=4000, ge=1)
+    timeout_seconds: float = Field(default=60.0, gt=0, le=86400)
+    max_open: int | None = Field(default=None, ge=1)
+    patience_seconds: float = Field(default=0.5, ge=0, le=86400)
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _check(self) -> Self:
         if not (self.tools or self.factory or self.user):
             raise ConfigErrors(["environment: needs tools, a factory or a user. For one turn, leave it out."])
+        return self
 
 
-@dataclass(frozen=True, kw_only=True)
-class StepKeys:
+class StepKeys(Settings):
     """What a step is made of. Several parts need these."""
 
-    batch_size: int = setting(4, at_least=1)
-    gradient_accumulation_steps: int = setting(1, at_least=1)
-    seed: int = setting(0, at_least=0)
-    sampling: SamplingConfig = field(default_factory=SamplingConfig)
-    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    batch_size: int = Field(default=4, ge=1)
+    gradient_accumulation_steps: int = Field(default=1, ge=1)
+    seed: int = Field(default=0, ge=0)
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    reference: ReferenceConfig = Field(default_factory=ReferenceConfig)
     environment: EnvironmentConfig | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelKeys:
+class ModelKeys(Settings):
     pretrained: str | None = None
     pretrained_revision: str | None = None
     trust_remote_code: bool = False
@@ -130,13 +131,12 @@ class ModelKeys:
     export_dtype: Literal["fp32", "bf16"] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class DataKeys(StepKeys):
     dataset: Block
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    epochs: int = setting(1, at_least=1)
-    max_steps: int | None = setting(None, at_least=1)
-    max_steps_per_epoch: int | None = setting(None, at_least=1)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    epochs: int = Field(default=1, ge=1)
+    max_steps: int | None = Field(default=None, ge=1)
+    max_steps_per_epoch: int | None = Field(default=None, ge=1)
     shuffle: bool = True
 
     @property
@@ -154,57 +154,53 @@ class DataKeys(StepKeys):
                 for key in unknown
             )
         checked = vars(parse_block(own, SamplingConfig, "eval.sampling")) if own else {}
-        return replace(replace(self.sampling, num_samples=1), **{key: checked[key] for key in own})
+        return self.sampling.model_copy(update={"num_samples": 1} | {key: checked[key] for key in own})
 
 
-@dataclass(frozen=True, kw_only=True)
-class JudgeKeys:
+class JudgeKeys(Settings):
     judge: Block
     prefer_finished: bool = False
     judge_while_sampling: bool | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class UpdateKeys(StepKeys):
     optimizer: Block
     lr_scheduler: Block | None = None
     lr_scheduler_counts: Literal["updates", "steps"] = "updates"
-    clip_grad_norm: float | None = setting(None, above=0)
+    clip_grad_norm: float | None = Field(default=None, gt=0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class MachineKeys(StepKeys):
     device: Literal["cpu", "cuda"] | None = None
     dtype: Literal["fp32", "bf16"] | None = None
     lora: LoraConfig | None = None
     kernels: Literal["torch", "triton"] | None = None
     enable_activation_checkpointing: bool = False
-    micro_batch_tokens: int | None = setting(None, at_least=1)
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
     check_memory: bool = True
     compile: bool = False
     hybrid_sharding: bool = False
-    collective_timeout_seconds: float = setting(3600.0, above=0)
+    collective_timeout_seconds: float = Field(default=3600.0, gt=0)
 
 
-@dataclass(frozen=True, kw_only=True)
-class OutputKeys:
+class OutputKeys(Settings):
     output_dir: str
     overwrite: bool = False
     resume_from_checkpoint: bool = False
-    save_every_n_steps: int | None = setting(None, at_least=1)
-    save_every_n_minutes: float | None = setting(30.0, above=0)
+    save_every_n_steps: int | None = Field(default=None, ge=1)
+    save_every_n_minutes: float | None = Field(default=30.0, gt=0)
     save_at_end: bool = True
-    keep_last_n_checkpoints: int | None = setting(2, at_least=1)
-    stop_timeout_seconds: float = setting(15.0, above=0)
+    keep_last_n_checkpoints: int | None = Field(default=2, ge=1)
+    stop_timeout_seconds: float = Field(default=15.0, gt=0)
     metric_logger: Block | None = None
-    log_every_n_steps: int = setting(1, at_least=1)
+    log_every_n_steps: int = Field(default=1, ge=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
     """What any online trainer needs. A fork with a loss of its own adds its keys in a subclass."""
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _check(self) -> Self:
         sampling = self.sampling
         errors = []
         if sampling.num_samples < 2:
@@ -228,6 +224,7 @@ class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, Outp
             errors.append("eval.keep_best: needs evaluations, and eval.num_prompts is 0.")
         if errors := errors + self.eval_sampling_errors():
             raise ConfigErrors(errors)
+        return self
 
     def eval_sampling_errors(self) -> list[str]:
         try:
@@ -239,8 +236,7 @@ class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, Outp
         return []
 
 
-@dataclass(frozen=True, kw_only=True)
 class Config(OnlineConfig):
     """Online DPO's keys. A fork that keeps `loss` adds its own in a subclass of this."""
 
-    loss: Block = field(default_factory=lambda: {"_component_": "torchtune.rlhf.loss.DPOLoss"})
+    loss: Block = Field(default_factory=lambda: {"_component_": "torchtune.rlhf.loss.DPOLoss"})

@@ -4,7 +4,6 @@ A value is secret if it came from the environment, or stands under a credential'
 credentials. `torchtune_judges.redaction` then removes it wherever else it turns up.
 """
 
-import dataclasses
 import enum
 import os
 import re
@@ -18,6 +17,7 @@ from urllib.parse import unquote
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from torchtune_judges.config.settings import block_keys
 from torchtune_judges.redaction import MASK, redact, track_secret
 
 # These are matched against names in snake case.
@@ -105,13 +105,9 @@ def without_credentials(value: Any) -> Any:
 
 
 def _as_plain(value: Any, name: str, show: Callable[[str, str], str]) -> Any:
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        value = {
-            key: item
-            for key, item in value.items()
-            if isinstance(item, YAML_TYPES) or dataclasses.is_dataclass(item)
-        }
+    if (keys := block_keys(type(value))) is not None:
+        items = ((key, getattr(value, key)) for key in keys)
+        value = {key: one for key, one in items if isinstance(one, YAML_TYPES) or block_keys(type(one))}
     if isinstance(value, dict):
         inherits = CREDENTIAL_BLOCK.fullmatch(name) and not value.keys() & PART_KEYS
         return {key: _as_plain(item, name if inherits else str(key), show) for key, item in value.items()}

@@ -9,9 +9,12 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field, SkipValidation
 
 from torchtune_judges.columns import RequiredColumns, latex_arguments, placeholders, template_columns
+from torchtune_judges.config.arguments import Options, check_arguments
 from torchtune_judges.config.components import Block, build
 from torchtune_judges.data.conversation import read_messages, template_options
 from torchtune_judges.data.readers import MAX_ROW_CHARACTERS, too_long
@@ -156,49 +159,31 @@ def _encoded(content: str | list[Message], origin: str) -> bytes:
         raise InputError(f"{origin}: the prompt holds {text[error.start]!r}, half of a character.") from None
 
 
+@check_arguments
 def prompt_dataset(
     tokenizer: Any,
-    source: str,
+    source: Annotated[str, Field(description="a path or a hub id")],
     *,
     prompt_column: str = "prompt",
-    template: str | None = None,
+    template: Annotated[str, Field(description='text, in quotes if it starts with "{"')] | None = None,
     system_prompt: str | None = None,
-    examples: list[Message] | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-    column_map: Mapping[str, str] | None = None,
+    examples: Annotated[list[Any], Field(description="a list of messages")] | None = None,
+    chat_template_kwargs: Options | None = None,
+    column_map: Annotated[Options, Field(description="a block such as {solution: answer}")] | None = None,
     max_prompt_tokens: int | None = None,
     split: str = "train",
     name: str | None = None,
-    revision: str | None = None,
+    revision: Any = None,
     data_dir: str | None = None,
     data_files: Any = None,
-    required_columns: Mapping[str, str] | None = None,
+    required_columns: SkipValidation[Mapping[str, str] | None] = None,
     rendered: bool | None = None,
-    reading_rules: int | None = None,
+    reading_rules: Literal[1, 2] | None = None,
 ) -> PromptDataset:
-    """Prompts from a file, a folder or a hub data set. docs/data.md describes each argument.
+    """Prompts from a file, a folder or a hub data set. docs/configuration.md lists the keys.
 
     `required_columns` comes from the judge: it maps each column that a row must have to whoever needs it.
     """
-    for key, value, kind, expected in [
-        ("source", source, str, "a path or a hub id"),
-        ("prompt_column", prompt_column, str, "a column's name"),
-        ("template", template, str | None, 'text, in quotes if it starts with "{"'),
-        ("system_prompt", system_prompt, str | None, "text"),
-        ("examples", examples, list | None, "a list of messages"),
-        ("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a block of keys"),
-        ("column_map", column_map, Mapping | None, "a block such as {solution: answer}"),
-        ("max_prompt_tokens", max_prompt_tokens, int | None, "a whole number"),
-        ("split", split, str, "a split's name"),
-        ("name", name, str | None, "a configuration's name"),
-        ("data_dir", data_dir, str | None, "a folder's name"),
-        ("rendered", rendered, bool | None, "true or false"),
-    ]:
-        if not isinstance(value, kind):
-            raise InputError(f"{key} must be {expected}, got {value!r}.")
-
-    if reading_rules not in (None, 1, 2):
-        raise InputError(f"reading_rules must be 1 or 2, got {reading_rules!r}.")
     tokenizer = RunTokenizer.of(tokenizer)
     rules = {1: FORMAT_1_RULES, 2: CURRENT_RULES, None: tokenizer.rules}[reading_rules]
 

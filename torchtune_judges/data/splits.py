@@ -150,7 +150,7 @@ def read_prompts(
     # A run that began before format 4 keeps the default of that time, so that its figures stay comparable.
     default_size = None if resumed is None else resumed.get(Key.DEFAULT_EVAL_SIZE, 32)
     if cfg.eval.num_prompts is None:
-        cfg = replace(cfg, eval=replace(cfg.eval, num_prompts=default_size))
+        cfg = cfg.model_copy(update={"eval": cfg.eval.model_copy(update={"num_prompts": default_size})})
     new_tokens = max(cfg.sampling.max_new_tokens, cfg.eval_sampling.max_new_tokens)
     if cfg.eval.dataset is None or cfg.eval.num_prompts == 0:
         dataset = build_dataset(cfg.dataset, tokenizer, evaluation_needs)

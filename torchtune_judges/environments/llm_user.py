@@ -1,12 +1,11 @@
 """A user who is played by a model on an OpenAI-compatible server."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torchtune_judges.columns import fill_template, template_columns
-from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.config.arguments import Count, Number, Options, check_arguments
+from torchtune_judges.errors import RunError
 from torchtune_judges.records import Message
-from torchtune_judges.rewards.arguments import check_count, check_number
 
 END = "[END]"
 PART = (
@@ -21,22 +20,19 @@ class LLMUser:
 
     has_own_timeout = True
 
+    @check_arguments
     def __init__(
         self,
         model: str,
         base_url: str,
         instructions: str = "Follow up on what the assistant says.",
         api_key_env: str | None = None,
-        timeout: float = 60.0,
-        max_retries: int = 5,
-        request: Mapping[str, Any] | None = None,
+        timeout: Number = 60.0,
+        max_retries: Count = 5,
+        request: Options | None = None,
     ) -> None:
         from torchtune_judges.judges.llm.server import connect  # it needs the openai package
 
-        check_number("timeout", timeout)
-        check_count("max_retries", max_retries, at_least=0)
-        if not isinstance(instructions, str):
-            raise InputError(f"instructions must be text, got {instructions!r}.")
         self.client = connect(base_url, api_key_env, timeout, max_retries)
         self.model = model
         self.instructions = instructions

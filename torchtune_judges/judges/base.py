@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from tqdm import tqdm
 
+from torchtune_judges.config.arguments import check_arguments
 from torchtune_judges.errors import InputError, printable
 from torchtune_judges.judges.batching import check_batch, check_candidates, judge_all, no_grad
 from torchtune_judges.judges.protocol import Verdict
@@ -74,12 +75,14 @@ class LengthPairwiseJudge(BaseJudge):
     ranks_many = True
     reward_names = ()
 
-    def __init__(self, objective: str = "shorter", rank: int = 0, unit: str = "characters") -> None:
+    @check_arguments
+    def __init__(
+        self,
+        objective: Literal["shorter", "longer"] = "shorter",
+        rank: int = 0,
+        unit: Literal["characters", "tokens"] = "characters",
+    ) -> None:
         super().__init__(rank)
-        if objective not in ("shorter", "longer"):
-            raise InputError(f'objective must be "shorter" or "longer", got {objective!r}.')
-        if unit not in ("characters", "tokens"):
-            raise InputError(f'unit must be "characters" or "tokens", got {unit!r}.')
         self.objective = objective
         self.unit = unit
 

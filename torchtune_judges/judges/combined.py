@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from torchtune_judges.columns import PART_COLUMN, RequiredColumns, Route
+from torchtune_judges.config.arguments import NonNegative, Options, check_arguments, check_value
 from torchtune_judges.errors import InputError, suggest
 from torchtune_judges.judges.adapter import Judge, as_judge, build_judge
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.records import Rollout
-from torchtune_judges.rewards.arguments import check_number
 
 
 class Combined(BaseJudge):
@@ -60,9 +60,7 @@ class VotePairwiseJudge(Combined):
         for name, weight in self.weights.items():
             if name not in self.judges:
                 raise InputError(f"weights.{name}: no such judge. {suggest(name, self.judges, 'Judges')}")
-            check_number(f"weights.{name}", weight)
-            if weight < 0:
-                raise InputError(f"weights.{name} must be at least 0, got {weight}.")
+            check_value(f"weights.{name}", weight, NonNegative)
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         votes = {name: judge.compare(rollouts) for name, judge in self.judges.items()}
@@ -113,12 +111,11 @@ class RoutedPairwiseJudge(Combined):
 
     ranks_many = True
 
+    @check_arguments
     def __init__(
-        self, judges: Mapping[str, Any], column: str = PART_COLUMN, default: str | None = None, rank: int = 0
+        self, judges: Options, column: str = PART_COLUMN, default: str | None = None, rank: int = 0
     ) -> None:
         super().__init__(judges, rank)
-        if not isinstance(column, str):
-            raise InputError(f"column must be a column's name, got {column!r}.")
         self.judges = {str(name): judge for name, judge in self.judges.items()}  # YAML reads 1: as a number
         if default is not None and default not in self.judges:
             raise InputError(f"default: no such judge. {suggest(str(default), self.judges, 'Judges')}")

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from torchtune_judges.config.arguments import NonNegative, Options, check_arguments
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.judges.reward_function import KEYWORDS, Reward
 from torchtune_judges.judges.state import all_parts
 from torchtune_judges.records import Rollout
-from torchtune_judges.rewards.arguments import check_number
 
 log = logging.getLogger(__name__)
 NO_REWARDS = "rewards must map at least one name to {fn: ..., weight: ...}"
@@ -30,15 +30,13 @@ class RewardPairwiseJudge(BaseJudge):
 
     ranks_many = True
 
-    def __init__(self, rewards: Mapping[str, Any] | None = None, margin: float = 0.0, rank: int = 0) -> None:
+    @check_arguments
+    def __init__(self, rewards: Options | None = None, margin: NonNegative = 0.0, rank: int = 0) -> None:
         super().__init__(rank)
         if rewards is None:
             rewards = {}
-        elif not isinstance(rewards, Mapping) or not any(spec is not None for spec in rewards.values()):
+        elif not any(spec is not None for spec in rewards.values()):
             raise InputError(f"{NO_REWARDS}, got {rewards!r}.")
-        check_number("margin", margin)
-        if margin < 0:
-            raise InputError(f"margin must be at least 0, got {margin}.")
         self.rewards = [Reward.from_config(name, spec) for name, spec in rewards.items() if spec is not None]
         self.named_parts = {reward.name: reward.fn for reward in self.rewards}
         self.reward_names = list(self.named_parts)

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchtune_judges.config.arguments import Number, check_value
 from torchtune_judges.config.components import build, locate
 from torchtune_judges.errors import InputError, RunError, excerpt, suggest
 from torchtune_judges.judges.batching import thread_pool
 from torchtune_judges.records import Completion, Message, Prompt
-from torchtune_judges.rewards.arguments import LARGEST_REWARD, as_reward, check_number
+from torchtune_judges.rewards.arguments import LARGEST_REWARD, as_reward
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Reward:
         if (form := spec.get("format", "messages")) not in ("messages", "trl"):
             raise InputError(f"{key}.format: expected messages or trl, got {form!r}.")
         fn, weight = spec.get("fn"), spec.get("weight", 1.0)
-        check_number(f"{key}.weight", weight)
+        check_value(f"{key}.weight", weight, Number)
         if abs(weight) > LARGEST_REWARD:
             raise InputError(f"{key}.weight: must be within ±{LARGEST_REWARD:g}, got {weight}.")
         if isinstance(fn, Mapping):

@@ -23,7 +23,7 @@ from torchtune_judges.processes.world import Stopped, World
 
 
 def launch(main: Callable[[Any, World], None], schema: type) -> None:
-    """Calls `main` with the config, as an instance of the dataclass `schema`, and this process's world."""
+    """Calls `main` with the config, as an instance of `schema`, and this process's world."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     watch = FailureMonitor()

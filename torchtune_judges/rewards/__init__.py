@@ -5,7 +5,9 @@ score one.
 """
 
 from collections.abc import Callable
+from typing import Any
 
+from torchtune_judges.config.arguments import PositiveCount, check_arguments
 from torchtune_judges.rewards.accuracy import (
     accuracy_reward,
     get_cosine_scaled_reward,
@@ -32,13 +34,14 @@ __all__ = [
 ]
 
 
+@check_arguments
 def get_model_reward(
-    model: str,
+    model: Any,
     label: int | str | None = None,
     include_prompt: bool = True,
-    max_tokens: int | None = None,
-    batch_size: int = 16,
-    device: str | None = None,
+    max_tokens: PositiveCount | None = None,
+    batch_size: PositiveCount = 16,
+    device: Any = None,
 ) -> Callable[..., list[float | None]]:
     """The score of a Hugging Face sequence classifier: its one output, or the log-odds of `label`.
 

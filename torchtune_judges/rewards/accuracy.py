@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torchtune_judges.config.arguments import Number, PositiveCount, check_arguments
 from torchtune_judges.errors import InputError
 from torchtune_judges.rewards.arguments import (
     LogExtra,
-    check_count,
     check_lists,
-    check_number,
     completion_texts,
     thread_safe,
     token_lists,
@@ -104,21 +103,17 @@ class _CosineScaled:
         return long + (short - long) * (1 + math.cos(math.pi * min(length / self.max_len, 1))) / 2
 
 
+@check_arguments
 def get_cosine_scaled_reward(
-    max_len: int,
-    min_value_wrong: float = -1.0,
-    max_value_wrong: float = -0.5,
-    min_value_correct: float = 0.5,
-    max_value_correct: float = 1.0,
+    max_len: PositiveCount,
+    min_value_wrong: Number = -1.0,
+    max_value_wrong: Number = -0.5,
+    min_value_correct: Number = 0.5,
+    max_value_correct: Number = 1.0,
 ) -> _CosineScaled:
     r"""Favours short right answers and long wrong ones, along a cosine (arXiv 2502.03373, appendix C.1).
 
     >>> get_cosine_scaled_reward(max_len=100)([r"\boxed{4}", r"\boxed{5}"], [4, 4], [[0] * 50] * 2)
     [0.75, -0.75]
     """
-    check_count("max_len", max_len, at_least=1)
-    check_number("min_value_wrong", min_value_wrong)
-    check_number("max_value_wrong", max_value_wrong)
-    check_number("min_value_correct", min_value_correct)
-    check_number("max_value_correct", max_value_correct)
     return _CosineScaled(max_len, (min_value_wrong, max_value_wrong), (max_value_correct, min_value_correct))

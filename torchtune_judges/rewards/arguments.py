@@ -1,9 +1,7 @@
 """Reads and checks the arguments that reward functions share."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from numbers import Integral, Real
 from typing import Any, TypeVar
 
 from torchtune_judges.errors import InputError
@@ -52,16 +50,6 @@ def token_lists(completion_ids: Sequence[Sequence[int]]) -> list[list[int]]:
     if any(isinstance(ids, str) or not hasattr(ids, "__len__") for ids in completion_ids):
         raise InputError("completion_ids must hold a list of token ids per completion.")
     return [list(map(int, ids)) for ids in completion_ids]
-
-
-def check_count(name: str, value: Any, at_least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
-        raise InputError(f"{name} must be a whole number of at least {at_least}, got {value!r}.")
-
-
-def check_number(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
-        raise InputError(f"{name} must be a finite number, got {value!r}.")
 
 
 def as_reward(value: Any) -> float | None:

@@ -14,7 +14,7 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, open_judge_model
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
-from torchtune_judges.rewards.arguments import LogExtra, check_count, check_lists, completion_texts
+from torchtune_judges.rewards.arguments import LogExtra, check_lists, completion_texts
 
 
 class ModelReward:
@@ -31,7 +31,6 @@ class ModelReward:
         batch_size: int,
         device: str | None,
     ) -> None:
-        check_count("batch_size", batch_size, at_least=1)
         self.config = config = open_judge_model(AutoConfig.from_pretrained, model)
         self.name = model
         self.label = _label_index(label, config.id2label)
@@ -40,8 +39,6 @@ class ModelReward:
         self.device = device
         self.tokenizer = HuggingFaceTokenizer(model)
         context = min(self.tokenizer.inner.model_max_length, _positions(config))
-        if max_tokens is not None:
-            check_count("max_tokens", max_tokens, at_least=1)
         self.max_tokens = min(max_tokens or context, context)
 
     @cached_property

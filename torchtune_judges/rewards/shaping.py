@@ -4,15 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torchtune_judges.config.arguments import Count, Number, PositiveCount, check_arguments
 from torchtune_judges.errors import InputError
-from torchtune_judges.rewards.arguments import (
-    check_count,
-    check_lists,
-    check_number,
-    completion_texts,
-    thread_safe,
-    token_lists,
-)
+from torchtune_judges.rewards.arguments import check_lists, completion_texts, thread_safe, token_lists
 
 
 @thread_safe
@@ -50,14 +44,15 @@ class _RepetitionPenalty:
         return self.max_penalty * repeats / len(ngrams) if repeats else 0.0
 
 
-def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> _RepetitionPenalty:
+@check_arguments
+def get_repetition_penalty_reward(
+    ngram_size: PositiveCount = 3, max_penalty: Number = -1.0
+) -> _RepetitionPenalty:
     """`max_penalty` times the share of token n-grams that are repeats (arXiv 2502.03373, appendix C.2).
 
     >>> get_repetition_penalty_reward(ngram_size=2)([[1, 2, 3], [7, 7, 7, 7, 7]])
     [0.0, -0.75]
     """
-    check_count("ngram_size", ngram_size, at_least=1)
-    check_number("max_penalty", max_penalty)
     if max_penalty > 0:
         raise InputError(f"max_penalty must be 0 or negative, or it would reward repeats, got {max_penalty}.")
     return _RepetitionPenalty(ngram_size, max_penalty)
@@ -76,7 +71,10 @@ class _OverlongPunishment:
         return [0.0 if n <= 0 else -n / max(n, self.soft_punish_cache) for n in excess]
 
 
-def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> _OverlongPunishment:
+@check_arguments
+def get_soft_overlong_punishment(
+    max_completion_len: PositiveCount, soft_punish_cache: Count
+) -> _OverlongPunishment:
     """Falls from 0.0 to -1.0 over the last `soft_punish_cache` tokens before `max_completion_len`.
 
     From arXiv 2503.14476, equation 13.
@@ -84,8 +82,6 @@ def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int
     >>> get_soft_overlong_punishment(100, 20)([[0] * 80, [0] * 90, [0] * 120])
     [0.0, -0.5, -1.0]
     """
-    check_count("max_completion_len", max_completion_len, at_least=1)
-    check_count("soft_punish_cache", soft_punish_cache, at_least=0)
     if soft_punish_cache > max_completion_len:
         raise InputError(
             f"soft_punish_cache ({soft_punish_cache}) exceeds max_completion_len ({max_completion_len})."

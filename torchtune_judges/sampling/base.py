@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -160,7 +159,7 @@ class BaseSampler(ABC):
         if self._recorder is None:
             return self._generate(batch, seed, samples)
         submit = partial(self._submit, batch, seed, samples)
-        futures = self._recorder(batch.prompts, replace(self.cfg, num_samples=samples), submit)
+        futures = self._recorder(batch.prompts, self.cfg.model_copy(update={"num_samples": samples}), submit)
         return ([future.result()] for future in futures)
 
     def sample(

@@ -4,8 +4,6 @@ With LoRA, each process holds the frozen model whole, as its sampler needs a who
 adapters are sharded.
 """
 
-from dataclasses import replace
-
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -73,10 +71,10 @@ def load_for_sampling(
     if source.adapter is not None:
         lora = source.adapter.lora
         if source.adapter.base_digest is None:  # it does not say whether its base was quantized
-            lora = replace(lora, quantize_base=quantize)
+            lora = lora.model_copy(update={"quantize_base": quantize})
         elif as_base and quantize:
-            lora = replace(lora, quantize_base=True)
-        return load_reference(source, replace(cfg, lora=lora), world, kernels)
+            lora = lora.model_copy(update={"quantize_base": True})
+        return load_reference(source, cfg.model_copy(update={"lora": lora}), world, kernels)
     if as_base and cfg.lora is not None:
         return load_policy(source, cfg, world, kernels)
     model = _build(source, cfg, world, kernels).to(world.dtype).to_empty(device=world.device)

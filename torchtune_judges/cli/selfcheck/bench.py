@@ -17,10 +17,12 @@ from typing import Any, Literal
 
 import torch
 from omegaconf import OmegaConf
+from pydantic import Field
 from transformers.utils.logging import disable_progress_bar
 
 from torchtune_judges.cli.selfcheck.workloads import SHAPES, Workload, write_model, write_prompts
-from torchtune_judges.config import Config, parse_config, setting
+from torchtune_judges.config import Config, parse_config
+from torchtune_judges.config.settings import Settings
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import Verdict
 from torchtune_judges.processes import World
@@ -39,8 +41,7 @@ TIMED_WORK = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class SelfcheckConfig:
+class SelfcheckConfig(Settings):
     """These keys mean what they do in a training config."""
 
     output_dir: str = "."
@@ -48,7 +49,7 @@ class SelfcheckConfig:
     dtype: Literal["fp32", "bf16"] | None = None
     kernels: Literal["torch", "triton"] | None = None
     hybrid_sharding: bool = False
-    collective_timeout_seconds: float = setting(300.0, above=0)
+    collective_timeout_seconds: float = Field(default=300.0, gt=0)
 
 
 class FirstWins:

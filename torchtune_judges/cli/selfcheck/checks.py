@@ -76,7 +76,7 @@ def graph_capture(bench: Bench) -> Iterator[Result]:
         yield Result("skipped", "needs a GPU")
         return
     recipe = bench.recipe(bench.config(bench.quick_work, "graphs"))
-    eager_cfg = dataclasses.replace(recipe.cfg.sampling, cuda_graphs=False)
+    eager_cfg = recipe.cfg.sampling.model_copy(update={"cuda_graphs": False})
     eager = LocalSampler(
         recipe.run.source.arch, recipe.run.source.tokenizer, eager_cfg, world.device, world.dtype
     )

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torchtune_judges.columns import fill_template, latex_arguments, template_columns
+from torchtune_judges.config.arguments import Number, PositiveCount, check_arguments
 from torchtune_judges.config.components import bind
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.records import Message, Prompt, Rollout
-from torchtune_judges.rewards.arguments import check_count, check_number
 
 log = logging.getLogger(__name__)
 
@@ -83,21 +83,18 @@ class LLMPairwiseJudge(BaseJudge):
     is an abstention. `options` go to the back end; docs/judges.md lists them.
     """
 
+    @check_arguments
     def __init__(
         self,
-        model: str,
+        model: Any,
         rubric: str = DEFAULT_RUBRIC,
         base_url: str | None = None,
-        margin: float = 1e-4,
-        max_consecutive_failures: int = 20,
+        margin: Number = 1e-4,
+        max_consecutive_failures: PositiveCount = 20,
         rank: int = 0,
         **options: Any,
     ) -> None:
         super().__init__(rank)
-        check_number("margin", margin)
-        check_count("max_consecutive_failures", max_consecutive_failures, at_least=1)
-        if not isinstance(rubric, str):
-            raise InputError(f"rubric must be text, got {rubric!r}.")
         if "api_key" in options:
             raise InputError("api_key: put the key in the environment variable that api_key_env names.")
         self.rubric = rubric

@@ -1,7 +1,7 @@
 """Asks a Hugging Face model in this process, by the probabilities of the two labels."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,25 +9,25 @@ import torch
 from torchtune.data import left_pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from torchtune_judges.config.arguments import Options, PositiveCount, check_arguments
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.llm.judge import LABELS, Reply
 from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, open_judge_model
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
-from torchtune_judges.rewards.arguments import check_count
 
 RUBRIC_TOKENS = 512  # with the question's own words
 
 
 class LocalBackend:
+    @check_arguments
     def __init__(
         self,
-        model: str,
-        device: str | None = None,
-        batch_size: int = 4,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        model: Any,
+        device: Any = None,
+        batch_size: PositiveCount = 4,
+        chat_template_kwargs: Options | None = None,
     ) -> None:
-        check_count("batch_size", batch_size, at_least=1)
         self.config = open_judge_model(AutoConfig.from_pretrained, model)
         self.context = self.config.max_position_embeddings
         self.name = model

@@ -13,12 +13,12 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from torchtune_judges.config.arguments import Count, Number, Options, PositiveCount, check_arguments
 from torchtune_judges.config.secrets import track_credentials
 from torchtune_judges.errors import InputError, RunError, printable
 from torchtune_judges.judges.llm.judge import LABELS, Reply, read_reply, write_question
 from torchtune_judges.records import Message, Prompt
 from torchtune_judges.redaction import redact, track_secret
-from torchtune_judges.rewards.arguments import check_count, check_number
 
 try:
     import openai
@@ -131,22 +131,19 @@ def without_special_tokens(messages: Sequence[Message]) -> list[Message]:
 
 
 class ServerBackend:
+    @check_arguments
     def __init__(
         self,
         model: str,
         base_url: str,
         api_key_env: str | None = None,
-        max_concurrency: int = 16,
-        timeout: float = 60.0,
-        max_retries: int = 3,
+        max_concurrency: PositiveCount = 16,
+        timeout: Number = 60.0,
+        max_retries: Count = 3,
         logprobs: bool = False,
-        request: Mapping[str, Any] | None = None,
-        max_outage_seconds: float = 900.0,
+        request: Options | None = None,
+        max_outage_seconds: Number = 900.0,
     ) -> None:
-        check_count("max_concurrency", max_concurrency, at_least=1)
-        check_count("max_retries", max_retries, at_least=0)
-        check_number("timeout", timeout)
-        check_number("max_outage_seconds", max_outage_seconds)
         self.client = connect(base_url, api_key_env, timeout, max_retries=0)  # its retries would wait unseen
         self.model = model
         self.timeout = timeout

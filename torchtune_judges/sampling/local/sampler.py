@@ -1,7 +1,7 @@
 """The built-in sampler, with continuous batching: finished completions leave, and waiting prompts move in."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -58,7 +58,7 @@ class LocalSampler(BaseSampler):
         self.engine.load(policy)
 
     def _configure(self, cfg: SamplingConfig) -> None:
-        if cfg != replace(self.cfg, num_samples=cfg.num_samples):
+        if cfg != self.cfg.model_copy(update={"num_samples": cfg.num_samples}):
             self.release_cache()  # the slots and the graphs hold the other settings
         super()._configure(cfg)
         self.engine.cfg = cfg

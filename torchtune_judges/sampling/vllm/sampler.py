@@ -191,7 +191,7 @@ class VLLMSampler(BaseSampler):
     def _submit(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> list[Future[Rollout]]:
         if self.version is None or self._unpublished is not None:
             raise InputError("sampling.server: this recipe must call run.begin_step before it samples.")
-        cfg = replace(self.cfg, num_samples=samples)
+        cfg = self.cfg.model_copy(update={"num_samples": samples})
         futures = [
             self._threads.submit(self._job(prompt, seed, cfg, self.version)) for prompt in batch.prompts
         ]
@@ -214,14 +214,15 @@ class VLLMSampler(BaseSampler):
     ) -> Iterator[tuple[Server, Rollout]]:
         """On the main process, once every server that answers holds the weights."""
         assert self.version is not None
-        cfg = replace(
-            self.cfg,
-            num_samples=2,
-            max_new_tokens=length,
-            temperature=temperature,
-            top_k=None,
-            top_p=1.0,
-            min_p=0.0,
+        cfg = self.cfg.model_copy(
+            update={
+                "num_samples": 2,
+                "max_new_tokens": length,
+                "temperature": temperature,
+                "top_k": None,
+                "top_p": 1.0,
+                "min_p": 0.0,
+            }
         )
         request = request_for(prompt, (0,), cfg, self.stops)
         request |= {"stop_token_ids": [], "stop": []}
@@ -293,7 +294,7 @@ def play(
         episode.open()
         while episode.completion is None:
             so_far, done = replace(prompt, token_ids=episode.token_ids), episode.num_sampled
-            rest = replace(cfg, num_samples=1, max_new_tokens=cfg.max_new_tokens - done)
+            rest = cfg.model_copy(update={"num_samples": 1, "max_new_tokens": cfg.max_new_tokens - done})
             request = request_for(so_far, (*seed, sample, done), rest, stops)
             episode.answer(*pool.sample(prompt, request, version, stops, home).completions)
         return episode.completion
