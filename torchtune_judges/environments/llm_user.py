@@ -4,7 +4,6 @@ from typing import Any
 
 from torchtune_judges.columns import fill_template, template_columns
 from torchtune_judges.config.arguments import Count, Number, Options, check_arguments
-from torchtune_judges.errors import RunError
 from torchtune_judges.records import Message
 
 END = "[END]"
@@ -31,29 +30,21 @@ class LLMUser:
         max_retries: Count = 5,
         request: Options | None = None,
     ) -> None:
-        from torchtune_judges.judges.llm.server import connect  # it needs the openai package
+        from torchtune_judges.hosted import ChatClient  # it needs the openai package
 
-        self.client = connect(base_url, api_key_env, timeout, max_retries)
-        self.model = model
+        self.client = ChatClient(model, base_url, api_key_env, timeout, max_retries)
         self.instructions = instructions
         self.request = {"temperature": 0, **(request or {})}
         self.required_columns = dict.fromkeys(template_columns(instructions), "environment.user")
 
     def __call__(self, messages: list[Message], /, **columns: Any) -> str | None:
         """The server's model gets the roles swapped, and sees no tool call."""
-        from torchtune_judges.judges.llm.server import key_advice, openai, without_special_tokens
+        from torchtune_judges.hosted import reply_text
 
         part = PART.format(instructions=fill_template(self.instructions, columns), end=END)
         chat = [{"role": "user", "content": part}]
         for message in messages:
             if message["role"] in OTHER_SIDE and not message.get("tool_calls"):
                 chat.append({"role": OTHER_SIDE[message["role"]], "content": message["content"]})
-        shown: Any = without_special_tokens(chat)
-        try:
-            reply = self.client.chat.completions.create(
-                model=self.model, messages=shown, extra_body=self.request
-            )
-        except openai.APIStatusError as error:
-            raise RunError(f"{error}{key_advice(self.client, error.status_code)}") from None
-        text = (reply.choices[0].message.content or "").rpartition("</think>")[2].strip()
+        text = reply_text(self.client.complete(chat, self.request)).rpartition("</think>")[2].strip()
         return None if not text or text.endswith(END) else text

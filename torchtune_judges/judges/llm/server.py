@@ -1,11 +1,9 @@
-"""Asks an OpenAI-compatible server."""
+"""Asks a judge on an OpenAI-compatible server, and waits out an outage so that it costs no prompts."""
 
 import itertools
 import json
 import logging
 import math
-import os
-import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -14,20 +12,10 @@ from contextlib import suppress
 from typing import Any
 
 from torchtune_judges.config.arguments import Count, Number, Options, PositiveCount, check_arguments
-from torchtune_judges.config.secrets import track_credentials
-from torchtune_judges.errors import InputError, RunError, printable
+from torchtune_judges.errors import RunError
+from torchtune_judges.hosted import ChatClient, HostedModelUnavailable, RequestRefused, reply_text, shortened
 from torchtune_judges.judges.llm.judge import LABELS, Reply, read_reply, write_question
 from torchtune_judges.records import Message, Prompt
-from torchtune_judges.redaction import redact, track_secret
-
-try:
-    import openai
-except ImportError:
-    raise InputError(
-        "A judge or a user on a server needs the openai package. "
-        "In the project's folder, run: pip install '.[llm]'"
-    ) from None
-
 
 log = logging.getLogger(__name__)
 
@@ -38,25 +26,9 @@ NOTICE_SECONDS = 30.0
 FIRST_CONTACT_SECONDS = 60.0
 
 
-# The start of what some model reads as a special token: <|im_end|>, </s>, <end_of_turn>, <<SYS>>, [INST].
-SPECIAL_START = re.compile(
-    r"<(?=[|\uff5c]|\w+\|>|/?\w*_\w*>|/?(?:s|bos|eos|pad|unk|mask|sep|cls|sop|eop|think|SYS|unused\d+)>)"
-    r"|\[(?=/?g?[A-Z][A-Z_]{2,}\])"
-)
-OPENAI_KEY, OPENAI_URL = "OPENAI_API_KEY", re.compile(r"https://([\w-]+\.)?api\.openai\.com(:443)?(/|$)")
-NO_KEY = "none"  # a local server needs none, but the client insists on one
 PROBE = write_question(
     "The shorter one is better.", Prompt("Hi", [{"role": "user", "content": "Hi"}]), "Hi", "Hello"
 )
-
-
-class HostedModelUnavailable(Exception):
-    """A request failed in a way that may pass. `status` is None if there was no response at all."""
-
-    def __init__(self, cause: str, status: int | None = None, retry_after: float | None = None) -> None:
-        super().__init__(cause)
-        self.status = status
-        self.retry_after = retry_after
 
 
 class Outage:
@@ -101,35 +73,6 @@ class Outage:
             return pause
 
 
-def connect(base_url: str, api_key_env: str | None, timeout: float, max_retries: int) -> openai.OpenAI:
-    """OpenAI's key goes only to OpenAI, unless `api_key_env` names it."""
-    if not str(base_url).startswith(("http://", "https://")):
-        raise InputError("base_url must start with http:// or https://.")
-    if api_key_env not in (None, OPENAI_KEY) and api_key_env not in os.environ:
-        raise InputError("api_key_env must be the name of an environment variable that is set.")
-    track_credentials("base_url", base_url)
-    track_secret(os.environ.get(OPENAI_KEY, ""))
-    is_openai = OPENAI_URL.match(base_url) is not None
-    variable = api_key_env or (OPENAI_KEY if is_openai else "")
-    track_secret(key := os.environ.get(variable, "").strip())
-    client = openai.OpenAI(base_url=base_url, api_key=key or NO_KEY, timeout=timeout, max_retries=max_retries)
-    if not is_openai and api_key_env != OPENAI_KEY:  # the client has read these from the environment
-        client.organization = client.project = None
-    return client
-
-
-def key_advice(client: openai.OpenAI, status: int) -> str:
-    """What to add to a refusal that a missing key may explain."""
-    return " No key was sent: name its variable in api_key_env." * (
-        status in (401, 403) and client.api_key == NO_KEY
-    )
-
-
-def without_special_tokens(messages: Sequence[Message]) -> list[Message]:
-    """A zero-width space keeps such text from being read as a token."""
-    return [m | {"content": SPECIAL_START.sub("\\g<0>\u200b", m["content"])} for m in messages]
-
-
 class ServerBackend:
     @check_arguments
     def __init__(
@@ -144,9 +87,7 @@ class ServerBackend:
         request: Options | None = None,
         max_outage_seconds: Number = 900.0,
     ) -> None:
-        self.client = connect(base_url, api_key_env, timeout, max_retries=0)  # its retries would wait unseen
-        self.model = model
-        self.timeout = timeout
+        self.client = ChatClient(model, base_url, api_key_env, timeout, max_retries=0)
         self.max_retries = max_retries
         self.logprobs = logprobs
         self.body = _request_body(logprobs, request or {})
@@ -184,43 +125,16 @@ class ServerBackend:
         return False
 
     def _request(self, question: list[Message]) -> Reply:
-        messages: Any = without_special_tokens(question)
-        deadline, body = time.monotonic() + self.timeout, bytearray()
-        create = self.client.chat.completions.with_streaming_response.create
         try:
-            with create(model=self.model, messages=messages, extra_body=self.body) as response:
-                # The client's time-out is for each read, so a reply that trickles would never meet it.
-                for chunk in response.iter_bytes():
-                    body += chunk
-                    if time.monotonic() > deadline:
-                        raise HostedModelUnavailable(
-                            f"timed out: the reply was not whole after {self.timeout:g} s", 200
-                        )
-        except openai.APIStatusError as error:
-            cause = _shown(f"status {error.status_code}: {error.response.text}")
-            if error.status_code in (408, 429) or error.status_code >= 500:
-                raise HostedModelUnavailable(
-                    cause, error.status_code, _retry_after(error.response.headers)
-                ) from None
+            choice = self.client.complete(question, self.body)
+        except RequestRefused as refusal:
             self.outage.end()
-            return Reply(None, cause + key_advice(self.client, error.status_code))
-        except HostedModelUnavailable:
-            raise
-        except Exception as error:  # while a body is read, the errors are those of the client's HTTP library
-            raise HostedModelUnavailable(_shown(f"{type(error).__name__}: {error}")) from None
+            return Reply(None, str(refusal))
         self.outage.end()
-        return self._read(redact(body.decode(errors="replace")))  # some servers repeat the key
-
-    def _read(self, body: str) -> Reply:
         try:
-            choice = json.loads(body)["choices"][0]
             return _read_logprobs(choice) if self.logprobs else _read_text(choice)
-        except (ValueError, RecursionError, AttributeError, LookupError, TypeError):
-            return Reply(None, _shown(f"unexpected response: {body}"))
-
-
-def _shown(text: str) -> str:
-    return printable(text)[:300]
+        except (ValueError, AttributeError, LookupError, TypeError):
+            return Reply(None, shortened(f"unexpected response: {json.dumps(choice)}"))
 
 
 def _request_body(logprobs: bool, request: Mapping[str, Any]) -> dict[str, Any]:
@@ -230,20 +144,8 @@ def _request_body(logprobs: bool, request: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in {**body, **request}.items() if value is not None}
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
-            return float(value) * unit
-    return None
-
-
-def _content(choice: Any) -> str:
-    content = choice["message"].get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-
-
 def _read_text(choice: Any) -> Reply:
-    return read_reply(_content(choice), is_cut_off=choice.get("finish_reason") == "length")
+    return read_reply(reply_text(choice), is_cut_off=choice.get("finish_reason") == "length")
 
 
 def _read_logprobs(choice: Any) -> Reply:
@@ -257,4 +159,4 @@ def _read_logprobs(choice: Any) -> Reply:
         return Reply(
             None, f"neither label is among the likeliest tokens: {[o['token'] for o in options[:5]]}"
         )
-    return Reply(first / (first + second), _content(choice))
+    return Reply(first / (first + second), reply_text(choice))
