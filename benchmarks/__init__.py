@@ -1,1 +1,1 @@
-"""Measurements beside the peers. docs/performance.md holds their results."""
+"""Measurements beside the peers. benchmarks/README.md holds their results."""

@@ -32,7 +32,7 @@ from torchtune_judges.training.stored_models import in_process
 
 CONFIG, GOAL = "configs/smollm2_135m_math.yaml", 0.7
 MEASURE_EVERY, GIVE_UP_AFTER = 48, 480  # sampled completions
-# docs/performance.md says how these were chosen. The first batch counts prompts, and the second completions.
+# benchmarks/README.md says how these were chosen. The first batch counts prompts, and the second completions.
 TUNED = {
     "trl-dpo": {"learning_rate": 4e-6, "per_device_train_batch_size": 6, "beta": 0.1},
     "trl-grpo": {"learning_rate": 4e-6, "per_device_train_batch_size": 24, "num_generations": 4},

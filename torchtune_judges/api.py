@@ -38,8 +38,7 @@ def train(
 
     pass
     from torchtune_judges.config import Config
-    from torchtune_judges.config.loading import load_config
-    from torchtune_judges.config.overrides import with_overrides
+    from torchtune_judges.config.loading import load_config, with_overrides
 
     schema = Config if recipe is None else typing.get_type_hints(recipe.__init__).get("cfg", Config)
     try:

@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtune_judges.config.arguments import NonNegative, check_value
-from torchtune_judges.config.components import Block, build
+from torchtune_judges.config.components import Block, NonNegative, build, check_value
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Tunes each method's learning rate, runs it on fresh seeds, and prints a table and draws a plot.
 
-    python -m benchmarks.study [--plot docs/study.png]
+    python -m benchmarks.study [--plot benchmarks/study/study.png]
 
 A run's figure is its exact chance of sampling the right answer at temperature 1. Results are kept in
 --output, so a study that was stopped goes on where it was.

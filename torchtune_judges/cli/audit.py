@@ -14,7 +14,7 @@ from tqdm import tqdm
 from torchtune_judges.columns import checked_depth, from_text
 from torchtune_judges.config import parse_config
 from torchtune_judges.config.components import Block
-from torchtune_judges.config.overrides import read_config
+from torchtune_judges.config.loading import read_config
 from torchtune_judges.config.settings import Settings
 from torchtune_judges.data.conversation import is_blank, is_message, read_chat, read_messages, read_prompt
 from torchtune_judges.data.rows import ColumnMapper, fold

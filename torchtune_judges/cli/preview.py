@@ -8,8 +8,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from torchtune_judges.config import Config
-from torchtune_judges.config.loading import load_config
-from torchtune_judges.config.overrides import with_overrides
+from torchtune_judges.config.loading import load_config, with_overrides
 from torchtune_judges.errors import logging_to_stderr, printable
 from torchtune_judges.judges import Judgement
 from torchtune_judges.redaction import redact, redact_all

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, SkipValidation
 
 from torchtune_judges.columns import RequiredColumns, latex_arguments, placeholders, template_columns
-from torchtune_judges.config.arguments import Options, check_arguments
-from torchtune_judges.config.components import Block, build
+from torchtune_judges.config.components import Block, Options, build, check_arguments
 from torchtune_judges.data.conversation import read_messages, template_options
 from torchtune_judges.data.readers import MAX_ROW_CHARACTERS, too_long
 from torchtune_judges.data.reading_rules import CURRENT_RULES, FORMAT_1_RULES, ReadingRules

@@ -4,8 +4,8 @@
 ever sees token ids: `calls` reads what the model wrote, and `turns` writes the answer.
 """
 
-from torchtune_judges.environments.calculator import calculate
 from torchtune_judges.environments.llm_user import LLMUser
 from torchtune_judges.environments.spec import EnvironmentSpec
+from torchtune_judges.environments.tools import calculate
 
 __all__ = ["EnvironmentSpec", "LLMUser", "calculate"]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchtune_judges.columns import fill_template, template_columns
-from torchtune_judges.config.arguments import Count, Number, Options, check_arguments
+from torchtune_judges.config.components import Count, Number, Options, check_arguments
 from torchtune_judges.records import Message
 
 END = "[END]"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from torchtune_judges.config.arguments import check_arguments
+from torchtune_judges.config.components import check_arguments
 from torchtune_judges.errors import InputError, printable
 from torchtune_judges.judges.batching import check_batch, check_candidates, judge_all, no_grad
 from torchtune_judges.judges.protocol import Verdict

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from torchtune_judges.columns import PART_COLUMN, RequiredColumns, Route
-from torchtune_judges.config.arguments import NonNegative, Options, check_arguments, check_value
+from torchtune_judges.config.components import NonNegative, Options, check_arguments, check_value
 from torchtune_judges.errors import InputError, suggest
 from torchtune_judges.judges.adapter import Judge, as_judge, build_judge
 from torchtune_judges.judges.base import BaseJudge

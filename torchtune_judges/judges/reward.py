@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from torchtune_judges.config.arguments import NonNegative, Options, check_arguments
+from torchtune_judges.config.components import NonNegative, Options, check_arguments
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import Verdict

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchtune_judges.config.arguments import Number, check_value
-from torchtune_judges.config.components import build, locate
+from torchtune_judges.config.components import Number, build, check_value, locate
 from torchtune_judges.errors import InputError, RunError, excerpt, suggest
 from torchtune_judges.judges.batching import thread_pool
 from torchtune_judges.records import Completion, Message, Prompt

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from torchtune_judges.config.loading import load_config
-from torchtune_judges.config.overrides import read_config
+from torchtune_judges.config.loading import load_config, read_config
 from torchtune_judges.config.schema import MachineKeys
 from torchtune_judges.errors import InputError, RunError, logging_to_stderr
 from torchtune_judges.processes.cpu import undo_cpu_tuning

@@ -7,7 +7,7 @@ score one.
 from collections.abc import Callable
 from typing import Any
 
-from torchtune_judges.config.arguments import PositiveCount, check_arguments
+from torchtune_judges.config.components import PositiveCount, check_arguments
 from torchtune_judges.rewards.accuracy import (
     accuracy_reward,
     get_cosine_scaled_reward,

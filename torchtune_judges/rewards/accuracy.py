@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchtune_judges.config.arguments import Number, PositiveCount, check_arguments
+from torchtune_judges.config.components import Number, PositiveCount, check_arguments
 from torchtune_judges.errors import InputError
 from torchtune_judges.rewards.arguments import (
     LogExtra,

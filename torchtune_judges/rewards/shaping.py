@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchtune_judges.config.arguments import Count, Number, PositiveCount, check_arguments
+from torchtune_judges.config.components import Count, Number, PositiveCount, check_arguments
 from torchtune_judges.errors import InputError
 from torchtune_judges.rewards.arguments import check_lists, completion_texts, thread_safe, token_lists
 

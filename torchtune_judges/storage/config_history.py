@@ -76,12 +76,9 @@ class ConfigHistory:
         path = self.folder.config
         newest = next((stage.config for stage in reversed(stages) if not stage.is_evaluation), None)
         text = path.read_text(encoding="utf-8") if path.exists() else None
-        if newest is not None and text not in (
-            None,
-            "",
-            *(stage.config for stage in [*self.stages, *stages]),
-        ):
-            replace_text(self.folder.new_set_aside() / path.name, text or "")  # the user has edited it
+        is_edited = all(text != stage.config for stage in [*self.stages, *stages])
+        if newest is not None and text and is_edited:
+            replace_text(self.folder.new_set_aside() / path.name, text)
         replace_text(self.folder.history, json.dumps({"stages": list(map(asdict, stages))}, indent=2))
         if newest is not None:
             replace_text(path, newest)

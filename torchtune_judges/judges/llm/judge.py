@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torchtune_judges.columns import fill_template, latex_arguments, template_columns
-from torchtune_judges.config.arguments import Number, PositiveCount, check_arguments
-from torchtune_judges.config.components import bind
+from torchtune_judges.config.components import Number, PositiveCount, bind, check_arguments
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import Verdict
@@ -80,7 +79,7 @@ class LLMPairwiseJudge(BaseJudge):
     """Asks `model` which completion better meets `rubric`: at `base_url`, or else in this process.
 
     It asks in both orders and averages, so a liking for one position cancels. A refused or unreadable reply
-    is an abstention. `options` go to the back end; docs/judges.md lists them.
+    is an abstention. `options` go to the back end; docs/configuration.md lists them.
     """
 
     @check_arguments

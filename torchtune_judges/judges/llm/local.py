@@ -9,7 +9,7 @@ import torch
 from torchtune.data import left_pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from torchtune_judges.config.arguments import Options, PositiveCount, check_arguments
+from torchtune_judges.config.components import Options, PositiveCount, check_arguments
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.llm.judge import LABELS, Reply
 from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, open_judge_model

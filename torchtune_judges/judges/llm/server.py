@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from torchtune_judges.config.arguments import Count, Number, Options, PositiveCount, check_arguments
+from torchtune_judges.config.components import Count, Number, Options, PositiveCount, check_arguments
 from torchtune_judges.errors import RunError
 from torchtune_judges.hosted import ChatClient, HostedModelUnavailable, RequestRefused, reply_text, shortened
 from torchtune_judges.judges.llm.judge import LABELS, Reply, read_reply, write_question
