@@ -1,4 +1,4 @@
-# Llama 3.1 8B learns from a reward model, on 8 GPUs of 80 GB. docs/eight-gpus.md walks through it.
+# Llama 3.1 8B learns from a reward model, on 8 GPUs of 80 GB. docs/scaling.md walks through it.
 #
 #   tune run --nproc_per_node 8 torchtune_judges/recipes/online_dpo_distributed --config llama3_1_8b_reward_model.yaml
 #

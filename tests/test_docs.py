@@ -11,22 +11,12 @@ from tests.runs import ENV, ROOT, SMOLLM2, TUNE, write_jsonl
 from torchtune_judges import train
 from torchtune_judges.cli import main
 
-# In this order, each page finds the files that the earlier ones made. gpus.md needs GPUs.
+# In this order, each page finds the files that the earlier ones made. scaling.md needs GPUs.
 PAGES = [
     "README.md",
     *(
         f"docs/{n}.md"
-        for n in (
-            "first-run",
-            "configuration",
-            "resuming",
-            "runs",
-            "evaluation",
-            "judges",
-            "rewards",
-            "python",
-            "tools",
-        )
+        for n in ("first-run", "configuration", "runs", "metrics", "evaluation", "judges", "tools")
     ),
 ]
 
@@ -66,7 +56,7 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/**/*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name}: {target}"
