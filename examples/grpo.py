@@ -1,7 +1,7 @@
 """GRPO (arXiv 2402.03300), forked from the online DPO recipe. Diff the two files to see the whole change.
 
 Each step samples completions from the policy, has a judge compare them, and trains on the result at once.
-To fork it, change `examples` (what to train on) and `loss_step` (how). docs/forking.md shows how.
+A fork changes `prompts_to_preferences`, `examples` or `loss_step`, as docs/forking.md shows.
 
     tune run examples/grpo.py --config examples/grpo.yaml
 """
@@ -38,21 +38,23 @@ class Recipe:
                 self.run.evaluate_if_due()
 
     def train_step(self, step: int, batches: Iterator[PromptBatch]) -> None:
-        self.run.begin_step(step)
+        """Every rank runs this on its own prompts. The update and the weight sync are collective."""
+        self.run.begin_step(step)  # waits until the sampler holds its weights
         judged, examples = [], []
         for batch in batches:  # just one, unless `sampling.min_pairs` asks for more examples
-            with self.run.interruptible():
+            with self.run.interruptible():  # a stop signal may cut this short
+                # With `sampling.steps_ahead`, the call for this batch was made that many steps ago.
                 preferences = self.run.prefetched(self.prompts_to_preferences, batch, step)
                 examples += self.examples(preferences)
             judged.append(preferences)
             if self.run.world.total(len(examples)) >= self.cfg.sampling.min_pairs:
                 break
-        update = self.run.update(examples, self.loss_step)
-        self.run.sync_weights(step)
-        self.run.end_step(step, judged, update)
+        update = self.run.update(examples, self.loss_step)  # one optimizer step, in micro-batches
+        self.run.sync_weights(step)  # from the policy to the sampler
+        self.run.end_step(step, judged, update)  # logs the step, which a checkpoint may now hold
 
     def prompts_to_preferences(self, batch: PromptBatch, step: int) -> Preferences:
-        """Samples completions for prompts that torchtune's `padded_collate` has batched, and judges them."""
+        """Samples completions for each prompt, and judges them as they finish. The clock only times this."""
         rollouts = self.run.clock.each("sample", self.run.sampler.stream(batch, seed=(self.cfg.seed, step)))
         with self.run.clock.phase("judge"):
             return Preferences(judge_stream(self.run.judge, rollouts, self.cfg.judge_while_sampling))
@@ -62,7 +64,7 @@ class Recipe:
         return [example for group in preferences.scored_groups for example in group.standardized()]
 
     def loss_step(self, examples: Sequence[Weighted]) -> dict[str, Tensor]:
-        """The loss of a micro-batch, and other values to log. Each is averaged over the step's examples."""
+        """Returns a micro-batch's `loss`, and other values to log. Each is averaged over all examples."""
         batch = WeightedBatch.collate(examples, self.run.world.device)
         temperature = self.cfg.sampling.temperature
         with torch.no_grad():
