@@ -1,7 +1,9 @@
 """Runs the recipe on a tiny model: through `tune run`, in warm processes, or in this one."""
 
+import inspect
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -90,6 +92,11 @@ class Run:
         with nullcontext() if report else patch("torchtune_judges.reporting.report.write_report"):
             recipe.finish()
         return self
+
+    def copy_recipe(self):
+        """Puts a user's copy of the recipe in the folder, and returns the name to launch it by."""
+        shutil.copy(inspect.getfile(Recipe), self.folder / "my_recipe.py")
+        return "my_recipe.py"
 
     def command(self, *overrides, processes=None, recipe=RECIPE, launcher=()):
         OmegaConf.save(self.config, self.folder / "config.yaml")

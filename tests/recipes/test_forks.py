@@ -1,7 +1,5 @@
-"""The example forks: what they compute, and that they keep in step with the recipe."""
+"""The example forks: what they compute, and that the manual shows their code."""
 
-import ast
-import difflib
 import re
 import shutil
 
@@ -11,39 +9,27 @@ from omegaconf import OmegaConf
 
 from examples import grpo, rejection_sampling
 from tests.recipes.test_training import assert_learns_to_be_brief, learning_run
-from tests.runs import ROOT, assert_same_weights
+from tests.runs import ROOT, assert_same_run, assert_same_weights
 from tests.tiny import load_hf, plain_logprobs
 from torchtune_judges import train
 from torchtune_judges.errors import InputError
 
-RECIPE = (ROOT / "recipes/online_dpo_distributed.py").read_text()
 SGD = {"_component_": "torch.optim.SGD", "lr": 0.1}
-
-
-def methods(source):
-    functions = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef))
-    return {function.name: ast.unparse(function) for function in functions}
-
-
-def test_the_recipe_imports_at_most_15_of_our_names():
-    imports = [node for node in ast.walk(ast.parse(RECIPE)) if isinstance(node, ast.ImportFrom)]
-    assert 0 < sum(len(node.names) for node in imports if node.module.startswith("torchtune_judges")) <= 15
-
-
-@pytest.mark.parametrize("name", ["grpo", "rejection_sampling"])
-def test_a_fork_differs_in_under_40_lines_and_only_where_the_manual_says(name):
-    fork = (ROOT / f"examples/{name}.py").read_text()
-    lines = difflib.ndiff(RECIPE.splitlines(), fork.splitlines())
-    assert sum(line[0] in "+-" for line in lines) < 40
-    changed = {key for key, text in methods(RECIPE).items() if methods(fork)[key] != text}
-    assert changed - {"main"} == {"__init__", "examples", "loss_step"}
-    assert not re.search(r"[. ]_[a-z]", fork)
 
 
 def test_the_walk_through_shows_the_forks_own_code():
     fork = (ROOT / "examples/grpo.py").read_text()
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S)
     assert len(blocks) >= 3 and all(line.strip() in fork for block in blocks for line in block.splitlines())
+
+
+@pytest.mark.parametrize("processes", [None, 2])
+def test_a_copy_of_the_recipe_trains_as_the_shipped_one_does(new_run, processes):
+    keys = {"max_steps": 2, "eval": {"num_prompts": 2}}
+    keys |= {"dtype": "bf16", "export_dtype": "fp32"} if processes else {}
+    copy = new_run("copy", **keys)
+    assert copy.warm(recipe=copy.copy_recipe(), processes=processes).metrics[0]["grad_norm"] > 0
+    assert_same_run(copy, new_run("shipped", **keys).warm(processes=processes))
 
 
 def recording(fork, seen):

@@ -12,7 +12,6 @@ from torchtune_judges.recipes import evaluate
 from transformers import AutoModelForImageTextToText
 
 from tests.kernels.test_in_a_run import SMALL
-from tests.recipes.test_released import released_run
 from tests.recipes.test_resume import KEYS, crashed_copy
 from tests.recipes.test_training import BY_COLUMN, assert_learns_to_be_brief, learning_run
 from tests.runs import ROOT, Run, assert_same_run, assert_same_weights, read_jsonl
@@ -150,12 +149,9 @@ def test_an_export_holds_one_file_at_a_time(new_run, model_of, monkeypatch, fami
     assert_same_weights(*(load_hf(one.output / "final").state_dict() for one in (run, whole)))
 
 
-def test_a_copy_of_the_released_recipe_trains_another_family(model_of, tmp_path):
-    run, keys = released_run(tmp_path / "copy", model_of("olmo2"), "smollm2_135m_length.yaml")
-    assert (
-        "model.layers.0.self_attn.q_norm.weight"
-        in run.warm(*keys, recipe="online_dpo_distributed.py").weights
-    )
+def test_a_copy_of_the_recipe_trains_another_family(new_run, model_of):
+    run = new_run(model=model_of("olmo2"))
+    assert "model.layers.0.self_attn.q_norm.weight" in run.warm(recipe=run.copy_recipe()).weights
 
 
 def test_a_resume_with_another_config_is_refused(new_run, tmp_path):

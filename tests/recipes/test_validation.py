@@ -6,12 +6,10 @@ from itertools import combinations
 from statistics import fmean, stdev
 
 import pytest
-from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 from tests.fakes import IS_SHORT
 from tests.recipes.test_evaluation import evaluated
-from tests.recipes.test_released import released_run
 from tests.recipes.test_resume import crashed_copy
 from tests.runs import assert_same_weights, read_jsonl, untimed, write_jsonl
 from tests.tiny import load_hf
@@ -208,13 +206,6 @@ def test_a_figure_that_a_judge_never_gives_is_named_at_the_first_evaluation(new_
     with pytest.raises(RunError, match="there is no eval/rewards/x"):
         run.train()
     assert (run.output / "checkpoints/step_000003").exists()
-
-
-def test_a_copy_of_the_released_recipe_refuses_the_keys_that_it_would_pass_by(model, tmp_path):
-    run, keys = released_run(tmp_path / "copy", model, "smollm2_135m_length.yaml")
-    run.config = OmegaConf.merge(run.config, {"eval": {"keep_best": "eval/win_rate"}})
-    run.tune(*keys, recipe="online_dpo_distributed.py", check=False)
-    assert "eval.keep_best: this copy of the recipe is older" in run.result.stderr
 
 
 def test_best_outlives_a_restart_for_want_of_a_checkpoint(new_run):

@@ -13,7 +13,6 @@ from torchtune_judges.recipes import evaluate
 from examples import grpo
 from tests.kernels.test_in_a_run import SMALL
 from tests.models.test_decoder import assert_same_logits
-from tests.recipes.test_released import released_run
 from tests.recipes.test_resume import KEYS, crashed_copy
 from tests.recipes.test_training import assert_learns_to_be_brief, learning_run
 from tests.runs import assert_same_run, assert_same_weights
@@ -196,7 +195,7 @@ def test_a_resume_with_other_adapters_is_refused(new_run, before, after):
         new_run(lora=after, resume_from_checkpoint=True).recipe()
 
 
-def test_a_fork_and_a_copy_of_the_released_recipe_train_adapters(new_run, model, tmp_path):
+def test_a_fork_and_a_copy_of_the_recipe_train_adapters(new_run):
     assert train(new_run(lora=LORA, kl_weight=0.1).config, recipe=grpo.Recipe).metrics[0]["grad_norm"] > 0
-    run, keys = released_run(tmp_path / "copy", model, "smollm2_135m_length.yaml")
-    assert adapter_of(run.warm(*keys, "lora.rank=2", recipe="online_dpo_distributed.py"))
+    run = new_run("copy")
+    assert adapter_of(run.warm("lora.rank=2", recipe=run.copy_recipe()))
