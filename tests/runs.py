@@ -15,10 +15,8 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
-import torchtune_judges.run
 from tests.warm_start import run_module
 from torchtune_judges.config import Config, parse_config
-from torchtune_judges.losses import build_loss
 from torchtune_judges.processes import World
 
 ROOT = Path(__file__).parent.parent
@@ -31,14 +29,6 @@ ENV = os.environ | {
     "PYTHONDONTWRITEBYTECODE": "",
     "OMP_NUM_THREADS": "1",
 }
-
-
-class Trainer(Recipe, torchtune_judges.run.Run):
-    """The shipped recipe as its own run, so that a test can override a method of either."""
-
-    def __init__(self, cfg, world):
-        self.run, self.loss = self, build_loss(cfg.loss)
-        torchtune_judges.run.Run.__init__(self, cfg, world, self.loss.needs_reference)
 
 
 def write_jsonl(path, rows):
@@ -81,16 +71,16 @@ class Run:
         self.config = OmegaConf.merge(self.config, OmegaConf.from_dotlist(list(overrides)))
         return self
 
-    def recipe(self, kind=Trainer):
+    def recipe(self, kind=Recipe):
         cfg = parse_config(self.config, Config)
         return kind(cfg, World.join(cfg.device, cfg.dtype))
 
-    def train(self, kind=Trainer, report=False):
+    def train(self, kind=Recipe, report=False):
         recipe = self.recipe(kind)
         recipe.train()
         # Drawing the charts takes longer than training does.
         with nullcontext() if report else patch("torchtune_judges.reporting.report.write_report"):
-            recipe.finish()
+            recipe.run.finish()
         return self
 
     def copy_recipe(self):

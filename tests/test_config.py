@@ -318,4 +318,4 @@ def test_the_advice_to_remove_a_key_works(new_run, block, key):
     with pytest.raises(InputError) as refusal:
         run.recipe()
     run.config = reading.with_overrides(run.config, re.findall(r"add '(~\S+)'", str(refusal.value)))
-    assert run.recipe().loader.last_step
+    assert run.recipe().run.loader.last_step

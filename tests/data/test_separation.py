@@ -126,7 +126,7 @@ def test_for_an_environment_one_prompt_with_other_columns_is_another_task(new_ru
     tasks = [{"prompt": "Add up.", "goal": goal} for goal in range(8)]
     source = write_jsonl(tmp_path / "validation.jsonl", tasks[5:])
     keys = {"environment": {"factory": "tests.agents.Tally"}, "eval": {"dataset": {"source": source}}}
-    assert list(new_run(model=agent, rows=tasks[:6], **keys).recipe().loader.split.train_rows) == [
+    assert list(new_run(model=agent, rows=tasks[:6], **keys).recipe().run.loader.split.train_rows) == [
         0,
         1,
         2,
@@ -140,11 +140,11 @@ def test_for_an_environment_one_prompt_with_other_columns_is_another_task(new_ru
 )
 def test_a_validation_file_counts_whole_unless_a_number_is_given(new_run, tmp_path, keys, count):
     source = write_jsonl(tmp_path / "validation.jsonl", [{"prompt": f"V{i}"} for i in range(50)])
-    assert len(new_run(eval={"dataset": {"source": source}, **keys}).recipe().held_out) == count
+    assert len(new_run(eval={"dataset": {"source": source}, **keys}).recipe().run.held_out) == count
 
 
 def test_without_one_32_prompts_are_held_out(new_run):
-    assert len(new_run(eval={}).recipe().held_out) == 32
+    assert len(new_run(eval={}).recipe().run.held_out) == 32
 
 
 @pytest.mark.parametrize(
@@ -157,12 +157,12 @@ def test_a_column_of_media_is_refused_with_advice_that_works(new_run, cell):
     with pytest.raises(InputError, match=f'row 1: the column "{name}" holds media') as refusal:
         run.recipe()
     [advice] = [word for word in str(refusal.value).split() if "=" in word]
-    assert run.set(advice).recipe().loader.last_step == 1
+    assert run.set(advice).recipe().run.loader.last_step == 1
 
 
 @pytest.mark.parametrize("cell", [{"images": []}, {"image": None}, {"image": "ubuntu:24.04"}])
 def test_such_a_column_without_media_is_read(new_run, cell):
-    assert new_run(rows=[{"prompt": "Hi", **cell}]).recipe().loader.last_step == 1
+    assert new_run(rows=[{"prompt": "Hi", **cell}]).recipe().run.loader.last_step == 1
 
 
 def chat(system, user="Go"):
@@ -199,7 +199,7 @@ def test_an_id_makes_no_other_task_of_a_prompt_that_has_only_one(new_run, agent,
     tasks = [{"prompt": f"Task {goal}", "goal": goal, "id": goal} for goal in range(4)]
     source = write_jsonl(tmp_path / "validation.jsonl", [task | {"id": "val"} for task in tasks[2:]])
     keys = {"environment": {"factory": "tests.agents.Tally"}, "eval": {"dataset": {"source": source}}}
-    assert new_run(model=agent, rows=tasks, **keys).recipe().loader.split.left_out == [2, 3]
+    assert new_run(model=agent, rows=tasks, **keys).recipe().run.loader.split.left_out == [2, 3]
 
 
 def test_an_older_run_keeps_its_32_validation_rows(new_run, tmp_path):

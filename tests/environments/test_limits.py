@@ -87,7 +87,7 @@ def test_a_tool_whose_calls_all_fail_is_named_at_once(tally_run, monkeypatch, ca
     recipe = run.recipe()
     recipe.train()
     during = capsys.readouterr().err
-    recipe.finish()
+    recipe.run.finish()
     for text in (during, capsys.readouterr().err, (run.output / "report.html").read_text()):
         assert ("calls of the tool double all failed" in text) == warns
     assert not warns or "times: {'error': 'division by zero'}" in during

@@ -59,7 +59,7 @@ def test_qlora_is_the_same_with_triton_as_with_torch(new_run, tmp_path, monkeypa
     recipe = fast.recipe()
     with patch.object(NF4Tensor, "get_original_weight", side_effect=AssertionError):
         recipe.train()
-    recipe.finish()
+    recipe.run.finish()
     assert fast.pairs == plain.pairs and max(line["sampler_gap"] for line in fast.metrics) < 1e-5
     assert_same_weights(fast.weights, plain.weights, atol=1e-5)
 
@@ -81,8 +81,8 @@ def test_a_gpu_trains_in_bf16_through_every_kernel_and_graphs(new_run, model_of,
     run = new_run(model=model_of("qwen3"), device="cuda", dtype="bf16", judge=SMALL["judge"]).set(override)
     recipe = run.recipe()
     recipe.train()
-    assert not any(map(recipe.kernels.is_plain, recipe.source.arch.operations))
-    assert recipe.sampler.uses_graphs and max(line["sampler_gap"] for line in run.metrics) < 0.05
+    assert not any(map(recipe.run.kernels.is_plain, recipe.run.source.arch.operations))
+    assert recipe.run.sampler.uses_graphs and max(line["sampler_gap"] for line in run.metrics) < 0.05
 
 
 class KeptKeys(TracedSteps):
@@ -129,7 +129,7 @@ def test_a_faulty_kernel_is_replaced_loudly_unless_asked_for(new_run, monkeypatc
     monkeypatch.setattr(kernel_choice, "wants_triton", lambda *_: True)  # as on a GPU
     recipe = new_run().recipe()
     assert "WARNING" in caplog.text and finding in caplog.text
-    for model in (recipe.policy, recipe.reference, recipe.sampler.engine.model):
+    for model in (recipe.run.policy, recipe.run.reference, recipe.run.sampler.engine.model):
         assert model.kernels.is_plain("swiglu") and not model.kernels.is_plain("add_norm")
 
 

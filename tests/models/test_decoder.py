@@ -47,9 +47,9 @@ def test_logits_match_transformers_before_training_and_after_export(model_of, ne
     run = new_run(model=folder, max_steps=2)
     recipe = run.recipe()
     recipe.train()
-    export_model(recipe.policy, recipe.source, run.output / "final", recipe.world)
+    export_model(recipe.run.policy, recipe.run.source, run.output / "final", recipe.run.world)
     exported = load_hf(run.output / "final", dtype="auto")
-    assert_same_logits(recipe.policy, exported)
+    assert_same_logits(recipe.run.policy, exported)
     assert not torch.equal(exported.lm_head.weight, load_hf(folder).lm_head.weight)
     assert AutoTokenizer.from_pretrained(run.output / "final").chat_template == CHATML
 

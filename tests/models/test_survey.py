@@ -150,7 +150,7 @@ def test_a_models_own_code_runs_only_under_its_key(new_run, tmp_path, monkeypatc
     main([*export, "--trust-remote-code"])
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "exported", trust_remote_code=True)
     assert type(exported).__name__ == "OwnForCausalLM"
-    assert_trains_as_transformers(recipe.policy, exported)
+    assert_trains_as_transformers(recipe.run.policy, exported)
 
 
 def test_stand_ins_for_large_experts_overlap_and_stay_aligned(tmp_path):
@@ -174,7 +174,9 @@ def test_the_planned_activations_cover_a_measured_micro_batch(new_run, tmp_path,
     pairs = [Pair(p, *(Completion("", side[:32], "stop", [0.0] * 32) for side in sides)) for p, *sides in ids]
     batch, tracker = PairBatch.collate(pairs, CPU).scoring, MemTracker()
     with tracker:
-        recipe.policy.packed_states(batch.packed, batch.sources).sum().backward()
-    measured = tracker.get_tracker_snapshot("peak")[CPU]["Total"] - 8 * recipe.source.arch.num_parameters
-    costs = Costs.estimate(recipe.source.arch, recipe.cfg, recipe.world, prompt_share=0.5, row_length=96)
+        recipe.run.policy.packed_states(batch.packed, batch.sources).sum().backward()
+    measured = tracker.get_tracker_snapshot("peak")[CPU]["Total"] - 8 * recipe.run.source.arch.num_parameters
+    costs = Costs.estimate(
+        recipe.run.source.arch, recipe.cfg, recipe.run.world, prompt_share=0.5, row_length=96
+    )
     assert measured < costs.per_token * 8 * 128 < 1.8 * measured

@@ -72,8 +72,8 @@ def test_a_qwen_tokenizer_block_gives_the_chat_templates_ids(model_of, new_run, 
     }
     run = with_blocks(new_run, keys)
     messages = [{"role": "user", "content": "Hi there"}]
-    expected = new_run("hf", model=folder).recipe().source.tokenizer.encode_chat(messages, {})
-    assert run.recipe().source.tokenizer.encode_chat(messages, {}) == expected
+    expected = new_run("hf", model=folder).recipe().run.source.tokenizer.encode_chat(messages, {})
+    assert run.recipe().run.source.tokenizer.encode_chat(messages, {}) == expected
     assert len(run.train().metrics) == 3
 
 
@@ -94,7 +94,7 @@ def test_a_llama_tokenizer_block_opens_the_assistants_turn(new_run, tmp_path):
         "special_tokens_path": str(special),
     }
     run = with_blocks(new_run, keys)
-    ids, _ = run.recipe().source.tokenizer.encode_chat([{"role": "user", "content": "Hi"}], {})
+    ids, _ = run.recipe().run.source.tokenizer.encode_chat([{"role": "user", "content": "Hi"}], {})
     assert ids == [256, 258, *b"user", 259, *b"\n\nHi", 261, 258, *b"assistant", 259, *b"\n\n"]
     assert len(run.train().metrics) == 3
 

@@ -116,7 +116,7 @@ def test_a_kill_before_any_write(lora_run, tmp_path, monkeypatch, can_exchange):
     for folder, was_resumed in moments.values():
         killed = lora_run(folder.parent.name, 2)
         if not can_exchange:  # there, the next start makes the second of two renames
-            killed.recipe().folder.unlock()
+            killed.recipe().run.folder.unlock()
         assert_whole(folder, versions, needs_all=was_resumed)
         assert_resumes(killed, run)
         assert not was_resumed or (folder / "best/notes.txt").read_text() == "mine"

@@ -9,10 +9,11 @@ import time
 import pytest
 from safetensors.torch import load_file, save_file
 from torchtune_judges.recipes import evaluate
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fake_server import prefer_shorter
 from tests.recipes.test_resume import KEYS, saved_steps
-from tests.runs import ROOT, Run, Trainer, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.runs import ROOT, Run, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
 from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
 from torchtune_judges.errors import InputError, RunError
@@ -71,10 +72,10 @@ def test_a_logger_that_fails_on_the_main_process_alone_is_saved_from(new_run):
 
 @pytest.mark.parametrize("place", ["learner.optimizer.step", "followers.after_step"])
 def test_a_step_that_is_half_done_is_not_saved(new_run, place):
-    class Breaks(Trainer):
+    class Breaks(Recipe):
         def train_step(self, step, batches):
             if step == 2:
-                owner = self.followers if "followers" in place else self.learner.optimizer
+                owner = self.run.followers if "followers" in place else self.run.learner.optimizer
                 setattr(owner, place.rpartition(".")[2], lambda *args: 1 / 0)
             super().train_step(step, batches)
 

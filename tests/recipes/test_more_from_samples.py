@@ -7,11 +7,12 @@ from statistics import fmean
 
 import pytest
 import torch
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fakes import IS_SHORT, ByColumn
 from tests.recipes.test_resume import KEYS, crashed_copy
 from tests.recipes.test_training import BY_COLUMN, learning_run
-from tests.runs import Trainer, assert_same_run, assert_same_weights, write_jsonl
+from tests.runs import assert_same_run, assert_same_weights, write_jsonl
 from tests.tiny import load_hf, plain_dpo_loss
 from torchtune_judges import LengthPairwiseJudge, RewardPairwiseJudge
 from torchtune_judges.errors import InputError
@@ -42,10 +43,12 @@ def test_each_pair_has_a_real_gap_and_the_samples_are_used_evenly():
 def test_the_update_is_that_of_a_plain_loop_and_no_completion_is_scored_twice(new_run, model):
     seen, scored = [], []
 
-    class Recording(Trainer):
+    class Recording(Recipe):
         def loss_step(self, pairs):
             seen.extend(pairs)
-            with self.policy.register_forward_pre_hook(lambda _, args: scored.append(len(args[0].targets))):
+            with self.run.policy.register_forward_pre_hook(
+                lambda _, args: scored.append(len(args[0].targets))
+            ):
                 return super().loss_step(pairs)
 
     run = new_run(optimizer=SGD, max_steps=1, micro_batch_tokens=40).set(*SEVERAL).train(Recording)
@@ -143,7 +146,7 @@ def test_a_schedule_may_count_the_steps_that_tie(new_run, counts, last):
     assert [line.get("lr") for line in metrics] == [1e-3, None, None, None, pytest.approx(1e-3 * last)]
     resumed = new_run(lr_scheduler=schedule, lr_scheduler_counts="steps", **keys)
     optimizer = (
-        resumed.set("resume_from_checkpoint=true", "max_steps=6", "epochs=2").recipe().learner.optimizer
+        resumed.set("resume_from_checkpoint=true", "max_steps=6", "epochs=2").recipe().run.learner.optimizer
     )
     assert optimizer.param_groups[0]["lr"] == pytest.approx(1e-3 * 3 / 8)
 
@@ -155,7 +158,7 @@ def test_the_entropy_is_that_of_the_policy(new_run, model):
         .recipe()
     )
     recipe.train()
-    prompts = [recipe.loader.split.dataset[pair["row"]].token_ids for pair in new_run().pairs]
+    prompts = [recipe.run.loader.split.dataset[pair["row"]].token_ids for pair in new_run().pairs]
     plain = load_hf(model)
     exact = fmean(
         torch.distributions.Categorical(logits=plain(torch.tensor([ids])).logits[0, -1]).entropy().item()

@@ -9,12 +9,13 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fakes import IS_SHORT
 from tests.recipes.test_evaluation import evaluated
 from tests.recipes.test_resume import crashed_copy, saved_steps
 from tests.recipes.test_validation import best_of, best_run, figures
-from tests.runs import Trainer, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.runs import assert_same_run, assert_same_weights, read_jsonl, write_jsonl
 from tests.tiny import load_hf
 from torchtune_judges import run_folder
 from torchtune_judges.cli import main
@@ -39,7 +40,7 @@ def stored(run):
     [({}, "3 6"), ({"save_every_n_minutes": 45}, "5"), ({"save_every_n_minutes": None}, "")],
 )
 def test_a_run_saves_every_half_hour_by_default(new_run, monkeypatch, keys, steps):
-    class TenMinuteSteps(Trainer):
+    class TenMinuteSteps(Recipe):
         def train_step(self, step, batches):
             super().train_step(step, batches)
             monkeypatch.setattr(clock, "monotonic", lambda: 600 * step)
@@ -104,7 +105,7 @@ def test_a_finished_run_may_be_started_again_as_a_scheduler_would(new_run):
 
 def test_the_report_says_from_which_step_a_setting_held(new_run):
     run = new_run(max_steps=2, **RESUMES).train()
-    run.set("max_steps=9", "optimizer.lr=0.125").recipe().folder.unlock()  # which takes no step
+    run.set("max_steps=9", "optimizer.lr=0.125").recipe().run.folder.unlock()  # which takes no step
     assert stored(run).optimizer.lr == 1e-3
     page = (run.set("max_steps=4", "optimizer.lr=0.25").train(report=True).output / "report.html").read_text()
     assert (
@@ -292,7 +293,7 @@ def test_mlflow_gets_names_that_it_takes(new_run):
     keys = {"judge": judge, "eval": {"num_prompts": 2, "sampling": {"num_samples": 2}}, "max_steps": 1}
     recipe = new_run(metric_logger={"_component_": "tests.fakes.MLFlowLogger"}, **keys).recipe()
     recipe.train()
-    assert {"eval/pass_at_2/is short_", "rewards/is short_", "loss"} <= recipe.reporter.logger.names
+    assert {"eval/pass_at_2/is short_", "rewards/is short_", "loss"} <= recipe.run.reporter.logger.names
 
 
 @pytest.mark.parametrize("key", ["mode", "key"])

@@ -5,8 +5,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
-from tests.runs import ENV, ROOT, Run, Trainer, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.runs import ENV, ROOT, Run, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
 from tests.tiny import load_hf, write_model
 from torchtune_judges.cli import main
 from torchtune_judges.errors import InputError, RunError
@@ -149,7 +150,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(new_run):
     keys = KEYS | {"keep_last_n_checkpoints": 1}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    class FillsTheDisk(Trainer):
+    class FillsTheDisk(Recipe):
         def train_step(self, step, batches):
             if step == 3:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
@@ -190,13 +191,13 @@ def test_a_judge_that_fails_in_the_last_evaluation_costs_no_training(new_run, mo
 def test_a_folder_in_use_is_refused(new_run):
     run = new_run(resume_from_checkpoint=True)
     holder = run.recipe()
-    assert "another run is writing" in run.tune(check=False).result.stderr and holder.folder.path.exists()
+    assert "another run is writing" in run.tune(check=False).result.stderr and holder.run.folder.path.exists()
 
 
 def test_a_non_finite_loss_names_its_step(new_run):
-    class Diverges(Trainer):
+    class Diverges(Recipe):
         def loss_step(self, pairs):
-            return {"loss": super().loss_step(pairs)["loss"] / (1 - self.learner.num_updates)}
+            return {"loss": super().loss_step(pairs)["loss"] / (1 - self.run.learner.num_updates)}
 
     with pytest.raises(RunError, match=r"Step 2: The loss \(inf\)"):
         new_run(**KEYS).train(Diverges)

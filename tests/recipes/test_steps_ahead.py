@@ -4,12 +4,13 @@ import threading
 
 import pytest
 import torch
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from examples import grpo
 from tests.recipes.test_losing_nothing import COUNTING
 from tests.recipes.test_resume import KEYS, crashed_copy
 from tests.recipes.test_training import BY_COLUMN, assert_learns_to_be_brief, learning_run
-from tests.runs import Trainer, assert_same_run, assert_same_weights
+from tests.runs import assert_same_run, assert_same_weights
 from tests.tiny import load_hf, plain_logprobs
 from torchtune_judges import train
 from torchtune_judges.errors import InputError, RunError
@@ -23,12 +24,16 @@ from torchtune_judges.training import Preferences, export_model
 def test_each_step_is_sampled_by_the_weights_that_its_number_says(new_run, model, ahead, every, versions):
     models, judged = [load_hf(model)], []
 
-    class Recording(Trainer):
-        def end_step(self, step, preferences, update):
-            judged.append(preferences[0].judgements)
-            export_model(self.policy, self.source, self.folder.path / f"after_{step}", self.world)
-            models.append(load_hf(self.folder.path / f"after_{step}"))
-            super().end_step(step, preferences, update)
+    class Recording(Recipe):
+        def examples(self, preferences):
+            judged.append(preferences.judgements)
+            return super().examples(preferences)
+
+        def train_step(self, step, batches):
+            super().train_step(step, batches)
+            folder = self.run.folder.path / f"after_{step}"
+            export_model(self.run.policy, self.run.source, folder, self.run.world)
+            models.append(load_hf(folder))
 
     run = new_run(judge=BY_COLUMN, max_steps=6, eval={"num_prompts": 2, "every_n_steps": 1})
     run.set(
@@ -55,9 +60,9 @@ def test_the_next_step_is_judged_while_this_one_trains_and_each_prompt_once(new_
             assert step == 1 or training[step - 1].wait(20)
             return [Verdict("pair", 0) for _ in rollouts]
 
-    class Waiting(Trainer):
+    class Waiting(Recipe):
         def loss_step(self, pairs):
-            training[step := self.loader.position.step].set()
+            training[step := self.run.loader.position.step].set()
             assert step == 3 or judging[step + 1].wait(20)
             return super().loss_step(pairs)
 
@@ -119,9 +124,9 @@ def test_it_learns_and_a_fork_gets_it_unchanged(new_run):
     ids=["more samples", "another seed", "sample"],
 )
 def test_a_fork_that_would_sample_everything_twice_is_refused(new_run, sample):
-    class Fork(Trainer):
+    class Fork(Recipe):
         def prompts_to_preferences(self, batch, step):
-            return Preferences(judge_rollouts(self.judge, sample(self.sampler, batch, (0, step))))
+            return Preferences(judge_rollouts(self.run.judge, sample(self.run.sampler, batch, (0, step))))
 
     with pytest.raises(InputError, match="did not take the samples that were made ahead"):
         new_run().set("sampling.steps_ahead=1").train(Fork)

@@ -58,14 +58,14 @@ def test_final_is_what_a_plain_loop_trains_and_a_checkpoint_exports(new_run, mod
     recipe, policy, reference = run.recipe(), load_stock(folder), load_stock(folder)
     for step in range(2):
         pairs = random_pairs(step, 3)
-        recipe.learner.update(pairs, recipe.loss_step)
+        recipe.run.learner.update(pairs, recipe.loss_step)
         plain_dpo_loss(policy, reference, as_ids(pairs)).backward()
         torch.optim.SGD(policy.parameters(), lr=0.1).step()
         policy.zero_grad()
-    recipe.progress.position = Position(step=1)
-    recipe.progress.save()
-    recipe.reporter.summarize = lambda: None
-    recipe.finish()
+    recipe.run.progress.position = Position(step=1)
+    recipe.run.progress.save()
+    recipe.run.reporter.summarize = lambda: None
+    recipe.run.finish()
     assert_same_weights(load_stock(run.output / "final").state_dict(), policy.state_dict(), atol=1e-5)
     assert run.weights.keys() == load_file(folder / "model.safetensors").keys()
 
@@ -119,7 +119,7 @@ def test_it_is_the_same_with_triton(new_run, model_of, device, family):
     fast, plain = (new_run(kernels, kernels=kernels, **keys) for kernels in ("triton", "torch"))
     recipe = fast.recipe()
     recipe.train()
-    assert not recipe.sampler.engine.model.kernels.is_plain("decode_attention")
+    assert not recipe.run.sampler.engine.model.kernels.is_plain("decode_attention")
     plain.train()
     for key in ("loss", "grad_norm", "sampler_gap"):
         assert [m[key] for m in fast.metrics] == pytest.approx([m[key] for m in plain.metrics], abs=1e-4)

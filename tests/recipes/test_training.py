@@ -7,8 +7,9 @@ import datasets
 import pytest
 import torch
 from omegaconf import OmegaConf
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
-from tests.runs import Trainer, assert_same_weights
+from tests.runs import assert_same_weights
 from tests.tiny import load_hf, plain_dpo_loss, write_model
 from torchtune_judges.errors import InputError
 
@@ -42,7 +43,7 @@ def test_the_sampled_ids_of_the_winning_pairs_are_what_is_trained_on(new_run, tm
     """Random bytes do not survive decoding, and the config asks for dropout, which must stay off."""
     seen = []
 
-    class Recording(Trainer):
+    class Recording(Recipe):
         def prompts_to_preferences(self, batch, step):
             preferences = super().prompts_to_preferences(batch, step)
             seen.append([judgement.rollout for judgement in preferences.judgements])

@@ -13,7 +13,7 @@ DIALS = ["sampling.sync_every_n_steps=3", "reference.sync_every_n_steps=2", "ref
 def test_a_loss_that_needs_no_reference_loads_none_and_learns(new_run):
     # A shorter completion is the likelier one by far to begin with, so only a wide hinge is ever active.
     run = learning_run(new_run, loss={"_component_": "torchtune_judges.losses.SLiCLoss", "delta": 100})
-    assert run.recipe().reference is None
+    assert run.recipe().run.reference is None
     assert_learns_to_be_brief(run.train())
     assert run.metrics[0]["kl"] is None
 
@@ -59,12 +59,12 @@ def test_the_reference_moves_towards_the_policy_by_the_mixing_weight(new_run):
         .set("reference.sync_every_n_steps=2", "reference.mix=0.25")
         .recipe()
     )
-    start = {name: weight.clone() for name, weight in recipe.reference.state_dict().items()}
+    start = {name: weight.clone() for name, weight in recipe.run.reference.state_dict().items()}
     recipe.train()
     expected = {
-        name: 0.75 * start[name] + 0.25 * weight for name, weight in recipe.policy.state_dict().items()
+        name: 0.75 * start[name] + 0.25 * weight for name, weight in recipe.run.policy.state_dict().items()
     }
-    assert_same_weights(dict(recipe.reference.state_dict()), expected, atol=1e-6)
+    assert_same_weights(dict(recipe.run.reference.state_dict()), expected, atol=1e-6)
 
     run = new_run("whole", judge=BY_COLUMN, dtype="bf16").set("reference.sync_every_n_steps=2").train()
     assert [line["loss"] == pytest.approx(math.log(2), abs=1e-6) for line in run.metrics] == [

@@ -92,7 +92,7 @@ def test_no_judge_is_at_work_during_a_capture(new_run, monkeypatch):
     monkeypatch.setattr(GraphedSteps, "_capture", staticmethod(capture))
     run = new_run(judge={"_component_": f"{__name__}.SlowJudge"}).set("sampling.steps_ahead=1")
     recipe = run.set("sampling.max_new_tokens=4").recipe()
-    recipe.sampler.uses_graphs, recipe.sampler.keep_cache = True, False
+    recipe.run.sampler.uses_graphs, recipe.run.sampler.keep_cache = True, False
     recipe.train()
     assert len(overlaps) > 3 and not any(overlaps)
     assert torch.cuda.Stream.call_count == 1  # though each step had a new cache

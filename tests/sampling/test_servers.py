@@ -15,12 +15,13 @@ from contextlib import suppress
 
 import pytest
 from omegaconf import OmegaConf
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fake_vllm import FakeVllm
 from tests.recipes.test_evaluation import evaluated
 from tests.recipes.test_resume import crashed_copy
 from tests.recipes.test_training import BY_COLUMN, assert_learns_to_be_brief, learning_run
-from tests.runs import ROOT, Run, Trainer, read_jsonl
+from tests.runs import ROOT, Run, read_jsonl
 from tests.test_preview import preview
 from tests.tiny import load_hf, write_model
 from torchtune_judges import train
@@ -159,12 +160,12 @@ def test_a_server_that_refuses_patches_gets_whole_weights(server_run, with_lora)
 def test_patches_give_way_to_whole_weights_and_old_files_are_removed(server_run):
     folders = []
 
-    class Watching(Trainer):
-        def end_step(self, *args):
+    class Watching(Recipe):
+        def train_step(self, step, batches):
+            super().train_step(step, batches)
             folders.append(
-                len([path for path in self.folder.path.glob("server/*/*") if "patches" not in path.name])
+                len([path for path in self.run.folder.path.glob("server/*/*") if "patches" not in path.name])
             )
-            super().end_step(*args)
 
     run = (
         server_run(max_steps=10, **KINDS["changed"])
@@ -251,7 +252,7 @@ def test_one_of_two_servers_is_killed_within_a_step_and_comes_back(server_run, m
         was_killed = threading.Event()
 
         def watched(self, route, **body):
-            step = recipe.loader.position.step if recipe else 0
+            step = recipe.run.loader.position.step if recipe else 0
             if route == "/v1/completions" and self.url == other.url and step == 3 and not was_killed.is_set():
                 was_killed.set()
                 other.server.kill()
@@ -259,13 +260,13 @@ def test_one_of_two_servers_is_killed_within_a_step_and_comes_back(server_run, m
             answered.extend([(step, self.url)] * (route == "/v1/completions"))
             return answer
 
-        class Restarting(Trainer):
-            def sync_weights(self, step):
-                super().sync_weights(step)
+        class Restarting(Recipe):
+            def train_step(self, step, batches):
+                super().train_step(step, batches)
                 if step == 4:
                     other.start()
                     assert other.wait() is not None
-                    while other.client.label().name != self.sampler.version.name:
+                    while other.client.label().name != self.run.sampler.version.name:
                         time.sleep(0.1)
 
         recipe = None
@@ -275,7 +276,7 @@ def test_one_of_two_servers_is_killed_within_a_step_and_comes_back(server_run, m
         )
         recipe = run.set("judge._component_=tests.fakes.Slow").recipe(Restarting)
         recipe.train()
-        recipe.finish()
+        recipe.run.finish()
     assert_in_step(run)
     steps = {step for step, url in answered if url == other.url}
     assert was_killed.is_set() and 4 not in steps and max(steps) > 4
@@ -306,12 +307,12 @@ def test_an_answer_of_an_unknown_shape_to_a_sync_stops_the_run(server_run, model
 def test_with_no_server_left_the_run_saves_and_stops(server_run, model, fate):
     with Served(model) as only:
 
-        class Losing(Trainer):
-            def sync_weights(self, step):
-                super().sync_weights(step)
+        class Losing(Recipe):
+            def train_step(self, step, batches):
+                super().train_step(step, batches)
                 if step == 2:
                     getattr(only.server, fate)()
-                    self.sampler.pool.cfg = ServerConfig(urls=[only.url], max_outage_seconds=2)
+                    self.run.sampler.pool.cfg = ServerConfig(urls=[only.url], max_outage_seconds=2)
 
         run = server_run(urls=only.url)
         with pytest.raises(RunError, match=r"(?s)No server has had this run's weights.*saved as of step 2"):
@@ -330,7 +331,7 @@ def test_a_server_that_hangs_within_a_request_is_left_for_another(server_run, mo
             hung.append(other.server.freeze()) or other.server.thawed.wait()
         )
         recipe.train()
-        recipe.finish()  # or it would go on loading its weights into the shared server
+        recipe.run.finish()  # or it would go on loading its weights into the shared server
     assert hung and [line["num_prompts"] for line in run.metrics] == [4, 4]
 
 
@@ -426,7 +427,7 @@ def test_another_command_leaves_a_live_runs_weights_alone(server_run, model, cap
         preview(run, capsys) if command == "preview" else evaluated(run)
     assert before and sorted(run.output.glob("server/**/*")) == before
     live.train()
-    live.finish()
+    live.run.finish()
 
 
 def test_no_patch_is_emptied_twice(server_run, model, monkeypatch):

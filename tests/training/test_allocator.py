@@ -71,14 +71,14 @@ def test_a_released_cache_goes_back_to_the_driver_so_that_step_2_fits():
 def test_three_steps_on_a_gpu_give_the_cache_back_each_time(new_run):
     keys = {"max_new_tokens": 600, "stop_tokens": list(range(3, 33))}
     recipe = new_run(device="cuda", sampling=keys, batch_size=40, epochs=3).recipe()
-    recipe.sampler.keep_cache, release, given_back = False, recipe.sampler.release_cache, []
+    recipe.run.sampler.keep_cache, release, given_back = False, recipe.run.sampler.release_cache, []
 
     def measured_release():
-        cache = sum(layer.nbytes for layer in recipe.sampler._decoding.slots.memory.layers)
+        cache = sum(layer.nbytes for layer in recipe.run.sampler._decoding.slots.memory.layers)
         before = torch.cuda.memory_reserved()
         release()
         given_back.append((before - torch.cuda.memory_reserved()) / cache)
 
-    recipe.sampler.release_cache = measured_release
+    recipe.run.sampler.release_cache = measured_release
     recipe.train()
     assert len(given_back) == 3 and min(given_back) > 0.5

@@ -113,7 +113,7 @@ def test_by_default_every_product_is_in_bf16_and_the_weights_stay_in_fp32(
     with Products() as products:
         recipe.train()
     assert len(products.dtypes) > 100 and set(products.dtypes) == {BF16}
-    assert {weight.dtype for weight in recipe.policy.parameters()} == {FP32}
+    assert {weight.dtype for weight in recipe.run.policy.parameters()} == {FP32}
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
@@ -127,7 +127,7 @@ def test_a_run_resumes_exactly_on_a_machine_with_another_default(new_run, defaul
     resumed.train()
     assert resumed.pairs == whole.pairs
     assert [line["loss"] for line in resumed.metrics] == [line["loss"] for line in whole.metrics]
-    states = [run.recipe().policy.state_dict() for run in (resumed, whole)]
+    states = [run.recipe().run.policy.state_dict() for run in (resumed, whole)]
     assert_same_weights(*states)
 
 
@@ -190,5 +190,5 @@ def test_training_ignores_the_default_dtype_which_a_loading_judge_changes(new_ru
         recipe.train()
     finally:
         torch.set_default_dtype(FP32)
-    recipe.finish()
+    recipe.run.finish()
     assert_same_run(run, expected)

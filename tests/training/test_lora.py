@@ -39,7 +39,7 @@ def adapter_of(run):
 
 
 def peft_names(recipe):
-    parts = split_adapters(dict(whole_weights(recipe.policy, torch.float32)), recipe.source.arch)
+    parts = split_adapters(dict(whole_weights(recipe.run.policy, torch.float32)), recipe.run.source.arch)
     return {f"base_model.model.{name}.weight": tensor for name, tensor in parts}
 
 
@@ -54,7 +54,7 @@ def test_loss_and_update_match_peft_in_a_plain_loop(new_run, model_of, family, o
     for step in range(3):
         pairs = random_pairs(step, 5)
         loss = plain_dpo_loss(policy, reference, as_ids(pairs))
-        assert recipe.learner.update(pairs, recipe.loss_step).metrics["loss"] == pytest.approx(
+        assert recipe.run.learner.update(pairs, recipe.loss_step).metrics["loss"] == pytest.approx(
             loss.item(), abs=1e-5
         )
         loss.backward()
@@ -89,19 +89,23 @@ def test_a_quantized_runs_final_is_the_model_that_was_sampled(new_run, model):
     run = new_run(lora=LORA | {"quantize_base": True}, judge=BY_COLUMN)
     recipe = run.recipe()
     recipe.train()
-    recipe.finish()
-    assert_same_logits(recipe.policy, load_hf(run.output / "final"))
-    matrix = recipe.reference.layers[0].down.weight
+    recipe.run.finish()
+    assert_same_logits(recipe.run.policy, load_hf(run.output / "final"))
+    matrix = recipe.run.reference.layers[0].down.weight
     assert matrix.quantized_data.nbytes == matrix.numel() / 2
 
 
 def test_one_base_serves_all_three_and_a_checkpoint_holds_the_adapters_alone(new_run):
     run = new_run(lora=LORA)
     recipe = run.recipe()
-    models = (recipe.policy, recipe.sampler.engine.model)
-    assert all(model.layers[1].qkv.base.weight is recipe.reference.layers[1].qkv.weight for model in models)
-    assert all(model.output_weight is recipe.reference.output_weight for model in models)
-    assert sum(p.numel() for p in recipe.policy.parameters()) == count_parameters(recipe.source.arch, 4)
+    models = (recipe.run.policy, recipe.run.sampler.engine.model)
+    assert all(
+        model.layers[1].qkv.base.weight is recipe.run.reference.layers[1].qkv.weight for model in models
+    )
+    assert all(model.output_weight is recipe.run.reference.output_weight for model in models)
+    assert sum(p.numel() for p in recipe.run.policy.parameters()) == count_parameters(
+        recipe.run.source.arch, 4
+    )
     recipe.train()
     stored = FileSystemReader(run.output / "checkpoints/step_000003").read_metadata().state_dict_metadata
     assert all(".lora_" in name for name in stored)
@@ -182,7 +186,7 @@ def test_pefts_own_adapter_is_read_or_refused_by_name(new_run, model, tmp_path):
         return adapted, new_run(model=tmp_path / name, lora=LORA)
 
     adapted, run = saved("some", target_modules=["v_proj", "up_proj"], use_rslora=True)
-    assert_same_logits(run.recipe().policy, adapted)
+    assert_same_logits(run.recipe().run.policy, adapted)
     for keys, message in [({"use_dora": True}, "use_dora"), ({"modules_to_save": ["norm"]}, "has .*norm")]:
         with pytest.raises(InputError, match=message):
             saved(message[-4:], target_modules=["v_proj"], use_rslora=True, **keys)[1].recipe()

@@ -69,7 +69,7 @@ def test_the_plan_is_at_most_15_percent_above_the_traced_peak_and_never_below(ca
 def test_micro_batches_keep_to_both_limits_and_lose_no_pair(new_run):
     recipe, seen = new_run(batch_size=3, micro_batch_tokens=50).recipe(), []
     pairs = random_pairs(0, 30)
-    recipe.learner.update(pairs, lambda batch: seen.append(batch) or recipe.loss_step(batch))
+    recipe.run.learner.update(pairs, lambda batch: seen.append(batch) or recipe.loss_step(batch))
     assert [pair for batch in seen for pair in batch] == pairs and 10 < len(seen) < 30
     assert all(len(batch) <= 3 and sum(pair.num_tokens for pair in batch) <= 50 for batch in seen)
 
@@ -78,7 +78,7 @@ def print_growth_over_200_steps(folder, model):
     gc.set_threshold(700)  # Python's default, which a user's run has
     run = Run(Path(folder), model, max_steps=200, epochs=20, judge={"_component_": "tests.fakes.ByColumn"})
     recipe = run.recipe()
-    log_step, resident, objects = recipe.reporter.log_step, {}, {}
+    log_step, resident, objects = recipe.run.reporter.log_step, {}, {}
 
     def measure(step, *args):
         log_step(step, *args)
@@ -89,7 +89,7 @@ def print_growth_over_200_steps(folder, model):
             gc.collect()
             objects[step] = len(gc.get_objects())
 
-    recipe.reporter.log_step = measure
+    recipe.run.reporter.log_step = measure
     recipe.train()
     print(resident[200] - resident[40], objects[200] - objects[39])
 
@@ -140,10 +140,10 @@ def test_a_judges_model_is_planned_for(new_run, model, classifier, monkeypatch, 
     }[kind]
     weights = sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
     plain, run = (
-        new_run("plain", micro_batch_tokens=99).recipe().plan.peak_bytes,
+        new_run("plain", micro_batch_tokens=99).recipe().run.plan.peak_bytes,
         new_run(micro_batch_tokens=99, **keys),
     )
-    assert run.recipe().plan.peak_bytes >= plain + weights
+    assert run.recipe().run.plan.peak_bytes >= plain + weights
     monkeypatch.setattr("torchtune_judges.training.memory.device_capacity", lambda device: plain / 0.92 + 1)
     with pytest.raises(InputError, match="for the judges' models"):
         run.set("sampling.max_batch_size=8").recipe()

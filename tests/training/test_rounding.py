@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.recipes.test_resume import KEYS, crashed_copy
-from tests.runs import Trainer, assert_same_run, assert_same_weights
+from tests.runs import assert_same_run, assert_same_weights
 from tests.tiny import load_hf, write_tokenizer
 from tests.training.test_update import hf_weights
 from torchtune_judges.cli import main
@@ -82,16 +82,18 @@ def test_a_small_step_moves_the_bf16_model_as_far_as_the_fp32_one(new_run, on_th
 
 def test_final_holds_the_weights_that_were_evaluated(new_run, on_the_grid, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)  # prepacking hides the weights
-    evaluated = {}
-
-    class Watched(Trainer):
-        def sample_held_out(self, step):
-            for name, weight in self.sampler.engine.model.state_dict().items():
-                evaluated.update(to_hf(name, weight, self.source.arch))
-            return super().sample_held_out(step)
-
     run = new_run(model=on_the_grid, judge=BY_COLUMN, dtype="bf16", eval={"num_prompts": 2})
-    run.set("optimizer.lr=1e-4").train(Watched)
+    recipe = run.set("optimizer.lr=1e-4").recipe()
+    evaluated, sample_held_out = {}, recipe.run.sample_held_out
+
+    def watched(step):
+        for name, weight in recipe.run.sampler.engine.model.state_dict().items():
+            evaluated.update(to_hf(name, weight, recipe.run.source.arch))
+        return sample_held_out(step)
+
+    recipe.run.sample_held_out = watched
+    recipe.train()
+    recipe.run.finish()
     assert_same_weights(run.weights, evaluated)
     assert load_hf(run.output / "final", "auto").dtype == torch.bfloat16
     moved = share_that_differs(run.weights, load_file(on_the_grid / "model.safetensors"))
@@ -117,7 +119,7 @@ def test_bf16_with_a_moving_reference_resumes_exactly(new_run, on_the_grid):
     keys = KEYS | {"model": on_the_grid, "dtype": "bf16", "reference": {"sync_every_n_steps": 3, "mix": 0.5}}
     whole = new_run("whole", **keys)
     recipe = whole.recipe()
-    assert_same_weights(recipe.reference.state_dict(), recipe.policy.state_dict())
+    assert_same_weights(recipe.run.reference.state_dict(), recipe.run.policy.state_dict())
     whole.train()
     for step in (2, 4):
         assert_same_run(crashed_copy(whole, new_run(f"at{step}", **keys), step).train(), whole)

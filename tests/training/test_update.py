@@ -32,7 +32,7 @@ def as_ids(pairs):
 
 
 def hf_weights(recipe):
-    parts = (to_hf(*item, recipe.source.arch) for item in whole_weights(recipe.policy, torch.float32))
+    parts = (to_hf(*item, recipe.run.source.arch) for item in whole_weights(recipe.run.policy, torch.float32))
     return {name: tensor for part in parts for name, tensor in part.items()}
 
 
@@ -48,7 +48,7 @@ def test_loss_and_update_match_a_plain_loop_over_unpadded_pairs(model_of, new_ru
     optimizer = torch.optim.SGD(policy.parameters(), lr=SGD["lr"])
     for step in range(3):
         pairs = random_pairs(step, 5)
-        metrics = recipe.learner.update(pairs, recipe.loss_step).metrics
+        metrics = recipe.run.learner.update(pairs, recipe.loss_step).metrics
         loss = plain_dpo_loss(policy, reference, as_ids(pairs), temperature=0.7)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), recipe.cfg.clip_grad_norm or math.inf)
@@ -85,12 +85,12 @@ def test_collation_scores_exactly_the_sampled_ids(seed):
 def test_a_step_without_pairs_changes_no_weight_and_no_optimizer_state(new_run):
     schedule = {"_component_": "torchtune.training.get_cosine_schedule_with_warmup", "num_warmup_steps": 0}
     recipe = new_run(lr_scheduler=schedule).recipe()
-    recipe.learner.update(random_pairs(0, 3), recipe.loss_step)
-    weights, state = hf_weights(recipe), copy.deepcopy(recipe.learner.optimizer.state_dict())
-    assert recipe.learner.update([], recipe.loss_step).metrics == {}
+    recipe.run.learner.update(random_pairs(0, 3), recipe.loss_step)
+    weights, state = hf_weights(recipe), copy.deepcopy(recipe.run.learner.optimizer.state_dict())
+    assert recipe.run.learner.update([], recipe.loss_step).metrics == {}
     assert_same_weights(hf_weights(recipe), weights)
-    assert_same_weights(recipe.learner.optimizer.state_dict()["state"], state["state"])
-    assert recipe.learner.optimizer.state_dict()["param_groups"] == state["param_groups"]
+    assert_same_weights(recipe.run.learner.optimizer.state_dict()["state"], state["state"])
+    assert recipe.run.learner.optimizer.state_dict()["param_groups"] == state["param_groups"]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_non_finite_value_never_reaches_the_weights(new_run, spoil):
     recipe = new_run().recipe()
     weights = hf_weights(recipe)
     with pytest.raises(RunError, match="not finite"):
-        recipe.learner.update(
+        recipe.run.learner.update(
             random_pairs(0, 3), lambda pairs: {"loss": spoil(recipe.loss_step(pairs)["loss"])}
         )
     assert_same_weights(hf_weights(recipe), weights)
@@ -110,11 +110,11 @@ def test_a_non_finite_value_never_reaches_the_weights(new_run, spoil):
 
 def test_bf16_computes_on_fp32_weights_so_tiny_updates_count(new_run):
     recipe, seen = new_run(dtype="bf16").set("optimizer.lr=5e-7").recipe(), set()
-    recipe.policy.layers[0].qkv.register_forward_hook(lambda module, args, output: seen.add(output.dtype))
+    recipe.run.policy.layers[0].qkv.register_forward_hook(lambda module, args, output: seen.add(output.dtype))
     before, pairs = hf_weights(recipe), random_pairs(0, 4)
-    assert recipe.learner.update(pairs, recipe.loss_step).metrics["loss"] == pytest.approx(math.log(2))
+    assert recipe.run.learner.update(pairs, recipe.loss_step).metrics["loss"] == pytest.approx(math.log(2))
     assert seen == {torch.bfloat16}
     name = "model.layers.0.mlp.down_proj.weight"
     assert (hf_weights(recipe)[name] != before[name]).float().mean() > 0.99
     with torch.no_grad():
-        assert recipe.reference(PairBatch.collate(pairs, CPU).scoring).dtype == torch.float32
+        assert recipe.run.reference(PairBatch.collate(pairs, CPU).scoring).dtype == torch.float32
