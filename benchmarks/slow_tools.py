@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from tests.agents import tool_that, write_agent
-from tests.environments.test_sampling import Stage
+from tests.support.episodes import Stage
 
 TURNS = 4
 

@@ -8,7 +8,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from tests.runs import ENV, QUICK_START, RECIPE, ROOT, SMOLLM2, TUNE, Run
-from tests.sampling.test_servers import Served
+from tests.support.servers import Served
 from tests.tiny import write_classifier
 from torchtune_judges.cli import main
 

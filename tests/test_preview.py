@@ -1,26 +1,15 @@
-import json
-
 import pytest
 import torch
-from omegaconf import OmegaConf
 
-from tests.data.test_mixtures import LENGTH, mixed, routed
 from tests.fakes import IS_SHORT
 from tests.runs import write_jsonl
-from torchtune_judges.cli import main
+from tests.support.blocks import LENGTH, mixed, routed
+from tests.support.preview import preview
 
 MATH = {
     "_component_": "torchtune_judges.RewardPairwiseJudge",
     "rewards": {"correct": "torchtune_judges.rewards.accuracy_reward"},
 }
-
-
-def preview(run, capsys, *words):
-    OmegaConf.save(run.config, run.folder / "config.yaml")
-    capsys.readouterr()
-    main(["preview", "--config", str(run.folder / "config.yaml"), *words])
-    printed = capsys.readouterr().out
-    return json.loads(printed) if "--json" in words else printed
 
 
 @pytest.mark.parametrize("keys", [{}, {"lora": {"quantize_base": True}}])

@@ -2,11 +2,9 @@ import random
 
 import pytest
 
-from torchtune_judges.config import Config
-from torchtune_judges.data import Position, PromptLoader, prompt_dataset, split_prompts
+from tests.support.loading import TEMPLATE_TOKENS, steps
+from torchtune_judges.data import prompt_dataset, split_prompts
 from torchtune_judges.errors import InputError
-
-TEMPLATE_TOKENS = 19  # what the tiny model's chat template adds
 
 
 @pytest.fixture
@@ -16,18 +14,6 @@ def dataset(source, tmp_path):
         return prompt_dataset(source.tokenizer, str(tmp_path / "a.txt"), **keys)
 
     return dataset
-
-
-def steps(split, processes, start=Position(), **keys):  # noqa: B008
-    """Each step's position, and its batches on all processes."""
-    cfg = Config(output_dir="", dataset={}, judge={}, optimizer={}, **keys)
-    loaders = [PromptLoader(split, cfg, rank, processes, start) for rank in range(processes)]
-    result = []
-    for parts in zip(*loaders, strict=True):
-        batches = [batch for _, own in parts for batch in own]
-        result.append((loaders[0].position, batches, loaders[0].num_dropped))
-    assert loaders[0].last_step == start.step + len(result)
-    return result
 
 
 def rows(batches):

@@ -3,17 +3,16 @@ from collections import Counter
 
 import pytest
 
-from tests.data.test_loader import TEMPLATE_TOKENS, steps
 from tests.fakes import IS_SHORT
-from tests.recipes.test_resume import KEYS, crashed_copy
 from tests.runs import assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.support.blocks import LENGTH, mixed, routed
+from tests.support.loading import TEMPLATE_TOKENS, steps
+from tests.support.resuming import KEYS, crashed_copy
 from torchtune_judges import LengthPairwiseJudge, RoutedPairwiseJudge
 from torchtune_judges.data import mixture, split_prompts
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import PreferFinished, judge_rollouts
 from torchtune_judges.records import Completion, Prompt, Rollout
-
-LENGTH = {"_component_": "torchtune_judges.LengthPairwiseJudge", "unit": "tokens"}
 
 
 @pytest.fixture
@@ -23,14 +22,6 @@ def part(tmp_path):
         return {"source": write_jsonl(tmp_path / f"{name}.jsonl", rows), **keys}
 
     return part
-
-
-def mixed(**parts):
-    return {"_component_": "torchtune_judges.data.mixture", "parts": parts}
-
-
-def routed(**judges):
-    return {"_component_": "torchtune_judges.judges.RoutedPairwiseJudge", "judges": judges}
 
 
 def drawn(split, processes, **keys):

@@ -9,14 +9,10 @@ import pyarrow.parquet
 import pytest
 
 from tests.runs import write_jsonl
+from tests.support.prompt_files import CLEAN, JSONL, NEEDS_SOLUTION, ROWS, contents
 from torchtune_judges.data import prompt_dataset
 from torchtune_judges.data.readers import MAX_ROW_CHARACTERS
 from torchtune_judges.errors import InputError
-
-NEEDS_SOLUTION = {"required_columns": {"solution": 'reward "correct"'}}
-CLEAN = [("Name {x}, 日本 😀", {"solution": "007"}), ('Say "hi";\nthen stop', {"solution": "1/2"})]
-ROWS = [{"prompt": prompt, **columns} for prompt, columns in CLEAN]
-JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def table(delimiter=",", header=("prompt", "solution"), rows=ROWS):
@@ -25,20 +21,6 @@ def table(delimiter=",", header=("prompt", "solution"), rows=ROWS):
         [header, *(row.values() for row in rows)]
     )
     return text.getvalue()
-
-
-@pytest.fixture
-def load(source, tmp_path):
-    def load(name, content=None, /, **keys):
-        if content is not None:
-            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return prompt_dataset(source.tokenizer, str(tmp_path / name), **keys)
-
-    return load
-
-
-def contents(dataset):
-    return [(prompt.content, prompt.columns) for prompt in dataset]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from tests.recipes.test_evaluation import evaluated
 from tests.runs import read_jsonl, write_jsonl
+from tests.support.evaluations import evaluated
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.data.validation import read_prompts
 from torchtune_judges.errors import InputError

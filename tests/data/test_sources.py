@@ -12,11 +12,9 @@ import pandas
 import pyarrow
 import pytest
 
-from tests.data.test_prompts import CLEAN, JSONL, NEEDS_SOLUTION, ROWS, contents, load  # noqa: F401
+from tests.support.prompt_files import CLEAN, JSONL, NEEDS_SOLUTION, ROWS, contents
 from torchtune_judges.data import prompt_dataset
 from torchtune_judges.errors import InputError
-
-# ruff: noqa: F811 (the fixture is imported)
 
 FRAME, TABLE = pandas.DataFrame(ROWS), datasets.Dataset.from_list(ROWS)
 WRITERS = {

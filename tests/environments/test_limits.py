@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from tests import agents
-from tests.recipes.test_resume import crashed_copy
 from tests.runs import assert_same_run, read_jsonl
-from tests.sampling.test_servers import PATCHES, SHAPE, Served
+from tests.support.resuming import crashed_copy
+from tests.support.servers import PATCHES, SHAPE, Served
 from torchtune_judges import InputError, RewardPairwiseJudge, RunError
 from torchtune_judges.environments import calculate
 

@@ -12,12 +12,12 @@ from datasets import Dataset
 from examples import grpo
 from tests import agents
 from tests.fake_server import chat
-from tests.recipes.test_evaluation import evaluated
-from tests.recipes.test_resume import KEYS, crashed_copy
 from tests.runs import assert_same_run, read_jsonl
-from tests.sampling.test_servers import PATCHES, SHAPE, Served
 from tests.soak import kill_once
-from tests.test_preview import preview
+from tests.support.evaluations import evaluated
+from tests.support.preview import preview
+from tests.support.resuming import KEYS, crashed_copy
+from tests.support.servers import PATCHES, SHAPE, Served
 from tests.tiny import load_hf
 from torchtune_judges import RewardPairwiseJudge, train
 from torchtune_judges.cli import main

@@ -8,51 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from tests import agents
-from tests.models.test_stock import load
-from tests.sampling.test_sampler import COARSE
 from tests.stock import load_stock
-from tests.tiny import CPU, EOS
-from torchtune_judges.config import SamplingConfig
-from torchtune_judges.config.schema import EnvironmentConfig
-from torchtune_judges.data import PromptBatch, build_dataset
-from torchtune_judges.environments import EnvironmentSpec
-from torchtune_judges.environments.episodes import Episodes
+from tests.support.episodes import EVERYTHING, Stage
+from tests.support.samplers import COARSE
+from tests.tiny import CPU
 from torchtune_judges.errors import RunError
 from torchtune_judges.losses import DPOLoss
-from torchtune_judges.models import open_pretrained
-from torchtune_judges.sampling import Sampler
 from torchtune_judges.training import Pair, PairBatch
 from torchtune_judges.training.completions import ids_and_labels
-
-EVERYTHING = {
-    "tools": ["tests.agents.double"],
-    "factory": "tests.agents.Tally",
-    "user": "tests.agents.follow_up",
-}
-
-
-class Stage:
-    """A sampler with its prompts. `tool` takes the place of `double`."""
-
-    def __init__(self, folder, tmp_path, environment, rows=5, tool=None, pace=None, **sampling):
-        self.source = source = open_pretrained(str(folder))
-        spec = EnvironmentSpec(EnvironmentConfig(**environment))
-        spec.tools |= {"double": tool} if tool else {}
-        path = tmp_path / "rows.jsonl"
-        path.write_text("".join(f'{{"prompt": "Q{"?" * (i % 7)}{i}", "goal": {i}}}\n' for i in range(rows)))
-        block = {"_component_": "torchtune_judges.data.prompt_dataset", "source": str(path)}
-        dataset = build_dataset(block, source.tokenizer, {}, environment=spec)
-        self.batch, self.model = PromptBatch.collate(list(dataset), EOS), load(source)
-        self.episodes = Episodes(spec, source.tokenizer, source.arch.max_length)
-        cfg = SamplingConfig(**{"max_new_tokens": 24} | sampling)
-        self.sampler = Sampler(
-            source.arch, source.tokenizer, cfg, CPU, torch.float32, pace=pace, episodes=self.episodes
-        )
-        self.sampler.load_weights(self.model)
-
-    def play(self):
-        rollouts = self.sampler.sample(self.batch, (0, 1))
-        return [(rollout.prompt, completion) for rollout in rollouts for completion in rollout.completions]
 
 
 def by_hand(prompt, completion, tokenizer):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.fakes import Coin, Counting
-from tests.judges.test_reward_judge import constant, rollout
+from tests.support.judging import constant, rollout
 from torchtune_judges import LLMPairwiseJudge, PriorityPairwiseJudge, RewardPairwiseJudge
 from torchtune_judges.errors import RunError
 from torchtune_judges.judges import PreferFinished, as_batch_judge, judge_rollouts, judge_stream

@@ -12,17 +12,12 @@ from transformers import AutoTokenizer
 
 from tests.fake_server import chat, prefer_shorter
 from tests.runs import ROOT
+from tests.support.judging import PAIR, verdict
 from tests.tiny import load_hf
 from torchtune_judges import LLMPairwiseJudge
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges.llm.question import read_reply, write_question
 from torchtune_judges.records import Rollout
-
-PAIR = Rollout.from_texts("Why?", ["A long answer.", "Short."], {})
-
-
-def verdict(server, rollout=PAIR, **keys):
-    return LLMPairwiseJudge("m", base_url=server.url, **keys).compare([rollout])[0]
 
 
 def test_both_orders_are_asked_and_averaged(server):

@@ -3,21 +3,12 @@ import math
 import pytest
 import torch
 
+from tests.support.judging import constant, rollout
 from torchtune_judges import LengthPairwiseJudge, RewardPairwiseJudge
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges import PreferFinished
-from torchtune_judges.records import Completion, Prompt, Rollout
 
 REWARDS = "torchtune_judges.rewards"
-
-
-def rollout(row=0, reasons=("stop", "stop"), **columns):
-    prompt = Prompt("Q", [{"role": "user", "content": "Q"}], columns, origin=f"a.jsonl, row {row}")
-    return Rollout(prompt, (Completion("a", [1], reasons[0]), Completion("bb", [2, 3], reasons[1])))
-
-
-def constant(*values):
-    return lambda completions: list(values)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from tests.fake_server import chat, prefer_shorter
-from tests.judges.test_llm_judge import PAIR, verdict
+from tests.support.judging import PAIR, verdict
 from torchtune_judges import LengthPairwiseJudge, LLMPairwiseJudge
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.records import Rollout

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torchao.dtypes.nf4tensor import NF4Tensor
 
-from tests.recipes.test_resume import crashed_copy
 from tests.runs import assert_same_run, assert_same_weights
-from tests.sampling.test_sampler import COARSE, PROMPTS, TracedSteps, make_sampler, sample_ids
+from tests.support.blocks import SMALL
+from tests.support.resuming import crashed_copy
+from tests.support.samplers import COARSE, PROMPTS, TracedSteps, make_sampler, sample_ids
 from tests.tiny import CPU, load_decoder, write_model
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.kernels import PLAIN
@@ -19,14 +20,6 @@ from torchtune_judges.training import kernel_choice
 fused = pytest.importorskip("torchtune_judges.kernels.fused")
 
 DEVICES = [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.cuda)]
-SMALL = {
-    "judge": {"_component_": "tests.fakes.ByColumn"},
-    "optimizer": {"_component_": "torch.optim.SGD", "lr": 0.5},
-    "sampling": {"max_new_tokens": 4, "stop_tokens": list(range(3, 33)), "temperature": 0.8},
-    "dtype": "fp32",
-    "batch_size": 2,
-    "max_steps": 2,
-}
 
 
 @pytest.mark.parametrize("device", DEVICES)

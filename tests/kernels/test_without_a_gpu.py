@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 from benchmarks.workloads import SHAPES
-from tests.models.test_decoder import pack
 from tests.runs import ENV, ROOT
+from tests.support.parity import pack
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import PLAIN
 from torchtune_judges.kernels.plain import Runs

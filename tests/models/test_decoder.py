@@ -5,38 +5,13 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
-from tests.tiny import CHATML, CPU, FAMILIES, load_decoder, load_hf, random_ids
+from tests.support.parity import assert_same_logits, pack
+from tests.tiny import CHATML, FAMILIES, load_decoder, load_hf
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import logprobs, open_pretrained
-from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.training import export_model
-
-
-def pack(rows):
-    tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=2)
-    return PackedTokens.from_rows(tokens, torch.tensor([len(row) for row in rows]), CPU)
-
-
-@torch.no_grad()
-def assert_same_logits(decoder, hf):
-    rng = random.Random(0)
-    shared = random_ids(rng, 50, 50)
-    rows = [
-        shared + random_ids(rng, 5, 30),
-        random_ids(rng, 1, 1),
-        shared[:20],
-        shared + random_ids(rng, 5, 30),
-    ]
-    packed = pack(rows)
-    hidden = decoder.hidden_states(packed.tokens, packed.positions, lambda _, q, kv: packed.attend(q, kv))
-    logits = hidden @ decoder.output_weight.T
-    for row, cells in zip(rows, packed.cell_to_token, strict=True):
-        torch.testing.assert_close(
-            logits[cells[: len(row)]], hf(torch.tensor([row])).logits[0], atol=1e-4, rtol=0
-        )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken
 from transformers import AutoTokenizer, GenerationConfig
 
-from tests.models.test_decoder import assert_same_logits
+from tests.support.parity import assert_same_logits
 from tests.tiny import EOS, load_decoder, load_hf, write_model
 from torchtune_judges.cli import main
 from torchtune_judges.models import open_pretrained

@@ -1,25 +1,19 @@
 """transformers' other families, each against its own plain pass."""
 
-import random
-
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.runs import assert_same_weights
-from tests.sampling.test_sampler import COARSE, PROMPTS, STOPS
 from tests.stock import FAMILIES, PADDED, load_stock, write_stock
-from tests.tiny import CPU, plain_logprobs, prompt_batch, random_ids
-from torchtune_judges.config import SamplingConfig
+from tests.support.parity import (
+    assert_samples_as_transformers,
+    assert_trains_as_transformers,
+    load,
+)
+from tests.support.samplers import COARSE
 from torchtune_judges.models import open_pretrained
-from torchtune_judges.models.builders import build_model
-from torchtune_judges.models.weights import load_weights
-from torchtune_judges.records import Completion
-from torchtune_judges.sampling import Sampler
-from torchtune_judges.training import CompletionBatch
-
-TEMPERATURE = 0.8
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -30,40 +24,6 @@ def family(request):
 @pytest.fixture(scope="module")
 def opened(family, model_of):
     return open_pretrained(str(model_of(family)))
-
-
-def load(source, device=CPU):
-    model = build_model(source.arch, device, torch.float32).to_empty(device=device)
-    load_weights(model, source.weights())
-    return model
-
-
-def assert_trains_as_transformers(model, plain):
-    """Returns nothing, and leaves both with the gradient of the same sum of log-probs."""
-    rng = random.Random(0)
-    system = random_ids(rng, 9, 9)
-    prompts = [system + random_ids(rng, 5, 12), random_ids(rng, 1, 1), system + random_ids(rng, 20, 20)]
-    rows = [(prompt, random_ids(rng, 1, 14)) for prompt in 2 * prompts]
-    batch = CompletionBatch.of([(p, Completion("", ids, "stop", [0.0] * len(ids))) for p, ids in rows], CPU)
-    actual = model(batch.scoring, TEMPERATURE)[batch.scoring.mask]
-    expected = torch.cat([plain_logprobs(plain, *row, TEMPERATURE) for row in rows])
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
-    for logprobs in (actual, expected):
-        (logprobs * torch.linspace(-1, 1, len(logprobs))).mean().backward()
-
-
-def assert_samples_as_transformers(source, model, plain, pace=None, **keys):
-    """There are too few slots for all prompts, so some start late, and some completions move."""
-    cfg = SamplingConfig(
-        max_new_tokens=12, stop_tokens=STOPS, temperature=TEMPERATURE, max_batch_size=8, **keys
-    )
-    sampler = Sampler(source.arch, source.tokenizer, cfg, model.device, torch.float32, pace=pace)
-    sampler.load_weights(model)
-    for rollout in sampler.sample(prompt_batch(PROMPTS[:7]), (0, 1)):
-        for one in rollout.completions:
-            expected = plain_logprobs(plain, rollout.prompt.token_ids, one.token_ids, TEMPERATURE)
-            assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-    return sampler
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -8,9 +8,9 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import AutoModelForCausalLM, BertConfig, T5Config
 from transformers.models.olmo2 import modeling_olmo2
 
-from tests.models.test_stock import assert_samples_as_transformers, assert_trains_as_transformers, load
-from tests.sampling.test_sampler import COARSE, TracedSteps
 from tests.stock import load_stock, write_stock
+from tests.support.parity import assert_samples_as_transformers, assert_trains_as_transformers, load
+from tests.support.samplers import COARSE, TracedSteps
 from tests.tiny import CPU, VOCAB, write_model
 from torchtune_judges.cli import main
 from torchtune_judges.errors import InputError

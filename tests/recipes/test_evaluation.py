@@ -4,8 +4,9 @@ import pytest
 from omegaconf import OmegaConf
 from torchtune_judges.recipes import evaluate
 
-from tests.recipes.test_training import learning_run
 from tests.runs import read_jsonl, write_jsonl
+from tests.support.evaluations import evaluated
+from tests.support.learning import learning_run
 from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
 from torchtune_judges.errors import InputError
@@ -57,15 +58,6 @@ def test_a_model_ties_with_itself_as_both_get_the_same_draws(new_run, model):
 def test_a_liking_for_one_position_wins_nothing(new_run):
     run = new_run(eval={"num_prompts": 9, "judge": {"_component_": "tests.fakes.AlwaysFirst"}}).train()
     assert run.metrics[-1]["eval/win_rate"] == 0.5
-
-
-def evaluated(run, *overrides):
-    """The prompts of a new evaluation, and its folder."""
-    before = set(run.output.glob("evaluations/*"))
-    config = OmegaConf.merge(run.config, OmegaConf.from_dotlist(list(overrides)))
-    evaluate.main(parse_config(config, evaluate.EvaluateConfig), World.join("cpu", config.get("dtype")))
-    [folder] = set(run.output.glob("evaluations/*")) - before
-    return {line["prompt"] for line in read_jsonl(folder / "eval/step_000001.jsonl")}, folder
 
 
 def test_no_prompt_that_was_trained_on_counts_as_held_out(new_run, tmp_path):

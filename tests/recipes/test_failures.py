@@ -10,8 +10,7 @@ import pytest
 
 from tests.runs import ENV, assert_same_run, assert_same_weights
 from tests.soak import soak
-
-BY_COLUMN = {"_component_": "tests.fakes.ByColumn"}
+from tests.support.blocks import BY_COLUMN
 
 
 def scripted(action, on_rank=1):

@@ -8,8 +8,8 @@ import torch
 from omegaconf import OmegaConf
 
 from examples import grpo, rejection_sampling
-from tests.recipes.test_training import assert_learns_to_be_brief, learning_run
 from tests.runs import ROOT, assert_same_run, assert_same_weights
+from tests.support.learning import assert_learns_to_be_brief, learning_run
 from tests.tiny import load_hf, plain_logprobs
 from torchtune_judges import train
 from torchtune_judges.errors import InputError

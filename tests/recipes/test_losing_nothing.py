@@ -12,17 +12,14 @@ from torchtune_judges.recipes import evaluate
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fake_server import prefer_shorter
-from tests.recipes.test_resume import KEYS, saved_steps
 from tests.runs import ROOT, Run, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.support.blocks import COUNTING
+from tests.support.resuming import KEYS, saved_steps
 from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.processes import World
 
-COUNTING = {
-    "_component_": "torchtune_judges.RewardPairwiseJudge",
-    "rewards": {"count": {"fn": {"_component_": "tests.fakes.Counting"}}},
-}
 FAILS = "judge.rewards.count.fn.fail_at_step"
 RESUMES = {"resume_from_checkpoint": True, "max_steps": 4}
 

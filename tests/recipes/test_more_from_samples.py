@@ -10,9 +10,10 @@ import torch
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fakes import IS_SHORT, ByColumn
-from tests.recipes.test_resume import KEYS, crashed_copy
-from tests.recipes.test_training import BY_COLUMN, learning_run
 from tests.runs import assert_same_run, assert_same_weights, write_jsonl
+from tests.support.blocks import BY_COLUMN
+from tests.support.learning import learning_run
+from tests.support.resuming import KEYS, crashed_copy
 from tests.tiny import load_hf, plain_dpo_loss
 from torchtune_judges import LengthPairwiseJudge, RewardPairwiseJudge
 from torchtune_judges.errors import InputError

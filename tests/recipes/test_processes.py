@@ -4,8 +4,8 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.runs import assert_same_weights
+from tests.support.blocks import BY_COLUMN
 
-BY_COLUMN = {"_component_": "tests.fakes.ByColumn"}
 P, T = "pair", "tie"
 
 

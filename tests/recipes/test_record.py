@@ -12,10 +12,9 @@ from safetensors.torch import load_file
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fakes import IS_SHORT
-from tests.recipes.test_evaluation import evaluated
-from tests.recipes.test_resume import crashed_copy, saved_steps
-from tests.recipes.test_validation import best_of, best_run, figures
 from tests.runs import assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.support.evaluations import best_of, best_run, evaluated, figures
+from tests.support.resuming import crashed_copy, saved_steps
 from tests.tiny import load_hf
 from torchtune_judges import run_folder
 from torchtune_judges.cli import main

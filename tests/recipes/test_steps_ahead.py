@@ -7,10 +7,10 @@ import torch
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from examples import grpo
-from tests.recipes.test_losing_nothing import COUNTING
-from tests.recipes.test_resume import KEYS, crashed_copy
-from tests.recipes.test_training import BY_COLUMN, assert_learns_to_be_brief, learning_run
 from tests.runs import assert_same_run, assert_same_weights
+from tests.support.blocks import BY_COLUMN, COUNTING
+from tests.support.learning import assert_learns_to_be_brief, learning_run
+from tests.support.resuming import KEYS, crashed_copy
 from tests.tiny import load_hf, plain_logprobs
 from torchtune_judges import train
 from torchtune_judges.errors import InputError, RunError

@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 from torchtune_judges.recipes import evaluate
 from transformers import AutoModelForImageTextToText
 
-from tests.kernels.test_in_a_run import SMALL
-from tests.recipes.test_resume import KEYS, crashed_copy
-from tests.recipes.test_training import BY_COLUMN, assert_learns_to_be_brief, learning_run
 from tests.runs import ROOT, Run, assert_same_run, assert_same_weights, read_jsonl
 from tests.stock import load_stock, write_stock
+from tests.support.blocks import BY_COLUMN, SMALL
+from tests.support.learning import assert_learns_to_be_brief, learning_run
+from tests.support.resuming import KEYS, crashed_copy
+from tests.support.updates import as_ids, random_pairs
 from tests.tiny import load_hf, plain_dpo_loss, write_tokenizer
-from tests.training.test_update import as_ids, random_pairs
 from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
 from torchtune_judges.data import Position

@@ -10,19 +10,10 @@ from omegaconf import OmegaConf
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.runs import assert_same_weights
+from tests.support.blocks import BY_COLUMN
+from tests.support.learning import assert_learns_to_be_brief, learning_run
 from tests.tiny import load_hf, plain_dpo_loss, write_model
 from torchtune_judges.errors import InputError
-
-BY_COLUMN = {"_component_": "tests.fakes.ByColumn"}
-
-
-def assert_learns_to_be_brief(run):
-    lengths = [line["completion_tokens"] for line in run.metrics]
-    assert fmean(lengths[-3:]) < 0.6 * fmean(lengths[:3])
-
-
-def learning_run(new_run, **keys):
-    return new_run(batch_size=16, max_steps=30, epochs=20, **keys).set("optimizer.lr=1e-2")
 
 
 def test_the_length_judge_shortens_completions(new_run):

@@ -1,6 +1,5 @@
 """Evaluation on its own data and by its own sampling, and the best model."""
 
-import json
 import shutil
 from itertools import combinations
 from statistics import fmean, stdev
@@ -9,15 +8,12 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.fakes import IS_SHORT
-from tests.recipes.test_evaluation import evaluated
-from tests.recipes.test_resume import crashed_copy
 from tests.runs import assert_same_weights, read_jsonl, untimed, write_jsonl
+from tests.support.evaluations import best_of, best_run, evaluated, figures
+from tests.support.resuming import crashed_copy
 from tests.tiny import load_hf
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.reporting.statistics import t_interval, wilson_interval
-
-REWARDS = "torchtune_judges.RewardPairwiseJudge"
-BY_STEP = {"_component_": REWARDS, "rewards": {"peak": "tests.fakes.by_step"}}
 
 
 @pytest.fixture
@@ -27,10 +23,6 @@ def validation(tmp_path):
             tmp_path / "validation.jsonl", [{"prompt": f"V{i}", "text": i} for i in range(10)]
         )
     }
-
-
-def figures(line):
-    return {key: value for key, value in line.items() if key.startswith("eval/")}
 
 
 def test_figures_intervals_and_pass_at_k_follow_from_the_samples(new_run, validation, capsys):
@@ -109,23 +101,6 @@ def test_evaluate_gives_a_model_the_figures_of_its_run(new_run, validation, keys
 def test_evaluation_settings_leave_training_as_it_is(new_run, validation):
     own = {"dataset": validation, "sampling": {"temperature": 0, "stop_strings": ["a"]}, "every_n_steps": 1}
     assert_same_weights(new_run("with", eval=own).train().weights, new_run("without").train().weights)
-
-
-def best_run(new_run, name, minimize=False, **keys):
-    own = {
-        "num_prompts": 2,
-        "every_n_steps": 1,
-        "judge": BY_STEP,
-        "keep_best": "eval/rewards/peak",
-        "minimize": minimize,
-    }
-    keys = {"max_steps": 6, "save_every_n_steps": 1, "keep_last_n_checkpoints": None} | keys
-    return new_run(name, eval=own, resume_from_checkpoint=True, **keys)
-
-
-def best_of(run):
-    [weights] = (run.output / "best").glob("*.safetensors")
-    return json.loads((run.output / "best/best.json").read_text())["step"], weights.name, load_file(weights)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@ import math
 import pytest
 from omegaconf import OmegaConf
 
-from tests.recipes.test_resume import KEYS, crashed_copy
-from tests.recipes.test_training import BY_COLUMN, assert_learns_to_be_brief, learning_run
 from tests.runs import ROOT, assert_same_run, assert_same_weights
+from tests.support.blocks import BY_COLUMN
+from tests.support.learning import assert_learns_to_be_brief, learning_run
+from tests.support.resuming import KEYS, crashed_copy
 
 DIALS = ["sampling.sync_every_n_steps=3", "reference.sync_every_n_steps=2", "reference.mix=0.5"]
 

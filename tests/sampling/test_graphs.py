@@ -7,7 +7,7 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch
 
-from tests.models.test_stock import load
+from tests.support.parity import load
 from tests.tiny import CPU, prompt_batch
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.errors import RunError

@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 
-from tests.environments.test_sampling import EVERYTHING, Stage
-from tests.models.test_stock import load
-from tests.sampling.test_sampler import COARSE, PROMPTS, STOPS, make_sampler, sample_ids
+from tests.support.episodes import EVERYTHING, Stage
+from tests.support.parity import load
+from tests.support.samplers import COARSE, PROMPTS, STOPS, make_sampler, sample_ids
 from tests.tiny import CPU, load_hf, plain_logprobs, prompt_batch
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.models import open_pretrained

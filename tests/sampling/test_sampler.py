@@ -1,13 +1,11 @@
 import dataclasses
-import random
 import re
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
+from tests.support.samplers import COARSE, PROMPTS, STOPS, TracedSteps, make_sampler, sample_ids
 from tests.tiny import (
-    CPU,
     EOS,
     FAMILIES,
     VOCAB,
@@ -15,31 +13,11 @@ from tests.tiny import (
     load_hf,
     plain_logprobs,
     prompt_batch,
-    random_ids,
 )
-from torchtune_judges.config import SamplingConfig
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import open_pretrained
-from torchtune_judges.sampling import Sampler
 from torchtune_judges.sampling.decoding import Decoding
-from torchtune_judges.sampling.pace import CPU_PACE, GPU_PACE
-
-STOPS = list(range(3, 18))
-COARSE = dataclasses.replace(GPU_PACE, tokens_per_check=5, span_multiple=16, prefill_tokens=64)
-RNG = random.Random(0)
-# The pad id is EOS, and it stands inside and at the end of prompts too.
-PROMPTS = [[EOS], [5, EOS, 9, EOS], *(random_ids(RNG, 2, 40) for _ in range(9))]
-
-
-def make_sampler(source, pace=None, device=CPU, dtype=torch.float32, **keys):
-    cfg = SamplingConfig(**{"max_new_tokens": 24, "stop_tokens": STOPS} | keys)
-    sampler = Sampler(source.arch, source.tokenizer, cfg, device, dtype, pace=pace)
-    sampler.load_weights(load_decoder(source, device))
-    return sampler
-
-
-def sample_ids(sampler, prompts=PROMPTS, seed=(0, 1), rows=None):
-    return [[c.token_ids for c in r.completions] for r in sampler.sample(prompt_batch(prompts, rows), seed)]
+from torchtune_judges.sampling.pace import CPU_PACE
 
 
 def assert_greedy_matches_transformers(folder, **options):
@@ -117,23 +95,6 @@ def test_a_cpu_runs_each_prompt_once_and_no_finished_row(source):
     prompts = [[40 + i] * (i + 1) for i in range(6)]
     samples = sample_ids(sampler, prompts)
     assert sum(counted) == sum(map(len, prompts)) + sum(len(ids) - 1 for pair in samples for ids in pair)
-
-
-class TracedSteps:
-    """Stands in for CUDA graphs: it replays a step's recorded kernels, and runs none of its Python."""
-
-    def __init__(self):
-        self.traces = {}
-        self.replays = 0
-        self.failure = None
-
-    def run(self, key, step, live_rows):
-        if key in self.traces:
-            with torch.inference_mode():
-                self.traces[key]()
-            self.replays += 1
-        else:
-            self.traces[key] = make_fx(lambda: step())()  # reading a tensor's value raises here
 
 
 def test_the_decode_step_can_be_replayed_without_the_host(source, monkeypatch, plain_linear):

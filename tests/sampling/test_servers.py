@@ -4,79 +4,33 @@ That command gets a model, --port and further flags. It must serve on 127.0.0.1,
 processed log-probs and the loading of adapters.
 """
 
-import os
-import shlex
-import signal
 import socket
-import subprocess
 import threading
 import time
-from contextlib import suppress
 
 import pytest
 from omegaconf import OmegaConf
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
-from tests.fake_vllm import FakeVllm
-from tests.recipes.test_evaluation import evaluated
-from tests.recipes.test_resume import crashed_copy
-from tests.recipes.test_training import BY_COLUMN, assert_learns_to_be_brief, learning_run
 from tests.runs import ROOT, Run, read_jsonl
-from tests.test_preview import preview
+from tests.support.blocks import BY_COLUMN
+from tests.support.evaluations import evaluated
+from tests.support.learning import assert_learns_to_be_brief, learning_run
+from tests.support.preview import preview
+from tests.support.resuming import crashed_copy
+from tests.support.servers import COMMAND, PATCHES, SHAPE, Served
 from tests.tiny import load_hf, write_model
 from torchtune_judges import train
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.config.schema import ServerConfig
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.sampling.servers import patches
-from torchtune_judges.sampling.servers.server import Server, Unavailable
+from torchtune_judges.sampling.servers.server import Server
 
-COMMAND = shlex.split(os.environ.get("VLLM_COMMAND", ""))
-PATCHES = ["--weight-transfer-config", '{"backend": "sparse_disk"}']
-SHAPE = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 # Over 200 tokens, of which the first block of the prefix cache is the same in all
 ROWS = [{"prompt": f"{'All work and no play. ' * 10}{i}?"} for i in range(40)]
 ROUNDING = {"fp32": 1e-4, "bf16": 0.06}
 only_fake = pytest.mark.skipif(bool(COMMAND), reason="it changes the fake's insides")
-
-
-class RealVllm:
-    def __init__(self, words):
-        self.process = subprocess.Popen([*COMMAND, *words], start_new_session=True)
-
-    def freeze(self):
-        os.killpg(self.process.pid, signal.SIGSTOP)
-
-    def kill(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-
-
-class Served:
-    def __init__(self, model, *flags):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self.words, self.url = [str(model), "--port", str(port), *flags], f"http://127.0.0.1:{port}"
-        self.client = Server(self.url, ServerConfig(urls=[self.url]))
-        self.start()
-
-    def start(self):
-        self.server = (RealVllm if COMMAND else FakeVllm)(self.words)
-
-    def wait(self):
-        for _ in range(600):
-            with suppress(Unavailable):
-                return self.client.label()
-            time.sleep(0.5)
-        raise TimeoutError(self.url)
-
-    def __enter__(self):
-        self.wait()
-        return self
-
-    def __exit__(self, *error):
-        self.server.kill()
 
 
 @pytest.fixture(scope="module")

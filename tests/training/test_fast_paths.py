@@ -4,14 +4,14 @@ from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
 from tests.runs import assert_same_weights
-from tests.sampling.test_sampler import PROMPTS, make_sampler
+from tests.support.blocks import BY_COLUMN
+from tests.support.samplers import PROMPTS, make_sampler
 from tests.tiny import load_decoder, load_hf, plain_logprobs, prompt_batch
 from torchtune_judges.errors import InputError
 from torchtune_judges.processes import World
 from torchtune_judges.training import Pair, PairBatch
 from torchtune_judges.training.kernel_choice import import_fused
 
-BY_COLUMN = {"_component_": "tests.fakes.ByColumn"}
 SGD = {"_component_": "torch.optim.SGD", "lr": 0.5}
 
 

@@ -11,13 +11,13 @@ from torch.distributed.checkpoint import FileSystemReader
 from torchtune_judges.recipes import evaluate
 
 from examples import grpo
-from tests.kernels.test_in_a_run import SMALL
-from tests.models.test_decoder import assert_same_logits
-from tests.recipes.test_resume import KEYS, crashed_copy
-from tests.recipes.test_training import assert_learns_to_be_brief, learning_run
 from tests.runs import assert_same_run, assert_same_weights
+from tests.support.blocks import BY_COLUMN, SMALL
+from tests.support.learning import assert_learns_to_be_brief, learning_run
+from tests.support.parity import assert_same_logits
+from tests.support.resuming import KEYS, crashed_copy
+from tests.support.updates import as_ids, random_pairs
 from tests.tiny import load_hf, plain_dpo_loss
-from tests.training.test_update import as_ids, random_pairs
 from torchtune_judges import train
 from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
@@ -29,7 +29,6 @@ from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.processes import World
 
 LORA = {"rank": 4, "alpha": 12}
-BY_COLUMN = {"_component_": "tests.fakes.ByColumn"}
 SGD = {"_component_": "torch.optim.SGD", "lr": 0.5}
 IDS = torch.arange(3, 60)[None]
 

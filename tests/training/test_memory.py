@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from benchmarks.workloads import SHAPES, WORKLOADS
 from tests.runs import ENV, Run
-from tests.training.test_update import random_pairs
+from tests.support.updates import random_pairs
 from tests.warm_start import call_warm
 from torchtune_judges.config import Config, SamplingConfig
 from torchtune_judges.config.schema import LoraConfig

@@ -2,16 +2,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.recipes.test_resume import KEYS, crashed_copy
 from tests.runs import assert_same_run, assert_same_weights
+from tests.support.blocks import BY_COLUMN
+from tests.support.resuming import KEYS, crashed_copy
+from tests.support.updates import hf_weights
 from tests.tiny import load_hf, write_tokenizer
-from tests.training.test_update import hf_weights
 from torchtune_judges.cli import main
 from torchtune_judges.models.weights import to_hf
 from torchtune_judges.training import rounding
 from torchtune_judges.training.rounding import scatter_within_bf16
-
-BY_COLUMN = {"_component_": "tests.fakes.ByColumn"}
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from tests.recipes.test_evaluation import evaluated
-from tests.recipes.test_losing_nothing import COUNTING
+from tests.support.blocks import COUNTING
+from tests.support.evaluations import evaluated
 from torchtune_judges.cli import main
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.state import state_classes
