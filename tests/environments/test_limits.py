@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from tests import agents
-from tests.recipes.test_resume import crashed_copy
 from tests.runs import assert_same_run, read_jsonl
-from tests.sampling.test_servers import PATCHES, SHAPE, Served
+from tests.support.resuming import crashed_copy
+from tests.support.servers import PATCHES, SHAPE, Served
 from torchtune_judges import InputError, RewardPairwiseJudge, RunError
 from torchtune_judges.environments import calculate
 
@@ -87,7 +87,7 @@ def test_a_tool_whose_calls_all_fail_is_named_at_once(tally_run, monkeypatch, ca
     recipe = run.recipe()
     recipe.train()
     during = capsys.readouterr().err
-    recipe.finish()
+    recipe.run.finish()
     for text in (during, capsys.readouterr().err, (run.output / "report.html").read_text()):
         assert ("calls of the tool double all failed" in text) == warns
     assert not warns or "times: {'error': 'division by zero'}" in during

@@ -12,12 +12,12 @@ from datasets import Dataset
 from examples import grpo
 from tests import agents
 from tests.fake_server import chat
-from tests.recipes.test_evaluation import evaluated
-from tests.recipes.test_resume import KEYS, crashed_copy
 from tests.runs import assert_same_run, read_jsonl
-from tests.sampling.test_servers import PATCHES, SHAPE, Served
 from tests.soak import kill_once
-from tests.test_preview import preview
+from tests.support.evaluations import evaluated
+from tests.support.preview import preview
+from tests.support.resuming import KEYS, crashed_copy
+from tests.support.servers import PATCHES, SHAPE, Served
 from tests.tiny import load_hf
 from torchtune_judges import RewardPairwiseJudge, train
 from torchtune_judges.cli import main
@@ -168,9 +168,9 @@ def test_a_run_on_a_server_that_ends_closes_the_environments_in_play(agent_run, 
         run = agent_run(model=model, environment=ENVIRONMENT | {"factory": "tests.agents.Tracked"})
         recipe = run.set(f"sampling.server.urls=[{served.url}]").recipe()
         earlier, waiting = len(agents.Tracked.made), threading.Semaphore(0)
-        monkeypatch.setattr(recipe.sampler.pool, "sample", lambda *_: waiting.release() or release.wait())
-        with pytest.raises(KeyError), recipe.saving_on_stop():
-            recipe.sampler.begin(next(next(iter(recipe.loader))[1]), (0, 1))
+        monkeypatch.setattr(recipe.run.sampler.pool, "sample", lambda *_: waiting.release() or release.wait())
+        with pytest.raises(KeyError), recipe.run.saving_on_stop():
+            recipe.run.sampler.begin(next(next(iter(recipe.run.loader))[1]), (0, 1))
             assert all(waiting.acquire(timeout=30) for _ in range(8))
             raise KeyError
         closings = [environment.closings for environment in agents.Tracked.made[earlier:]]

@@ -5,38 +5,13 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
-from tests.tiny import CHATML, CPU, FAMILIES, load_decoder, load_hf, random_ids
+from tests.support.parity import assert_same_logits, pack
+from tests.tiny import CHATML, FAMILIES, load_decoder, load_hf
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import logprobs, open_pretrained
-from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.training import export_model
-
-
-def pack(rows):
-    tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=2)
-    return PackedTokens.from_rows(tokens, torch.tensor([len(row) for row in rows]), CPU)
-
-
-@torch.no_grad()
-def assert_same_logits(decoder, hf):
-    rng = random.Random(0)
-    shared = random_ids(rng, 50, 50)
-    rows = [
-        shared + random_ids(rng, 5, 30),
-        random_ids(rng, 1, 1),
-        shared[:20],
-        shared + random_ids(rng, 5, 30),
-    ]
-    packed = pack(rows)
-    hidden = decoder.hidden_states(packed.tokens, packed.positions, lambda _, q, kv: packed.attend(q, kv))
-    logits = hidden @ decoder.output_weight.T
-    for row, cells in zip(rows, packed.cell_to_token, strict=True):
-        torch.testing.assert_close(
-            logits[cells[: len(row)]], hf(torch.tensor([row])).logits[0], atol=1e-4, rtol=0
-        )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -47,9 +22,9 @@ def test_logits_match_transformers_before_training_and_after_export(model_of, ne
     run = new_run(model=folder, max_steps=2)
     recipe = run.recipe()
     recipe.train()
-    export_model(recipe.policy, recipe.source, run.output / "final", recipe.world)
+    export_model(recipe.run.policy, recipe.run.source, run.output / "final", recipe.run.world)
     exported = load_hf(run.output / "final", dtype="auto")
-    assert_same_logits(recipe.policy, exported)
+    assert_same_logits(recipe.run.policy, exported)
     assert not torch.equal(exported.lm_head.weight, load_hf(folder).lm_head.weight)
     assert AutoTokenizer.from_pretrained(run.output / "final").chat_template == CHATML
 

@@ -5,43 +5,14 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
-from tests.runs import ENV, ROOT, Run, Trainer, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.runs import ENV, ROOT, Run, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.support.resuming import KEYS, crashed_copy, saved_steps
 from tests.tiny import load_hf, write_model
 from torchtune_judges.cli import main
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.processes import Stopped
-
-SCHEDULE = {"_component_": "torchtune.training.get_cosine_schedule_with_warmup", "num_warmup_steps": 2}
-# 10 prompts to train on: with 4 a step, an epoch ends at step 3.
-KEYS = {
-    "rows": [{"prompt": f"Q{i}"} for i in range(12)],
-    "judge": {"_component_": "tests.fakes.Coin"},
-    "lr_scheduler": SCHEDULE,
-    "epochs": 2,
-    "max_steps": None,
-    "eval": {"num_prompts": 2, "every_n_steps": 2},
-    "resume_from_checkpoint": True,
-    "keep_last_n_checkpoints": None,
-    "save_every_n_steps": 1,
-}
-
-
-def saved_steps(run):
-    return sorted(
-        path.name.removeprefix("step_").lstrip("0") for path in (run.output / "checkpoints").iterdir()
-    )
-
-
-def crashed_copy(whole, run, step):
-    """Gives `run` the folder that a kill could leave: logs past the checkpoint, a torn line, half a save."""
-    shutil.copytree(whole.output, run.output, ignore=shutil.ignore_patterns("final"))
-    for path in (run.output / "checkpoints").iterdir():
-        if int(path.name.removeprefix("step_")) > step:
-            path.rename(path.with_name(f".{path.name}.partial"))
-    with (run.output / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 7, "lo')
-    return run
 
 
 @pytest.mark.parametrize("step", [0, 2, 3, 6], ids=["unsaved", "mid-epoch", "epoch's end", "run's end"])
@@ -149,7 +120,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(new_run):
     keys = KEYS | {"keep_last_n_checkpoints": 1}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    class FillsTheDisk(Trainer):
+    class FillsTheDisk(Recipe):
         def train_step(self, step, batches):
             if step == 3:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
@@ -190,13 +161,13 @@ def test_a_judge_that_fails_in_the_last_evaluation_costs_no_training(new_run, mo
 def test_a_folder_in_use_is_refused(new_run):
     run = new_run(resume_from_checkpoint=True)
     holder = run.recipe()
-    assert "another run is writing" in run.tune(check=False).result.stderr and holder.folder.path.exists()
+    assert "another run is writing" in run.tune(check=False).result.stderr and holder.run.folder.path.exists()
 
 
 def test_a_non_finite_loss_names_its_step(new_run):
-    class Diverges(Trainer):
+    class Diverges(Recipe):
         def loss_step(self, pairs):
-            return {"loss": super().loss_step(pairs)["loss"] / (1 - self.learner.num_updates)}
+            return {"loss": super().loss_step(pairs)["loss"] / (1 - self.run.learner.num_updates)}
 
     with pytest.raises(RunError, match=r"Step 2: The loss \(inf\)"):
         new_run(**KEYS).train(Diverges)

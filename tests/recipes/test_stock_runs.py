@@ -11,14 +11,13 @@ from safetensors.torch import load_file
 from torchtune_judges.recipes import evaluate
 from transformers import AutoModelForImageTextToText
 
-from tests.kernels.test_in_a_run import SMALL
-from tests.recipes.test_released import released_run
-from tests.recipes.test_resume import KEYS, crashed_copy
-from tests.recipes.test_training import BY_COLUMN, assert_learns_to_be_brief, learning_run
 from tests.runs import ROOT, Run, assert_same_run, assert_same_weights, read_jsonl
 from tests.stock import load_stock, write_stock
+from tests.support.blocks import BY_COLUMN, SMALL
+from tests.support.learning import assert_learns_to_be_brief, learning_run
+from tests.support.resuming import KEYS, crashed_copy
+from tests.support.updates import as_ids, random_pairs
 from tests.tiny import load_hf, plain_dpo_loss, write_tokenizer
-from tests.training.test_update import as_ids, random_pairs
 from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
 from torchtune_judges.data import Position
@@ -59,14 +58,14 @@ def test_final_is_what_a_plain_loop_trains_and_a_checkpoint_exports(new_run, mod
     recipe, policy, reference = run.recipe(), load_stock(folder), load_stock(folder)
     for step in range(2):
         pairs = random_pairs(step, 3)
-        recipe.learner.update(pairs, recipe.loss_step)
+        recipe.run.learner.update(pairs, recipe.loss_step)
         plain_dpo_loss(policy, reference, as_ids(pairs)).backward()
         torch.optim.SGD(policy.parameters(), lr=0.1).step()
         policy.zero_grad()
-    recipe.progress.position = Position(step=1)
-    recipe.progress.save()
-    recipe.reporter.summarize = lambda: None
-    recipe.finish()
+    recipe.run.progress.position = Position(step=1)
+    recipe.run.progress.save()
+    recipe.run.reporter.summarize = lambda: None
+    recipe.run.finish()
     assert_same_weights(load_stock(run.output / "final").state_dict(), policy.state_dict(), atol=1e-5)
     assert run.weights.keys() == load_file(folder / "model.safetensors").keys()
 
@@ -120,7 +119,7 @@ def test_it_is_the_same_with_triton(new_run, model_of, device, family):
     fast, plain = (new_run(kernels, kernels=kernels, **keys) for kernels in ("triton", "torch"))
     recipe = fast.recipe()
     recipe.train()
-    assert not recipe.sampler.engine.model.kernels.is_plain("decode_attention")
+    assert not recipe.run.sampler.engine.model.kernels.is_plain("decode_attention")
     plain.train()
     for key in ("loss", "grad_norm", "sampler_gap"):
         assert [m[key] for m in fast.metrics] == pytest.approx([m[key] for m in plain.metrics], abs=1e-4)
@@ -150,12 +149,9 @@ def test_an_export_holds_one_file_at_a_time(new_run, model_of, monkeypatch, fami
     assert_same_weights(*(load_hf(one.output / "final").state_dict() for one in (run, whole)))
 
 
-def test_a_copy_of_the_released_recipe_trains_another_family(model_of, tmp_path):
-    run, keys = released_run(tmp_path / "copy", model_of("olmo2"), "smollm2_135m_length.yaml")
-    assert (
-        "model.layers.0.self_attn.q_norm.weight"
-        in run.warm(*keys, recipe="online_dpo_distributed.py").weights
-    )
+def test_a_copy_of_the_recipe_trains_another_family(new_run, model_of):
+    run = new_run(model=model_of("olmo2"))
+    assert "model.layers.0.self_attn.q_norm.weight" in run.warm(recipe=run.copy_recipe()).weights
 
 
 def test_a_resume_with_another_config_is_refused(new_run, tmp_path):
