@@ -19,28 +19,26 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torchtune_judges.models.builders import build_model
 
 from benchmarks.allocator import GRAPH_POOL, MIB, Trace
 from benchmarks.launches import GPU_KERNELS, instead_of_launching
 from torchtune_judges.config import Config, SamplingConfig
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.kernels import Kernels
-from torchtune_judges.kernels.scores import ATTENTION_DTYPES
+from torchtune_judges.kernels.attention import ATTENTION_DTYPES
 from torchtune_judges.models import LanguageModel, ModelShape
-from torchtune_judges.models.builders import build_model
-from torchtune_judges.models.frozen import freeze
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
-from torchtune_judges.models.lora import with_adapters
+from torchtune_judges.models.lora import freeze, with_adapters
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion
-from torchtune_judges.sampling import Sampler
-from torchtune_judges.sampling.decoding import Live
-from torchtune_judges.sampling.pace import GPU_PACE
-from torchtune_judges.training import Pair, PairBatch, plan_memory
+from torchtune_judges.sampling.local.sampler import LocalSampler
+from torchtune_judges.sampling.local.scheduler import GPU_SCHEDULING, SequenceState
+from torchtune_judges.training import Pair, PairBatch
 from torchtune_judges.training.learner import split_examples
-from torchtune_judges.training.memory import GIB, MemoryPlan
+from torchtune_judges.training.loading import shard
+from torchtune_judges.training.memory import GIB, MemoryPlan, plan_memory
 from torchtune_judges.training.optimizers import build_optimizer
-from torchtune_judges.training.sharding import shard
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 
@@ -104,17 +102,21 @@ class ImaginedRun:
             shard(model, world)
         return policy, reference
 
-    def _sampler(self, plan: MemoryPlan, policy: LanguageModel) -> Sampler | None:
+    def _sampler(self, plan: MemoryPlan, policy: LanguageModel) -> LocalSampler | None:
         if self.cfg.sampling.server:
             return None
-        sizes = {"max_rows": plan.sampler_rows, "cache_tokens": plan.cache_tokens, "pace": GPU_PACE}
-        with patch("torchtune_judges.sampling.front.Stops", lambda *_: MagicMock(ids=[0])):
-            sampler = Sampler(self.arch, MagicMock(), self.cfg.sampling, CPU, BF16, **sizes)
+        sizes = {
+            "max_rows": plan.sampler_rows,
+            "cache_tokens": plan.cache_tokens,
+            "scheduling": GPU_SCHEDULING,
+        }
+        with patch("torchtune_judges.sampling.base.StopConditions", lambda *_: MagicMock(ids=[0])):
+            sampler = LocalSampler(self.arch, MagicMock(), self.cfg.sampling, CPU, BF16, **sizes)
         sampler.keep_cache = plan.keep_cache
         sampler.load_weights(policy)
         return sampler
 
-    def _sample(self, sampler: Sampler | None, prompts: int, cfg: SamplingConfig, trace: Trace) -> None:
+    def _sample(self, sampler: LocalSampler | None, prompts: int, cfg: SamplingConfig, trace: Trace) -> None:
         """Has the real sampler reserve and release its cache, around the largest passes that it makes."""
 
         def largest_passes(decoding: Any, batch: PromptBatch, samples: int, seed: Any) -> list[Any]:
@@ -122,7 +124,7 @@ class ImaginedRun:
             # Recurrent layers prefill one prompt at a time.
             count = 1 if getattr(self.arch, "has_mixers", False) else prompts
             contexts = (_ids(rng, self.prompt_tokens) for _ in range(count))
-            groups = [[Live(0, 0, [0], context) for _ in range(samples)] for context in contexts]
+            groups = [[SequenceState(0, 0, [0], context) for _ in range(samples)] for context in contexts]
             decoding.start(groups[: decoding.room(count, samples, self.prompt_tokens)])
             if not hasattr(decoding, "is_captured"):  # a graph's warm-up has a stream of its own
                 for trace.pool in ("warm-up", GRAPH_POOL):
@@ -132,14 +134,16 @@ class ImaginedRun:
             if slots.layout.num_blocks < slots.size * slots.layout.row_blocks:  # rows may be preempted
                 decoding.clear()
                 length = self.prompt_tokens + cfg.max_new_tokens - 1
-                decoding.waiting = [Live(0, 0, [0], _ids(rng, length)) for _ in range(count * samples)]
+                decoding.waiting = [
+                    SequenceState(0, 0, [0], _ids(rng, length)) for _ in range(count * samples)
+                ]
                 decoding.advance()
             return []
 
         if sampler is not None and prompts:
             batch = PromptBatch([None] * prompts, torch.zeros(prompts, self.prompt_tokens), None)
             sampler._configure(cfg)
-            with patch("torchtune_judges.sampling.sampler._single_turns", largest_passes):
+            with patch("torchtune_judges.sampling.local.sampler._single_turns", largest_passes):
                 list(sampler._generate(batch, (), cfg.num_samples))
 
     def _micro_batches(self, plan: MemoryPlan, uneven: bool, rng: random.Random) -> list[list[Pair]]:

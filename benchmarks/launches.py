@@ -18,16 +18,13 @@ from triton.runtime.jit import KernelInterface
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.config.schema import LoraConfig
-from torchtune_judges.kernels import PLAIN, Kernels
+from torchtune_judges.kernels import NF4_OPERATIONS, REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.fused import fused_kernels
-from torchtune_judges.kernels.table import NF4_OPERATIONS
 from torchtune_judges.models import Architecture, Decoder
 from torchtune_judges.models.cache import CacheLayout
-from torchtune_judges.models.frozen import freeze
-from torchtune_judges.models.lora import with_adapters
-from torchtune_judges.sampling.engine import Engine
-from torchtune_judges.sampling.pace import GPU_PACE
-from torchtune_judges.sampling.slots import Slots
+from torchtune_judges.models.lora import freeze, with_adapters
+from torchtune_judges.sampling.local.engine import BatchState, Engine
+from torchtune_judges.sampling.local.scheduler import GPU_SCHEDULING
 
 META = torch.device("meta")
 GPU_KERNELS = fused_kernels(torch.device("cuda"), torch.bfloat16)
@@ -92,7 +89,9 @@ def decode_step(
 
 def _step_of(engine: Engine) -> Callable[[], None]:
     arch = engine.model.arch
-    slots = Slots(arch, CacheLayout(32, 512, GPU_PACE.block_tokens), 256, [0], engine.model.embedding.weight)
+    slots = BatchState(
+        arch, CacheLayout(32, 512, GPU_SCHEDULING.block_tokens), 256, [0], engine.model.embedding.weight
+    )
     return lambda: engine.decode(slots, slots.size, slots.length)
 
 
@@ -118,10 +117,10 @@ def _trace(step: Callable[[], Any]) -> Launches:
 
 if __name__ == "__main__":
     for keys in FILTERS:
-        for name, kernels in [("torch", PLAIN), ("triton", GPU_KERNELS)]:
+        for name, kernels in [("torch", REFERENCE_KERNELS), ("triton", GPU_KERNELS)]:
             counts = count_launches(decode_step(SHAPES["qwen2.5-1.5b"].arch, SamplingConfig(**keys), kernels))
             print(f"{name:<8}{counts.total():>5} launches with {keys or 'no filter'}")
-    unpacking = replace(GPU_KERNELS, **{name: getattr(PLAIN, name) for name in NF4_OPERATIONS})
+    unpacking = replace(GPU_KERNELS, **{name: getattr(REFERENCE_KERNELS, name) for name in NF4_OPERATIONS})
     for name, quantize, kernels in [
         ("LoRA", False, GPU_KERNELS),
         ("QLoRA", True, GPU_KERNELS),

@@ -8,10 +8,10 @@ import torch
 from benchmarks.judges import Slow
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import PromptBatch, prompt_dataset
-from torchtune_judges.judges import as_batch_judge, judge_stream
+from torchtune_judges.judges import as_judge, judge_stream
 from torchtune_judges.models import Decoder, open_pretrained
 from torchtune_judges.models.weights import load_weights
-from torchtune_judges.sampling import Sampler
+from torchtune_judges.sampling.local.sampler import LocalSampler
 
 
 def main() -> None:
@@ -32,12 +32,12 @@ def main() -> None:
     batch = PromptBatch.collate([dataset[row] for row in range(args.prompts)], source.tokenizer.pad_id)
     for rows in args.max_batch_size:
         cfg = SamplingConfig(max_new_tokens=48, max_batch_size=rows)
-        sampler = Sampler(source.arch, source.tokenizer, cfg, device, torch.float32)
+        sampler = LocalSampler(source.arch, source.tokenizer, cfg, device, torch.float32)
         sampler.load_weights(policy)
         start = time.perf_counter()
         sampler.sample(batch, [0])
         sampling = time.perf_counter() - start
-        judge_stream(as_batch_judge(Slow(sampling / args.prompts)), sampler.stream(batch, [0]))
+        judge_stream(as_judge(Slow(sampling / args.prompts)), sampler.stream(batch, [0]))
         both = time.perf_counter() - start - sampling
         hidden = 2 - both / sampling
         print(

@@ -18,10 +18,9 @@ import torch
 from benchmarks.shipped_memory import imagine
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.models.cache import CacheLayout
-from torchtune_judges.sampling.decoding import Decoding
-from torchtune_judges.sampling.pace import GPU_PACE
-from torchtune_judges.sampling.sampler import _single_turns
-from torchtune_judges.sampling.slots import Slots
+from torchtune_judges.sampling.local.engine import BatchState
+from torchtune_judges.sampling.local.sampler import _single_turns
+from torchtune_judges.sampling.local.scheduler import GPU_SCHEDULING, Scheduler
 
 PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 128, 2, 512, 16384
 WEIGHT_BYTES, ENTRY_BYTES, PARAMETERS = 15e9, 2**17, 7e9
@@ -39,19 +38,19 @@ class CountingEngine:
     entries_read: int = 0
     model: Any = field(default_factory=MagicMock)
 
-    def prefill(self, slots: Slots, rows: slice, tokens: torch.Tensor, lengths: torch.Tensor) -> None:
+    def prefill(self, slots: BatchState, rows: slice, tokens: torch.Tensor, lengths: torch.Tensor) -> None:
         self.prefilled += int(lengths.sum())
         # The noise moves with its row, so it can carry the row's length.
         ends = [self.lengths[row.prompt, row.sample] for row in self.decoding.live[rows]]
         slots.noise[rows, 0, 0] = torch.tensor(ends, dtype=torch.float32)
         self._emit(slots, rows)
 
-    def decode(self, slots: Slots, num_rows: int, span: int) -> None:
+    def decode(self, slots: BatchState, num_rows: int, span: int) -> None:
         self.steps += 1
         self.entries_read += int((slots.count + PROMPT_TOKENS)[~slots.done].sum())
         self._emit(slots, slice(num_rows))
 
-    def _emit(self, slots: Slots, rows: slice) -> None:
+    def _emit(self, slots: BatchState, rows: slice) -> None:
         slots.count[rows] += ~slots.done[rows]
         slots.done[rows] |= slots.count[rows] >= slots.noise[rows, 0, :1]
 
@@ -62,11 +61,11 @@ class CountingEngine:
 
 
 def simulate(layout: CacheLayout, lengths: dict[tuple[int, int], int]) -> str:
-    with patch("torchtune_judges.sampling.slots.build_cache", lambda *_: _NoCache()):
-        slots = Slots(SimpleNamespace(vocab_size=1), layout, NEW_TOKENS, [], torch.empty(0))
+    with patch("torchtune_judges.sampling.local.engine.build_cache", lambda *_: _NoCache()):
+        slots = BatchState(SimpleNamespace(vocab_size=1), layout, NEW_TOKENS, [], torch.empty(0))
     engine = CountingEngine(lengths)
     stops = SimpleNamespace(strings=[], completion=lambda token_ids, logprobs: len(token_ids))
-    engine.decoding = decoding = Decoding(engine, slots, stops, GPU_PACE, uses_graphs=False)
+    engine.decoding = decoding = Scheduler(engine, slots, stops, GPU_SCHEDULING, uses_graphs=False)
     prompts = [SimpleNamespace(row=row, repeat=0) for row in range(PROMPTS)]
     batch = PromptBatch(prompts, torch.zeros(PROMPTS, PROMPT_TOKENS), torch.full((PROMPTS,), PROMPT_TOKENS))
     ended = {}
@@ -96,7 +95,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     keys = [f"sampling.max_new_tokens={NEW_TOKENS}", f"batch_size={PROMPTS}", "gradient_accumulation_steps=1"]
     plan = imagine("llama3_1_8b_length", 80, *keys, "enable_activation_checkpointing=true").plan()
-    rng, length = random.Random(0), GPU_PACE.span(PROMPT_TOKENS + NEW_TOKENS)
+    rng, length = random.Random(0), GPU_SCHEDULING.span(PROMPT_TOKENS + NEW_TOKENS)
     lengths = {
         (prompt, sample): min(NEW_TOKENS, 1 + int(args.median * rng.lognormvariate(0, args.sigma)))
         for prompt in range(PROMPTS)
@@ -105,5 +104,5 @@ if __name__ == "__main__":
     rows = plan.cache_tokens // length
     print(f"{plan.cache_tokens:,} tokens of cache; mean length {sum(lengths.values()) / len(lengths):,.0f}")
     print(f"unpaged, {rows} slots:", simulate(CacheLayout(rows, length, length), lengths))
-    paged = CacheLayout(plan.sampler_rows, length, GPU_PACE.block_tokens, plan.cache_tokens)
+    paged = CacheLayout(plan.sampler_rows, length, GPU_SCHEDULING.block_tokens, plan.cache_tokens)
     print(f"paged, {paged.slots} slots:", simulate(paged, lengths))

@@ -17,18 +17,18 @@ import torch
 from datasets import Dataset
 from omegaconf import OmegaConf
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
+from torchtune_judges.training.stored_models import in_process
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from benchmarks.step import in_child
 from torchtune_judges.config import Config, parse_config
-from torchtune_judges.config.reading import with_overrides
-from torchtune_judges.inputs import Inputs
+from torchtune_judges.config.loading import with_overrides
+from torchtune_judges.evaluation.evaluator import sample_evaluation
 from torchtune_judges.models import open_pretrained
 from torchtune_judges.processes import World
-from torchtune_judges.reporting.evaluation import sample_evaluation
 from torchtune_judges.rewards import accuracy_reward
-from torchtune_judges.training.sharding import load_for_sampling
-from torchtune_judges.training.stored_models import in_process
+from torchtune_judges.training.inputs import Inputs
+from torchtune_judges.training.loading import load_for_sampling
 
 CONFIG, GOAL = "configs/smollm2_135m_math.yaml", 0.7
 MEASURE_EVERY, GIVE_UP_AFTER = 48, 480  # sampled completions

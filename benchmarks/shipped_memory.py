@@ -20,7 +20,7 @@ from benchmarks.workloads import SHAPES
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import ModelShape
-from torchtune_judges.models.stock import StockArchitecture, survey
+from torchtune_judges.models.hf import HFArchitecture, probe_model
 from torchtune_judges.training.memory import GIB
 
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -58,8 +58,8 @@ JOBS = {
 def architecture(shape: str) -> ModelShape:
     if shape not in STOCK_SHAPES:
         return SHAPES[shape].arch
-    arch = StockArchitecture.from_config(SHAPES[shape].config, {}, trust_remote_code=False)
-    return survey(arch, torch.device("cpu"), torch.bfloat16)
+    arch = HFArchitecture.from_config(SHAPES[shape].config, {}, trust_remote_code=False)
+    return probe_model(arch, torch.device("cpu"), torch.bfloat16)
 
 
 def imagine(name: str, gigabytes: int, *overrides: str) -> ImaginedRun:

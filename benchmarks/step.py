@@ -16,9 +16,9 @@ import torch
 from omegaconf import OmegaConf
 
 from benchmarks.workloads import BETA, LEARNING_RATE, SHAPES, WORKLOADS, Workload, write_model, write_prompts
+from torchtune_judges.cli.selfcheck.workloads import measure_floor
 from torchtune_judges.models.source import DTYPES
 from torchtune_judges.processes.cpu import has_bf16_instructions
-from torchtune_judges.selfcheck.floor import measure_floor
 
 TRAINERS = ("ours", "trl", "torchtune")
 
@@ -37,7 +37,7 @@ def make_config(work: Workload, args: argparse.Namespace, folder: Path, trainer:
             "_component_": "torchtune_judges.data.prompt_dataset",
             "source": str(folder / "prompts.jsonl"),
         },
-        "judge": {"_component_": "torchtune_judges.selfcheck.bench.FirstWins"},
+        "judge": {"_component_": "torchtune_judges.cli.selfcheck.bench.FirstWins"},
         "sampling": {"max_new_tokens": work.new_tokens},
         "loss": {"_component_": "torchtune.rlhf.loss.DPOLoss", "beta": BETA},
         "optimizer": {"_component_": "torch.optim.AdamW", "lr": LEARNING_RATE},

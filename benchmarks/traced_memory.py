@@ -13,7 +13,7 @@ from benchmarks.workloads import SHAPES
 from torchtune_judges.config import Config, SamplingConfig
 from torchtune_judges.config.schema import EvalConfig, LoraConfig, ServerConfig
 from torchtune_judges.errors import InputError
-from torchtune_judges.kernels import PLAIN
+from torchtune_judges.kernels import REFERENCE_KERNELS
 from torchtune_judges.training.memory import GIB
 
 
@@ -45,7 +45,7 @@ def planned_and_traced(case: Case) -> tuple[float, float] | None:
         eval=EvalConfig(num_prompts=0),
         enable_activation_checkpointing=case.checkpointing,
     )
-    kernels = GPU_KERNELS if case.kernels == "triton" else PLAIN
+    kernels = GPU_KERNELS if case.kernels == "triton" else REFERENCE_KERNELS
     run = ImaginedRun(cfg, SHAPES[case.shape].arch, case.processes, case.gib, kernels=kernels)
     try:
         plan = run.plan()

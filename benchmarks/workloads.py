@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from torchtune_judges.selfcheck.workloads import SHAPES, Shape, Workload, write_model, write_prompts
+from torchtune_judges.cli.selfcheck.workloads import SHAPES, Shape, Workload, write_model, write_prompts
 
 __all__ = [
     "BETA",

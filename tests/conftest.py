@@ -75,7 +75,7 @@ def classifier(tmp_path_factory):
 def own_secrets(monkeypatch):
     """A process tracks secrets for good, and one test's are ordinary text to another."""
     monkeypatch.setattr(redaction, "_tracked", redaction._tracked)
-    monkeypatch.setattr("torchtune_judges.config.references._REFERENCES", {})
+    monkeypatch.setattr("torchtune_judges.config.secrets._REFERENCES", {})
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def server():
 @pytest.fixture
 def plain_linear(monkeypatch):
     """Makes the sampler use the layers that it uses on a GPU."""
-    monkeypatch.setattr("torchtune_judges.sampling.engine.has_onednn", lambda *_: False)
+    monkeypatch.setattr("torchtune_judges.sampling.local.engine.has_onednn", lambda *_: False)
 
 
 @pytest.fixture

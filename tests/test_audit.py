@@ -3,9 +3,9 @@ import json
 import pytest
 
 from tests.runs import ROOT, write_jsonl
-from torchtune_judges.audit.pairs import AuditConfig, read_pairs
 from torchtune_judges.cli import main
-from torchtune_judges.reporting.statistics import wilson_interval
+from torchtune_judges.cli.audit import AuditConfig, read_pairs
+from torchtune_judges.evaluation.metrics import wilson_interval
 
 # The better text, then the worse. The length judge is right on three, wrong on one, and ties on one.
 TEXTS = [("a", "bb"), ("a", "bbb"), ("aa", "bbb"), ("aaa", "b"), ("a", "b")]

@@ -15,11 +15,11 @@ from torchtune_judges.recipes.evaluate import EvaluateConfig
 
 from tests.runs import ROOT, write_jsonl
 from torchtune_judges import train
-from torchtune_judges.config import Config, OnlineConfig, parse_config, public_config, reading, setting
-from torchtune_judges.config.loading import load_config
-from torchtune_judges.config.reading import read_config
+from torchtune_judges.config import Config, OnlineConfig, parse_config, public_config, setting
+from torchtune_judges.config import loading as reading
+from torchtune_judges.config.loading import load_config, read_config
 from torchtune_judges.config.secrets import public_omegaconf
-from torchtune_judges.errors import InputError, Mistakes
+from torchtune_judges.errors import ConfigErrors, InputError
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_the_manual_lists_exactly_the_keys(new_run):
 
 
 def refusal(config, schema=Config):
-    with pytest.raises(Mistakes) as found:
+    with pytest.raises(ConfigErrors) as found:
         load_config(OmegaConf.create(config), schema)
     return {message.partition(":")[0]: message for message in found.value.messages}
 

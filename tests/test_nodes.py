@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from torchtune_judges.errors import RunError
-from torchtune_judges.processes import network
+from torchtune_judges.processes import world as network
 
 INTERFACES = {"lo": "127.0.0.1", "eth0": "192.0.2.7", "ib0": "198.51.100.7"}
 

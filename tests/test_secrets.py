@@ -23,7 +23,7 @@ from torchtune_judges.environments import LLMUser
 from torchtune_judges.judges.llm.server import connect
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.redaction import redact
-from torchtune_judges.sampling.servers.server import Server
+from torchtune_judges.sampling.vllm.server import Server
 
 HERE = "tests.test_secrets"
 LOGGED = []

@@ -21,9 +21,9 @@ from torchtune_judges.recipes import online_dpo_distributed as dpo
 from benchmarks.study.task import encode, prepare, splits
 from examples import grpo
 from torchtune_judges.config import parse_config
+from torchtune_judges.evaluation.metrics import t_interval
 from torchtune_judges.models import ScoringBatch
 from torchtune_judges.processes import World
-from torchtune_judges.reporting.statistics import t_interval
 
 STEPS, SAMPLES_A_STEP, CURVE_EVERY = 200, 64, 20
 TUNING_SEEDS, SEEDS = (100, 101), range(10)

@@ -3,7 +3,8 @@ import random
 import pytest
 
 from tests.support.loading import TEMPLATE_TOKENS, steps
-from torchtune_judges.data import prompt_dataset, split_prompts
+from torchtune_judges.data import prompt_dataset
+from torchtune_judges.data.splits import split_prompts
 from torchtune_judges.errors import InputError
 
 

@@ -9,7 +9,8 @@ from tests.support.blocks import LENGTH, mixed, routed
 from tests.support.loading import TEMPLATE_TOKENS, steps
 from tests.support.resuming import KEYS, crashed_copy
 from torchtune_judges import LengthPairwiseJudge, RoutedPairwiseJudge
-from torchtune_judges.data import mixture, split_prompts
+from torchtune_judges.data import mixture
+from torchtune_judges.data.splits import split_prompts
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import PreferFinished, judge_rollouts
 from torchtune_judges.records import Completion, Prompt, Rollout

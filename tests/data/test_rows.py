@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 
 from tests.runs import write_jsonl
 from tests.tiny import EOS, write_model
-from torchtune_judges.data import prompt_dataset, split_prompts
+from torchtune_judges.data import prompt_dataset
+from torchtune_judges.data.splits import split_prompts
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import open_pretrained
 

@@ -6,13 +6,13 @@ import random
 import shutil
 
 import pytest
+from torchtune_judges.ownership import DEFAULT_SIZE_KEY, LEFT_OUT_KEY
 
 from tests.runs import read_jsonl, write_jsonl
 from tests.support.evaluations import evaluated
 from torchtune_judges.config import Config, parse_config
-from torchtune_judges.data.validation import read_prompts
+from torchtune_judges.data.splits import read_prompts
 from torchtune_judges.errors import InputError
-from torchtune_judges.ownership import DEFAULT_SIZE_KEY, LEFT_OUT_KEY
 
 READINGS = [
     {"prompt_column": "question"},

@@ -223,7 +223,7 @@ def test_the_same_environment_runs_in_trls_grpo_trainer(agent, tmp_path, monkeyp
     from transformers import AutoTokenizer
     from trl import GRPOConfig, GRPOTrainer
 
-    from torchtune_judges.environments.formats import FORMATS
+    from torchtune_judges.environments.calls import FORMATS
 
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     tokenizer = AutoTokenizer.from_pretrained(agent, padding_side="left")

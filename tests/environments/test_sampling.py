@@ -14,8 +14,8 @@ from tests.support.samplers import COARSE
 from tests.tiny import CPU
 from torchtune_judges.errors import RunError
 from torchtune_judges.losses import DPOLoss
+from torchtune_judges.models.packing import ids_and_labels
 from torchtune_judges.training import Pair, PairBatch
-from torchtune_judges.training.completions import ids_and_labels
 
 
 def by_hand(prompt, completion, tokenizer):
@@ -64,14 +64,16 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop_with_a_mask_made_by_hand(a
     )
 
 
-@pytest.mark.parametrize("pace", [None, COARSE], ids=["cpu-pace", "gpu-pace"])
+@pytest.mark.parametrize("scheduling", [None, COARSE], ids=["cpu-scheduling", "gpu-scheduling"])
 @pytest.mark.parametrize(
     "family", ["qwen3", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2", "mamba2", "bloom"]
 )
-def test_later_turns_are_sampled_as_a_plain_pass_would(model_of, tmp_path, family, pace):
+def test_later_turns_are_sampled_as_a_plain_pass_would(model_of, tmp_path, family, scheduling):
     """There are too few slots for all, and turns end at the config's tokens and strings."""
     stops = {"stop_tokens": list(range(3, 33)), "stop_strings": ["a", "Z"], "max_batch_size": 6}
-    stage = Stage(model_of(family), tmp_path, {"user": "tests.agents.follow_up"}, pace=pace, **stops)
+    stage = Stage(
+        model_of(family), tmp_path, {"user": "tests.agents.follow_up"}, scheduling=scheduling, **stops
+    )
     played, plain = stage.play(), load_stock(model_of(family))
     assert max(completion.episode.num_turns for _, completion in played) > 2
     for prompt, completion in played:

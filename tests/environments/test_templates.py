@@ -14,10 +14,8 @@ from tests import agents
 from tests.tiny import write_tokenizer
 from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.environments import EnvironmentSpec
-from torchtune_judges.environments.calls import Call, CallReader
-from torchtune_judges.environments.episodes import Episodes
-from torchtune_judges.environments.formats import FORMATS
-from torchtune_judges.environments.transcripts import transcript
+from torchtune_judges.environments.calls import FORMATS, Call, CallReader
+from torchtune_judges.environments.episode import EpisodeSetup, transcript
 from torchtune_judges.environments.turns import TurnWriter
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
@@ -125,7 +123,7 @@ def test_appended_ids_equal_a_full_rendering_wherever_the_template_keeps_earlier
     ],
 )
 def test_the_common_formats_are_read_without_a_response_template(tmp_path, name, written):
-    reader = Episodes(SPEC, trl_tokenizer(name, tmp_path), 1000).reader
+    reader = EpisodeSetup(SPEC, trl_tokenizer(name, tmp_path), 1000).reader
     assert reader.read(written, "", OPTIONS["tools"])[1] == [CALL]
     assert reader.read("It is {42}.", "", OPTIONS["tools"])[1] == []
     assert [call.arguments for call in reader.read(written.replace("double", "\ud800"), "", [])[1]] == [None]
@@ -139,7 +137,7 @@ def test_mistrals_older_format_has_a_list_of_calls_with_ids(tmp_path):
         "[TOOL_RESULTS]{{ m.content }} {{ m.tool_call_id }}"
         "{% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"
     )
-    episodes = Episodes(SPEC, tokenizer_for(template, tmp_path), 1000)
+    episodes = EpisodeSetup(SPEC, tokenizer_for(template, tmp_path), 1000)
     one = '{"name": "double", "arguments": {"number": 21}, "id": "abcdefghi"}'
     _, calls = episodes.reader.read(f"[TOOL_CALLS] [{one}, {one}]", "", [])
     assert calls == 2 * [Call("double", {"number": 21}, "abcdefghi")]
@@ -153,15 +151,15 @@ def test_mistrals_older_format_has_a_list_of_calls_with_ids(tmp_path):
 def test_another_format_is_refused_until_the_model_has_a_response_template(tmp_path, name):
     tokenizer = trl_tokenizer(name, tmp_path)
     with pytest.raises(InputError, match="tool calls cannot be read"):
-        Episodes(SPEC, tokenizer, 1000)
+        EpisodeSetup(SPEC, tokenizer, 1000)
     add_response_schema(tokenizer.inner)
-    assert Episodes(SPEC, tokenizer, 1000).reader.template == tokenizer.inner.response_template
+    assert EpisodeSetup(SPEC, tokenizer, 1000).reader.template == tokenizer.inner.response_template
 
 
 @pytest.mark.parametrize("name", ["smollm2", "phi3", "gemma3", "llama3"])
 def test_a_template_without_tools_is_refused(tmp_path, name):
     with pytest.raises(InputError, match="environment: the model's chat template"):
-        Episodes(SPEC, trl_tokenizer(name, tmp_path), 1000)
+        EpisodeSetup(SPEC, trl_tokenizer(name, tmp_path), 1000)
 
 
 def test_a_result_cannot_forge_a_turn(agent):

@@ -14,8 +14,8 @@ from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.data.bundled import BUNDLED
 from torchtune_judges.environments import EnvironmentSpec, LLMUser, calculate
 from torchtune_judges.environments.calls import Call
-from torchtune_judges.environments.tool_results import run_calls
-from torchtune_judges.environments.transcripts import transcript
+from torchtune_judges.environments.episode import transcript
+from torchtune_judges.environments.tools import run_calls
 from torchtune_judges.errors import InputError
 
 

@@ -12,8 +12,8 @@ from tests.fakes import Coin, Counting
 from tests.support.judging import constant, rollout
 from torchtune_judges import LLMPairwiseJudge, PriorityPairwiseJudge, RewardPairwiseJudge
 from torchtune_judges.errors import RunError
-from torchtune_judges.judges import PreferFinished, as_batch_judge, judge_rollouts, judge_stream
-from torchtune_judges.judges.both_orders import judge_both_orders
+from torchtune_judges.judges import PreferFinished, as_judge, judge_rollouts, judge_stream
+from torchtune_judges.judges.adapter import judge_both_orders
 from torchtune_judges.judges.state import copy_state, load_state
 from torchtune_judges.records import Prompt, Rollout
 from torchtune_judges.reporting.pair_log import judging_metrics, pair_line
@@ -60,7 +60,7 @@ def test_a_judge_that_is_not_thread_safe_gets_one_call_at_a_time(overlap):
             self.busy.release()
             return 1
 
-    judgements = judge_stream(as_batch_judge(Alone()), [[texts("a", "b")] * 4] * 4, overlap)
+    judgements = judge_stream(as_judge(Alone()), [[texts("a", "b")] * 4] * 4, overlap)
     assert [judgement.verdict.winner for judgement in judgements] == [1] * 16
 
 

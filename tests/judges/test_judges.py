@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from torchtune_judges import LengthPairwiseJudge, PairwiseJudge, Verdict, judge_all
-from torchtune_judges.judges import as_batch_judge, build_judge, judge_rollouts
+from torchtune_judges.judges import as_judge, build_judge, judge_rollouts
 from torchtune_judges.records import Completion, Rollout
 
 
@@ -17,9 +17,7 @@ def rollouts(*texts):
 
 
 def outcomes(judge, *texts):
-    return [
-        (j.verdict.outcome, j.verdict.winner) for j in judge_rollouts(as_batch_judge(judge), rollouts(*texts))
-    ]
+    return [(j.verdict.outcome, j.verdict.winner) for j in judge_rollouts(as_judge(judge), rollouts(*texts))]
 
 
 class Second:
@@ -129,7 +127,7 @@ def test_a_constructor_that_takes_rank_gets_it():
 
 def test_wrong_verdicts_and_non_judges_are_refused():
     with pytest.raises(ValueError, match="is no judge"):
-        as_batch_judge(object())
+        as_judge(object())
     for verdict, message in [(0, "must return Verdicts"), (Verdict("pair", 2), "index")]:
         with pytest.raises(ValueError, match=message):
             outcomes(type("J", (), {"compare": lambda self, r, v=verdict: [v]})(), ["a", "b"])

@@ -16,7 +16,7 @@ from tests.support.judging import PAIR, verdict
 from tests.tiny import load_hf
 from torchtune_judges import LLMPairwiseJudge
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.judges.llm.question import read_reply, write_question
+from torchtune_judges.judges.llm.judge import read_reply, write_question
 from torchtune_judges.records import Rollout
 
 

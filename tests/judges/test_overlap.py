@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from torchtune_judges import RewardPairwiseJudge
-from torchtune_judges.judges import as_batch_judge, judge_stream
+from torchtune_judges.judges import as_judge, judge_stream
 from torchtune_judges.records import Completion, Prompt, Rollout
 
 
@@ -22,12 +22,12 @@ def test_a_judge_works_on_one_wave_while_the_next_is_sampled():
             asked.set()
             return int(prompt) % 2
 
-    def waves():
+    def finished_rollouts():
         yield wave(3, 0)
         assert asked.wait(10)
         yield wave(1)
 
-    judgements = judge_stream(as_batch_judge(Judge()), waves())
+    judgements = judge_stream(as_judge(Judge()), finished_rollouts())
     assert [(j.rollout.prompt.row, j.verdict.winner) for j in judgements] == [(0, 0), (1, 1), (3, 1)]
 
 
@@ -51,5 +51,5 @@ def test_an_error_does_not_wait_for_a_call_that_hangs():
             return int(release.wait(60)) if prompt == "0" else 1 // 0
 
     with pytest.raises(ZeroDivisionError):
-        judge_stream(as_batch_judge(Judge()), [wave(0), wave(1)])
+        judge_stream(as_judge(Judge()), [wave(0), wave(1)])
     release.set()

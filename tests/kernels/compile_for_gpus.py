@@ -15,10 +15,10 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.launches import FILTERS, GPU_KERNELS, META, decode_step, instead_of_launching
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.kernels.paged import CacheEntry, PagedRows
+from torchtune_judges.kernels.attention import CacheEntry, PagedRows
 from torchtune_judges.models import Decoder
-from torchtune_judges.models.frozen import quantized
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS, token_logprobs
+from torchtune_judges.models.lora import quantized
 
 QWEN2 = dataclasses.replace(SHAPES["qwen2.5-1.5b"].arch, num_layers=2)
 # With norms on its heads, and a vocabulary that is a multiple of nothing.

@@ -10,14 +10,16 @@ import json
 from types import SimpleNamespace
 
 import torch
+from torchtune_judges.training.kernel_trials import Trial
 from ttsem.sanitize import KernelFault, session
 
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.kernels import PLAIN
-from torchtune_judges.kernels.fused import cutoffs, fused_kernels
-from torchtune_judges.models.family import Attention, Projection
-from torchtune_judges.training.kernel_trials import Trial, largest_error
+from torchtune_judges.kernels import REFERENCE_KERNELS
+from torchtune_judges.kernels.fused import fused_kernels
+from torchtune_judges.kernels.fused import sampling as cutoffs
+from torchtune_judges.models.base import Attention, Projection
+from torchtune_judges.training.kernel_choice import largest_error
 
 PLACE = torch.device("cpu"), torch.bfloat16
 FUSED = fused_kernels(*PLACE)
@@ -33,7 +35,10 @@ SHAPES_OF = {
 
 
 def error_of(name):
-    trials = ((Trial(SHAPES_OF.get(name, ARCH), SAMPLING, *PLACE), version) for version in (FUSED, PLAIN))
+    trials = (
+        (Trial(SHAPES_OF.get(name, ARCH), SAMPLING, *PLACE), version)
+        for version in (FUSED, REFERENCE_KERNELS)
+    )
     return largest_error(*(getattr(trial, name)(getattr(version, name)) for trial, version in trials))
 
 
@@ -51,11 +56,11 @@ def with_a_block_past_the_end(name):
 
 
 if __name__ == "__main__":
-    attention = importlib.import_module("torchtune_judges.kernels.fused.decode_attention")
+    attention = importlib.import_module("torchtune_judges.kernels.fused.attention")
     for constant in (cutoffs.PARTS, cutoffs.BLOCK, attention.PROGRAMS):
         constant["cpu"] = constant["cuda"]
     with session(cuda_is_cpu=False):
-        names = [field.name for field in dataclasses.fields(FUSED) if not FUSED.is_plain(field.name)]
+        names = [field.name for field in dataclasses.fields(FUSED) if not FUSED.is_reference(field.name)]
         errors = {name: error_of(name) for name in names}
         faults = [with_a_block_past_the_end(name) for name in ("rotate_into_cache", "decode_attention")]
     print(json.dumps([errors, faults]))

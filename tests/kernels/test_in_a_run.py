@@ -13,8 +13,8 @@ from tests.support.resuming import crashed_copy
 from tests.support.samplers import COARSE, PROMPTS, TracedSteps, make_sampler, sample_ids
 from tests.tiny import CPU, load_decoder, write_model
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.kernels import PLAIN
-from torchtune_judges.sampling.decoding import Decoding
+from torchtune_judges.kernels import REFERENCE_KERNELS
+from torchtune_judges.sampling.local.scheduler import Scheduler
 from torchtune_judges.training import kernel_choice
 
 fused = pytest.importorskip("torchtune_judges.kernels.fused")
@@ -43,7 +43,7 @@ def test_a_run_is_the_same_with_triton_as_with_torch(new_run, model_of, device, 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("decoding_rows", [256, 4], ids=["read in the product", "unpacked first"])
 def test_qlora_is_the_same_with_triton_as_with_torch(new_run, tmp_path, monkeypatch, device, decoding_rows):
-    monkeypatch.setattr("torchtune_judges.models.frozen.DECODING_ROWS", decoding_rows)
+    monkeypatch.setattr("torchtune_judges.models.lora.DECODING_ROWS", decoding_rows)
     model = write_model(tmp_path / "model", "llama-biased", hidden_size=64, intermediate_size=64)
     keys = SMALL | {"model": model, "device": device, "lora": {"rank": 2, "quantize_base": True}}
     keys["optimizer"] = SMALL["optimizer"] | {"lr": 0.05}  # at 0.5 the adapters diverge
@@ -74,7 +74,7 @@ def test_a_gpu_trains_in_bf16_through_every_kernel_and_graphs(new_run, model_of,
     run = new_run(model=model_of("qwen3"), device="cuda", dtype="bf16", judge=SMALL["judge"]).set(override)
     recipe = run.recipe()
     recipe.train()
-    assert not any(map(recipe.run.kernels.is_plain, recipe.run.source.arch.operations))
+    assert not any(map(recipe.run.kernels.is_reference, recipe.run.source.arch.operations))
     assert recipe.run.sampler.uses_graphs and max(line["sampler_gap"] for line in run.metrics) < 0.05
 
 
@@ -90,17 +90,17 @@ def test_graphs_depend_on_the_batch_size_alone(source, monkeypatch):
     sampler, policy, graphs = make_sampler(source, COARSE, **keys), load_decoder(source), KeptKeys()
     policy.kernels = fused.fused_kernels(CPU, torch.float32)
     sampler.load_weights(policy)
-    monkeypatch.setattr(Decoding, "_graphs", property(lambda _: graphs, lambda *_: None), raising=False)
+    monkeypatch.setattr(Scheduler, "_graphs", property(lambda _: graphs, lambda *_: None), raising=False)
     assert sample_ids(sampler, prompts) == expected
     assert len({span for _, span in graphs.traces}) == 1
 
 
 def slightly_off(gate_up):
-    return 1.01 * PLAIN.swiglu(gate_up)
+    return 1.01 * REFERENCE_KERNELS.swiglu(gate_up)
 
 
 def wrong_gradient(gate_up):
-    out = PLAIN.swiglu(gate_up)
+    out = REFERENCE_KERNELS.swiglu(gate_up)
     return 2 * out - out.detach()
 
 
@@ -123,7 +123,7 @@ def test_a_faulty_kernel_is_replaced_loudly_unless_asked_for(new_run, monkeypatc
     recipe = new_run().recipe()
     assert "WARNING" in caplog.text and finding in caplog.text
     for model in (recipe.run.policy, recipe.run.reference, recipe.run.sampler.engine.model):
-        assert model.kernels.is_plain("swiglu") and not model.kernels.is_plain("add_norm")
+        assert model.kernels.is_reference("swiglu") and not model.kernels.is_reference("add_norm")
 
 
 def test_without_triton_the_message_says_so(new_run, monkeypatch):

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torchtune_judges.training.kernel_trials import Trial
 
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.kernels import PLAIN
-from torchtune_judges.kernels.paged import CacheEntry, PagedRows
-from torchtune_judges.models.family import Attention
-from torchtune_judges.models.frozen import quantized
-from torchtune_judges.training.kernel_choice import TOLERANCE
-from torchtune_judges.training.kernel_trials import Trial, largest_error
+from torchtune_judges.kernels import REFERENCE_KERNELS
+from torchtune_judges.kernels.attention import CacheEntry, PagedRows
+from torchtune_judges.models.base import Attention
+from torchtune_judges.models.lora import quantized
+from torchtune_judges.training.kernel_choice import TOLERANCE, largest_error
 
 fused = pytest.importorskip("torchtune_judges.kernels.fused")
 
@@ -48,13 +48,15 @@ def place(request):
 def assert_agrees(name, arch, place, **keywords):
     actual, expected = (
         getattr(Trial(arch, SamplingConfig(), *place), name)(partial(getattr(version, name), **keywords))
-        for version in (fused.fused_kernels(*place), PLAIN)
+        for version in (fused.fused_kernels(*place), REFERENCE_KERNELS)
     )
     assert largest_error(actual, expected) <= TOLERANCE[place[1]]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("name", [f.name for f in dataclasses.fields(PLAIN) if f.name != "packed_attention"])
+@pytest.mark.parametrize(
+    "name", [f.name for f in dataclasses.fields(REFERENCE_KERNELS) if f.name != "packed_attention"]
+)
 def test_results_and_gradients_agree_at_odd_sizes(source, place, name, shape):
     assert_agrees(name, dataclasses.replace(source.arch, **SHAPES[shape]), place)
 
@@ -112,7 +114,7 @@ def paged(cache, positions, block_tokens):
 )
 @pytest.mark.parametrize("programs", [1, 40])
 def test_decode_attention_matches_a_loop_and_reads_no_other_entry(place, keys, programs, monkeypatch):
-    attention = pytest.importorskip("torchtune_judges.kernels.fused.decode_attention")
+    attention = pytest.importorskip("torchtune_judges.kernels.fused.attention")
     monkeypatch.setitem(attention.PROGRAMS, place[0].type, programs)
     torch.manual_seed(0)
     positions = torch.tensor([0, 1, 63, 64, 129, 332], device=place[0])
@@ -128,7 +130,10 @@ def test_decode_attention_matches_a_loop_and_reads_no_other_entry(place, keys, p
             scores = 1.5 * torch.tanh(scores / 1.5) if "softcap" in keys else scores
             weights = torch.cat([scores, sinks[head, None]]).softmax(0)[:-1]
             expected[row, head] = weights @ cache[row, 2 + head // 3, seen].float()
-    for version, entries in [(attention.decode_attention, poisoned), (PLAIN.decode_attention, cache)]:
+    for version, entries in [
+        (attention.decode_attention, poisoned),
+        (REFERENCE_KERNELS.decode_attention, cache),
+    ]:
         actual = version(q, paged(entries, positions, 16), **keys)
         assert largest_error([actual], [expected]) <= TOLERANCE[place[1]]
 
@@ -136,7 +141,7 @@ def test_decode_attention_matches_a_loop_and_reads_no_other_entry(place, keys, p
 @pytest.mark.parametrize("keys", FILTERS, ids=str)
 def test_the_same_noise_chooses_the_same_token(place, keys, monkeypatch):
     """bf16 logits are only loaded, which the interpreter does rightly. Many of them are equal."""
-    cutoffs = pytest.importorskip("torchtune_judges.kernels.fused.cutoffs")
+    cutoffs = pytest.importorskip("torchtune_judges.kernels.fused.sampling")
     monkeypatch.setitem(cutoffs.PARTS, "cpu", 2)
     monkeypatch.setitem(cutoffs.BLOCK, "cpu", 512)
     torch.manual_seed(0)
@@ -146,7 +151,7 @@ def test_the_same_noise_chooses_the_same_token(place, keys, monkeypatch):
     noise = torch.rand(8, 2)
     noise[0], noise[1] = 0, 1 - 2**-24
     arguments = (logits.to(device, dtype), noise.to(device), SamplingConfig(**keys))
-    torch.testing.assert_close(fused.choose_tokens(*arguments), PLAIN.choose_tokens(*arguments))
+    torch.testing.assert_close(fused.choose_tokens(*arguments), REFERENCE_KERNELS.choose_tokens(*arguments))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

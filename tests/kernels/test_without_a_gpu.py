@@ -17,8 +17,8 @@ from benchmarks.workloads import SHAPES
 from tests.runs import ENV, ROOT
 from tests.support.parity import pack
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.kernels import PLAIN
-from torchtune_judges.kernels.plain import Runs
+from torchtune_judges.kernels import REFERENCE_KERNELS
+from torchtune_judges.kernels.reference import Runs
 from torchtune_judges.models.packing import PackedTokens
 from torchtune_judges.training.kernel_choice import TOLERANCE
 
@@ -80,7 +80,10 @@ def test_flash_attention_is_given_each_rows_own_keys(flash_on_a_cpu, seed, windo
     packed = pack([[rng.choice([0, 2]) for _ in range(rng.randint(1, 7))] for _ in range(rng.randint(1, 8))])
     torch.manual_seed(seed)
     q, kv = (torch.randn(len(packed.tokens), heads, 8) for heads in (6, 4))
-    results = (kernels.packed_attention(q, kv, packed, window) for kernels in (launches.GPU_KERNELS, PLAIN))
+    results = (
+        kernels.packed_attention(q, kv, packed, window)
+        for kernels in (launches.GPU_KERNELS, REFERENCE_KERNELS)
+    )
     torch.testing.assert_close(*results)
 
 
@@ -119,6 +122,8 @@ def test_the_compiled_kernels_agree_in_bf16_and_stay_within_their_tensors():
     env = {key: value for key, value in ENV.items() if key != "TRITON_INTERPRET"}
     output = subprocess.check_output([sys.executable, "-m", "tests.kernels.run_compiled"], env=env)
     errors, faults = json.loads(output)
-    assert errors.keys() == {field.name for field in dataclasses.fields(PLAIN)} - {"packed_attention"}
+    assert errors.keys() == {field.name for field in dataclasses.fields(REFERENCE_KERNELS)} - {
+        "packed_attention"
+    }
     assert max(errors.values()) <= TOLERANCE[torch.bfloat16], errors
     assert len(faults) == 2 and all("past the end" in fault for fault in faults), faults

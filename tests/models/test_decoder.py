@@ -11,7 +11,7 @@ from tests.support.parity import assert_same_logits, pack
 from tests.tiny import CHATML, FAMILIES, load_decoder, load_hf
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import logprobs, open_pretrained
-from torchtune_judges.training import export_model
+from torchtune_judges.training.export import export_model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -70,7 +70,7 @@ def test_chunked_logprobs_and_their_gradients_match_log_softmax(monkeypatch, ele
 
 def test_the_stored_context_is_one_window_though_a_run_may_go_beyond(model_of):
     arch = open_pretrained(str(model_of("mistral"))).arch
-    assert (arch.identity["context"], arch.max_length) == (512, 1024)
+    assert (arch.fingerprint["context"], arch.max_length) == (512, 1024)
 
 
 def test_a_missing_tensor_is_named(model, tmp_path):

@@ -41,9 +41,9 @@ def test_packed_logprobs_and_gradients_match(family, opened, checkpointing):
         )
 
 
-@pytest.mark.parametrize("pace", [None, COARSE], ids=["cpu", "gpu-pace"])
-def test_cached_decoding_matches(opened, pace):
-    assert_samples_as_transformers(opened, load(opened), load_stock(opened.folder), pace)
+@pytest.mark.parametrize("scheduling", [None, COARSE], ids=["cpu", "gpu-scheduling"])
+def test_cached_decoding_matches(opened, scheduling):
+    assert_samples_as_transformers(opened, load(opened), load_stock(opened.folder), scheduling)
 
 
 @pytest.mark.cuda

@@ -15,11 +15,11 @@ from tests.tiny import CPU, VOCAB, write_model
 from torchtune_judges.cli import main
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import Architecture, open_pretrained
-from torchtune_judges.models.stock.stand_in import StandIn
+from torchtune_judges.models.hf.probe import DummyWeights
 from torchtune_judges.records import Completion
-from torchtune_judges.sampling.decoding import Decoding
+from torchtune_judges.sampling.local.scheduler import Scheduler
 from torchtune_judges.training import Pair, PairBatch
-from torchtune_judges.training.costs import Costs
+from torchtune_judges.training.costs import MemoryCosts
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 
@@ -105,7 +105,7 @@ def test_what_is_no_trainable_causal_model_is_refused_by_name(tmp_path, config, 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
 def test_a_decode_step_can_be_replayed_without_the_host(model_of, monkeypatch, plain_linear, family):
     source, traced = open_pretrained(str(model_of(family))), TracedSteps()
-    monkeypatch.setattr(Decoding, "_graphs", property(lambda _: traced, lambda *_: None), raising=False)
+    monkeypatch.setattr(Scheduler, "_graphs", property(lambda _: traced, lambda *_: None), raising=False)
     assert_samples_as_transformers(source, load(source), load_stock(source.folder), COARSE)
     assert source.arch.has_static_decode and traced.replays > 10
 
@@ -159,7 +159,10 @@ def test_stand_ins_for_large_experts_overlap_and_stay_aligned(tmp_path):
     )
     arch = open_pretrained(str(folder)).arch
     experts = (
-        StandIn(arch, torch.device("cpu"), torch.bfloat16, 0).ours(arch).layers[0].mlp.experts.gate_up_proj
+        DummyWeights(arch, torch.device("cpu"), torch.bfloat16, 0)
+        .ours(arch)
+        .layers[0]
+        .mlp.experts.gate_up_proj
     )
     assert arch.is_packed and 0 < experts.stride(0) < experts[0].numel()
     assert all(expert.data_ptr() % 16 == 0 for expert in experts)
@@ -176,7 +179,7 @@ def test_the_planned_activations_cover_a_measured_micro_batch(new_run, tmp_path,
     with tracker:
         recipe.run.policy.packed_states(batch.packed, batch.sources).sum().backward()
     measured = tracker.get_tracker_snapshot("peak")[CPU]["Total"] - 8 * recipe.run.source.arch.num_parameters
-    costs = Costs.estimate(
+    costs = MemoryCosts.estimate(
         recipe.run.source.arch, recipe.cfg, recipe.run.world, prompt_share=0.5, row_length=96
     )
     assert measured < costs.per_token * 8 * 128 < 1.8 * measured

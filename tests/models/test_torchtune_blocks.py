@@ -8,9 +8,9 @@ from torchtune import config
 from torchtune.data import Message
 
 from tests.tiny import SPECIAL, VOCAB, load_hf, write_model
-from torchtune_judges.components import locate
+from torchtune_judges.config.components import locate
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.torchtune_tokenizer import TorchtuneTokenizer
+from torchtune_judges.models.torchtune_blocks import TorchtuneTokenizer
 
 SIZES = {"num_layers": 2, "num_heads": 4, "num_kv_heads": 2, "embed_dim": 32, "intermediate_dim": 48}
 

@@ -12,8 +12,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.runs import assert_same_run, assert_same_weights
-from torchtune_judges import files
 from torchtune_judges.errors import RunError
+from torchtune_judges.storage import atomic as files
 
 MODELS = {"final": "model", "best": "model", "adapter": "adapter_model", "best/adapter": "adapter_model"}
 CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate", "safetensors")

@@ -67,12 +67,12 @@ def test_a_logger_that_fails_on_the_main_process_alone_is_saved_from(new_run):
     assert saved_steps(run) == ["2"] and len(run.metrics) == 2
 
 
-@pytest.mark.parametrize("place", ["learner.optimizer.step", "followers.after_step"])
+@pytest.mark.parametrize("place", ["learner.optimizer.step", "weight_sync.after_step"])
 def test_a_step_that_is_half_done_is_not_saved(new_run, place):
     class Breaks(Recipe):
         def train_step(self, step, batches):
             if step == 2:
-                owner = self.run.followers if "followers" in place else self.run.learner.optimizer
+                owner = self.run.weight_sync if "weight_sync" in place else self.run.learner.optimizer
                 setattr(owner, place.rpartition(".")[2], lambda *args: 1 / 0)
             super().train_step(step, batches)
 
@@ -91,7 +91,7 @@ def test_a_failed_write_of_final_is_a_message_and_leaves_a_checkpoint(new_run, m
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    monkeypatch.setattr("torchtune_judges.models.shards.save_file", full_disk)
+    monkeypatch.setattr("torchtune_judges.models.weights.save_file", full_disk)
     run = new_run(save_at_end=False)
     with pytest.raises(RunError, match=r"(?s)final could not be written.*saved as of step 3"):
         run.train()

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import pytest
 import torch
+from torchtune_judges.judges.more_pairs import MorePairs
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fakes import IS_SHORT, ByColumn
@@ -18,7 +19,6 @@ from tests.tiny import load_hf, plain_dpo_loss
 from torchtune_judges import LengthPairwiseJudge, RewardPairwiseJudge
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import PreferFinished, RoutedPairwiseJudge, judge_rollouts
-from torchtune_judges.judges.more_pairs import MorePairs
 from torchtune_judges.records import Rollout
 
 SEVERAL = ("sampling.num_samples=5", "sampling.pairs_per_prompt=6")

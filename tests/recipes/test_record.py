@@ -16,10 +16,10 @@ from tests.runs import assert_same_run, assert_same_weights, read_jsonl, write_j
 from tests.support.evaluations import best_of, best_run, evaluated, figures
 from tests.support.resuming import crashed_copy, saved_steps
 from tests.tiny import load_hf
-from torchtune_judges import run_folder
 from torchtune_judges.cli import main
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import open_pretrained
+from torchtune_judges.storage import run_folder
 
 RESUMES = {"resume_from_checkpoint": True}
 IDS = torch.tensor([[1, 40, 50, 60, 70]])
@@ -45,7 +45,7 @@ def test_a_run_saves_every_half_hour_by_default(new_run, monkeypatch, keys, step
             monkeypatch.setattr(clock, "monotonic", lambda: 600 * step)
 
     clock = type("Clock", (), {"monotonic": lambda: 0})
-    monkeypatch.setattr("torchtune_judges.training.progress.time", clock)
+    monkeypatch.setattr("torchtune_judges.checkpoint.manager.time", clock)
     run = new_run(max_steps=7, save_at_end=False, **keys).train(TenMinuteSteps)
     assert sorted(path.name[-1] for path in run.output.glob("checkpoints/*")) == steps.split()
 

@@ -7,10 +7,10 @@ import torch
 from torchtune_judges.recipes import selfcheck
 
 from tests.runs import ENV, TUNE
+from torchtune_judges.cli.selfcheck.bench import Bench, SelfcheckConfig
 from torchtune_judges.errors import RunError
 from torchtune_judges.models import Decoder
 from torchtune_judges.processes import World
-from torchtune_judges.selfcheck.bench import Bench, SelfcheckConfig
 
 
 def results(output):
@@ -65,8 +65,8 @@ def loads_only_once(self, policy):
 
 FAULTS = {
     "collectives": ("torch.distributed.all_reduce", lambda tensor: tensor.mul_(2)),
-    "sharded step": ("torchtune_judges.models.decoder.Decoder._rope", without_positions),
-    "weight sync": ("torchtune_judges.sampling.Sampler.load_weights", loads_only_once),
+    "sharded step": ("torchtune_judges.models.native.Decoder._rope", without_positions),
+    "weight sync": ("torchtune_judges.sampling.LocalSampler.load_weights", loads_only_once),
     "save and resume": ("torch.optim.Optimizer.load_state_dict", unrestored_optimizer),
     "memory and speed": ("torchtune_judges.training.costs.SMALL_TENSORS", -(2**27)),
 }

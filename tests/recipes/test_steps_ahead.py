@@ -15,7 +15,8 @@ from tests.tiny import load_hf, plain_logprobs
 from torchtune_judges import train
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges import Verdict, judge_rollouts
-from torchtune_judges.training import Preferences, export_model
+from torchtune_judges.training import Preferences
+from torchtune_judges.training.export import export_model
 
 
 @pytest.mark.parametrize(

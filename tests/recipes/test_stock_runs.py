@@ -22,7 +22,7 @@ from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
 from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError
-from torchtune_judges.models import shards
+from torchtune_judges.models import weights as shards
 from torchtune_judges.processes import World
 
 SGD = {"_component_": "torch.optim.SGD", "lr": 0.1}
@@ -119,7 +119,7 @@ def test_it_is_the_same_with_triton(new_run, model_of, device, family):
     fast, plain = (new_run(kernels, kernels=kernels, **keys) for kernels in ("triton", "torch"))
     recipe = fast.recipe()
     recipe.train()
-    assert not recipe.run.sampler.engine.model.kernels.is_plain("decode_attention")
+    assert not recipe.run.sampler.engine.model.kernels.is_reference("decode_attention")
     plain.train()
     for key in ("loss", "grad_norm", "sampler_gap"):
         assert [m[key] for m in fast.metrics] == pytest.approx([m[key] for m in plain.metrics], abs=1e-4)

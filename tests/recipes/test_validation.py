@@ -13,7 +13,7 @@ from tests.support.evaluations import best_of, best_run, evaluated, figures
 from tests.support.resuming import crashed_copy
 from tests.tiny import load_hf
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.reporting.statistics import t_interval, wilson_interval
+from torchtune_judges.evaluation.metrics import t_interval, wilson_interval
 
 
 @pytest.fixture

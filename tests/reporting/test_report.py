@@ -7,7 +7,7 @@ import pytest
 from tests.fakes import IS_SHORT
 from tests.runs import read_jsonl, write_jsonl
 from torchtune_judges.cli import main
-from torchtune_judges.reporting.report.symptoms import find_symptoms
+from torchtune_judges.reporting.alarms import find_alarms
 
 HOSTILE = "</div></script><img src=x onerror=\"document.title='hacked'\">{{ 7 * 7 }}"
 HEALTHY = {
@@ -36,7 +36,7 @@ def win_rates(training, evaluation):
     ],
 )
 def test_each_symptom_gets_its_own_warning(change, warning):
-    found = find_symptoms([HEALTHY | {"step": step} | (change if step > 5 else {}) for step in range(1, 11)])
+    found = find_alarms([HEALTHY | {"step": step} | (change if step > 5 else {}) for step in range(1, 11)])
     assert [warning in text for text in found] == ([True] if warning else [])
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from torchtune_judges.rewards import accuracy_reward, get_cosine_scaled_reward
 from torchtune_judges.rewards.grading import answers, pool
+from torchtune_judges.rewards.grading.answers import surely_differ
 from torchtune_judges.rewards.grading.grader import grade
-from torchtune_judges.rewards.grading.numeric import surely_differ
 
 TOWER = r"\boxed{9^{9^{9^9}}}"
 

@@ -3,7 +3,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.sampling.choice import choose_tokens, truncate
+from torchtune_judges.kernels.reference import choose_tokens, truncate
 
 FILTERS = [{}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 9, "top_p": 0.9, "min_p": 0.2}]
 

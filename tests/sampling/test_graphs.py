@@ -11,11 +11,12 @@ from tests.support.parity import load
 from tests.tiny import CPU, prompt_batch
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.errors import RunError
-from torchtune_judges.kernels.paged import CacheEntry
+from torchtune_judges.kernels.attention import CacheEntry
 from torchtune_judges.models import open_pretrained
-from torchtune_judges.sampling import Sampler, graphs
-from torchtune_judges.sampling.graphs import GraphedSteps
-from torchtune_judges.sampling.pace import GPU_PACE
+from torchtune_judges.sampling.local import graphs
+from torchtune_judges.sampling.local.graphs import CudaGraphRunner
+from torchtune_judges.sampling.local.sampler import LocalSampler
+from torchtune_judges.sampling.local.scheduler import GPU_SCHEDULING
 
 
 @pytest.fixture(autouse=True)
@@ -33,9 +34,9 @@ def refuses(step):
     ("capture", "works"), [(lambda step: step, True), (lambda step: lambda: None, False), (refuses, False)]
 )
 def test_each_step_counts_once_whether_or_not_its_graph_works(monkeypatch, caplog, capture, works):
-    monkeypatch.setattr(GraphedSteps, "_capture", staticmethod(capture))
+    monkeypatch.setattr(CudaGraphRunner, "_capture", staticmethod(capture))
     count = torch.zeros(2, dtype=torch.long)
-    steps = GraphedSteps([count], MagicMock())
+    steps = CudaGraphRunner([count], MagicMock())
     for key in "aabab":
         steps.run(key, lambda: count.add_(1), 2)
     assert count.tolist() == [5, 5]
@@ -43,10 +44,10 @@ def test_each_step_counts_once_whether_or_not_its_graph_works(monkeypatch, caplo
 
 
 def test_a_failed_capture_stops_the_run_where_torch_cannot_go_on(monkeypatch):
-    monkeypatch.setattr(GraphedSteps, "_capture", staticmethod(refuses))
+    monkeypatch.setattr(CudaGraphRunner, "_capture", staticmethod(refuses))
     monkeypatch.setattr(graphs, "SURVIVES_A_FAILED_CAPTURE", False)
     with pytest.raises(RunError, match=r"not permitted.*\nSet sampling.cuda_graphs=false"):
-        GraphedSteps([], MagicMock()).run("a", lambda: None, 0)
+        CudaGraphRunner([], MagicMock()).run("a", lambda: None, 0)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text"])
@@ -62,14 +63,14 @@ def test_a_graph_is_kept_whichever_empty_slot_wins_the_race_to_the_cache(model_o
         captures.append(step)
         return patch.object(CacheEntry, "store", first_write_wins)(step)
 
-    monkeypatch.setattr(GraphedSteps, "_capture", staticmethod(capture))
+    monkeypatch.setattr(CudaGraphRunner, "_capture", staticmethod(capture))
     source = open_pretrained(str(model_of(family)))
     cfg = SamplingConfig(max_new_tokens=64, stop_tokens=list(range(3, 12)))
-    sampler = Sampler(source.arch, source.tokenizer, cfg, CPU, torch.float32, pace=GPU_PACE)
+    sampler = LocalSampler(source.arch, source.tokenizer, cfg, CPU, torch.float32, scheduling=GPU_SCHEDULING)
     sampler.load_weights(load(source))
     sampler.uses_graphs = True
     sampler.sample(prompt_batch([list(range(20 + n, 29 + n)) for n in range(16)]), (0, 1))
-    assert sampler._decoding.uses_graphs and len(captures) > 1
+    assert sampler._scheduler.uses_graphs and len(captures) > 1
 
 
 class SlowJudge:
@@ -89,7 +90,7 @@ def test_no_judge_is_at_work_during_a_capture(new_run, monkeypatch):
         overlaps.append(SlowJudge.at_work.wait(0.01))
         return step
 
-    monkeypatch.setattr(GraphedSteps, "_capture", staticmethod(capture))
+    monkeypatch.setattr(CudaGraphRunner, "_capture", staticmethod(capture))
     run = new_run(judge={"_component_": f"{__name__}.SlowJudge"}).set("sampling.steps_ahead=1")
     recipe = run.set("sampling.max_new_tokens=4").recipe()
     recipe.run.sampler.uses_graphs, recipe.run.sampler.keep_cache = True, False

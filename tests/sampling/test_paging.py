@@ -12,19 +12,18 @@ from tests.support.samplers import COARSE, PROMPTS, STOPS, make_sampler, sample_
 from tests.tiny import CPU, load_hf, plain_logprobs, prompt_batch
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.models import open_pretrained
-from torchtune_judges.sampling import Sampler
-from torchtune_judges.sampling.decoding import Decoding
-from torchtune_judges.sampling.pace import CPU_PACE
+from torchtune_judges.sampling.local.sampler import LocalSampler
+from torchtune_judges.sampling.local.scheduler import CPU_SCHEDULING, Scheduler
 
-UNPAGED = dataclasses.replace(CPU_PACE, block_tokens=512)  # one block holds a whole row
-SMALL_BLOCKS = dataclasses.replace(CPU_PACE, block_tokens=4)
+UNPAGED = dataclasses.replace(CPU_SCHEDULING, block_tokens=512)  # one block holds a whole row
+SMALL_BLOCKS = dataclasses.replace(CPU_SCHEDULING, block_tokens=4)
 PACES = {"cpu": SMALL_BLOCKS, "gpu": dataclasses.replace(COARSE, block_tokens=4)}
 
 
 @pytest.fixture
 def preempted(monkeypatch):
-    rows, preempt = [], Decoding._preempt
-    monkeypatch.setattr(Decoding, "_preempt", lambda self, row: (rows.append(row), preempt(self, row)))
+    rows, preempt = [], Scheduler._preempt
+    monkeypatch.setattr(Scheduler, "_preempt", lambda self, row: (rows.append(row), preempt(self, row)))
     return rows
 
 
@@ -46,7 +45,7 @@ def test_smollm2_samples_the_same_paged_and_unpaged_also_when_blocks_run_out(smo
     sampler = make_sampler(source, UNPAGED, stop_tokens=[], max_new_tokens=20)
     unpaged = completions(sampler, prompts)
     assert completions(sampler, prompts) == unpaged and not preempted
-    for sampler.pace, sampler.cache_tokens in [(CPU_PACE, None), (CPU_PACE, 96)]:
+    for sampler.scheduling, sampler.cache_tokens in [(CPU_SCHEDULING, None), (CPU_SCHEDULING, 96)]:
         sampler.release_cache()
         assert_same_samples(completions(sampler, prompts), unpaged)
     assert preempted
@@ -58,41 +57,45 @@ def test_smollm2_samples_the_same_paged_and_unpaged_also_when_blocks_run_out(smo
 def test_any_blocks_slots_and_pace_give_the_same_samples_and_lose_no_block(source, seed):
     rng = random.Random(seed)
     keys = {"num_samples": rng.choice([2, 3, 5]), "stop_strings": rng.choice([[], ["a", "Z"]])}
-    pace = dataclasses.replace(rng.choice([CPU_PACE, COARSE]), block_tokens=rng.choice([1, 3, 16]))
+    scheduling = dataclasses.replace(
+        rng.choice([CPU_SCHEDULING, COARSE]), block_tokens=rng.choice([1, 3, 16])
+    )
     limits = {"cache_tokens": rng.choice([1, 70, 100, 200]), "max_batch_size": rng.choice([5, 8, 64])}
-    sampler = make_sampler(source, pace, **keys, **limits)
+    sampler = make_sampler(source, scheduling, **keys, **limits)
     assert_same_samples(completions(sampler), completions(make_sampler(source, UNPAGED, **keys)))
-    assert sampler._decoding.pool.num_free == sampler._decoding.slots.layout.num_blocks
+    assert sampler._scheduler.pool.num_free == sampler._scheduler.slots.layout.num_blocks
 
 
-@pytest.mark.parametrize("pace", PACES)
+@pytest.mark.parametrize("scheduling", PACES)
 @pytest.mark.parametrize(
     "family", ["gemma2", "gpt_oss", "deepseek_v3", "gemma4_text", "qwen3_5_text", "lfm2"]
 )
-def test_a_preempted_row_goes_on_as_it_would_have_in_other_families(model_of, family, pace, preempted):
+def test_a_preempted_row_goes_on_as_it_would_have_in_other_families(model_of, family, scheduling, preempted):
     source = open_pretrained(str(model_of(family)))
 
-    def sample(pace, cache_tokens):
+    def sample(scheduling, cache_tokens):
         cfg = SamplingConfig(max_new_tokens=24, stop_tokens=STOPS[:5], cache_tokens=cache_tokens)
-        sampler = Sampler(source.arch, source.tokenizer, cfg, CPU, torch.float32, pace=pace)
+        sampler = LocalSampler(source.arch, source.tokenizer, cfg, CPU, torch.float32, scheduling=scheduling)
         sampler.load_weights(load(source))
         return completions(sampler, PROMPTS[:5])
 
-    assert_same_samples(sample(PACES[pace], 80), sample(UNPAGED, None))
+    assert_same_samples(sample(PACES[scheduling], 80), sample(UNPAGED, None))
     assert preempted
 
 
-@pytest.mark.parametrize("pace", PACES)
+@pytest.mark.parametrize("scheduling", PACES)
 @pytest.mark.parametrize("family", ["agent", "qwen3_5_text"])
-def test_episodes_are_the_same_when_blocks_run_out(agent, model_of, tmp_path, family, pace, preempted):
-    def play(pace, **keys):
+def test_episodes_are_the_same_when_blocks_run_out(agent, model_of, tmp_path, family, scheduling, preempted):
+    def play(scheduling, **keys):
         folder, environment = agent, EVERYTHING | {"max_added_tokens": 300}
         if family != "agent":
             folder, environment = model_of(family), {"user": "tests.agents.follow_up", "max_added_tokens": 99}
             keys["stop_tokens"] = list(range(3, 33))
-        return [one for _, one in Stage(folder, tmp_path, environment, 8, pace=pace, **keys).play()]
+        return [
+            one for _, one in Stage(folder, tmp_path, environment, 8, scheduling=scheduling, **keys).play()
+        ]
 
-    tight, roomy = play(PACES[pace], cache_tokens=1), play(UNPAGED)
+    tight, roomy = play(PACES[scheduling], cache_tokens=1), play(UNPAGED)
     assert_same_samples(tight, roomy)
     assert [one.episode.messages for one in tight] == [one.episode.messages for one in roomy]
     assert preempted and max(one.episode.num_turns for one in tight) > 1
@@ -121,7 +124,7 @@ def test_a_run_with_a_small_cache_trains_on_the_same_pairs(new_run, processes):
 @pytest.mark.cuda
 @pytest.mark.parametrize("graphs", [False, True])
 def test_rows_are_preempted_on_a_gpu(source, graphs, preempted):
-    pace = dataclasses.replace(COARSE, block_tokens=16)
-    sampler = make_sampler(source, pace, torch.device("cuda"), cuda_graphs=graphs, cache_tokens=128)
+    scheduling = dataclasses.replace(COARSE, block_tokens=16)
+    sampler = make_sampler(source, scheduling, torch.device("cuda"), cuda_graphs=graphs, cache_tokens=128)
     assert_same_samples(completions(sampler), completions(make_sampler(source, UNPAGED)))
     assert preempted and sampler.uses_graphs == graphs

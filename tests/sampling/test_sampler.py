@@ -16,8 +16,7 @@ from tests.tiny import (
 )
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import open_pretrained
-from torchtune_judges.sampling.decoding import Decoding
-from torchtune_judges.sampling.pace import CPU_PACE
+from torchtune_judges.sampling.local.scheduler import CPU_SCHEDULING, Scheduler
 
 
 def assert_greedy_matches_transformers(folder, **options):
@@ -72,11 +71,11 @@ def test_each_completion_says_why_it_ended_and_its_text_is_clean(source):
         assert c.finish_reason == "stop" or len(c.token_ids) == 24
 
 
-@pytest.mark.parametrize("pace", [CPU_PACE, COARSE])
+@pytest.mark.parametrize("scheduling", [CPU_SCHEDULING, COARSE])
 @pytest.mark.parametrize("slots", [2, 5, 64])
-def test_samples_do_not_depend_on_slots_order_or_pace(source, pace, slots):
+def test_samples_do_not_depend_on_slots_order_or_pace(source, scheduling, slots):
     alone = [sample_ids(make_sampler(source), [p], rows=[row])[0] for row, p in enumerate(PROMPTS)]
-    sampler = make_sampler(source, pace, max_batch_size=slots)
+    sampler = make_sampler(source, scheduling, max_batch_size=slots)
     assert sample_ids(sampler) == alone
     assert sample_ids(sampler, PROMPTS[::-1], rows=range(len(PROMPTS))[::-1]) == alone[::-1]
 
@@ -103,7 +102,7 @@ def test_the_decode_step_can_be_replayed_without_the_host(source, monkeypatch, p
         make_sampler(source, dataclasses.replace(COARSE, span_multiple=64), **keys),
         TracedSteps(),
     )
-    monkeypatch.setattr(Decoding, "_graphs", property(lambda _: traced, lambda *_: None), raising=False)
+    monkeypatch.setattr(Scheduler, "_graphs", property(lambda _: traced, lambda *_: None), raising=False)
     actual = sample_ids(sampler)
     monkeypatch.undo()
     assert traced.replays > 20 and actual == sample_ids(make_sampler(source, **keys))
@@ -123,10 +122,10 @@ def test_a_broken_policy_is_reported_not_sampled_from(source):
         sample_ids(sampler)
 
 
-@pytest.mark.parametrize("pace", [CPU_PACE, COARSE])
-def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(source, pace):
+@pytest.mark.parametrize("scheduling", [CPU_SCHEDULING, COARSE])
+def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(source, scheduling):
     def completions(**keys):
-        sampler = make_sampler(source, pace, stop_tokens=[], max_batch_size=8, **keys)
+        sampler = make_sampler(source, scheduling, stop_tokens=[], max_batch_size=8, **keys)
         return [
             one for rollout in sampler.sample(prompt_batch(PROMPTS), (0, 1)) for one in rollout.completions
         ]

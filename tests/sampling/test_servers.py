@@ -24,8 +24,8 @@ from torchtune_judges import train
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.config.schema import ServerConfig
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.sampling.servers import patches
-from torchtune_judges.sampling.servers.server import Server
+from torchtune_judges.sampling.vllm import weights as patches
+from torchtune_judges.sampling.vllm.server import Server
 
 # Over 200 tokens, of which the first block of the prefix cache is the same in all
 ROWS = [{"prompt": f"{'All work and no play. ' * 10}{i}?"} for i in range(40)]
@@ -391,7 +391,7 @@ def test_no_patch_is_emptied_twice(server_run, model, monkeypatch):
         emptied.extend([after] * (changes == []))
         return patches.write_patches(changes, folder, after)
 
-    monkeypatch.setattr("torchtune_judges.sampling.servers.versions.write_patches", noting)
+    monkeypatch.setattr("torchtune_judges.sampling.vllm.weights.write_patches", noting)
     optimizer = KINDS["changed"]["optimizer"] | {"every": 5}
     run = server_run(optimizer=optimizer, max_steps=10, batch_size=1).set("optimizer.lr=0.01").train()
     assert_in_step(run)

@@ -8,9 +8,9 @@ from torchtune_judges.config import SamplingConfig
 from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.data import PromptBatch, build_dataset
 from torchtune_judges.environments import EnvironmentSpec
-from torchtune_judges.environments.episodes import Episodes
+from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.models import open_pretrained
-from torchtune_judges.sampling import Sampler
+from torchtune_judges.sampling.local.sampler import LocalSampler
 
 EVERYTHING = {
     "tools": ["tests.agents.double"],
@@ -22,7 +22,7 @@ EVERYTHING = {
 class Stage:
     """A sampler with its prompts. `tool` takes the place of `double`."""
 
-    def __init__(self, folder, tmp_path, environment, rows=5, tool=None, pace=None, **sampling):
+    def __init__(self, folder, tmp_path, environment, rows=5, tool=None, scheduling=None, **sampling):
         self.source = source = open_pretrained(str(folder))
         spec = EnvironmentSpec(EnvironmentConfig(**environment))
         spec.tools |= {"double": tool} if tool else {}
@@ -31,10 +31,16 @@ class Stage:
         block = {"_component_": "torchtune_judges.data.prompt_dataset", "source": str(path)}
         dataset = build_dataset(block, source.tokenizer, {}, environment=spec)
         self.batch, self.model = PromptBatch.collate(list(dataset), EOS), load(source)
-        self.episodes = Episodes(spec, source.tokenizer, source.arch.max_length)
+        self.episodes = EpisodeSetup(spec, source.tokenizer, source.arch.max_length)
         cfg = SamplingConfig(**{"max_new_tokens": 24} | sampling)
-        self.sampler = Sampler(
-            source.arch, source.tokenizer, cfg, CPU, torch.float32, pace=pace, episodes=self.episodes
+        self.sampler = LocalSampler(
+            source.arch,
+            source.tokenizer,
+            cfg,
+            CPU,
+            torch.float32,
+            scheduling=scheduling,
+            episodes=self.episodes,
         )
         self.sampler.load_weights(self.model)
 

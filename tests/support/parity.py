@@ -5,16 +5,15 @@ import random
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from torchtune_judges.models.builders import build_model
 
 from tests.support.samplers import PROMPTS, STOPS
 from tests.tiny import CPU, plain_logprobs, prompt_batch, random_ids
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.models.builders import build_model
-from torchtune_judges.models.packing import PackedTokens
+from torchtune_judges.models.packing import CompletionBatch, PackedTokens
 from torchtune_judges.models.weights import load_weights
 from torchtune_judges.records import Completion
-from torchtune_judges.sampling import Sampler
-from torchtune_judges.training import CompletionBatch
+from torchtune_judges.sampling.local.sampler import LocalSampler
 
 TEMPERATURE = 0.8
 
@@ -39,12 +38,14 @@ def assert_trains_as_transformers(model, plain):
         (logprobs * torch.linspace(-1, 1, len(logprobs))).mean().backward()
 
 
-def assert_samples_as_transformers(source, model, plain, pace=None, **keys):
+def assert_samples_as_transformers(source, model, plain, scheduling=None, **keys):
     """There are too few slots for all prompts, so some start late, and some completions move."""
     cfg = SamplingConfig(
         max_new_tokens=12, stop_tokens=STOPS, temperature=TEMPERATURE, max_batch_size=8, **keys
     )
-    sampler = Sampler(source.arch, source.tokenizer, cfg, model.device, torch.float32, pace=pace)
+    sampler = LocalSampler(
+        source.arch, source.tokenizer, cfg, model.device, torch.float32, scheduling=scheduling
+    )
     sampler.load_weights(model)
     for rollout in sampler.sample(prompt_batch(PROMPTS[:7]), (0, 1)):
         for one in rollout.completions:

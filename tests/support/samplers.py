@@ -14,19 +14,19 @@ from tests.tiny import (
     random_ids,
 )
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.sampling import Sampler
-from torchtune_judges.sampling.pace import GPU_PACE
+from torchtune_judges.sampling.local.sampler import LocalSampler
+from torchtune_judges.sampling.local.scheduler import GPU_SCHEDULING
 
 STOPS = list(range(3, 18))
-COARSE = dataclasses.replace(GPU_PACE, tokens_per_check=5, span_multiple=16, prefill_tokens=64)
+COARSE = dataclasses.replace(GPU_SCHEDULING, tokens_per_check=5, span_multiple=16, prefill_tokens=64)
 RNG = random.Random(0)
 # The pad id is EOS, and it stands inside and at the end of prompts too.
 PROMPTS = [[EOS], [5, EOS, 9, EOS], *(random_ids(RNG, 2, 40) for _ in range(9))]
 
 
-def make_sampler(source, pace=None, device=CPU, dtype=torch.float32, **keys):
+def make_sampler(source, scheduling=None, device=CPU, dtype=torch.float32, **keys):
     cfg = SamplingConfig(**{"max_new_tokens": 24, "stop_tokens": STOPS} | keys)
-    sampler = Sampler(source.arch, source.tokenizer, cfg, device, dtype, pace=pace)
+    sampler = LocalSampler(source.arch, source.tokenizer, cfg, device, dtype, scheduling=scheduling)
     sampler.load_weights(load_decoder(source, device))
     return sampler
 

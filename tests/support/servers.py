@@ -8,9 +8,11 @@ import subprocess
 import time
 from contextlib import suppress
 
+from torchtune_judges.sampling.servers.server import Unavailable
+
 from tests.fake_vllm import FakeVllm
 from torchtune_judges.config.schema import ServerConfig
-from torchtune_judges.sampling.servers.server import Server, Unavailable
+from torchtune_judges.sampling.vllm.server import Server
 
 COMMAND = shlex.split(os.environ.get("VLLM_COMMAND", ""))
 PATCHES = ["--weight-transfer-config", '{"backend": "sparse_disk"}']

@@ -5,7 +5,8 @@ import random
 import torch
 
 from tests.tiny import random_ids
-from torchtune_judges.models.weights import to_hf, whole_weights
+from torchtune_judges.models.native import to_hf
+from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.records import Completion
 from torchtune_judges.training import Pair
 

@@ -16,12 +16,12 @@ from torchtune_judges.recipes import evaluate
 from tests.runs import ENV, ROOT, Run, assert_same_run, assert_same_weights, read_jsonl
 from tests.support.blocks import BY_COLUMN
 from tests.support.resuming import KEYS, crashed_copy
+from torchtune_judges.checkpoint.dtype import with_run_dtype
 from torchtune_judges.cli import main
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.linear import linear, onednn_linear, prepack
 from torchtune_judges.processes import World, cpu
-from torchtune_judges.training.precision import with_run_dtype
 
 BF16, FP32 = torch.bfloat16, torch.float32
 AS_IT_IS = {key: value for key, value in ENV.items() if key != "ONEDNN_MAX_CPU_ISA"}

@@ -22,9 +22,8 @@ from torchtune_judges import train
 from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
 from torchtune_judges.errors import InputError
-from torchtune_judges.kernels import PLAIN
-from torchtune_judges.models.frozen import FrozenLinear
-from torchtune_judges.models.lora import count_parameters, split_adapters
+from torchtune_judges.kernels import REFERENCE_KERNELS
+from torchtune_judges.models.lora import FrozenLinear, count_parameters, split_adapters
 from torchtune_judges.models.weights import whole_weights
 from torchtune_judges.processes import World
 
@@ -112,7 +111,7 @@ def test_one_base_serves_all_three_and_a_checkpoint_holds_the_adapters_alone(new
 
 def test_in_bf16_an_update_far_below_the_outputs_rounding_still_counts():
     torch.manual_seed(0)
-    layer, x = FrozenLinear(PLAIN), torch.randn(400, 64).bfloat16()
+    layer, x = FrozenLinear(REFERENCE_KERNELS), torch.randn(400, 64).bfloat16()
     layer.weight = torch.randn(64, 64).bfloat16()
     moved = layer(x, torch.full((400, 64), 1e-3).bfloat16()).float() - layer(x).float()
     assert moved.mean() == pytest.approx(1e-3, rel=0.15)

@@ -8,7 +8,7 @@ from tests.support.resuming import KEYS, crashed_copy
 from tests.support.updates import hf_weights
 from tests.tiny import load_hf, write_tokenizer
 from torchtune_judges.cli import main
-from torchtune_judges.models.weights import to_hf
+from torchtune_judges.models.native import to_hf
 from torchtune_judges.training import rounding
 from torchtune_judges.training.rounding import scatter_within_bf16
 

@@ -16,10 +16,10 @@ import torch.distributed.checkpoint as dcp
 
 from tests.support.blocks import COUNTING
 from tests.support.evaluations import evaluated
+from torchtune_judges.checkpoint.unpickling import ForbiddenType, SafePlanner, SafeReader, load_data
 from torchtune_judges.cli import main
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.state import state_classes
-from torchtune_judges.training.unpickling import ForbiddenType, SafePlanner, SafeReader, load_data
 
 
 @dataclasses.dataclass
