@@ -19,7 +19,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torchtune_judges.models.builders import build_model
 
 from benchmarks.allocator import GRAPH_POOL, MIB, Trace
 from benchmarks.launches import GPU_KERNELS, instead_of_launching
@@ -88,9 +87,9 @@ class ImaginedRun:
         return trace
 
     def _models(self, world: World) -> tuple[LanguageModel, LanguageModel]:
-        lora, reference = self.cfg.lora, build_model(self.arch, CPU, BF16, self.kernels)
+        lora, reference = self.cfg.lora, self.arch.build_model(CPU, BF16, self.kernels)
         if lora is None:
-            policy = build_model(self.arch, CPU, BF16, self.kernels).to_empty(device=CPU)
+            policy = self.arch.build_model(CPU, BF16, self.kernels).to_empty(device=CPU)
             reference.to(BF16).requires_grad_(False).to_empty(device=CPU)
         else:
             with patch.object(type(reference), "reader", lambda *_: lambda name, shape: torch.empty(shape)):

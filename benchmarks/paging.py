@@ -11,7 +11,7 @@ import random
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import MagicMock, patch
+from unittest.mock import MagicMock
 
 import torch
 
@@ -32,7 +32,7 @@ class CountingEngine:
     """Ends each row at its given length, and counts the work."""
 
     lengths: dict[tuple[int, int], int]
-    decoding: Any = None
+    scheduler: Any = None
     steps: int = 0
     prefilled: int = 0
     entries_read: int = 0
@@ -41,7 +41,7 @@ class CountingEngine:
     def prefill(self, slots: BatchState, rows: slice, tokens: torch.Tensor, lengths: torch.Tensor) -> None:
         self.prefilled += int(lengths.sum())
         # The noise moves with its row, so it can carry the row's length.
-        ends = [self.lengths[row.prompt, row.sample] for row in self.decoding.live[rows]]
+        ends = [self.lengths[row.prompt, row.sample] for row in self.scheduler.live[rows]]
         slots.noise[rows, 0, 0] = torch.tensor(ends, dtype=torch.float32)
         self._emit(slots, rows)
 
@@ -61,16 +61,16 @@ class CountingEngine:
 
 
 def simulate(layout: CacheLayout, lengths: dict[tuple[int, int], int]) -> str:
-    with patch("torchtune_judges.sampling.local.engine.build_cache", lambda *_: _NoCache()):
-        slots = BatchState(SimpleNamespace(vocab_size=1), layout, NEW_TOKENS, [], torch.empty(0))
+    arch = SimpleNamespace(vocab_size=1, build_cache=lambda *_: _NoCache())
+    slots = BatchState(arch, layout, NEW_TOKENS, [], torch.empty(0))
     engine = CountingEngine(lengths)
     stops = SimpleNamespace(strings=[], completion=lambda token_ids, logprobs: len(token_ids))
-    engine.decoding = decoding = Scheduler(engine, slots, stops, GPU_SCHEDULING, uses_graphs=False)
+    engine.scheduler = scheduler = Scheduler(engine, slots, stops, GPU_SCHEDULING, uses_graphs=False)
     prompts = [SimpleNamespace(row=row, repeat=0) for row in range(PROMPTS)]
     batch = PromptBatch(prompts, torch.zeros(PROMPTS, PROMPT_TOKENS), torch.full((PROMPTS,), PROMPT_TOKENS))
     ended = {}
-    for wave in _single_turns(decoding, batch, SAMPLES, (0, 0)):
-        ended |= {(one.prompt.row, n): size for one in wave for n, size in enumerate(one.completions)}
+    for rollouts in _single_turns(scheduler, batch, SAMPLES, (0, 0)):
+        ended |= {(one.prompt.row, n): size for one in rollouts for n, size in enumerate(one.completions)}
     assert ended == lengths
     total = sum(lengths.values())
     return (

@@ -17,16 +17,18 @@ import torch
 from datasets import Dataset
 from omegaconf import OmegaConf
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
-from torchtune_judges.training.stored_models import in_process
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from benchmarks.step import in_child
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.config.loading import with_overrides
 from torchtune_judges.evaluation.evaluator import sample_evaluation
+from torchtune_judges.kernels import REFERENCE_KERNELS
 from torchtune_judges.models import open_pretrained
 from torchtune_judges.processes import World
 from torchtune_judges.rewards import accuracy_reward
+from torchtune_judges.sampling import build_sampler
+from torchtune_judges.sampling.local.sampler import CacheLimits
 from torchtune_judges.training.inputs import Inputs
 from torchtune_judges.training.loading import load_for_sampling
 
@@ -54,7 +56,11 @@ class Course:
 
     def sampler_of(self, folder: str) -> Any:
         source = open_pretrained(folder)
-        return in_process(load_for_sampling(source, self.cfg, self.world), source, self.cfg, self.world, None)
+        sampler = build_sampler(
+            source, self.cfg, self.world, self.split.longest_prompt, None, None, CacheLimits()
+        )
+        sampler.load_weights(load_for_sampling(source, self.cfg, self.world, REFERENCE_KERNELS))
+        return sampler
 
     def accuracy(self, sampler: Any) -> float:
         prompts = self.split.held_out

@@ -9,6 +9,7 @@ import numpy
 import pytest
 import torchtune
 from omegaconf import OmegaConf
+from pydantic import BaseModel, Field
 from torchtune.config._parse import TuneRecipeArgumentParser
 from torchtune.config._utils import _merge_yaml_and_cli_args
 from torchtune_judges.recipes.evaluate import EvaluateConfig
@@ -44,6 +45,10 @@ def with_overrides(new_run, monkeypatch):
         ("batch_size=0", "batch_size: must be at least 1, got 0"),
         ("batch_size=2.5", "batch_size: expected a whole number"),
         ("batch_size=true", "batch_size: expected a whole number"),
+        ("batch_size='2'", "batch_size: expected a whole number"),
+        ("shuffle=1", "shuffle: expected true or false"),
+        ("sampling.top_p=true", "sampling.top_p: expected a number"),
+        ("sampling.stop_tokens=[true]", "sampling.stop_tokens: expected a list"),
         ("sampling.top_p=1.5", "sampling.top_p: must be above 0 and at most 1"),
         ("sampling.temperature=0", "sampling.temperature: at 0 all samples are equal"),
         ("sampling.max_new_tokens=1020", "sampling.max_new_tokens: .* exceed the model's context"),
@@ -89,6 +94,7 @@ def test_a_fork_can_add_keys(new_run):
         clip: float = setting(0.2, above=0)
 
     assert parse_config(new_run(clip=1).config, Mine).clip == 1.0
+    assert public_config(parse_config(new_run().config, Mine)).keys() > {"clip", "loss", "seed"}
     with pytest.raises(InputError, match="clip: must be above 0"):
         parse_config(new_run(clip=0).config, Mine)
 
@@ -112,7 +118,7 @@ def test_the_manual_lists_exactly_the_keys(new_run):
     }
     cfg, keys = parse_config(OmegaConf.create(new_run().config), Config), set()
     for name, value in vars(cfg).items():
-        keys |= {f"{name}.{key}" for key in vars(value)} if dataclasses.is_dataclass(value) else {name}
+        keys |= {f"{name}.{key}" for key in vars(value)} if isinstance(value, BaseModel) else {name}
     assert documented == keys
 
 
@@ -163,6 +169,7 @@ class Stage:
     steps: int = setting(1, at_least=1)
 
 
+@dataclasses.dataclass(frozen=True)
 class LongerStage(Stage):
     warm_up: bool = False
 
@@ -210,10 +217,8 @@ class Unusual(Middle):
     mode: Mode = Mode.FAST
     tags: list[str] = []  # noqa: RUF012
     widths: tuple[float, float] = setting((1.0, 2.0), above=0)
-    count: int = dataclasses.field(
-        default=1, metadata={"at_least": 1, "help": "Any other entry is left alone."}
-    )
-    biases: dict[str, Any] = {}  # noqa: RUF012
+    count: int = Field(1, ge=1, description="pydantic's own fields work too.")
+    biases: dict[int, Any] = {}  # noqa: RUF012
     stages: dict[str, Stage] = {}  # noqa: RUF012
 
 

@@ -88,7 +88,7 @@ except torchtune_judges.InputError as error:
     print(error, "slow:", [name for name in ("torch", "datasets", "transformers") if name in sys.modules])
 """
     printed = subprocess.check_output([sys.executable, "-c", script], env=ENV, text=True)
-    assert "3 errors" in printed and "slow: []" in printed
+    assert "3 mistakes" in printed and "slow: []" in printed
     assert all(f"- {key}: " in printed for key in ("bach_size", "sampling.top_p", "dataset.promt_column"))
 
 

@@ -6,13 +6,14 @@ import pytest
 from tests.fakes import IS_SHORT
 from tests.runs import assert_same_run, assert_same_weights, read_jsonl, write_jsonl
 from tests.support.blocks import LENGTH, mixed, routed
+from tests.support.judging import preferring_finished
 from tests.support.loading import TEMPLATE_TOKENS, steps
 from tests.support.resuming import KEYS, crashed_copy
 from torchtune_judges import LengthPairwiseJudge, RoutedPairwiseJudge
 from torchtune_judges.data import mixture
 from torchtune_judges.data.splits import split_prompts
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges import PreferFinished, judge_rollouts
+from torchtune_judges.judges import judge_rollouts
 from torchtune_judges.records import Completion, Prompt, Rollout
 
 
@@ -158,5 +159,5 @@ def test_any_column_can_route_and_a_finished_completion_is_still_preferred():
     rollouts = [
         Rollout(Prompt("", [{"role": "user", "content": ""}], {"level": n}), completions) for n in (1, 2)
     ]
-    assert [j.order for j in judge_rollouts(judge, rollouts)] == [(1, 2), (2, 1)]
-    assert [j.rejected.text for j in judge_rollouts(PreferFinished(judge), rollouts)] == ["dddd", "dddd"]
+    assert [j.verdict.order for j in judge_rollouts(judge, rollouts)] == [(1, 2), (2, 1)]
+    assert [j.rejected.text for j in judge_rollouts(preferring_finished(judge), rollouts)] == ["dddd", "dddd"]

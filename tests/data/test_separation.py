@@ -6,13 +6,13 @@ import random
 import shutil
 
 import pytest
-from torchtune_judges.ownership import DEFAULT_SIZE_KEY, LEFT_OUT_KEY
 
 from tests.runs import read_jsonl, write_jsonl
 from tests.support.evaluations import evaluated
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.data.splits import read_prompts
 from torchtune_judges.errors import InputError
+from torchtune_judges.storage.fingerprint_keys import Key
 
 READINGS = [
     {"prompt_column": "question"},
@@ -112,7 +112,7 @@ def test_a_resumed_run_keeps_its_training_rows_and_evaluates_none_of_them(new_ru
     run = new_run(**keys).set("max_steps=2").train()
     if is_older:
         record = json.loads((path := run.output / "checkpoints/step_000002/checkpoint.json").read_text())
-        del record["identity"][LEFT_OUT_KEY]
+        del record["identity"][Key.LEFT_OUT_ROWS]
         path.write_text(json.dumps(record))
     source = write_jsonl(tmp_path / "validation.jsonl", rows[:5] + fresh)
     run.set("max_steps=4", "eval.num_prompts=null", f"eval.dataset.source={source}").train()
@@ -140,11 +140,11 @@ def test_for_an_environment_one_prompt_with_other_columns_is_another_task(new_ru
 )
 def test_a_validation_file_counts_whole_unless_a_number_is_given(new_run, tmp_path, keys, count):
     source = write_jsonl(tmp_path / "validation.jsonl", [{"prompt": f"V{i}"} for i in range(50)])
-    assert len(new_run(eval={"dataset": {"source": source}, **keys}).recipe().run.held_out) == count
+    assert len(new_run(eval={"dataset": {"source": source}, **keys}).recipe().run.evaluator.prompts) == count
 
 
 def test_without_one_32_prompts_are_held_out(new_run):
-    assert len(new_run(eval={}).recipe().run.held_out) == 32
+    assert len(new_run(eval={}).recipe().run.evaluator.prompts) == 32
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_an_older_run_keeps_its_32_validation_rows(new_run, tmp_path):
     source = write_jsonl(tmp_path / "validation.jsonl", [{"prompt": f"V{i}"} for i in range(50)])
     run = new_run(eval={"dataset": {"source": source}}, resume_from_checkpoint=True, max_steps=1).train()
     record = json.loads((path := run.output / "checkpoints/step_000001/checkpoint.json").read_text())
-    del record["identity"][DEFAULT_SIZE_KEY]
+    del record["identity"][Key.DEFAULT_EVAL_SIZE]
     path.write_text(json.dumps(record))
     for step in (2, 3):
         assert (

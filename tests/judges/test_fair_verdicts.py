@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from tests.fakes import Coin, Counting
-from tests.support.judging import constant, rollout
+from tests.support.judging import constant, preferring_finished, rollout
 from torchtune_judges import LLMPairwiseJudge, PriorityPairwiseJudge, RewardPairwiseJudge
 from torchtune_judges.errors import RunError
-from torchtune_judges.judges import PreferFinished, as_judge, judge_rollouts, judge_stream
+from torchtune_judges.judges import as_judge, judge_rollouts, judge_stream
 from torchtune_judges.judges.adapter import judge_both_orders
 from torchtune_judges.judges.state import copy_state, load_state
 from torchtune_judges.records import Prompt, Rollout
@@ -77,7 +77,7 @@ def test_state_is_found_inside_other_judges_and_leaves_a_modules_weights_out():
 
     def judge(*rewards):
         inner = RewardPairwiseJudge(dict(zip("ab", rewards, strict=True)))
-        return PreferFinished(PriorityPairwiseJudge({"first": inner}))
+        return preferring_finished(PriorityPairwiseJudge({"first": inner}))
 
     old, new = (Counting(), Scaled(1)), (Counting(), Scaled(1))
     old[0].seen, old[1].running_mean[0] = 7, 3
@@ -88,7 +88,7 @@ def test_state_is_found_inside_other_judges_and_leaves_a_modules_weights_out():
 @pytest.mark.parametrize("scores", sorted(set(itertools.permutations([0, 0, 1, 5]))))
 def test_with_prefer_finished_every_finished_completion_scores_higher(scores):
     both = rollout(reasons=("stop", "length")).completions + rollout(reasons=("length", "stop")).completions
-    judge = PreferFinished(RewardPairwiseJudge({"n": constant(*scores)}))
+    judge = preferring_finished(RewardPairwiseJudge({"n": constant(*scores)}))
     completions = tuple(replace(completion, text=str(i)) for i, completion in enumerate(both))
     [verdict] = judge.compare([Rollout(rollout().prompt, completions)])
     assert min(verdict.scores[0], verdict.scores[3]) > max(verdict.scores[1:3])

@@ -132,6 +132,7 @@ def test_mistakes_are_named(server, monkeypatch):
         verdict(server, api_key="sk")
     monkeypatch.setitem(sys.modules, "openai", None)
     monkeypatch.delitem(sys.modules, "torchtune_judges.judges.llm.server")
+    monkeypatch.delitem(sys.modules, "torchtune_judges.hosted")
     with pytest.raises(InputError, match=r"pip install '\.\[llm\]'"):
         verdict(server)
 

@@ -2,8 +2,9 @@ import random
 
 import pytest
 
+from tests.support.judging import preferring_finished
 from torchtune_judges import LengthPairwiseJudge, RewardPairwiseJudge, Verdict
-from torchtune_judges.judges import PreferFinished, judge_rollouts
+from torchtune_judges.judges import judge_rollouts
 from torchtune_judges.records import Completion, Rollout
 from torchtune_judges.reporting.pair_log import pair_line
 
@@ -43,4 +44,7 @@ def test_the_best_finished_completion_beats_the_worst_unfinished_one():
         for n, r in [(1, "stop"), (9, "length"), (2, "stop"), (5, "length")]
     ]
     rollout = Rollout(Rollout.from_texts("p", [], {}).prompt, tuple(completions))
-    assert judge_rollouts(PreferFinished(LengthPairwiseJudge("longer")), [rollout])[0].order == (2, 3)
+    assert judge_rollouts(preferring_finished(LengthPairwiseJudge("longer")), [rollout])[0].verdict.order == (
+        2,
+        3,
+    )

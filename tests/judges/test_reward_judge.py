@@ -3,10 +3,9 @@ import math
 import pytest
 import torch
 
-from tests.support.judging import constant, rollout
+from tests.support.judging import constant, preferring_finished, rollout
 from torchtune_judges import LengthPairwiseJudge, RewardPairwiseJudge
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.judges import PreferFinished
 
 REWARDS = "torchtune_judges.rewards"
 
@@ -85,7 +84,9 @@ def test_a_wrong_config_is_refused(rewards, message):
 
 def test_a_finished_completion_can_be_made_to_win():
     reasons = [("length", "stop"), ("length", "length"), ("stop", "stop")]
-    verdicts = PreferFinished(LengthPairwiseJudge("shorter")).compare([rollout(reasons=r) for r in reasons])
+    verdicts = preferring_finished(LengthPairwiseJudge("shorter")).compare(
+        [rollout(reasons=r) for r in reasons]
+    )
     assert [verdict.winner for verdict in verdicts] == [1, 0, 0]
 
 

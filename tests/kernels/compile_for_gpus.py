@@ -17,7 +17,7 @@ from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels.attention import CacheEntry, PagedRows
 from torchtune_judges.models import Decoder
-from torchtune_judges.models.logprobs import CHUNK_ELEMENTS, token_logprobs
+from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
 from torchtune_judges.models.lora import quantized
 
 QWEN2 = dataclasses.replace(SHAPES["qwen2.5-1.5b"].arch, num_layers=2)
@@ -34,7 +34,7 @@ def compile_only(kernel, *args, **keywords):
 def training_pass(arch, dtype, num_tokens):
     model, tokens = Decoder(arch, META, GPU_KERNELS).to(dtype), torch.zeros(num_tokens, device=META).long()
     hidden = model.hidden_states(tokens, tokens, lambda layer, q, kv: q + kv[:, :1])
-    token_logprobs(hidden, model.output_weight, tokens, 0.7, GPU_KERNELS).sum().backward()
+    model.head.logprobs(hidden, tokens, 0.7, GPU_KERNELS).sum().backward()
 
 
 def main(capability):

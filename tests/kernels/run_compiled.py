@@ -10,7 +10,6 @@ import json
 from types import SimpleNamespace
 
 import torch
-from torchtune_judges.training.kernel_trials import Trial
 from ttsem.sanitize import KernelFault, session
 
 from benchmarks.workloads import SHAPES
@@ -19,7 +18,7 @@ from torchtune_judges.kernels import REFERENCE_KERNELS
 from torchtune_judges.kernels.fused import fused_kernels
 from torchtune_judges.kernels.fused import sampling as cutoffs
 from torchtune_judges.models.base import Attention, Projection
-from torchtune_judges.training.kernel_choice import largest_error
+from torchtune_judges.training.kernel_choice import KernelCases, largest_error
 
 PLACE = torch.device("cpu"), torch.bfloat16
 FUSED = fused_kernels(*PLACE)
@@ -36,7 +35,7 @@ SHAPES_OF = {
 
 def error_of(name):
     trials = (
-        (Trial(SHAPES_OF.get(name, ARCH), SAMPLING, *PLACE), version)
+        (KernelCases(SHAPES_OF.get(name, ARCH), SAMPLING, *PLACE), version)
         for version in (FUSED, REFERENCE_KERNELS)
     )
     return largest_error(*(getattr(trial, name)(getattr(version, name)) for trial, version in trials))
@@ -49,7 +48,7 @@ def with_a_block_past_the_end(name):
         return getattr(FUSED, name)(*arguments)
 
     try:
-        getattr(Trial(ARCH, SAMPLING, *PLACE), name)(faulty)
+        getattr(KernelCases(ARCH, SAMPLING, *PLACE), name)(faulty)
     except KernelFault as fault:
         return str(fault)
     return "unnoticed"

@@ -74,7 +74,7 @@ def test_a_gpu_trains_in_bf16_through_every_kernel_and_graphs(new_run, model_of,
     run = new_run(model=model_of("qwen3"), device="cuda", dtype="bf16", judge=SMALL["judge"]).set(override)
     recipe = run.recipe()
     recipe.train()
-    assert not any(map(recipe.run.kernels.is_reference, recipe.run.source.arch.operations))
+    assert not any(map(recipe.run.policy.kernels.is_reference, recipe.run.source.arch.operations))
     assert recipe.run.sampler.uses_graphs and max(line["sampler_gap"] for line in run.metrics) < 0.05
 
 

@@ -6,14 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torchtune_judges.training.kernel_trials import Trial
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import REFERENCE_KERNELS
 from torchtune_judges.kernels.attention import CacheEntry, PagedRows
 from torchtune_judges.models.base import Attention
 from torchtune_judges.models.lora import quantized
-from torchtune_judges.training.kernel_choice import TOLERANCE, largest_error
+from torchtune_judges.training.kernel_choice import TOLERANCE, KernelCases, largest_error
 
 fused = pytest.importorskip("torchtune_judges.kernels.fused")
 
@@ -47,7 +46,9 @@ def place(request):
 
 def assert_agrees(name, arch, place, **keywords):
     actual, expected = (
-        getattr(Trial(arch, SamplingConfig(), *place), name)(partial(getattr(version, name), **keywords))
+        getattr(KernelCases(arch, SamplingConfig(), *place), name)(
+            partial(getattr(version, name), **keywords)
+        )
         for version in (fused.fused_kernels(*place), REFERENCE_KERNELS)
     )
     assert largest_error(actual, expected) <= TOLERANCE[place[1]]

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from tests.support.parity import assert_same_logits, pack
 from tests.tiny import CHATML, FAMILIES, load_decoder, load_hf
 from torchtune_judges.errors import InputError
+from torchtune_judges.kernels import REFERENCE_KERNELS
 from torchtune_judges.models import logprobs, open_pretrained
 from torchtune_judges.training.export import export_model
 
@@ -62,7 +63,7 @@ def test_chunked_logprobs_and_their_gradients_match_log_softmax(monkeypatch, ele
     torch.manual_seed(0)
     inputs = (torch.randn(9, 16, requires_grad=True), torch.randn(200, 16, requires_grad=True))
     targets, upstream = torch.tensor([0, 63, 64, 65, 127, 128, 191, 192, 199]), torch.randn(9)
-    ours = logprobs.token_logprobs(*inputs, targets, 0.7)
+    ours = logprobs.Head(inputs[1]).logprobs(inputs[0], targets, 0.7, REFERENCE_KERNELS)
     plain = (inputs[0] @ inputs[1].T / 0.7).log_softmax(1)[range(9), targets]
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(value, inputs, upstream) for value in (ours, plain)))

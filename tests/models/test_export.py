@@ -56,7 +56,7 @@ def test_a_base_model_and_its_export_stop_at_the_templates_end_of_turn(new_run, 
     edit(folder / "tokenizer_config.json", eos_token="<|endoftext|>")
     (folder / "generation_config.json").unlink()
     run = new_run(model=folder, sampling={"max_new_tokens": 4})
-    assert run.recipe().run.sampler.stop_ids == {0, EOS}
+    assert run.recipe().run.sampler.stops.ids == {0, EOS}
     assert GenerationConfig.from_pretrained(run.train().output / "final").eos_token_id == [0, EOS]
 
 

@@ -7,23 +7,29 @@ from statistics import fmean
 
 import pytest
 import torch
-from torchtune_judges.judges.more_pairs import MorePairs
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fakes import IS_SHORT, ByColumn
 from tests.runs import assert_same_run, assert_same_weights, write_jsonl
 from tests.support.blocks import BY_COLUMN
+from tests.support.judging import preferring_finished
 from tests.support.learning import learning_run
 from tests.support.resuming import KEYS, crashed_copy
 from tests.tiny import load_hf, plain_dpo_loss
 from torchtune_judges import LengthPairwiseJudge, RewardPairwiseJudge
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges import PreferFinished, RoutedPairwiseJudge, judge_rollouts
+from torchtune_judges.judges import RoutedPairwiseJudge, judge_rollouts
+from torchtune_judges.judges.adapter import as_judge
+from torchtune_judges.judges.combined import check_scores_each_completion
 from torchtune_judges.records import Rollout
 
 SEVERAL = ("sampling.num_samples=5", "sampling.pairs_per_prompt=6")
 SGD = {"_component_": "torch.optim.SGD", "lr": 0.1}
 MOSTLY_TIES = [{"prompt": f"Q{i}", "verdict": "tie" if i % 4 else "pair"} for i in range(16)]
+
+
+def with_pairs(judge, count):
+    return replace(as_judge(judge), pairs_per_prompt=count)
 
 
 def test_each_pair_has_a_real_gap_and_the_samples_are_used_evenly():
@@ -32,12 +38,12 @@ def test_each_pair_has_a_real_gap_and_the_samples_are_used_evenly():
         scores, count = [rng.randint(0, 4) for _ in range(rng.randint(3, 8))], rng.randint(2, 30)
         inner = RewardPairwiseJudge({"given": lambda completions, scores=scores: scores}, margin=1)
         rollout = Rollout.from_texts("Q", list("abcdefgh"[: len(scores)]), {})
-        [judgement] = judge_rollouts(MorePairs(inner, count), [rollout])
+        [judgement] = judge_rollouts(with_pairs(inner, count), [rollout])
         possible = {(a, b) for a, x in enumerate(scores) for b, y in enumerate(scores) if x - y > 1}
         assert set(judgement.pairs) <= possible
         assert len(judgement.pairs) == len(set(judgement.pairs)) == min(count, len(possible))
     inner = RewardPairwiseJudge({"given": lambda completions: [0, 1, 1, 0, 1, 0]})
-    [judgement] = judge_rollouts(MorePairs(inner, 3), [Rollout.from_texts("Q", list("abcdef"), {})])
+    [judgement] = judge_rollouts(with_pairs(inner, 3), [Rollout.from_texts("Q", list("abcdef"), {})])
     assert sorted(index for pair in judgement.pairs for index in pair) == list(range(6))
 
 
@@ -70,7 +76,7 @@ def test_several_pairs_need_scores_on_every_route(new_run):
         new_run(judge=BY_COLUMN).set(*SEVERAL).recipe()
     routed = RoutedPairwiseJudge({"math": LengthPairwiseJudge("shorter"), "chat": ByColumn()})
     with pytest.raises(InputError, match='The judge "chat" compares two at a time'):
-        MorePairs(PreferFinished(routed), 2)
+        check_scores_each_completion(preferring_finished(routed))
 
 
 def test_scores_within_the_margin_make_no_pair_beside_a_cut_off_completion():
@@ -78,7 +84,7 @@ def test_scores_within_the_margin_make_no_pair_beside_a_cut_off_completion():
     rollout = Rollout.from_texts("Q", list("abcd"), {})
     *finished, last = rollout.completions
     rollout = replace(rollout, completions=(*finished, replace(last, finish_reason="length")))
-    [judgement] = judge_rollouts(MorePairs(PreferFinished(inner), 6), [rollout])
+    [judgement] = judge_rollouts(with_pairs(preferring_finished(inner), 6), [rollout])
     assert {loser for _, loser in judgement.pairs} == {3}
 
 

@@ -13,8 +13,12 @@ from tests.support.learning import assert_learns_to_be_brief, learning_run
 from tests.support.resuming import KEYS, crashed_copy
 from tests.tiny import load_hf, plain_logprobs
 from torchtune_judges import train
+from torchtune_judges.data.loader import PromptBatch
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges import Verdict, judge_rollouts
+from torchtune_judges.judges.adapter import judge_stream
+from torchtune_judges.judges.base import LengthPairwiseJudge
+from torchtune_judges.sampling.local.sampler import LocalSampler
 from torchtune_judges.training import Preferences
 from torchtune_judges.training.export import export_model
 
@@ -115,19 +119,97 @@ def test_it_learns_and_a_fork_gets_it_unchanged(new_run):
     assert [line["sampler_gap"] > 1e-3 for line in metrics] == [False, True, True]
 
 
-@pytest.mark.parametrize(
-    "sample",
-    [
-        lambda sampler, batch, seed: next(sampler.stream(batch, seed, num_samples=3)),
-        lambda sampler, batch, seed: next(sampler.stream(batch, (*seed, 1))),
-        lambda sampler, batch, seed: sampler.sample(batch, seed),
-    ],
-    ids=["more samples", "another seed", "sample"],
-)
-def test_a_fork_that_would_sample_everything_twice_is_refused(new_run, sample):
+def more_samples(run, batch, step):
+    return judge_stream(run.judge, run.sampler.stream(batch, (0, step), num_samples=3))
+
+
+def another_seed(run, batch, step):
+    return judge_rollouts(run.judge, run.sampler.sample(batch, (0, step, 1)))
+
+
+def some_prompts_in_a_generator(run, batch, step):
+    def stream():
+        yield from run.sampler.stream(PromptBatch.collate(batch.prompts[1:], 0), (0, step))
+
+    return judge_stream(run.judge, stream())
+
+
+def a_second_try(run, batch, step):
+    """It reads verdicts, and then samples some of the same prompts again."""
+    first = judge_stream(run.judge, run.sampler.stream(batch, (0, step)))
+    again = PromptBatch.collate([one.rollout.prompt for one in first[:2]], 0)
+    return first + judge_stream(run.judge, run.sampler.stream(again, (1, step)))
+
+
+FORKS = [more_samples, another_seed, some_prompts_in_a_generator, a_second_try]
+
+
+def fork_with(sample_and_judge):
     class Fork(Recipe):
         def prompts_to_preferences(self, batch, step):
-            return Preferences(judge_rollouts(self.run.judge, sample(self.run.sampler, batch, (0, step))))
+            return Preferences(sample_and_judge(self.run, batch, step))
 
-    with pytest.raises(InputError, match="did not take the samples that were made ahead"):
+    return Fork
+
+
+@pytest.mark.parametrize(
+    ("method", "per_step"), list(zip(FORKS, [(4, 3), (4, 2), (3, 2), (6, 2)], strict=True))
+)
+def test_a_forks_own_sampling_runs_ahead_and_nothing_is_sampled_or_judged_twice(
+    new_run, model, monkeypatch, method, per_step
+):
+    calls, sampled, judged = [], [], []
+    generate, compare = LocalSampler._generate, LengthPairwiseJudge.compare
+
+    def noting_generate(self, batch, seed, samples):
+        sampled.extend((tuple(seed), prompt.row) for prompt in batch.prompts)
+        return generate(self, batch, seed, samples)
+
+    def noting_method(run, batch, step):
+        calls.append((step, run.learner.num_updates))
+        return method(run, batch, step)
+
+    monkeypatch.setattr(LocalSampler, "_generate", noting_generate)
+    monkeypatch.setattr(
+        LengthPairwiseJudge, "compare", lambda *args: judged.extend(args[1]) or compare(*args)
+    )
+    run = new_run(max_steps=4).set("sampling.steps_ahead=2").train(fork_with(noting_method))
+
+    prompts, samples = per_step
+    assert calls == [(1, 0), (2, 0), (3, 0), (4, 1)]
+    assert len(sampled) == len(set(sampled)) == len(judged) == len(run.pairs) == 4 * prompts
+    assert {len(rollout.completions) for rollout in judged} == {samples}
+    start = load_hf(model)
+    for rollout in judged:  # the starting model sampled the first three steps, and only those
+        one = max(rollout.completions, key=lambda one: len(one.token_ids))
+        with torch.no_grad():
+            expected = plain_logprobs(start, rollout.prompt.token_ids, one.token_ids).tolist()
+        is_early = rollout.prompt.trainer_state.global_step < 3
+        assert (one.logprobs == pytest.approx(expected, abs=1e-4)) == is_early
+
+
+@pytest.mark.parametrize("method", FORKS)
+def test_a_fork_that_samples_ahead_resumes_exactly(new_run, method):
+    whole, resumed = (
+        new_run(name, **KEYS | {"judge": COUNTING}).set("sampling.steps_ahead=2", "optimizer.lr=1e-2")
+        for name in "ab"
+    )
+    fork = fork_with(method)
+    assert_same_run(crashed_copy(whole.train(fork), resumed, 2).train(fork), whole)
+
+
+def test_a_recipe_that_does_not_prefetch_trains_on_policy_and_is_told(new_run, caplog, monkeypatch):
+    plain = new_run("plain", **KEYS).train()
+    monkeypatch.setattr("torchtune_judges.run.Run.prefetched", lambda _, method, *args: method(*args))
+    run = new_run(**KEYS).set("sampling.steps_ahead=1").train()
+    assert caplog.text.count("sampling.steps_ahead has no effect") == 1
+    assert_same_weights(run.weights, plain.weights)
+
+
+def test_a_batch_that_was_changed_outside_the_method_is_refused(new_run):
+    class Fork(Recipe):
+        def train_step(self, step, batches):
+            super().train_step(step, (PromptBatch.collate(batch.prompts[1:], 0) for batch in batches))
+
+    with pytest.raises(InputError, match="do that within prompts_to_preferences"):
         new_run().set("sampling.steps_ahead=1").train(Fork)

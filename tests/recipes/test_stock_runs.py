@@ -62,8 +62,8 @@ def test_final_is_what_a_plain_loop_trains_and_a_checkpoint_exports(new_run, mod
         plain_dpo_loss(policy, reference, as_ids(pairs)).backward()
         torch.optim.SGD(policy.parameters(), lr=0.1).step()
         policy.zero_grad()
-    recipe.run.progress.position = Position(step=1)
-    recipe.run.progress.save()
+    recipe.run.checkpoints.commit_step(Position(step=1))
+    recipe.run.checkpoints.save()
     recipe.run.reporter.summarize = lambda: None
     recipe.run.finish()
     assert_same_weights(load_stock(run.output / "final").state_dict(), policy.state_dict(), atol=1e-5)

@@ -192,4 +192,4 @@ def test_best_outlives_a_restart_for_want_of_a_checkpoint(new_run):
 
 def test_validation_rows_with_one_prompt_all_count(new_run, tmp_path):
     source = write_jsonl(tmp_path / "same.jsonl", [{"prompt": "Any JSON", "schema": i} for i in range(5)])
-    assert len(new_run(eval={"dataset": {"source": source}}).recipe().run.held_out) == 5
+    assert len(new_run(eval={"dataset": {"source": source}}).recipe().run.evaluator.prompts) == 5

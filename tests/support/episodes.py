@@ -7,6 +7,7 @@ from tests.tiny import CPU, EOS
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.data import PromptBatch, build_dataset
+from torchtune_judges.data.dataset import RunTokenizer
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.models import open_pretrained
@@ -29,7 +30,7 @@ class Stage:
         path = tmp_path / "rows.jsonl"
         path.write_text("".join(f'{{"prompt": "Q{"?" * (i % 7)}{i}", "goal": {i}}}\n' for i in range(rows)))
         block = {"_component_": "torchtune_judges.data.prompt_dataset", "source": str(path)}
-        dataset = build_dataset(block, source.tokenizer, {}, environment=spec)
+        dataset = build_dataset(block, RunTokenizer(source.tokenizer, environment=spec), {})
         self.batch, self.model = PromptBatch.collate(list(dataset), EOS), load(source)
         self.episodes = EpisodeSetup(spec, source.tokenizer, source.arch.max_length)
         cfg = SamplingConfig(**{"max_new_tokens": 24} | sampling)

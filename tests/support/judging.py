@@ -1,6 +1,9 @@
 """Rollouts to judge, and short ways to get a verdict or a reward."""
 
+from dataclasses import replace
+
 from torchtune_judges import LLMPairwiseJudge
+from torchtune_judges.judges.adapter import as_judge
 from torchtune_judges.records import Completion, Prompt, Rollout
 
 PAIR = Rollout.from_texts("Why?", ["A long answer.", "Short."], {})
@@ -17,3 +20,7 @@ def rollout(row=0, reasons=("stop", "stop"), **columns):
 
 def constant(*values):
     return lambda completions: list(values)
+
+
+def preferring_finished(judge):
+    return replace(as_judge(judge), prefer_finished=True)

@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torchtune_judges.models.builders import build_model
 
 from tests.support.samplers import PROMPTS, STOPS
 from tests.tiny import CPU, plain_logprobs, prompt_batch, random_ids
@@ -19,7 +18,7 @@ TEMPERATURE = 0.8
 
 
 def load(source, device=CPU):
-    model = build_model(source.arch, device, torch.float32).to_empty(device=device)
+    model = source.arch.build_model(device, torch.float32).to_empty(device=device)
     load_weights(model, source.weights())
     return model
 

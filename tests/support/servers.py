@@ -8,11 +8,9 @@ import subprocess
 import time
 from contextlib import suppress
 
-from torchtune_judges.sampling.servers.server import Unavailable
-
 from tests.fake_vllm import FakeVllm
 from torchtune_judges.config.schema import ServerConfig
-from torchtune_judges.sampling.vllm.server import Server
+from torchtune_judges.sampling.vllm.server import Server, ServerUnavailable
 
 COMMAND = shlex.split(os.environ.get("VLLM_COMMAND", ""))
 PATCHES = ["--weight-transfer-config", '{"backend": "sparse_disk"}']
@@ -45,7 +43,7 @@ class Served:
 
     def wait(self):
         for _ in range(600):
-            with suppress(Unavailable):
+            with suppress(ServerUnavailable):
                 return self.client.label()
             time.sleep(0.5)
         raise TimeoutError(self.url)

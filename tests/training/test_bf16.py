@@ -22,6 +22,7 @@ from torchtune_judges.config import Config, parse_config
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.linear import linear, onednn_linear, prepack
 from torchtune_judges.processes import World, cpu
+from torchtune_judges.sampling import build_sampler
 
 BF16, FP32 = torch.bfloat16, torch.float32
 AS_IT_IS = {key: value for key, value in ENV.items() if key != "ONEDNN_MAX_CPU_ISA"}
@@ -172,9 +173,9 @@ def test_a_model_keeps_its_type_wherever_it_goes(new_run, default_to, tmp_path, 
     for model in (copied, exported, checkpoint):
         names = {"model": str(model), "baseline": run.config["pretrained"]}
         raw = OmegaConf.merge(run.config, {"dtype": None, "eval": names})
-        with patch.object(evaluate, "in_process", wraps=evaluate.in_process) as spy:
+        with patch("torchtune_judges.evaluation.stored_models.build_sampler", wraps=build_sampler) as spy:
             evaluate.main(parse_config(raw, evaluate.EvaluateConfig), World.join("cpu"))
-        sampled += [call.args[3].dtype for call in spy.call_args_list]
+        sampled += [call.args[2].dtype for call in spy.call_args_list]
     assert sampled == 6 * [dtype]
     for path in run.output.glob("evaluations/*/metrics.jsonl"):
         for key in ("eval/completion_characters", "eval/start/completion_characters"):

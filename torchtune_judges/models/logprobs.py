@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
+from torchtune_judges.kernels import Kernels
 from torchtune_judges.models.linear import linear
 
 # Logits that exist at once: enough to fill a GPU, and few enough to stay in a CPU's cache.
@@ -45,13 +45,6 @@ class Head:
         return _TokenLogprobs.apply(
             hidden, self.weight, self.bias, self.scaling, targets, temperature, kernels
         )
-
-
-def token_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, kernels: Kernels = REFERENCE_KERNELS
-) -> Tensor:
-    """`log_softmax(hidden @ weight.T / temperature)` at `targets`."""
-    return Head(weight).logprobs(hidden, targets, temperature, kernels)
 
 
 def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
