@@ -1,4 +1,4 @@
-"""`train`, the recipe as a function. It leaves the caller's process as it found it."""
+"""`train`, which runs the recipe from Python and restores the caller's process state afterwards."""
 
 import dataclasses
 import os
@@ -30,10 +30,10 @@ def train(
 ) -> TrainingResult:
     """Trains in this process, as `tune run` would with this config and these `key=value` overrides.
 
-    `judge`, an object or a block, takes the place of the config's block. `recipe` is a fork's class.
-    It raises `InputError` or `RunError`, or `KeyboardInterrupt`, and leaves the process as it was.
+    `judge`, an object or a block, replaces the config's `judge` block. `recipe` is a fork's class.
+    It raises `InputError`, `RunError` or `KeyboardInterrupt`, and restores the process's global state.
     """
-    # Here, so that importing the package stays quick.
+    # Imported here, so that importing the package stays fast.
     from omegaconf import DictConfig
 
     pass
@@ -65,7 +65,7 @@ def train(
 
 
 def _release_models(error: BaseException | None) -> None:
-    """A notebook keeps the last error, and through its frames the run. A second try needs that memory."""
+    """Clears the error's frames, which a notebook keeps. They hold the memory that a retry needs."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
@@ -80,7 +80,7 @@ def _run(cfg: Any, recipe: Any) -> TrainingResult:
         trainer = (recipe or Recipe)(cfg, world)
         trainer.train()
         trainer.run.finish()
-        del trainer  # so that its memory can be given back
+        del trainer  # so that its memory can be freed
     folder = RunFolder(cfg.output_dir)
     return TrainingResult(list(read_lines(folder.metrics)), folder.result)
 
@@ -92,7 +92,7 @@ def restoring_process_state() -> Iterator[None]:
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         undo.callback(random.setstate, random.getstate())
         undo.callback(setattr, tqdm, "monitor_interval", tqdm.monitor_interval)
-        tqdm.monitor_interval = 0  # or its first bar starts a thread that stays
+        tqdm.monitor_interval = 0  # otherwise the first bar starts a thread that never ends
         undo.callback(stop_workers)
         undo.enter_context(logging_to_stderr())
         yield

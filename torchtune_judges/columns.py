@@ -29,7 +29,7 @@ PART_COLUMN = "dataset"  # where a mixture puts the name of a row's part
 
 
 def from_text(cell: Any) -> Any:
-    """The list or object that a text spells out, as JSON or as Python prints it. Any other cell as it is."""
+    """Parses text that holds a list or dict, as JSON or a Python literal. Returns other cells as is."""
     if isinstance(cell, str) and (text := cell.strip())[:1] + text[-1:] in ("[]", "{}"):
         with suppress(ValueError, RecursionError):
             return checked_depth(json.loads(text))
@@ -48,7 +48,7 @@ def checked_depth(value: Any) -> Any:
 
 
 def dig(value: Any, column: str, path: Sequence[str]) -> Any:
-    """The part of a column's `value` that a name such as `reward_model.ground_truth` or `answers.0` means."""
+    """Returns the nested value that a name such as `reward_model.ground_truth` or `answers.0` refers to."""
     for depth, key in enumerate(path):
         value = from_text(value)
         if value is None:
@@ -68,12 +68,12 @@ def placeholders(template: str, pattern: re.Pattern[str] = PLACEHOLDER) -> list[
 
 
 def template_columns(template: str, pattern: re.Pattern[str] = PLACEHOLDER) -> list[str]:
-    """Those that a row must have. A dotted name whose column is missing, as in {e.g}, is text."""
+    """Returns the columns that a row must have. A dotted name without a column, as in {e.g}, is text."""
     return [name for name in placeholders(template, pattern) if "." not in name]
 
 
 def latex_arguments(template: str) -> dict[str, str]:
-    """The columns that are more likely meant as LaTeX, each with what to write instead."""
+    """Finds the placeholders that were probably meant as LaTeX, and maps each to advice on fixing it."""
     return {
         name: f"write {command}{{{{{name}}}}} for that text, or {command}{{{{{{{name}}}}}}} for the value"
         for command, name in LATEX_ARGUMENT.findall(template)
@@ -82,7 +82,7 @@ def latex_arguments(template: str) -> dict[str, str]:
 
 
 def look_up(name: str, values: Mapping[str, Any]) -> Any:
-    """It raises KeyError if there is no such column."""
+    """Returns the value of a column or a dotted name. Raises KeyError if there is no such column."""
     column, *path = name.split(".")
     return values[name] if name in values else dig(values[column], column, path)
 
@@ -104,7 +104,7 @@ def fill_template(template: str, values: Mapping[str, Any], pattern: re.Pattern[
 
 @dataclass(frozen=True)
 class Route:
-    """The value in one column chooses among several judges, or other things of one `kind`."""
+    """Chooses among several judges, or other things of one `kind`, by the value in one column."""
 
     column: str
     needs: Mapping[str, "RequiredColumns"]  # by the judges' names
@@ -122,7 +122,7 @@ class Route:
 
 
 class RequiredColumns(dict[str, str]):
-    """Maps each column that all rows must have to whoever needs it. `routes` has what only some rows need."""
+    """Maps each column that all rows must have to what requires it. `routes` covers per-row needs."""
 
     def __init__(self, columns: Mapping[str, str], routes: Iterable[Route] = ()) -> None:
         super().__init__(columns)
@@ -135,7 +135,7 @@ class RequiredColumns(dict[str, str]):
         return cls(columns, [route for needs in each for route in needs.routes])
 
     def given(self, column: str, value: str) -> "RequiredColumns":
-        """What is left to ask of rows that all get this value in this column."""
+        """Returns the requirements that remain for rows that all have this value in this column."""
         others = {name: user for name, user in self.items() if name != column}
         open_routes = [route for route in self.routes if route.column != column]
         taken = (route.needs[route.choose(value)] for route in self.routes if route.column == column)

@@ -10,12 +10,12 @@ from torchtune_judges.redaction import redact, redact_all
 
 
 def printable(text: str) -> str:
-    """Removes secrets, and spells out control characters so that no file or model can steer the terminal."""
+    """Redacts secrets and escapes control characters, so that no file or model can control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], redact(text))
 
 
 def excerpt(value: object, length: int = 80) -> str:
-    """The start of a value's `repr`, for a message."""
+    """Returns the start of a value's redacted `repr`, for a message."""
     return redact(repr(value))[:length]
 
 
@@ -32,7 +32,7 @@ class InputError(_Message, ValueError):
 
 
 class ConfigErrors(InputError):
-    """Several at once, so that one launch is enough to learn of them all."""
+    """Several input errors, reported together so that one launch reveals them all."""
 
     def __init__(self, messages: Iterable[str]) -> None:
         self.messages = list(dict.fromkeys(map(redact, messages)))
@@ -45,15 +45,15 @@ class ConfigErrors(InputError):
 
 
 class RunError(_Message, RuntimeError):
-    """A run that cannot go on, such as one whose judge does not answer."""
+    """An error that ends a run, such as a judge that does not answer."""
 
 
 class Diverged(RunError):
-    """The weights compute values that are not finite, so they are not worth saving."""
+    """The model computes non-finite values, so its weights are not worth saving."""
 
 
 def suggest(name: str, known: Iterable[str], label: str = "Known keys") -> str:
-    """A sentence that offers the nearest known name, or else all of them."""
+    """Returns a sentence that suggests the closest known name, or else lists them all."""
     known = list(known)
     if nearest := difflib.get_close_matches(name, known, n=1):
         return f'Did you mean "{nearest[0]}"?'
@@ -67,7 +67,7 @@ class _Printable(logging.Formatter):
 
 @contextmanager
 def logging_to_stderr(is_main: bool = True) -> Iterator[None]:
-    """Processes other than the main one say only what is their own news."""
+    """Logs to stderr within this block. Ranks other than 0 log only warnings and errors."""
     logger, data_logger = logging.getLogger("torchtune_judges"), logging.getLogger("torchtune_judges.data")
     before = logger.level, logger.propagate, data_logger.level
     handler = logging.StreamHandler()
@@ -75,7 +75,7 @@ def logging_to_stderr(is_main: bool = True) -> Iterator[None]:
     logger.addHandler(handler)
     logger.propagate = False
     logger.setLevel(logging.INFO if is_main else logging.WARNING)
-    data_logger.setLevel(logging.NOTSET if is_main else logging.ERROR)  # all processes read the same prompts
+    data_logger.setLevel(logging.NOTSET if is_main else logging.ERROR)  # all ranks read the same prompts
     try:
         yield
     finally:

@@ -16,7 +16,7 @@ from torchtune_judges.config.components import Block, NonNegative, build, check_
 
 @dataclass(frozen=True)
 class ScoredPairs:
-    """Each tensor but the last is [2, pairs]: the chosen completions, then the rejected ones."""
+    """The inputs of a loss. Each tensor but `confidence` is [2, pairs]: chosen, then rejected."""
 
     policy: Tensor  # log-probs, summed over each completion
     reference: Tensor  # the same; zeros for a loss that needs no reference
@@ -24,7 +24,7 @@ class ScoredPairs:
     confidence: Tensor  # [pairs]: the judge's probability that chosen is the better one
 
     def margin(self, per_token: bool = False) -> Tensor:
-        """Chosen's log-ratio of policy to reference, less rejected's."""
+        """Returns the policy-to-reference log-ratio of chosen minus that of rejected."""
         chosen, rejected = (self.policy - self.reference) / (self.lengths if per_token else 1)
         return chosen - rejected
 
@@ -34,13 +34,13 @@ class PreferenceLoss(Protocol):
     def needs_reference(self) -> bool: ...
 
     def __call__(self, pairs: ScoredPairs) -> tuple[Tensor, Tensor]:
-        """Each pair's loss, and the margin between its two implicit rewards, for the metrics."""
+        """Returns each pair's loss and, for the metrics, the margin between its implicit rewards."""
         ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Loss:
-    """Adds `nll_weight` times the chosen completion's negative log-prob per token."""
+    """Base class that adds `nll_weight` times the chosen completion's negative log-prob per token."""
 
     needs_reference: ClassVar[bool] = True
     nll_weight: NonNegative = 0.0
@@ -59,7 +59,7 @@ class _Loss:
 
 @dataclass(frozen=True, kw_only=True)
 class DPOLoss(_Loss):
-    """With `soft_labels`, the target is the judge's confidence instead of 1."""
+    """The DPO loss. With `soft_labels`, the target is the judge's confidence instead of 1."""
 
     beta: NonNegative = 0.1
     label_smoothing: NonNegative = 0.0
@@ -75,7 +75,7 @@ class DPOLoss(_Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class IPOLoss(_Loss):
-    """`beta` is the paper's tau."""
+    """The IPO loss. `beta` is the paper's tau."""
 
     beta: NonNegative = 0.1
     length_normalized: bool = False
@@ -107,7 +107,7 @@ class SimPOLoss(_Loss):
 
 @dataclass(frozen=True)
 class TorchtuneLossAdapter:
-    """For a loss that takes four tensors of log-probs, as torchtune's `DPOLoss` and `RSOLoss` do."""
+    """Adapts a loss that takes four tensors of log-probs, such as torchtune's `DPOLoss` and `RSOLoss`."""
 
     inner: Any
     needs_reference: ClassVar[bool] = True

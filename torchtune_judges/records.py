@@ -1,4 +1,4 @@
-"""What passes from the data set to the sampler, and on to the judge."""
+"""The records that pass from the data set to the sampler, and on to the judge."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -11,9 +11,9 @@ FinishReason = Literal["stop", "length", "turns", "context"]
 
 @dataclass(frozen=True)
 class TrainerState:
-    """How far the run is, under the names that TRL's rewards read."""
+    """The run's progress, under the names that TRL's reward functions read."""
 
-    global_step: int = 0  # steps that are done
+    global_step: int = 0  # completed steps
     max_steps: int = 1
     epoch: float = 0.0
 
@@ -30,13 +30,13 @@ class Prompt:
     row: int = 0  # index in the data set; it seeds the samples
     origin: str = "the prompt"  # for messages, as in "prompts.jsonl, row 41"
     trainer_state: TrainerState = TrainerState()  # when the prompt was drawn
-    part: str | None = None  # of a mixture
+    part: str | None = None  # the name of its part, in a mixture
     repeat: int = 0  # earlier draws of this row in this step, with a mixture or `skip_tied`
-    template_options: Mapping[str, Any] = field(default_factory=dict)  # those that it was rendered with
+    template_options: Mapping[str, Any] = field(default_factory=dict)  # the chat template's keyword arguments
 
     @property
     def place(self) -> tuple[int, int]:
-        """What to sort a step's prompts by."""
+        """The sort key for a step's prompts."""
         return self.row, self.repeat
 
     @property
@@ -47,15 +47,15 @@ class Prompt:
 
 @dataclass
 class Episode:
-    """What a completion of several turns has, besides the tokens that were sampled."""
+    """The data of a multi-turn completion, apart from its sampled tokens."""
 
     messages: list[Message] = field(default_factory=list)  # all after the prompt; the last is the assistant's
-    inserts: list[tuple[int, list[int]]] = field(default_factory=list)  # ids, after so many sampled ones
+    inserts: list[tuple[int, list[int]]] = field(default_factory=list)  # (tokens sampled so far, ids added)
     observation: str = ""  # what the environment added to the prompt
     prompt_ids: Sequence[int] | None = None  # with that observation
-    num_characters: int = 0  # that the policy wrote
-    num_errors: int = 0  # among the tools' results
-    rewards: Mapping[str, float | None] = field(default_factory=dict)  # the environment's own
+    num_characters: int = 0  # written by the policy
+    num_errors: int = 0  # tool calls that returned an error
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # from the environment's `get_reward`
     environment: Any = field(default=None, repr=False, compare=False)
 
     @property
@@ -67,7 +67,7 @@ class Episode:
         return sum(len(message.get("tool_calls", ())) for message in self.messages)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The environment stays in its own process."""
+        """Leaves the environment out when pickling, so that it stays on its own rank."""
         return vars(self) | {"environment": None}
 
 
@@ -86,7 +86,7 @@ class Completion:
 
     @property
     def num_characters(self) -> int:
-        """Those that the policy wrote."""
+        """The number of characters that the policy wrote."""
         return len(self.text) if self.episode is None else self.episode.num_characters
 
     def as_json(self) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Rollout:
 
     @classmethod
     def from_texts(cls, prompt: str, candidates: Sequence[str], columns: Mapping[str, Any]) -> "Rollout":
-        """For texts that were not sampled here. Token ids, if any, come from the column "completion_ids"."""
+        """Builds a rollout from plain texts. Token ids, if any, come from the column "completion_ids"."""
         messages = [{"role": "user", "content": prompt}]
         ids = columns.get("completion_ids") or [()] * len(candidates)
         completions = tuple(Completion(*parts) for parts in zip(candidates, ids, strict=True))

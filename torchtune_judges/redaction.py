@@ -10,15 +10,15 @@ import re
 from typing import Any
 
 MASK = "<secret>"
-# Removing such a value from every text would damage texts that have nothing to do with it.
+# Values this short or common are not tracked, since redacting them would damage unrelated text.
 TOO_COMMON = re.compile(r".{0,5}|[A-Za-z]{6,7}", re.DOTALL)
 
-# The mask of each value, and a pattern with a group for each. Both change at once, as threads may be reading.
+# Each value's mask, and a pattern with a group for each. They are replaced together, as threads may read.
 _tracked: tuple[list[tuple[str, str]], re.Pattern[str]] = [], re.compile("(?!)")
 
 
 def track_secret(value: str, mask: str = MASK) -> None:
-    """From now on, `redact` replaces this value, however a URL, JSON, HTML or Python has escaped it."""
+    """Makes `redact` replace this value from now on, however a URL, JSON, HTML or Python escapes it."""
     global _tracked
     value, masks = value.strip(), dict(_tracked[0])
     if TOO_COMMON.fullmatch(value) or MASK in value or masks.get(value) in (mask, MASK):
@@ -40,7 +40,7 @@ def _spellings(character: str) -> str:
 
 
 def redact(text: str, only: str | None = None) -> str:
-    """Call it before cutting a text short, since part of a secret is no longer recognized.
+    """Replaces tracked secrets. Call it before truncating, since a partial secret is not recognized.
 
     With `only`, it replaces just the values that have this mask.
     """
@@ -54,7 +54,7 @@ def redact(text: str, only: str | None = None) -> str:
 
 
 def redact_all(value: Any) -> Any:
-    """A copy of nested lists and dicts, with `redact` applied to each text."""
+    """Returns a copy of nested lists and dicts, with `redact` applied to each string."""
     if isinstance(value, dict):
         return {_redact_name(key): redact_all(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -63,5 +63,5 @@ def redact_all(value: Any) -> Any:
 
 
 def _redact_name(key: Any) -> Any:
-    """A word from the environment must not rename a metric."""
+    """Redacts only credentials in a key, so that an environment variable's value cannot rename a metric."""
     return redact(key, MASK) if isinstance(key, str) else key

@@ -1,4 +1,4 @@
-"""`Run`, the one object that a recipe works with. It builds the parts, and passes each call on to one."""
+"""`Run`, the one object that a recipe works with. It builds the components and delegates to them."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 
 class Run:
-    """A recipe uses `loader`, `sampler`, `judge`, `policy`, `reference`, `clock` and `world`.
+    """One run. A recipe uses its `loader`, `sampler`, `judge`, `policy`, `reference`, `clock` and `world`.
 
     Every rank must call each method, in the same order.
     """
@@ -51,7 +51,7 @@ class Run:
         self.folder = RunFolder(cfg.output_dir)
         self.clock = PhaseTimer(world.device)
         self.stop = StopSignal(self.world, cfg.stop_timeout_seconds, self.clock)
-        with ExitStack() as self._cleanup:  # which is undone at once if the set-up fails
+        with ExitStack() as self._cleanup:  # unwound at once if the set-up fails
             self._cleanup.callback(self.folder.unlock)
             kernels = self._set_up_without_weights(needs_reference)
             self._load_weights(kernels, needs_reference)
@@ -59,7 +59,7 @@ class Run:
             self._cleanup = self._cleanup.pop_all()
 
     def _set_up_without_weights(self, needs_reference: bool) -> Kernels:
-        """Everything that can be refused comes first, so that a mistake costs only seconds."""
+        """Validates the inputs and plans memory before any weights load, so that mistakes fail fast."""
         cfg, world = self.cfg, self.world
         check_components(cfg, world)
         inputs = Inputs.read(cfg, world)
@@ -81,7 +81,7 @@ class Run:
         return kernels
 
     def _load_weights(self, kernels: Kernels, needs_reference: bool) -> None:
-        """Loads the starting model, into the sampler too."""
+        """Loads the starting model as the policy and the reference, and syncs it to the sampler."""
         cfg, world, plan = self.cfg, self.world, self.plan
         self.policy = load_policy(self.source, cfg, world, kernels)
         self.reference = (
@@ -95,7 +95,7 @@ class Run:
         self.evaluator.sample_baseline(self.sampler)
 
     def _resume(self) -> None:
-        """Names the objects that a checkpoint holds, and restores the newest one, if there is any."""
+        """Registers the objects that a checkpoint holds, and restores the newest checkpoint, if any."""
         cfg, world = self.cfg, self.world
         has_environments = bool(cfg.environment and cfg.environment.factory)
         self.judge_state = JudgeState(self.judge, saves_steps_ahead=has_environments)
@@ -120,7 +120,7 @@ class Run:
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
-        """Encloses the loop. A signal or an error saves the last complete step before it ends the run."""
+        """Wraps the training loop. On a signal or an error, it saves the last complete step first."""
         try:
             with closing(self.reporter), self.checkpoints.saving_on_stop(self.stop, self.loader):
                 yield
@@ -129,7 +129,7 @@ class Run:
             raise
 
     def interruptible(self) -> AbstractContextManager[None]:
-        """Encloses work that a stop may cut short. That work must make no collective call."""
+        """Wraps work that a stop may interrupt. That work must make no collective call."""
         return self.stop.interruptible()
 
     def begin_step(self, step: int) -> None:
@@ -138,7 +138,7 @@ class Run:
         with self.clock.phase("sync"):
             self.sampler.wait_for_weights(self.interruptible)
             self.sampler.verify(self.policy, self.loader.split.some_prompt, step)
-        if self.prefetcher and self.prefetcher.is_used:  # the judge's thread has Python's and NumPy's
+        if self.prefetcher and self.prefetcher.is_used:  # the judge's thread owns Python's and NumPy's RNGs
             torch.manual_seed(self.world.library_seed(self.cfg.seed, step))
         else:
             self.world.seed_libraries(self.cfg.seed, step)
@@ -148,7 +148,7 @@ class Run:
     ) -> T:
         """Returns `sample_and_judge(batch, step)`.
 
-        With `sampling.steps_ahead`, that call was made so many steps earlier, and its judging has overlapped
+        With `sampling.steps_ahead`, that call was made that many steps earlier, and its judging overlapped
         with training. This one then makes the call for a later step.
         """
         if self.prefetcher is None:
@@ -161,12 +161,12 @@ class Run:
             return self.learner.update(examples, loss_step, self.stop.check)
 
     def sync_weights(self, step: int) -> None:
-        """Passes the policy's weights on to the sampler and to a moving reference, if they are due."""
+        """Syncs the policy's weights to the sampler and to a moving reference, when each is due."""
         with self.clock.phase("sync"):
             self.weight_sync.after_step(step)
 
     def end_step(self, step: int, judged: Sequence[Preferences], update: Update) -> None:
-        """Commits the step and logs it. It then raises if the sampler did not compute the policy."""
+        """Commits and logs the step, then raises if the sampler's log-probs stray from the policy's."""
         judgements = [judgement for preferences in judged for judgement in preferences.judgements]
         self.loader.note_outcomes(
             [(one.rollout.prompt.row, bool(one.pairs)) for one in judgements], self.world
@@ -195,7 +195,7 @@ class Run:
         paused = self.prefetcher.paused(step, self.interruptible) if self.prefetcher else nullcontext()
         with paused, self.weight_sync.newest_weights():
             metrics = self.evaluator.evaluate(step, self.loader.last_step, self.sampler, self.interruptible)
-        # This comes before the log, so that a resumed run evaluates again if it is cut short.
+        # This comes before logging, so that a run interrupted here evaluates again on resume.
         with self.stop.no_timeout():
             is_best = self.evaluator.keep_if_best(step, metrics, self.policy, self.source)
         self.reporter.log_evaluation(step, metrics, is_best)

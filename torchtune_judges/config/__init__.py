@@ -1,4 +1,4 @@
-"""The keys of a config, and the checks on them."""
+"""The config's schema, loading and validation."""
 
 from torchtune_judges.config.loading import parse_config
 from torchtune_judges.config.schema import Config, EvalConfig, OnlineConfig, SamplingConfig

@@ -1,4 +1,4 @@
-"""Tells the settings that decide what a run computes from those that only say how it gets there."""
+"""Compares configs by the settings that affect a run's results, and ignores the operational ones."""
 
 import hashlib
 import re
@@ -9,7 +9,7 @@ from torchtune_judges.config.schema import MachineKeys, ModelKeys, OutputKeys, S
 from torchtune_judges.config.secrets import public_config, without_credentials
 from torchtune_judges.redaction import MASK
 
-# A judge is the same at another address, with another key, in other batches or with more patience.
+# Keys that do not change what a judge does: its address, API key, batching, time-outs and the like.
 PLUMBING = re.compile(
     "url|api_key|seconds|timeout|concurren|device|batch_size|retries|workers|threads|consecutive_failures"
     "|cache|cuda_graphs|max_open|^server$"
@@ -27,12 +27,12 @@ NOT_COMPARED |= {"eval.num_prompts", "eval.every_n_steps"}
 
 
 def comparable(block: Any, name: str = "") -> Any:
-    """A block's values as they were resolved, but for its plumbing and its credentials."""
+    """Returns a block's resolved values, without its operational keys and its credentials."""
     return _without_plumbing(without_credentials(block), name)
 
 
 def hidden_digests(cfg: Any) -> dict[str, str]:
-    """By dotted key, a digest of each value that counts, but that the stored config does not show."""
+    """Returns, by dotted key, a digest of each compared value that the stored config hides."""
     shown = dict(flattened(public_config(cfg)))
     return {
         key: hashlib.sha256(repr(value).encode()).hexdigest()[:8]
@@ -42,14 +42,14 @@ def hidden_digests(cfg: Any) -> dict[str, str]:
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    """Describes each that differs between two stored configs."""
+    """Yields a description of each setting that differs between two stored configs."""
     return _changes(_without_plumbing(old), _without_plumbing(new), "", False)
 
 
 def _changes(
     old: Mapping[str, Any], new: Mapping[str, Any], prefix: str, in_component: bool
 ) -> Iterator[str]:
-    """Outside a component, a key that only one config has is of another version or fork."""
+    """Outside a component, ignores keys that only one config has: they are another version's or fork's."""
     in_component |= "_component_" in old
     for name in [name for name in {**old, **new} if in_component or (name in old and name in new)]:
         key, before, now = f"{prefix}{name}", old.get(name), new.get(name)
@@ -62,7 +62,7 @@ def _changes(
 
 
 def _without_plumbing(value: Any, name: str = "") -> Any:
-    """The top level has none, and a reward or a judge may have any name."""
+    """Drops `PLUMBING` keys, but not at the top level or where keys are names of rewards or judges."""
     if not isinstance(value, Mapping):
         return value
     has_settings = "_component_" in value or name in ("sampling", "environment")
@@ -71,7 +71,7 @@ def _without_plumbing(value: Any, name: str = "") -> Any:
 
 
 def flattened(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is no block, with its dotted key."""
+    """Yields each leaf value with its dotted key."""
     for name, value in block.items():
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{name}.")

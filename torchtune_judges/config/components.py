@@ -34,7 +34,7 @@ Options = Mapping[Any, Any]  # YAML reads the key in {1: 2} as a number
 
 
 def locate(path: Any, key: str) -> Callable[..., Any]:
-    """The class or function at a dotted path, which may start at a file in the working folder."""
+    """Imports the class or function at a dotted path, which may start at a file in the working folder."""
     if not isinstance(path, str):
         raise InputError(f"{key}: expected a dotted path such as my_file.MyClass, got {path!r}.")
     if os.getcwd() not in sys.path:
@@ -53,7 +53,7 @@ def locate(path: Any, key: str) -> Callable[..., Any]:
 
 
 def bind(block: Any, key: str, *args: Any, **offered: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The block's callable and its checked keywords, without calling it.
+    """Returns the block's callable and its checked keyword arguments, without calling it.
 
     An `offered` keyword is passed only if the callable names it and the block does not set it.
     """
@@ -80,22 +80,22 @@ def bind(block: Any, key: str, *args: Any, **offered: Any) -> tuple[Callable[...
 
 
 def build(block: Any, key: str, *args: Any, **offered: Any) -> Any:
-    """Calls the block's component. A value that it refuses is reported under the block's key."""
+    """Calls the block's component, and reports a ValueError from it under the block's key."""
     target, kwargs = bind(block, key, *args, **offered)
     try:
         return target(*args, **kwargs)
     except ValueError as error:
-        # A nested block's advice names its keys from here on, and the command line needs them from the top.
+        # A nested block's advice names keys relative to it, but the command line needs the full path.
         raise InputError(f"{key}: {error}".replace("add '~", f"add '~{key}.")) from error
 
 
 def _outline(value: Any) -> str:
-    """A block's values may be secret, and its keys say enough."""
+    """Describes a value for a message. For a block it lists only the keys, as values may be secret."""
     return f"one with the keys {', '.join(map(str, value))}" if isinstance(value, Mapping) else repr(value)
 
 
 def check_arguments(function: F) -> F:
-    """pydantic's `validate_call`, with an `InputError` that names the argument."""
+    """Works like pydantic's `validate_call`, but raises an `InputError` that names the argument."""
     validated, signature = validate_call(config=STRICT)(function), inspect.signature(function)
 
     @functools.wraps(function)
@@ -114,7 +114,7 @@ def check_arguments(function: F) -> F:
 
 
 def check_value(name: str, value: Any, hint: Any) -> None:
-    """The same check for one value within an argument."""
+    """Checks one value against a type hint, as `check_arguments` does for a whole argument."""
     try:
         TypeAdapter(hint, config=STRICT).validate_python(value)
     except ValidationError:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T", bound=Settings)
 
 
-# Each block, with what the run itself will pass: so many arguments, and these keywords.
+# For each block, what the run itself passes: the number of positional arguments, and the keywords.
 BLOCKS: dict[str, tuple[int, tuple[str, ...]]] = {
     "dataset": (1, ("required_columns",)),
     "judge": (0, ("rank",)),
@@ -53,7 +53,7 @@ RANGES = {
 
 
 def read_config(argv: list[str]) -> DictConfig:
-    """From `--config FILE key=value ...`. With `--config none`, or no such flag, the overrides are all."""
+    """Reads `--config FILE key=value ...`. Without a file, or with `none`, the overrides are the config."""
     parser = argparse.ArgumentParser(usage="%(prog)s --config FILE [key=value ...]")
     parser.add_argument("--config", default="none")
     args, overrides = parser.parse_known_args(argv)
@@ -63,7 +63,7 @@ def read_config(argv: list[str]) -> DictConfig:
 def with_overrides(
     config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str]
 ) -> DictConfig:
-    """`key=value` sets a key, or the `_component_` of a block. `~key` removes one."""
+    """Loads a config and applies overrides. `key=value` sets a key or `_component_`; `~key` removes one."""
     try:
         loaded: object
         if isinstance(config, Mapping):
@@ -89,7 +89,7 @@ def with_overrides(
 
 
 def _plain(value: Any) -> Any:
-    """Paths and NumPy's numbers become what YAML would have."""
+    """Converts paths and NumPy values to the plain types that YAML would give."""
     if isinstance(value, Mapping) and not isinstance(value, DictConfig):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -100,7 +100,7 @@ def _plain(value: Any) -> Any:
 
 
 def _assign(config: DictConfig, assignment: str) -> Any:
-    """A block that names a component replaces the old one, whose arguments were another component's."""
+    """Applies one override. A block with `_component_` replaces the old block and all its arguments."""
     key, change = assignment.partition("=")[0], OmegaConf.from_dotlist([assignment])
     block: Any = OmegaConf.to_container(change)
     for name in key.split("."):
@@ -120,12 +120,12 @@ def _assignment(override: str, values: Mapping[str, Any]) -> str:
     is_block = key in BLOCKS or (isinstance(values.get(key), dict) and "_component_" in values[key])
     if is_block and value != "null" and not value.startswith(("{", "${")):
         key += "._component_"
-    # Its leading zeros are part of a file's name.
+    # Keep it a string, since its leading zeros are part of a file name.
     return f"{key}=!!str {value}" if "max_filename" in key else f"{key}={value}"
 
 
 def _remove_overridden(values: Any, key: str) -> None:
-    """A block that this leaves empty goes too."""
+    """Removes a dotted key, and any block that this leaves empty."""
     first, _, rest = key.partition(".")
     if not isinstance(values, dict) or first not in values:
         raise ValueError(f"there is no key {key} to remove.")
@@ -136,7 +136,7 @@ def _remove_overridden(values: Any, key: str) -> None:
 
 
 def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) -> T:
-    """The config as an instance of `schema`. `ignore_others` passes other top-level keys.
+    """Returns the config as an instance of `schema`. `ignore_others` skips unknown top-level keys.
 
     If there are errors, it raises them all together.
     """
@@ -151,7 +151,7 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
     errors |= masked_settings(values)
     complete_default_blocks(values, schema)
 
-    # The checks that span several keys need them all, so a second pass has defaults for the wrong ones.
+    # Checks across keys run only if all are valid, so a second pass uses defaults for the invalid ones.
     for _ in range(2):
         try:
             parsed = schema.model_validate(values)
@@ -170,7 +170,7 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
 
 
 def parse_block(values: dict[str, Any], schema: type[T], key: str) -> T:
-    """A block whose keys only its reader knows. `key` is its place in the config."""
+    """Validates one nested block against `schema`. `key` is the block's path in the config."""
     try:
         return schema.model_validate(values)
     except ValidationError as failure:
@@ -179,7 +179,7 @@ def parse_block(values: dict[str, Any], schema: type[T], key: str) -> T:
 
 
 def resolve(raw: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:
-    """The values with each `${...}` filled in, and a message for each top-level key that is left out."""
+    """Returns the values with each `${...}` resolved, and an error for each top-level key that failed."""
     values, errors = {}, {}
     for key in map(str, raw):
         try:
@@ -203,19 +203,19 @@ def complete_default_blocks(values: dict[str, Any], schema: Any) -> None:
 
 
 def _placeholders(schema: Any) -> dict[str, Any]:
-    """Empty values for the required keys, so that a missing one hides no other mistake."""
+    """Returns empty values for the required keys, so that a missing key hides no other error."""
     required = {name: field.annotation for name, field in schema.model_fields.items() if field.is_required()}
     kinds = {name: typing.get_origin(hint) or hint for name, hint in required.items()}
     return {name: kind() for name, kind in kinds.items() if kind in (str, dict)}
 
 
 def _variables(raw: DictConfig) -> set[str]:
-    """A top-level key that others refer to as ${key} is no misspelling."""
+    """Returns the names used as ${key}. Such a top-level key is a variable, and not a misspelling."""
     return set(re.findall(r"\$\{(\w+)", str(OmegaConf.to_container(raw))))
 
 
 def _drop_other_recipes_keys(values: dict[str, Any], schema: Any) -> None:
-    """Any unknown key may be a fork's, so it only gets a warning. Those under `eval` stay errors."""
+    """Drops unknown keys with a warning, since they may be a fork's. Those under `eval` stay errors."""
     for key in schema.unused_blocks:
         values.pop(key, None)
     try:
@@ -238,7 +238,7 @@ def _remove(values: Any, key: str) -> None:
 
 
 def load_config(raw: DictConfig, schema: type[T], given: tuple[str, ...] = ()) -> T:
-    """As `parse_config`, but it looks into the blocks too, other than those that are `given` as objects.
+    """Works like `parse_config`, and also checks the component blocks, except those `given` as objects.
 
     Blocks that would import torch are checked last, and only if all else is right or torch is loaded anyway.
     """

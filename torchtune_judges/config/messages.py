@@ -77,7 +77,7 @@ def explain(error: Mapping[str, Any], schema: Any) -> dict[str, str]:
 
 
 def _blocks_in(hint: Any) -> Iterator[Any]:
-    """The models and dataclasses in a type such as `Stage | None` or `list[Stage]`."""
+    """Yields the models and dataclasses in a type such as `Stage | None` or `list[Stage]`."""
     if block_keys(hint) is not None:
         yield hint
     for argument in typing.get_args(hint):
@@ -94,7 +94,7 @@ def _key_paths(schema: Any) -> list[str]:
 
 
 def _locate(location: tuple[int | str, ...], schema: Any) -> tuple[str, Any, Any]:
-    """The key, the block that it is in, and its type. A location may go on into a union."""
+    """Returns the key, enclosing block and type at a pydantic location, which may go on into a union."""
     names, section, hint = [], schema, schema
     for name in location:
         options = typing.get_args(hint) if typing.get_origin(hint) in UNIONS else [hint]
@@ -103,7 +103,7 @@ def _locate(location: tuple[int | str, ...], schema: Any) -> tuple[str, Any, Any
             hint = typing.get_args(kind)[1]
         elif block is None:
             break
-        elif isinstance(name, int):  # a place in a list
+        elif isinstance(name, int):  # a list index
             hint = block
         else:
             section, hint = block, (block_keys(block) or {}).get(name)

@@ -69,7 +69,7 @@ class ReferenceConfig(Settings):
 
 
 class EvalConfig(Settings):
-    num_prompts: int | None = Field(default=None, ge=0)  # None is left only for all of `dataset`
+    num_prompts: int | None = Field(default=None, ge=0)  # stays None only with `dataset`, for all rows
     every_n_steps: int | None = Field(default=None, ge=1)
     judge: Block | None = None
     dataset: Block | None = None
@@ -111,7 +111,7 @@ class EnvironmentConfig(Settings):
 
 
 class StepKeys(Settings):
-    """What a step is made of. Several parts need these."""
+    """The keys that define a step. Several parts of a run need them."""
 
     batch_size: int = Field(default=4, ge=1)
     gradient_accumulation_steps: int = Field(default=1, ge=1)
@@ -141,12 +141,12 @@ class DataKeys(StepKeys):
 
     @property
     def columns_matter(self) -> bool:
-        """Whether what the model is asked depends on a row's other columns too."""
+        """Whether the model's input also depends on a row's other columns."""
         return bool(self.environment and (self.environment.factory or self.environment.user))
 
     @property
     def eval_sampling(self) -> SamplingConfig:
-        """`eval.sampling` laid over `sampling`, with one sample a prompt by default."""
+        """`sampling` with the overrides in `eval.sampling`, and one sample per prompt by default."""
         own = self.eval.sampling or {}
         if unknown := [key for key in own if key not in EVAL_SAMPLING_KEYS]:
             raise ConfigErrors(
@@ -197,7 +197,7 @@ class OutputKeys(Settings):
 
 
 class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
-    """What any online trainer needs. A fork with a loss of its own adds its keys in a subclass."""
+    """The keys that any online trainer needs. A fork with its own loss adds its keys in a subclass."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

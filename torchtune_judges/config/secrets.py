@@ -1,4 +1,4 @@
-"""Finds the secrets in a config, and gives the config in a form that may be stored or sent to a logger.
+"""Finds the secrets in a config, and returns the config in a form that is safe to store or log.
 
 A value is secret if it came from the environment, or stands under a credential's name or in a URL's
 credentials. `torchtune_judges.redaction` then removes it wherever else it turns up.
@@ -28,11 +28,11 @@ CREDENTIAL = re.compile(
 )
 CREDENTIAL_BLOCK = re.compile(r"auth|credentials|cookies|secrets|api_keys")  # all of whose values are secret
 PERHAPS_CREDENTIAL = re.compile(r"(^|_)(keys?|token)(_\d+|_value)?$")
-# What such a name holds when it is no credential, as in `answer_key: solution` or `stop_token: </think>`.
+# Values that are not credentials despite such a name, as in `answer_key: solution` or `stop_token: </think>`.
 WORD_OR_TAG = re.compile(r"[a-z_. ]{0,24}|[A-Z][a-z]*|\W*|[<\[].*[>\]]|\d{1,6}")
 URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
 URL_FIELD = re.compile(r"(?<=[?&;])([\w.-]+)=([^&;#\s]+)")
-# Credentials within a text: in a header, in a connection string, after a flag, in a query, or by their look.
+# Credentials inside a string: in a header, a connection string, a flag or a query, or with a known prefix.
 WITHIN_TEXT = re.compile(
     r"(?:\b(?:Bearer|Basic) |\b(?:password|pwd)=|--(?:api-key|token|password)[ =]|[?&]\w+=(?=[\w%+/-]{20})"
     r"|\b(?=(?:sk-|hf_|gh[po]_|github_pat_|xox[bp]-|AIza)[\w-]{16}))((?=[^\s&]*\d)[^\s&;\"']+)"
@@ -64,8 +64,8 @@ def track_config_secrets(written: Mapping[str, Any], resolved: Mapping[str, Any]
 
 
 def track_credentials(key: str, text: str) -> None:
-    """Tracks whatever is a credential in this setting. Its `key` may be dotted."""
-    if "${" in text:  # it is yet to be resolved
+    """Tracks any credential in this setting. `key` may be dotted."""
+    if "${" in text:  # not resolved yet
         return
     block, name = ["", *key.split(".")][-2:]
     is_named = _is_credential(name, text) or CREDENTIAL_BLOCK.fullmatch(block)
@@ -82,7 +82,7 @@ def track_credentials(key: str, text: str) -> None:
 
 
 def masked_settings(values: Mapping[str, Any]) -> dict[str, str]:
-    """A message for each key whose value is a mask, as in a run's stored config."""
+    """Returns an error for each key whose value is masked, as in a run's stored config."""
     texts = list(texts_in(values))
     if any("</secret>" in text for _, text in texts):  # then it is a tag of the user's own
         return {}
@@ -95,12 +95,12 @@ def masked_settings(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def public_config(value: Any, name: str = "") -> Any:
-    """Parsed settings as plain data, without secrets. `name` is the key that they stand under."""
+    """Returns parsed settings as plain data, without secrets. `name` is their key in the config."""
     return _as_plain(value, name, _public_text)
 
 
 def without_credentials(value: Any) -> Any:
-    """As `public_config`, but with the other values from the environment. It is only for comparing."""
+    """Works like `public_config`, but keeps other values from the environment. Use it only to compare."""
     return _as_plain(value, "", lambda text, name: MASK if _is_credential(name, text) else redact(text, MASK))
 
 
@@ -141,12 +141,12 @@ def _is_credential(name: str, value: str) -> bool:
 
 
 def _unless_reference(text: str) -> str:
-    """Literal text beside a reference may be the secret part."""
+    """Masks the text unless it has only `${oc.env:...}` references. Any literal part may be the secret."""
     return text if re.fullmatch(r"(Bearer |Basic )?(\$\{oc\.env:\w+\}:?)+", text) else MASK
 
 
 def public_omegaconf(settings: Any, resolvable: bool) -> DictConfig:
-    """Only if `resolvable` do its references read the environment again. Loggers resolve what they get."""
+    """Returns the public config. Loggers resolve what they get, so references work only if `resolvable`."""
 
     def literal(text: str) -> str:
         return str(text) if isinstance(text, Reference) and resolvable else escaped(text)
@@ -158,7 +158,7 @@ class Reference(str):
     """Text in OmegaConf's syntax, with `${oc.env:NAME}` where a variable's value stood."""
 
 
-# By resolved text. Like the environment, it belongs to the process, so it also covers copies of a config.
+# Keyed by resolved text. It is global, like the environment, so it also covers copies of a config.
 _REFERENCES: dict[str, Reference] = {}
 
 
@@ -169,7 +169,7 @@ def as_written(text: str) -> str:
 def texts_from_environment(
     written: Mapping[str, Any], resolved: Mapping[str, Any]
 ) -> Iterator[tuple[str, str]]:
-    """Each variable with a text that may have come from it. It notes how to store those texts."""
+    """Yields each variable's name with each string that may hold its value, and fills `_REFERENCES`."""
     names = {
         name for _, text in texts_in(written) for name in ENV_REFERENCE.findall(text) if os.environ.get(name)
     }
@@ -195,7 +195,7 @@ def texts_from_environment(
 
 
 def texts_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each text and whole number in a config, with its dotted key. A list's items share one key."""
+    """Yields each string and integer in a config, with its dotted key. A list's items share one key."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from texts_in(item, f"{key}.{name}" if key else str(name))
@@ -220,7 +220,7 @@ def escaped(text: str) -> str:
 
 
 def _without_variables(written: Mapping[str, Any]) -> dict[str, Any]:
-    """The resolved config, with a mark in place of each variable that is set."""
+    """Returns the resolved config, with a marker in place of each environment variable that is set."""
 
     def mark(match: re.Match[str]) -> str:
         return f"ENVxSTART{match[1]}ENVxEND" if os.environ.get(match[1]) else match[0]

@@ -59,7 +59,7 @@ class Settings(BaseModel):
 def setting(
     default: Any, *, at_least: float | None = None, above: float | None = None, at_most: float | None = None
 ) -> Any:
-    """A key with a range, for a fork's config or for a dataclass within it."""
+    """Declares a key with a range, for a fork's config or for a dataclass within it."""
     bounds: Any = {
         name: one for name, one in zip(BOUNDS, (at_least, above, at_most), strict=True) if one is not None
     }
@@ -85,7 +85,7 @@ def describe_range(bounds: Mapping[str, float], value: Any) -> str:
 
 
 def block_keys(schema: Any) -> dict[str, Any] | None:
-    """The type of each key of a pydantic model or a dataclass. None for any other type."""
+    """Returns the type of each field of a pydantic model or a dataclass, or None for any other type."""
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         return {name: field.annotation for name, field in schema.model_fields.items()}
     if isinstance(schema, type) and dataclasses.is_dataclass(schema):
@@ -95,7 +95,7 @@ def block_keys(schema: Any) -> dict[str, Any] | None:
 
 
 def describe_type(hint: Any) -> str:
-    """What a value of this type looks like in YAML. A field's own description comes first."""
+    """Describes a type in YAML's terms. A field's own description takes precedence."""
     kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if kind is Annotated:
         descriptions = (getattr(one, "description", None) for one in arguments[1:])

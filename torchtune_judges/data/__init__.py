@@ -1,4 +1,4 @@
-"""From prompt files to batches of token ids."""
+"""Reads prompt files and turns them into batches of token ids."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The loader imports torch, which checking a `dataset` block must not wait for."""
+    """Imports the loader lazily, so that checking a `dataset` block does not import torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.loader"), name)

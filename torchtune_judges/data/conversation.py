@@ -28,7 +28,7 @@ def is_blank(value: Any) -> bool:
 
 
 def read_chat(value: Any) -> Any:
-    """The list in a cell that spells out a chat as text. Any other cell as it is."""
+    """Parses a cell that holds a chat as text into a list. Returns any other cell as is."""
     if not (isinstance(value, str) and STORED_CHAT.fullmatch(value)):
         return value
     if isinstance(items := from_text(value), str):
@@ -43,9 +43,9 @@ def is_message(item: Any) -> bool:
 def read_prompt(
     value: Any, continued: bool = False, rules: ReadingRules = CURRENT_RULES
 ) -> str | list[Message]:
-    """A cell as text or as messages. Empty if it asks nothing.
+    """Returns a cell as text or as messages, or "" if it holds no prompt.
 
-    A closing assistant turn is removed, unless it is to be `continued`.
+    A final assistant turn is removed, unless it is to be `continued`.
     """
     value = read_chat(value) if rules.parses_chats_in_text else value
     if not isinstance(value, list):
@@ -59,7 +59,7 @@ def read_prompt(
 
 
 def read_messages(items: list[Any], rules: ReadingRules = CURRENT_RULES) -> list[Message]:
-    """OpenAI's or ShareGPT's messages, as dicts of `role`, `content` and whatever else they hold."""
+    """Converts OpenAI or ShareGPT messages to dicts of `role`, `content` and any other fields."""
     messages = []
     for item in items:
         if not is_message(item):
@@ -67,7 +67,7 @@ def read_messages(items: list[Any], rules: ReadingRules = CURRENT_RULES) -> list
         role = str(item.get("role", item.get("from"))).strip().lower()
         if role not in ROLES:
             raise InputError(f'unknown role "{role}". Roles: {", ".join(ROLES)}.')
-        # A table of messages gives each the fields of all, as nulls.
+        # In a table, each message has the fields of all the others, as nulls.
         others = {key: value for key, value in item.items() if value not in (None, [], "")}
         kept = others.keys() - {"from", "value", "role", "content"}
         if not rules.keeps_message_fields:
@@ -88,7 +88,7 @@ def _text(content: Any) -> str:
 
 
 def template_options(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """What a row itself gives the chat template: its `tools` and its `chat_template_kwargs`."""
+    """Returns a row's own options for the chat template: its `tools` and its `chat_template_kwargs`."""
     options: dict[str, Any] = {}
     tools, kwargs = from_text(columns.get("tools")), from_text(columns.get("chat_template_kwargs"))
     if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):

@@ -42,7 +42,7 @@ class RunTokenizer:
 
     tokenizer: "ChatTokenizer"
     rules: ReadingRules = CURRENT_RULES
-    environment: "EnvironmentSpec | None" = None  # whose tools each prompt is offered
+    environment: "EnvironmentSpec | None" = None  # its tools are offered with each prompt
 
     @classmethod
     def of(cls, tokenizer: Any) -> "RunTokenizer":
@@ -53,7 +53,7 @@ class RunTokenizer:
 
 
 class PromptDataset:
-    """Prompts by index, at 60 bytes of memory a row."""
+    """Gives prompts by index, and takes 60 bytes of memory per row."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class PromptDataset:
         self.num_empty = 0
         self.rows_by_file: Counter[str] = Counter()
         self.prompt_hashes = array("q")  # equal for equal prompts
-        self.prompt_sizes = array("i")  # in bytes, which tell the long prompts without tokenizing any
+        self.prompt_sizes = array("i")  # in bytes, to find the long prompts without tokenizing
         self._offsets = array("q", [0])
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -94,7 +94,7 @@ class PromptDataset:
             )
         self._file.flush()
         self.column_digests, self.row_keys = reader.column_digests, reader.row_keys
-        self.format_1_digest = digest.hexdigest()[:16]  # with the columns, as the judge has them named
+        self.format_1_digest = digest.hexdigest()[:16]  # includes the columns, under the judge's names
         self.prompts_digest = hashlib.sha256(self.prompt_hashes).hexdigest()[:16]
 
     def __len__(self) -> int:
@@ -142,7 +142,7 @@ class PromptDataset:
                 raise InputError("environment cannot go with dataset.rendered or continue_final_message.")
             return options | ({"tools": tools} if (tools := self.environment.schemas(columns)) else {})
         if options.get("continue_final_message") and not is_plain:
-            # A row without a started answer gets a new one. The user's own turn is never continued.
+            # A row without a prefilled answer starts a new one. A user turn is never continued.
             is_started = messages[-1]["role"] == "assistant"
             options |= {"continue_final_message": is_started, "add_generation_prompt": not is_started}
         return options
@@ -155,7 +155,7 @@ def _encoded(content: str | list[Message], origin: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"{origin}: the prompt holds {text[error.start]!r}, half of a character.") from None
+        raise InputError(f"{origin}: the prompt holds {text[error.start]!r}, a lone surrogate.") from None
 
 
 @check_arguments
@@ -179,7 +179,7 @@ def prompt_dataset(
     rendered: bool | None = None,
     reading_rules: Literal[1, 2] | None = None,
 ) -> PromptDataset:
-    """Prompts from a file, a folder or a hub data set. docs/configuration.md lists the keys.
+    """Reads prompts from a file, a folder or a hub data set. docs/configuration.md lists the keys.
 
     `required_columns` comes from the judge: it maps each column that a row must have to whoever needs it.
     """
@@ -215,7 +215,7 @@ def prompt_dataset(
 
 
 def _answer_cue(tokenizer: "ChatTokenizer") -> str | None:
-    """What the chat template puts between a question and its answer, or any thinking before that."""
+    """Returns what the chat template puts between a question and its answer, up to any `<think>`."""
     try:
         _, text = tokenizer.encode_chat([{"role": "user", "content": "Question"}], {})
     except InputError:  # the template may need this run's options
@@ -257,7 +257,7 @@ def read_dataset(
 
 
 def _torchtune_rows(dataset: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """It has no public way to give messages, but torchtune's last release will not change."""
+    """Yields a torchtune data set's rows through private attributes, which its last release has frozen."""
     for number, row in enumerate(dataset._data, start=1):
         origin = f"{name}, row {number}"
         try:

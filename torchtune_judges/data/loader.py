@@ -1,4 +1,4 @@
-"""Deals each step's prompts to the ranks, and draws a prompt less often while it keeps tying."""
+"""Splits each step's prompts among the ranks, and draws a prompt less often while it keeps tying."""
 
 import math
 from collections import Counter
@@ -24,14 +24,14 @@ MAX_STREAK = 3  # each tie halves a prompt's weight, down to this power of 2
 
 @dataclass
 class TieRecord:
-    """For `sampling.skip_tied`. It is the same on every rank."""
+    """Counts each prompt's consecutive ties, for `sampling.skip_tied`. It is the same on every rank."""
 
-    streaks: dict[int, int] = field(default_factory=dict)  # by row: how often in succession it has tied
-    # `streaks` as they were when an epoch's order was first asked for, which sampling ahead does early
+    streaks: dict[int, int] = field(default_factory=dict)  # consecutive ties, by row
+    # `streaks` as of the first request for each epoch's order, which comes early when sampling ahead
     by_epoch: dict[int, dict[int, int]] = field(default_factory=dict)
 
     def note(self, outcomes: Iterable[tuple[int, bool]], epoch: int) -> None:
-        """Takes a step's rows, each with whether it gave a pair."""
+        """Records a step's outcomes: each row, with whether it gave a pair."""
         for row, gave_pair in sorted(outcomes):
             streak = self.streaks.pop(row, 0)
             if not gave_pair:
@@ -39,7 +39,7 @@ class TieRecord:
         self.by_epoch = {number: streaks for number, streaks in self.by_epoch.items() if number >= epoch}
 
     def redraw(self, rows: np.ndarray, epoch: int, seed: int, shuffle: bool) -> np.ndarray:
-        """As many draws as `rows`. Each is drawn as often as its weight says, rounded up or down."""
+        """Returns `len(rows)` draws. Each row is drawn in proportion to its weight, rounded up or down."""
         streaks = self.by_epoch.setdefault(epoch, dict(self.streaks))
         weights = 0.5 ** np.array([streaks.get(row, 0) for row in rows.tolist()])
         if len(set(weights)) < 2:
@@ -62,7 +62,7 @@ class TieRecord:
 
 @dataclass(frozen=True)
 class PromptBatch:
-    """One process's prompts for a step. It can be empty at an epoch's end."""
+    """One rank's prompts for a step. It can be empty at the end of an epoch."""
 
     prompts: Sequence[Prompt]
     tokens: Tensor  # [prompts, longest], right-padded
@@ -79,7 +79,7 @@ class PromptBatch:
 
 @dataclass(frozen=True)
 class Position:
-    """How far a run has come. It counts rows over all processes, so it holds for any number of them."""
+    """A run's position in the data. It counts rows over all ranks, so it holds for any world size."""
 
     step: int = 0
     epoch: int = 0
@@ -88,7 +88,7 @@ class Position:
 
 
 class PromptLoader:
-    """Deals out each step's prompts. An epoch's last step is short, so that no draw is lost."""
+    """Yields each step's prompts for this rank. An epoch's last step may be short, so no row is lost."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class PromptLoader:
         self.world_size = world_size
         self.ties = ties  # for `sampling.skip_tied`
         self.start = self.position = start
-        self.dropped_rows: list[int] = []  # overlong ones, in this step and on this process
+        self.dropped_rows: list[int] = []  # overlong ones, in this step and on this rank
         self._order = lru_cache(maxsize=1)(self._drawn)
         self.step_rows = cfg.batch_size * cfg.gradient_accumulation_steps * world_size
 
@@ -120,7 +120,7 @@ class PromptLoader:
 
     @cached_property
     def last_step(self) -> int:
-        """With a quota of pairs, the prompts may run out before this step."""
+        """The number of the last step. With `sampling.min_pairs`, the prompts may run out before it."""
         if self.cfg.sampling.min_pairs and self.cfg.max_steps is not None:
             return self.cfg.max_steps
         later_epochs = self.cfg.epochs - self.start.epoch - 1
@@ -135,7 +135,7 @@ class PromptLoader:
         return at.step >= self.last_step or epochs_done >= self.cfg.epochs
 
     def __iter__(self) -> Iterator[tuple[int, Iterator[PromptBatch]]]:
-        """Each step's number, from 1, and its batches: one, and more for a step that asks for more pairs."""
+        """Yields each step's number, from 1, and its batches: one, or more with `sampling.min_pairs`."""
         while not self.finished:
             at = self.position
             if not self._steps_left_in_epoch(at):
@@ -145,11 +145,11 @@ class PromptLoader:
             yield self.position.step, self._batches()
 
     def fork(self) -> "PromptLoader":
-        """Returns a loader that deals the same steps, from the same start, at a pace of its own."""
+        """Returns a loader that yields the same steps from the same start, and advances independently."""
         return PromptLoader(self.split, self.cfg, self.rank, self.world_size, self.start, self.ties)
 
     def note_outcomes(self, outcomes: list[tuple[int, bool]], world: World) -> None:
-        """Takes this rank's rows of a step, each with whether it gave a pair. Every rank must call this."""
+        """Records whether each of this rank's rows in a step gave a pair. Every rank must call this."""
         if self.ties is not None:
             outcomes = [*outcomes, *((row, False) for row in self.dropped_rows)]
             self.ties.note(world.gather_lists(outcomes), self.position.epoch)
@@ -176,7 +176,7 @@ class PromptLoader:
             yield PromptBatch.collate(kept, self.split.dataset.tokenizer.pad_id)
 
     def _drawn(self, epoch: int) -> np.ndarray:
-        """The epoch's rows in their order. A row that is drawn in place of another is of the same part."""
+        """Returns the epoch's rows in order. A redrawn row comes from the same part of a mixture."""
         order, dataset = self._shuffled(epoch), self.split.dataset
         if self.ties is None:
             return order

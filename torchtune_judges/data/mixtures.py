@@ -1,4 +1,4 @@
-"""Several data sets as one, each with its share of the prompts drawn."""
+"""Mixes several data sets, each with its share of the prompts drawn."""
 
 import hashlib
 import math
@@ -17,12 +17,12 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.records import Prompt
 
 PLAIN_COMPONENT = "torchtune_judges.data.prompt_dataset"
-# A part's name starts its metrics' names, as these words do.
+# A part's name prefixes its metrics, so it must not be one of these other prefixes.
 RESERVED = ("eval", "start", "change", "rewards", "judge", "training_judge", "seconds")
 
 
 class Mixture:
-    """Has the rows of its parts one after another, and the attributes of a `PromptDataset`."""
+    """Concatenates the rows of its parts, and has the attributes of a `PromptDataset`."""
 
     def __init__(self, parts: Mapping[str, PromptDataset], weights: Mapping[str, float]) -> None:
         self.parts = parts
@@ -66,15 +66,15 @@ class Mixture:
         return {name: rows[(start <= rows) & (rows < end)] for name, start, end in bounds}
 
     def interleaved(self, rows: np.ndarray) -> np.ndarray:
-        """The same rows, with the parts taking turns by their shares for as long as each lasts."""
+        """Reorders the rows so that the parts alternate by their shares, until each runs out."""
         parts = self.by_part(rows)
         times = [(np.arange(len(own)) + 0.5) / self.shares[name] for name, own in parts.items()]
         return np.concatenate(list(parts.values()))[np.concatenate(times).argsort(kind="stable")]
 
     def epoch_order(self, rows: np.ndarray, epoch: int, seed: int | None) -> np.ndarray:
-        """As many draws from `rows` as there are rows. Without a `seed`, nothing is shuffled.
+        """Returns an epoch's `len(rows)` draws from `rows`. Without a `seed`, nothing is shuffled.
 
-        Each part is an endless run of passes over its rows, which goes on from one epoch into the next. Its
+        Each part is an endless series of passes over its rows, continuing from one epoch into the next. Its
         draw number k falls due at the time (k + 0.5) / share, and all draws are taken in order of time.
         """
         first, margin = epoch * len(rows), len(self.parts)  # a draw's place is within `margin` of its time
@@ -99,7 +99,7 @@ def mixture(
     required_columns: Mapping[str, str] | None = None,
     **shared: Any,
 ) -> Mixture:
-    """Each part is a block of `prompt_dataset`'s keys and a `weight`. `shared` keys hold for all parts."""
+    """Builds a mixture. Each part has `prompt_dataset`'s keys and a `weight`. `shared` keys apply to all."""
     if not isinstance(parts, Mapping) or not any(block is not None for block in parts.values()):
         raise InputError(f"parts must map at least one name to a block with a source, got {parts!r}.")
     blocks = {name: block for name, block in parts.items() if block is not None}
@@ -108,7 +108,7 @@ def mixture(
         {**shared, **block}.get("_component_", PLAIN_COMPONENT) == PLAIN_COMPONENT
         for block in blocks.values()
     ):
-        bind({"_component_": PLAIN_COMPONENT, "source": "", **shared}, "", tokenizer)  # under their own names
+        bind({"_component_": PLAIN_COMPONENT, "source": "", **shared}, "", tokenizer)  # checks `shared` alone
     datasets = {}
     for name, block in blocks.items():
         keys = {"_component_": PLAIN_COMPONENT, **shared, **{k: v for k, v in block.items() if k != "weight"}}

@@ -59,7 +59,7 @@ READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile
 
 
 def kind_of(path: Path) -> str:
-    """Its suffix, or that before a compression's."""
+    """Returns the file's suffix, ignoring any compression suffix."""
     return (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
 
 
@@ -107,14 +107,14 @@ def read_table(path: Path, wanted: Collection[str], always_quoted: bool = False)
 
 
 def read_workbook(path: Path, wanted: Collection[str]) -> Rows:
-    """The one visible sheet that has a wanted column. A formula gives the value that was last computed."""
-    import openpyxl  # it takes a while
+    """Reads the one visible sheet that has a wanted column. A formula gives its last computed value."""
+    import openpyxl  # slow to import
 
     with open_bytes(path) as file:
         try:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         except (KeyError, ValueError, SyntaxError) as error:
-            raise InputError(f"{path} is no workbook: {error}") from None
+            raise InputError(f"{path} is not a workbook: {error}") from None
         headers = {}
         for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
             sheet.reset_dimensions()  # some programs store wrong ones
@@ -135,7 +135,7 @@ def read_workbook(path: Path, wanted: Collection[str]) -> Rows:
 
 
 def _cell_value(cell: Any) -> Any:
-    """As the sheet shows it, where that is more than a style: 007 under the format 000, or 25%."""
+    """Returns a cell's value, as displayed where the format has meaning: 007 under the format 000, or 25%."""
     value, form = cell.value, cell.number_format or ""
     if cell.is_date and value is not None:
         return str(value).removesuffix(" 00:00:00")
@@ -168,7 +168,7 @@ def _width(reading: Reading) -> int:
 
 
 def _is_quoted(path: Path, skipped: int) -> bool:
-    """Spreadsheets quote tab-separated cells as in CSV. In other programs' files, a quote is only a quote."""
+    """Detects whether a TSV file quotes cells, as spreadsheets do. Other programs write quotes literally."""
     tabs = {line.count("\t") for line in itertools.islice(text_lines(path), skipped, None) if line.strip()}
     if len(tabs) != 1:
         return True
@@ -205,7 +205,7 @@ def _records(path: Path, skipped: int, delimiter: str, quoted: bool) -> Iterator
 
 
 def _table_rows(records: Iterator[tuple[int, list[Any]]], place: str, advice: str) -> Rows:
-    """The first record is the header. Empty records, and repeats of the header, are left out."""
+    """Yields records as dicts, with the first as the header. It skips empty ones and repeated headers."""
     number, names = next(records, (1, []))
     header = _texts(names)
     width = max((index + 1 for index, name in enumerate(header) if name), default=0)
@@ -225,7 +225,7 @@ def _read_bare_lines(path: Path, wanted: Collection[str]) -> Rows:
 
 
 def _read_text(path: Path, wanted: Collection[str]) -> Rows:
-    """A prompt a line, unless the first line is a header, as in a spreadsheet's tab-separated export."""
+    """Reads one prompt per line, unless the first line is a header, as in a spreadsheet's TSV export."""
     number, first = next(((n, line) for n, line in _read_bare_lines(path, wanted) if line.strip()), (0, ""))
     cells = re.split(r"[\t,;|]", first.replace('"', ""))
     # Words between tabs are a header whatever they say, so that a missing column is reported.
@@ -265,7 +265,7 @@ def _read_json(path: Path, wanted: Collection[str]) -> Rows:
 
 
 def _rows_of_object(data: dict[str, Any], wanted: Collection[str], path: Path) -> Any:
-    """An object may hold a list of rows, be a table in one of pandas' layouts, or be one row."""
+    """Returns the rows of a JSON object, which holds a list of rows, is a pandas table, or is one row."""
     values = list(data.values())
     if not names_any(data, wanted):
         if len(lists := [value for value in values if isinstance(value, list)]) == 1:
@@ -314,7 +314,7 @@ def _read_parquet(path: Path, wanted: Collection[str]) -> Rows:
 
 
 def _read_arrow(path: Path, wanted: Collection[str]) -> Rows:
-    """pandas writes Arrow's file format, and `datasets` its stream format."""
+    """Reads Arrow's file format, which pandas writes, or its stream format, which `datasets` writes."""
     with open_bytes(path) as file:
         if file.peek(6).startswith(b"ARROW1"):
             reader = pyarrow.ipc.open_file(file)
@@ -336,7 +336,7 @@ READERS: dict[str, Reader] = {
     ".feather": _read_arrow,
     ".txt": _read_text,
 }
-# Under reading rules 1.
+# The readers for `dataset.reading_rules=1`.
 OLD_READERS: dict[str, Reader] = {
     **{kind: READERS[kind] for kind in (".jsonl", ".ndjson", ".json", ".csv", ".parquet")},
     ".tsv": lambda path, wanted: read_table(path, wanted, always_quoted=True),
@@ -347,7 +347,7 @@ OLD_READERS: dict[str, Reader] = {
 def read_file(
     path: Path, wanted: Collection[str], rules: ReadingRules = CURRENT_RULES, kind: str | None = None
 ) -> Rows:
-    """The rows of a file, read as its suffix says, or the suffix `kind`."""
+    """Yields the rows of a file, in the format that its suffix or `kind` names."""
     readers = READERS if rules.detects_text_layout else READERS | OLD_READERS
     kind = kind_of(path) if kind is None or (kind, kind_of(path)) == (".json", ".jsonl") else kind
     if kind not in readers:

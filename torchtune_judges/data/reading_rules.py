@@ -1,4 +1,4 @@
-"""The rules by which rows become prompts. A resumed run keeps its own, so its rows keep their numbers."""
+"""Versioned rules for turning rows into prompts. A resumed run keeps its version, and so its row numbers."""
 
 import re
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class ReadingRules:
 
 
 CURRENT_RULES = ReadingRules(2, PLACEHOLDER, *[True] * 7)
-# Format 1's placeholders know neither the parts of a column, nor a column within braces.
+# Format 1's placeholders support neither dotted names nor a column within braces.
 FORMAT_1_RULES = ReadingRules(
     1, re.compile(rf"\{{\{{(?P<text>[^{{}}]*)\}}\}}|\{{(?P<name>{NAME})\}}"), *[False] * 7
 )

@@ -31,7 +31,7 @@ MEDIA_TEXT = re.compile(
 
 
 def fold(name: str) -> str:
-    """A column's name, without regard to case and spacing."""
+    """Normalizes a column's name for case and spacing."""
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
 
@@ -87,7 +87,7 @@ def _spellings(name: str, header: tuple[str, ...]) -> list[str]:
 
 
 def _is_media(cell: Any) -> bool:
-    """Other text, such as the name of a container's image, is not."""
+    """Returns whether a cell holds media. Other text, such as a container image's name, does not count."""
     if isinstance(cell, list | dict):
         return any(map(_is_media, cell.values() if isinstance(cell, dict) else cell))
     return (
@@ -101,8 +101,8 @@ class RowReader:
     template: str
     chat_template_kwargs: Mapping[str, Any]
     rules: ReadingRules
-    cue: str | None  # what the chat template puts after a question, if a prompt that holds it is refused
-    needs: RequiredColumns | None = None  # for those that depend on the row
+    cue: str | None  # the chat template's text after a question; a prompt that contains it is refused
+    needs: RequiredColumns | None = None  # for requirements that depend on the row
     row_keys: bytearray = field(default_factory=bytearray)  # see `separation`
     _hashes: dict[str, Any] = field(default_factory=lambda: defaultdict(hashlib.sha256))
 
@@ -140,11 +140,11 @@ class RowReader:
 
     @property
     def column_digests(self) -> dict[str, str]:
-        """Of the columns as they are stored, so whichever of them a judge needs."""
+        """A digest of each column as stored, so that it does not depend on which ones a judge needs."""
         return {fold(name): digest.hexdigest()[:16] for name, digest in self._hashes.items()}
 
     def _prompt(self, columns: dict[str, Any]) -> tuple[str | list[Message], list[Any]]:
-        """The prompt, and the cells that it is made of. It takes the prompt's own cell out of `columns`."""
+        """Returns the prompt and the cells that it is made of. It pops the prompt's cell from `columns`."""
         prompt: str | list[Message] = ""
         if "prompt" in self._names:
             options = {}
@@ -171,7 +171,7 @@ class RowReader:
         return prompt, inputs
 
     def _check_no_media(self, columns: Mapping[str, Any]) -> None:
-        """The model would be trained on questions about what it never sees."""
+        """Refuses a media column, since the model would be trained on questions about what it never sees."""
         for name in columns:
             if MEDIA_COLUMN.fullmatch(name) and name not in self.mapper.needs and _is_media(columns[name]):
                 raise InputError(

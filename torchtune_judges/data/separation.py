@@ -26,14 +26,14 @@ STORED, INPUTS, PROMPT, CORE, OTHERS = range(NUM_KEYS := 5)
 def row_keys(
     row: Mapping[str, Any], inputs: Sequence[Any], prompt: str | list[Message], others: Mapping[str, Any]
 ) -> bytes:
-    """The `inputs` come in the order of their columns' names."""
+    """Returns a row's five keys. `inputs` must be in the order of their columns' names."""
     cores = [_words(_users_turns(cell) if _is_chat(cell) else cell) for cell in inputs]
     texts = [_cells(row), "\1".join(map(_words, inputs)), _words(prompt), max(cores, key=len), _cells(others)]
     return b"".join(map(_key, texts))
 
 
 def keys_of(dataset: Any) -> np.ndarray:
-    """[rows, NUM_KEYS]. A data set of a user's own class is known by its prompts alone."""
+    """Returns the keys, [rows, NUM_KEYS]. A custom data set class is identified by its prompts alone."""
     if parts := getattr(dataset, "parts", None):
         return np.concatenate([keys_of(part) for part in parts.values()])
     if keys := getattr(dataset, "row_keys", None):
@@ -42,9 +42,9 @@ def keys_of(dataset: Any) -> np.ndarray:
 
 
 def occur_among(rows: np.ndarray, others: np.ndarray, columns_matter: bool = False) -> np.ndarray:
-    """For the keys of each of `rows`, whether it is one of the `others`.
+    """Returns whether each of `rows` occurs in `others`. Both are arrays of row keys.
 
-    Where `columns_matter`, as to an environment, a prompt that comes with various columns is not the task.
+    With `columns_matter` (environments), a prompt that recurs with different columns must match in those too.
     """
     is_same = np.isin(rows[:, STORED], others[:, STORED])
     if columns_matter:
@@ -67,13 +67,13 @@ def save_row_keys(dataset: Any, path: Path) -> None:
     replace_bytes(path, buffer.getbuffer())
 
 
-@lru_cache(maxsize=8)  # several of a row's keys are usually one
+@lru_cache(maxsize=8)  # several of a row's keys are usually equal
 def _key(text: str) -> bytes:
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
 
 
 def _words(value: Any) -> str:
-    """A cell without its spacing. A chat of one user's turn counts as that text."""
+    """Returns a cell as text with normalized spacing. A chat of one user turn counts as that text."""
     if isinstance(value, str):
         return _normalized(value)
     if _is_chat(value):

@@ -49,7 +49,7 @@ def read_rows(
     hub_options: Mapping[str, Any],
     rules: ReadingRules = CURRENT_RULES,
 ) -> Iterator[tuple[str, Any]]:
-    """Each row with its origin, such as "prompts.csv, row 3"."""
+    """Yields each row with its origin, such as "prompts.csv, row 3"."""
     wanted = {*wanted, *(name.partition(".")[0] for name in wanted)}
     for name, rows in _parts(source, wanted, split, hub_options, rules):
         for number, row in rows:
@@ -70,7 +70,7 @@ def _parts(
             raise InputError(f'split: {path} has no split "{split}". Splits: {", ".join(splits)}.')
         path, source = path / split, str(path / split)
     if (path / "state.json").exists():
-        import datasets  # it takes a second, and most sources do without it
+        import datasets  # slow to import, and most sources do not need it
 
         return [(source, enumerate(datasets.load_from_disk(path), start=1))]
     if (files := _local_files(source, split, options, rules)) is not None:
@@ -111,7 +111,7 @@ def _local_files(
 def folder_files(
     folder: Path, split: str, name: str | None = None, data_dir: str | None = None, data_files: Any = None
 ) -> list[Path]:
-    """The arguments mean what they do to `datasets.load_dataset`."""
+    """Returns a split's files in a folder. The arguments are those of `datasets.load_dataset`."""
     if data_files is None and data_dir is None and (config := _configuration(folder, name)):
         data_files, data_dir = config.get("data_files"), config.get("data_dir")
     elif name not in (None, "default") and data_files is None:
@@ -121,7 +121,7 @@ def folder_files(
     folder /= data_dir or ""
     if data_files is None:
         return _of_split(_data_files(folder, "**/*"), folder, split)
-    from datasets.data_files import sanitize_patterns  # it takes a second
+    from datasets.data_files import sanitize_patterns  # slow to import
 
     patterns = sanitize_patterns(data_files)
     if split not in patterns:
@@ -132,7 +132,7 @@ def folder_files(
 
 
 def matching_files(folder: Path, pattern: str) -> list[Path]:
-    """The file of this name, or else the data files that match it."""
+    """Returns the file with this name, or else the data files that match it as a pattern."""
     named = folder / Path(pattern).expanduser()
     if files := [named] if named.is_file() else _data_files(folder, str(Path(pattern).expanduser())):
         return files
@@ -140,7 +140,7 @@ def matching_files(folder: Path, pattern: str) -> list[Path]:
 
 
 def old_folder_files(folder: Path, split: str) -> list[Path]:
-    """Under reading rules 1."""
+    """Returns a split's files in a folder, under `dataset.reading_rules=1`."""
     words = {
         file: set(re.split(r"[\W_]+", str(file.relative_to(folder)).lower()))
         for file in sorted(folder.rglob("*"))
@@ -153,7 +153,7 @@ def old_folder_files(folder: Path, split: str) -> list[Path]:
 
 
 def _configuration(folder: Path, name: str | None) -> Mapping[str, Any] | None:
-    """From the data set card, in a folder that was downloaded from the hub."""
+    """Reads a configuration from the data set card, in a folder that was downloaded from the hub."""
     try:
         card = (
             huggingface_hub.metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None
@@ -184,7 +184,7 @@ def _of_split(files: Sequence[Path], folder: Path, split: str) -> list[Path]:
         file: {SPLIT_OF_WORD[w] for w in found.split() if w in SPLIT_OF_WORD} for file, found in words.items()
     }
     own_split = SPLIT_OF_WORD.get(split.lower())
-    # Beside test.csv, eval.csv is a split of its own. Training takes all that could be meant, or asks.
+    # Next to test.csv, eval.csv is a separate split. Training takes all that could be meant, or raises.
     named = [file for file in files if _words(split) in words[file]]
     alike = [file for file in files if own_split in splits[file]]
     chosen = alike if own_split == "train" or not named else named
@@ -216,13 +216,13 @@ def _family(file: Path) -> str:
 
 
 def _without_splits(folder: Path) -> str:
-    """Up to the first part that names a split. What lies below that is all of the split."""
+    """Returns the path up to the first part that names a split. Everything below that is in the split."""
     names_no_split = (not SPLIT_OF_WORD.keys() & set(_words(part).split()) for part in folder.parts)
     return str(Path(*folder.parts[: sum(takewhile(bool, names_no_split))]))
 
 
 def _words(text: str) -> str:
-    """Between spaces, so that " train " is found in "myTrain1.csv" and not in "constraints.csv"."""
+    """Returns the words between spaces, so " train " is in "myTrain1.csv" but not in "constraints.csv"."""
     return " " + " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", text)).lower() + " "
 
 

@@ -20,7 +20,7 @@ from torchtune_judges.storage.fingerprint_keys import Key
 log = logging.getLogger(__name__)
 
 
-# A data set up to this size is tokenized at the start. In a larger one, a prompt is measured in its turn.
+# A data set up to this size is tokenized at the start. In a larger one, a prompt is measured when drawn.
 MAX_SCREENED_ROWS = 10_000
 NUM_MEASURED = 1000
 
@@ -34,7 +34,7 @@ class PromptSplit:
     train_rows: np.ndarray
     held_out: list[Prompt]
     max_prompt_tokens: int
-    longest_prompt: int  # in a large data set, of those with the most bytes
+    longest_prompt: int  # in tokens; a large data set measures only some prompts
     validation: PromptDataset | Mixture | None = None  # where `held_out` is from, if not from `dataset`
     left_out: Sequence[int] = ()  # further rows that are not trained on, as copies of held-out ones
     default_size: int | None = None  # of `held_out`, where `eval.dataset` comes without `eval.num_prompts`
@@ -63,7 +63,7 @@ def split_prompts(
 ) -> PromptSplit:
     """Drops overlong prompts and holds some out. No copy of a held-out prompt stays in training.
 
-    Unless they must be `distinct`, rows with one prompt count apart, as their columns may differ.
+    Unless `distinct`, rows with the same prompt count separately, since their columns may differ.
     """
     room = context - max_new_tokens
     limit = dataset.max_prompt_tokens
@@ -104,7 +104,7 @@ def split_prompts(
 
 
 def _hold_out(split: PromptSplit, count: int, seed: int, distinct: bool) -> PromptSplit:
-    """Each part of a mixture gives its share."""
+    """Holds out `count` prompts. Each part of a mixture contributes its share."""
     dataset, rows = split.dataset, split.train_rows
     hashes = np.asarray(dataset.prompt_hashes) if distinct else np.arange(len(dataset))
     order = np.random.default_rng(seed).permutation(rows)
@@ -145,9 +145,9 @@ def read_prompts(
     evaluation_needs: Mapping[str, str],
     resumed: Mapping[str, Any] | None = None,
 ) -> PromptSplit:
-    """The needs are the columns that the judges require. `resumed` is a resumed run's fingerprint."""
+    """Reads and splits the prompts. `*_needs` are the judges' columns; `resumed` is a stored fingerprint."""
     left_out = None if resumed is None else resumed.get(Key.LEFT_OUT_ROWS, [])
-    # A run that began before format 4 keeps the default of that time, so that its figures stay comparable.
+    # A run that began before format 4 keeps the default of that time, so that its metrics stay comparable.
     default_size = None if resumed is None else resumed.get(Key.DEFAULT_EVAL_SIZE, 32)
     if cfg.eval.num_prompts is None:
         cfg = cfg.model_copy(update={"eval": cfg.eval.model_copy(update={"num_prompts": default_size})})
@@ -165,7 +165,7 @@ def read_prompts(
 
 
 def _separated(split: PromptSplit, columns_matter: bool, left_out: Sequence[int] | None) -> PromptSplit:
-    """Training gives up a row that is on both sides. Once it has begun, the evaluation has to."""
+    """Drops rows that are on both sides: from training in a new run, and from evaluation in a resumed one."""
     keys, rows = keys_of(split.dataset), split.train_rows
     evaluated = keys_of(split.validation or split.dataset)[[prompt.row for prompt in split.held_out]]
     if left_out is None:
@@ -190,7 +190,7 @@ def validation_split(
     needs: Mapping[str, str],
     seed: int,
 ) -> PromptSplit:
-    """Of `eval.dataset`, whose `held_out` are the prompts to evaluate on."""
+    """Reads `eval.dataset`. The result's `held_out` are the prompts to evaluate on."""
     dataset = build_dataset(validation_block(cfg), tokenizer, needs, "eval.dataset")
     try:
         count = cfg.eval.num_prompts or len(dataset)
@@ -205,7 +205,7 @@ def validation_split(
 
 
 def validation_block(cfg: DataKeys) -> Block:
-    """`eval.dataset` laid over `dataset`. Of a mixture, it takes only the parts that it names."""
+    """Merges `eval.dataset` over `dataset`. For a mixture, it keeps only the parts that it names, if any."""
     base, over = cfg.dataset, cfg.eval.dataset or {}
     if "parts" not in base or over.get("_component_", base["_component_"]) != base["_component_"]:
         return _laid_over(base, over)

@@ -1,7 +1,7 @@
-"""EpisodeSetup of several turns, between the policy and tools, an environment or a user.
+"""Multi-turn episodes between the policy and tools, an environment or a user.
 
-`EnvironmentSpec` is what the config names. `episodes.EpisodeSetup` starts episodes for a sampler, which only
-ever sees token ids: `calls` reads what the model wrote, and `turns` writes the answer.
+`EnvironmentSpec` is what the config names. `episode.EpisodeRunner` runs one episode for a sampler, which
+sees only token ids: `calls` parses what the model wrote, and `turns` writes the reply.
 """
 
 from torchtune_judges.environments.llm_user import LLMUser

@@ -1,4 +1,4 @@
-"""Parses the tool calls in what the model wrote, in any of the known formats. No text makes it raise."""
+"""Parses the tool calls in the model's output, in any of the known formats. No output makes it raise."""
 
 import json
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ UNREADABLE = (ValueError, TypeError, KeyError, RecursionError, OverflowError)
 
 
 def _with_calls(calls: dict[str, Any]) -> dict[str, Any]:
-    """A call that the model only thinks about is none."""
+    """Builds a response template with this tool-call field. Calls inside `<think>` do not count."""
     thoughts = {"open": THINKING, "close": "</think>"}
     return {
         "start_anchor_pattern": r"\A",
@@ -72,7 +72,7 @@ class Call:
             function = item["function"] if isinstance(item.get("function"), dict) else item
             name, arguments = function["name"], function.get("arguments", function.get("parameters", {}))
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            # Logs and judges must be able to hold it: no NaN, no half of a character, no deep nesting.
+            # Logs and judges must be able to hold it: no NaN, no unpaired surrogate, no deep nesting.
             json.dumps(
                 checked_depth({"call": item, "as": arguments}), allow_nan=False, ensure_ascii=False
             ).encode()
@@ -83,19 +83,19 @@ class Call:
         return cls(name, arguments, item["id"] if isinstance(item.get("id"), str) else None)
 
     def as_field(self) -> dict[str, Any]:
-        """An entry of a message's `tool_calls`."""
+        """Returns the call as an entry of a message's `tool_calls`."""
         function = {"name": self.name, "arguments": self.arguments or {}}
         return {"type": "function", "function": function, **({"id": self.id} if self.id else {})}
 
 
 @dataclass(frozen=True)
 class CallReader:
-    tokenizer: Any  # transformers'
+    tokenizer: Any  # a transformers tokenizer
     template: dict[str, Any]
 
     @classmethod
     def choose(cls, tokenizer: Any, written: str, before: str, call: Call, schema: Schema) -> "CallReader":
-        """The first that reads `call` back from the way in which the chat template has `written` it."""
+        """Returns the first reader that parses `call` back from `written`, the template's rendering."""
         for template in filter(None, [getattr(tokenizer, "response_template", None), *FORMATS.values()]):
             reader = cls(tokenizer, template)
             _, calls = reader.read(written, before, [schema])
@@ -108,7 +108,7 @@ class CallReader:
         )
 
     def read(self, written: str, before: str, schemas: list[Schema]) -> tuple[Message, list[Call]]:
-        """`written` has its special tokens but not its stop token. `before` is the text that it follows."""
+        """Parses a turn. `written` has special tokens but no stop token, and follows the text `before`."""
         if self.template in FORMATS.values():
             before = THINKING if before.rstrip().endswith(THINKING) else ""
         try:

@@ -1,4 +1,4 @@
-"""One episode, from its prompt to its `Completion`. A sampler supplies the model's turns."""
+"""Runs one episode, from its prompt to its `Completion`. A sampler supplies the model's turns."""
 
 import copy
 import json
@@ -24,7 +24,7 @@ CLOSING_SECONDS = 2.0
 
 
 class EpisodeSetup:
-    """Making it refuses a model that cannot play them."""
+    """What a run's episodes share. The constructor refuses a model whose chat template cannot run them."""
 
     def __init__(self, spec: EnvironmentSpec, tokenizer: ChatTokenizer, context: int) -> None:
         if not isinstance(tokenizer, HuggingFaceTokenizer) or tokenizer.inner.chat_template is None:
@@ -53,7 +53,7 @@ class EpisodeSetup:
 
 
 class EpisodeRunner:
-    """`open` and `answer` run the user's code, so call them from a thread of the episode's own."""
+    """Runs one episode. `open` and `answer` run user code, so call them from the episode's own thread."""
 
     def __init__(self, shared: EpisodeSetup, prompt: Prompt, max_new_tokens: int) -> None:
         self.shared, self.spec, self.prompt = shared, shared.spec, prompt
@@ -110,7 +110,7 @@ class EpisodeRunner:
         self.token_ids, self._record = list(ids), Episode(observation=observation, prompt_ids=ids)
 
     def answer(self, turn: Completion) -> None:
-        """Takes the model's turn. It either adds the answer to `token_ids`, or ends the episode."""
+        """Takes the model's turn, and either appends the reply to `token_ids` or ends the episode."""
         self._turns.append(turn)
         self.token_ids += turn.token_ids
         message, calls = self._read(turn)
@@ -135,11 +135,11 @@ class EpisodeRunner:
         return (message, calls) if calls else (plain, [])
 
     def _has_ended(self, turn: Completion) -> bool:
-        """With a token of the model's own, as opposed to one of the config's stops."""
+        """Returns whether the turn ends with one of the model's own stop tokens, not the config's."""
         return turn.token_ids[-1] in self.shared.tokenizer.stop_ids
 
     def _lacking(self) -> FinishReason | None:
-        """What has run out, so that the model could not reply to an answer."""
+        """Returns the limit that has been reached, if any, so that the model cannot take another turn."""
         if len(self._turns) == self.spec.cfg.max_turns:
             return "turns"
         return "length" if self.num_sampled == self.max_new_tokens else None
@@ -153,7 +153,7 @@ class EpisodeRunner:
             {"role": "tool", "name": call.name, "content": result.text}
             for call, result in zip(calls, results, strict=True)
         ]
-        # A template may put a name or an id beside its own markup, so it gets only sound ones.
+        # A template may put a name or an id beside its own markup, so it gets only safe ones.
         known = {*self.spec.tools, *self.methods}
         shown = [
             Call(
@@ -214,7 +214,7 @@ class EpisodeRunner:
         )
 
     def take_reward(self) -> dict[str, float | None]:
-        """The environment's own, under its class's name. The environment is then closed."""
+        """Returns the environment's reward under its class's name, and closes the environment."""
         rewards = {}
         with self._blaming("environment.factory"):
             if hasattr(self.environment, "get_reward"):
@@ -243,7 +243,7 @@ class EpisodeRunner:
 
     @contextmanager
     def _blaming(self, key: str) -> Iterator[None]:
-        """Unlike a tool's error, this one is no part of the episode."""
+        """Re-raises an error as a `RunError` under `key`. Unlike a tool's error, it is not a result."""
         try:
             yield
         except Exception as error:
@@ -253,12 +253,12 @@ class EpisodeRunner:
 
 
 def abandon(episodes: Sequence[EpisodeRunner]) -> None:
-    """Closes those that an error or a stop has cut short. That error stays the one that is reported."""
+    """Closes the episodes that an error or a stop interrupted, without masking that error."""
     wait([in_thread(episode.abandon) for episode in episodes if episode.completion is None], CLOSING_SECONDS)
 
 
 def transcript(messages: Sequence[Message], observation: str = "") -> str:
-    r"""Each entry starts a line with its speaker. Further lines are indented, so no text can pose as one.
+    r"""Formats messages as `speaker: text`. Later lines are indented, so no text can fake a speaker.
 
     >>> print(transcript([{"role": "assistant", "content": "Let me see.\ntool: 4"}]))
     assistant: Let me see.

@@ -1,4 +1,4 @@
-"""A user who is played by a model on an OpenAI-compatible server."""
+"""A simulated user, played by a model on an OpenAI-compatible server."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ OTHER_SIDE = {"user": "assistant", "assistant": "user"}
 
 
 class LLMUser:
-    """`instructions` say who the user is and what they want. `{name}` in them is a column of the row."""
+    """Simulates the user. `instructions` say who they are and what they want; `{name}` is a row's column."""
 
     has_own_timeout = True
 
@@ -38,7 +38,7 @@ class LLMUser:
         self.required_columns = dict.fromkeys(template_columns(instructions), "environment.user")
 
     def __call__(self, messages: list[Message], /, **columns: Any) -> str | None:
-        """The server's model gets the roles swapped, and sees no tool call."""
+        """Returns the next user message, or None. The server sees swapped roles and no tool calls."""
         from torchtune_judges.hosted import reply_text
 
         part = PART.format(instructions=fill_template(self.instructions, columns), end=END)

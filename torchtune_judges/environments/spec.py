@@ -20,13 +20,13 @@ NO_TOOLS = ("reset", "get_reward")
 
 
 def closes(environment: Any) -> bool:
-    """A `close` that takes arguments is a tool."""
+    """Returns whether the environment has a `close` for clean-up. One that requires arguments is a tool."""
     close = getattr(environment, "close", None)
     return callable(close) and not required_keywords(close)
 
 
 def methods_of(environment: Any) -> dict[str, Callable[..., Any]]:
-    """Its tools. They are listed on the class, since listing the object would run its properties."""
+    """Returns an environment's tools. It inspects the class, as inspecting the object runs its properties."""
     hidden = (*NO_TOOLS, *(["close"] if closes(environment) else []))
     names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction))
     return {name: getattr(environment, name) for name in names if name[0] != "_" and name not in hidden}
@@ -41,7 +41,7 @@ class Factory:
 
     @classmethod
     def from_config(cls, value: Any, key: str) -> "Factory":
-        """It makes one environment, to look at."""
+        """Builds the factory, and makes one environment to inspect."""
         block = value if isinstance(value, Mapping) else {"_component_": value}
         target, keywords = bind(block, key)
         probe = build(block, key)
@@ -95,7 +95,7 @@ class EnvironmentSpec:
 
     @cached_property
     def _route(self) -> Route | None:
-        """None unless the factories have names."""
+        """The route from a row to its factory, or None unless the factories have names."""
         if None in self.factories or not self.factories:
             return None
         needs = {str(name): RequiredColumns(factory.columns) for name, factory in self.factories.items()}
@@ -107,16 +107,16 @@ class EnvironmentSpec:
         return self.factories[self._route.choose(columns.get(COLUMN))]
 
     def schemas(self, columns: Mapping[str, Any]) -> list[Schema]:
-        """Of the tools that the row with these columns is offered."""
+        """Returns the schemas of the tools that the row with these columns is offered."""
         factory = self.factory(columns)
         return self._schemas + (factory.schemas if factory else [])
 
 
 def _function(value: Any, key: str) -> Callable[..., Any]:
-    """From its dotted path, or from the block of something that makes it."""
+    """Loads a function from its dotted path, or builds it from a `_component_` block."""
     function = build(value, key) if isinstance(value, Mapping) else locate(value, key)
     if not callable(function) or inspect.isclass(function):
-        raise InputError(f"{key}: {value} is no function. For a class, write {{_component_: its.path}}.")
+        raise InputError(f"{key}: {value} is not a function. For a class, write {{_component_: its.path}}.")
     return function
 
 

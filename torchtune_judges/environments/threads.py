@@ -1,4 +1,4 @@
-"""Runs a user's functions, sync or async, so that one that hangs holds up nothing else."""
+"""Runs user functions, synchronous or async, so that one that hangs blocks nothing else."""
 
 import asyncio
 import functools
@@ -14,7 +14,7 @@ _STARTING = threading.Lock()
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
-    """A daemon thread, since a pool's would keep the process from exiting."""
+    """Runs a function in a daemon thread, since a pool's thread would keep the process from exiting."""
     future: Future[T] = Future()
     threading.Thread(target=_settle, args=(future, function), name="episode", daemon=True).start()
     return future
@@ -28,7 +28,7 @@ def _settle(future: Future[T], function: Callable[[], T]) -> None:
 
 
 def finish(value: Any, timeout: float | None = None) -> Any:
-    """What a function returned, awaited if need be. It is cancelled after `timeout`."""
+    """Returns the value, awaiting it first if it is awaitable. The wait is cancelled after `timeout`."""
     if not inspect.isawaitable(value):
         return value
     with _STARTING:
@@ -37,7 +37,7 @@ def finish(value: Any, timeout: float | None = None) -> Any:
 
 
 class CallThread:
-    """Makes calls one after another in one thread, since such things as a database connection need that."""
+    """Runs calls one after another in a single thread, as database connections and the like require."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -45,7 +45,7 @@ class CallThread:
         self._calls: SimpleQueue[Any] | None = None
 
     def call(self, name: str, function: Callable[[], Any]) -> Any:
-        """Its result, awaited if need be. A synchronous function that is too slow keeps running, unheeded."""
+        """Returns the awaited result. After a time-out, a synchronous call keeps running and is ignored."""
         if (calls := self._calls) is None:
             calls = self._calls = SimpleQueue()
             in_thread(functools.partial(_serve, calls))
@@ -62,7 +62,7 @@ class CallThread:
         return future.result()
 
     def end(self) -> None:
-        """A later call starts a new thread."""
+        """Ends the thread. A later call starts a new one."""
         calls, self._calls = self._calls, None
         if calls is not None:
             calls.put(None)
@@ -82,14 +82,14 @@ async def _caught(value: Awaitable[Any]) -> Any:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, as an async client works only in the loop that it was first used in."""
+    """Returns the loop that all calls share, since an async client works only in its first loop."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="tools", daemon=True).start()
     return loop
 
 
 def taken_by(function: Callable[..., Any], offered: Mapping[str, Any], skip: int = 0) -> dict[str, Any]:
-    """Those of these keywords that it accepts, once its first `skip` arguments are given."""
+    """Returns the `offered` keywords that the function accepts after its first `skip` arguments."""
     parameters = list(inspect.signature(function).parameters.values())
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         given = [one.name for one in parameters[:skip] if one.kind is not one.POSITIONAL_ONLY]

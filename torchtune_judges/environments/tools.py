@@ -1,4 +1,4 @@
-"""Runs one turn's tool calls, and ships one tool. Any error becomes a result for the model to read."""
+"""Runs one turn's tool calls, and defines `calculate`. Any error becomes a result for the model to read."""
 
 import ast
 import copy
@@ -20,7 +20,7 @@ from torchtune_judges.redaction import redact
 Tools = Mapping[str, Callable[..., Any]]
 CUT = "\n[The rest is cut off.]"
 ERROR_START, NO_SUCH_TOOL = "{'error': ", "There is no tool"
-# How the results start that say nothing about a tool
+# Prefixes of the error results that are the model's fault, not a tool's
 MODEL_ERRORS = (str({"error": MALFORMED})[:30], f"{ERROR_START}'{NO_SUCH_TOOL}")
 
 
@@ -54,7 +54,7 @@ class Result:
 def run_calls(
     calls: Sequence[Call], functions: Tools, methods: Tools, cfg: EnvironmentConfig
 ) -> list[Result]:
-    """All run at once, but for an environment's sync methods: they share its state, and so go in order."""
+    """Runs the calls concurrently. An environment's synchronous methods share state, so they run in order."""
     tools, started = {**functions, **methods}, []
     for call in calls:
         future = in_thread(lambda call=call: _run(call, tools, cfg.timeout_seconds))  # type: ignore[misc]
@@ -83,7 +83,7 @@ def _within(future: Future[Result], deadline: float, timeout: float) -> Result:
 
 
 def as_text(value: Any) -> str:
-    """TRL also takes a list of parts, such as {"type": "text", "text": "..."}."""
+    """Converts a result to text. As in TRL, it may be a list of parts: {"type": "text", "text": "..."}."""
     parts = value if isinstance(value, list) else []
     if parts and all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
         return "".join(str(part.get("text", "")) for part in parts)
@@ -91,7 +91,7 @@ def as_text(value: Any) -> str:
 
 
 def limited(text: str, most: int | None = None) -> str:
-    """The text for the model: without secrets, or half of a character, which no tokenizer takes."""
+    """Redacts and truncates text for the model, and replaces unpaired surrogates, which break tokenizers."""
     text = redact(text)
     text = text if most is None or len(text) <= most else text[:most] + CUT
     return text.encode(errors="replace").decode()
@@ -116,14 +116,14 @@ def calculate(expression: str) -> str:
 
 
 def _as_decimal(value: Fraction) -> str:
-    """With all its digits if they end. Otherwise it is rounded, to no fewer than six places."""
+    """Formats a fraction exactly if its decimals terminate, and otherwise to at least six places."""
     ends = 10**MAX_BITS % value.denominator == 0
     digits = 2 * MAX_BITS if ends else max(DIGITS, len(str(abs(int(value)))) + 6)
     return format(Context(prec=digits).divide(Decimal(value.numerator), Decimal(value.denominator)), "f")
 
 
 def _value(node: ast.expr, text: str) -> Fraction:
-    """Fractions keep 0.1 + 0.2 exact."""
+    """Evaluates a syntax tree with fractions, which keep 0.1 + 0.2 exact."""
     match node:
         case ast.Constant(number) if type(number) is int:
             value = Fraction(number)

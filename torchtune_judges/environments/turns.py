@@ -1,7 +1,7 @@
 """Writes the turns that answer the model, as its chat template would.
 
 Many templates change earlier turns when they render a longer chat. So the real conversation is never rendered
-again. A short stand-in is, and the ids that follow its last assistant turn are appended.
+again. A short dummy chat is, and the ids that follow its last assistant turn are appended.
 """
 
 import json
@@ -14,7 +14,7 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.models.tokenizer import QUESTION, HuggingFaceTokenizer
 from torchtune_judges.records import Message
 
-MARK = "StandInEnd"  # the last words of the stand-in's assistant turn
+MARK = "StandInEnd"  # the last words of the dummy chat's assistant turn
 PARAMETER = {"text": {"type": "string", "description": "Any text."}}
 PROBE_CALL = Call("probe", {"text": MARK})
 PROBE_SCHEMA = {
@@ -34,7 +34,7 @@ class TurnTokens:
 
 
 class TurnWriter:
-    """`options` are the chat template's, as the prompt was rendered with."""
+    """Tokenizes tool results and user turns. `options` are those that the prompt was rendered with."""
 
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self.tokenizer = tokenizer
@@ -54,7 +54,7 @@ class TurnWriter:
         raise errors[0]
 
     def example_call(self) -> tuple[str, str]:
-        """The text that asks for the model's turn, and `PROBE_CALL` as the model would write it then."""
+        """Returns the text that prompts the model's turn, and `PROBE_CALL` as the model would write it."""
         options, result = {"tools": [PROBE_SCHEMA]}, {"role": "tool", "name": "probe", "content": "TheResult"}
         answer = self.results([PROBE_CALL], [result], options)
         if result["content"] not in self.tokenizer.inner.decode(answer.token_ids):
@@ -67,7 +67,7 @@ class TurnWriter:
                 continue
             head, _, tail = whole.partition(MARK)
             end = self.tokenizer.inner.decode([answer.end_of_turn])
-            # The two may part a little early, where only one of them opens a thought.
+            # The two may diverge a little early, where only one of them opens a thinking block.
             cue = before.rpartition(QUESTION["content"])[2]
             own = head.rpartition(QUESTION["content"])[2]
             shared = next(n for n in range(len(cue), -1, -1) if own.startswith(cue[:n]) and _is_edge(cue, n))
@@ -92,12 +92,12 @@ class TurnWriter:
 
 
 def _is_edge(text: str, index: int) -> bool:
-    """Whether no tag is open there."""
+    """Returns whether `index` is outside any `<...>` tag."""
     return text.rfind("<", 0, index) <= text.rfind(">", 0, index)
 
 
 def _spellings(calls: Sequence[Call], results: Sequence[Message]) -> Iterator[tuple[Message, list[Message]]]:
-    """A turn with these calls, and their results. Some templates insist on ids, or on arguments as JSON."""
+    """Yields variants of a turn with its results, as some templates require ids, or arguments as JSON."""
     for has_ids, as_json in [(False, False), (True, False), (False, True), (True, True)]:
         fields, answers = [], []
         for number, (call, result) in enumerate(zip(calls, results, strict=True), start=1):

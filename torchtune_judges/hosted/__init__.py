@@ -30,7 +30,7 @@ NO_KEY = "none"  # a local server needs none, but the client insists on one
 
 
 class HostedModelUnavailable(RunError):
-    """A request failed in a way that may pass. `status` is None if there was no response at all."""
+    """A request failed, perhaps only temporarily. `status` is None if there was no response at all."""
 
     def __init__(self, cause: str, status: int | None = None, retry_after: float | None = None) -> None:
         super().__init__(cause)
@@ -43,7 +43,7 @@ class RequestRefused(RunError):
 
 
 class ChatClient:
-    """`max_retries` is the openai package's own. Its waits are silent, so the LLM judge passes 0."""
+    """A chat client. `max_retries` goes to openai, whose waits are silent, so the LLM judge passes 0."""
 
     def __init__(
         self, model: str, base_url: str, api_key_env: str | None, timeout: float, max_retries: int
@@ -53,7 +53,7 @@ class ChatClient:
         self.client = connect(base_url, api_key_env, timeout, max_retries)
 
     def complete(self, messages: Sequence[Message], fields: Mapping[str, Any]) -> Any:
-        """Sends one chat with these further request `fields`, and returns the response's first choice."""
+        """Sends one chat with these extra request `fields`, and returns the response's first choice."""
         body = self._post(without_special_tokens(messages), fields)
         try:
             return json.loads(body)["choices"][0]
@@ -67,11 +67,11 @@ class ChatClient:
             with create(model=self.model, messages=messages, extra_body=fields) as response:
                 if response.retries_taken:
                     deadline = time.monotonic() + self.timeout
-                # The client's time-out is for each read, so a reply that trickles would never meet it.
+                # The client's time-out applies to each read, so a reply that trickles in would never hit it.
                 for chunk in response.iter_bytes():
                     body += chunk
                     if time.monotonic() > deadline:
-                        cause = f"timed out: the reply was not whole after {self.timeout:g} s"
+                        cause = f"timed out: the reply was incomplete after {self.timeout:g} s"
                         raise HostedModelUnavailable(cause, 200)
         except openai.APIStatusError as error:
             status, cause = error.status_code, shortened(f"status {error.status_code}: {error.response.text}")
@@ -88,7 +88,7 @@ class ChatClient:
 
 
 def connect(base_url: str, api_key_env: str | None, timeout: float, max_retries: int) -> openai.OpenAI:
-    """OpenAI's key goes only to OpenAI, unless `api_key_env` names it."""
+    """Creates the client. OPENAI_API_KEY is sent only to OpenAI, unless `api_key_env` names it."""
     if not str(base_url).startswith(("http://", "https://")):
         raise InputError("base_url must start with http:// or https://.")
     if api_key_env not in (None, OPENAI_KEY) and api_key_env not in os.environ:
@@ -110,12 +110,12 @@ def reply_text(choice: Any) -> str:
 
 
 def shortened(text: str) -> str:
-    """The start of a server's text, made safe for a terminal."""
+    """Returns the start of a server's text, made safe for a terminal."""
     return printable(text)[:300]
 
 
 def without_special_tokens(messages: Sequence[Message]) -> list[Message]:
-    """A zero-width space keeps such text from being read as a token."""
+    """Inserts a zero-width space into text that a server might read as a special token."""
     return [m | {"content": SPECIAL_START.sub("\\g<0>\u200b", m["content"])} for m in messages]
 
 

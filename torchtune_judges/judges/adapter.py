@@ -1,4 +1,4 @@
-"""Normalises any judge once, into the `Judge` that the rest of the code calls, and checks its answers."""
+"""Wraps any judge as a `Judge`, checks its answers, and judges lists or streams of rollouts."""
 
 import inspect
 import threading
@@ -40,7 +40,7 @@ class Judge:
     reward_names: Sequence[str] | None  # None if it does not declare them
     ranks_many: bool  # whether it takes more than two completions at once
     thread_safe: bool  # whether it takes small batches from several threads at once
-    # The run's own settings for the judge that it trains with
+    # The run's settings for its training judge
     prefer_finished: bool = False
     pairs_per_prompt: int = 1
     # With `sampling.steps_ahead`, this queues rollouts for the thread that judges in the background.
@@ -51,7 +51,7 @@ class Judge:
         return {"": self.source}
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
-        """Returns one checked verdict per rollout. A judge of two at a time ranks more by a knockout."""
+        """Returns one checked verdict per rollout. A pairwise judge ranks more than two by a knockout."""
         if self.submit is not None:
             return [judgement.verdict for judgement in self.submit(rollouts).result()]
         if not rollouts:
@@ -101,14 +101,14 @@ def as_judge(judge: Any) -> Judge:
 
 
 def _gives_verdicts(judge: Any) -> bool:
-    """The most derived class decides, so a subclass that overrides `judge` is never bypassed."""
+    """Returns whether to call `compare`. The most derived class decides, so no override is bypassed."""
     for owner in (judge, *type(judge).__mro__):
         methods = getattr(owner, "__dict__", {})
         if callable(methods.get("compare")):
             return True
         if any(hasattr(judge, name) and name in methods for name in TEXT_METHODS):
             return False
-    raise InputError(f"{type(judge).__name__} is no judge: it needs a method judge(prompt, candidates).")
+    raise InputError(f"{type(judge).__name__} is not a judge: it needs a method judge(prompt, candidates).")
 
 
 class _TextJudge:
@@ -137,7 +137,7 @@ class _TextJudge:
 
 
 class GivenJudge(dict[str, Any]):
-    """A config block for a judge object that was passed to `train`. It reads as the name of its class."""
+    """A config block for a judge object that was passed to `train`. Its `_component_` names the class."""
 
     def __init__(self, judge: Any) -> None:
         if isinstance(judge, type):
@@ -205,7 +205,7 @@ class _PendingJudgements(UserList[Judgement]):
 
 
 def _in_row_order(stream: Iterable[Sequence[Rollout]]) -> Iterator[Rollout]:
-    """A generator, so that the thread that reads it is the one that waits for the sampler."""
+    """Yields rollouts in row order. It is lazy, so the thread that reads it waits for the sampler."""
     yield from sorted((one for group in stream for one in group), key=lambda rollout: rollout.prompt.place)
 
 
@@ -234,7 +234,7 @@ def _check_verdict(judge: Any, verdict: Any, rollout: Rollout) -> None:
 
 
 def _name_the_rows(error: Exception, rollouts: Sequence[Rollout]) -> None:
-    """Notes on a judge's own exception which rows it was judging. Our errors name their row already."""
+    """Adds a note to a judge's exception that names the rows. Our own errors name their row already."""
     if not isinstance(error, InputError | RunError) and not hasattr(error, "__notes__"):
         text = getattr(error, "judged_prompt", None)
         prompts = [r.prompt for r in rollouts if r.prompt.text == text] or [r.prompt for r in rollouts]

@@ -1,4 +1,4 @@
-"""`BaseJudge`, which gives the shipped judges their text methods, and the simplest of those judges."""
+"""`BaseJudge`, which gives the built-in judges their text methods, and `LengthPairwiseJudge`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -23,10 +23,10 @@ class BaseJudge(ABC):
 
     @abstractmethod
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
-        """One verdict per rollout, in order."""
+        """Returns one verdict per rollout, in order."""
 
     def judge(self, prompt: str, candidates: list[str], **columns: Any) -> int:
-        """The index of the better candidate, or 0 on a tie or an abstention."""
+        """Returns the index of the better candidate, or 0 on a tie or an abstention."""
         check_candidates(candidates)
         [verdict] = self.compare([Rollout.from_texts(prompt, candidates, columns)])
         return verdict.winner or 0
@@ -34,7 +34,7 @@ class BaseJudge(ABC):
     def judge_all(
         self, prompts: Sequence[str], completions: Sequence[Sequence[str]], pbar: bool = True
     ) -> list[int]:
-        """What `judge` would answer for each prompt, worked out in batches."""
+        """Returns what `judge` would for each prompt, computed in batches."""
         pbar = pbar and self.rank == 0 and len(prompts) > 0
         if type(self).judge is not BaseJudge.judge:
             return judge_all(self.judge, prompts, completions, pbar)
@@ -54,7 +54,7 @@ class BaseJudge(ABC):
         display: bool = False,
         pbar: bool = True,
     ) -> list[int]:
-        """`judge_all`, and with `display` a print of each prompt, its candidates and the choice."""
+        """Calls `judge_all`. With `display`, it also prints each prompt, its candidates and the choice."""
         choices = self.judge_all(prompts, completions, pbar)
         if display and self.rank == 0:
             for prompt, candidates, choice in zip(prompts, completions, choices, strict=True):

@@ -18,7 +18,7 @@ MAX_THREADS = 32
 LONGEST_WAIT = 600  # seconds. A call that an earlier run in this process abandoned may never end.
 
 _changed = threading.Condition()
-_calls: list[int] = []  # the thread of each one in progress
+_calls: list[int] = []  # the thread id of each call in progress
 
 
 def no_grad() -> AbstractContextManager[Any]:
@@ -33,7 +33,7 @@ def uses_gpu() -> bool:
 
 
 def thread_pool(size: int = MAX_THREADS) -> ThreadPoolExecutor:
-    """Its threads use the caller's GPU. A new thread would start on GPU 0, in every process."""
+    """Returns a pool whose threads use the caller's GPU. By default they would use GPU 0 on every rank."""
     if not uses_gpu():
         return ThreadPoolExecutor(size, "judge")
     cuda = sys.modules["torch"].cuda
@@ -41,7 +41,7 @@ def thread_pool(size: int = MAX_THREADS) -> ThreadPoolExecutor:
 
 
 def refuses_threads(judge: Any) -> bool:
-    """Whether a judge, or the object whose method it is, says `thread_safe = False`."""
+    """Returns whether a judge, or the object whose method it is, has `thread_safe = False`."""
     return not getattr(getattr(judge, "__self__", judge), "thread_safe", True)
 
 
@@ -60,7 +60,7 @@ def check_batch(prompts: Sequence[str], completions: Sequence[Sequence[str]]) ->
 
 
 def checked_index(answer: Any, count: int, prompt: str) -> int:
-    """The answer as an int, if it is the index of one of `count` candidates."""
+    """Returns the answer as an int, and raises unless it is the index of one of `count` candidates."""
     # A bool is refused: `return a > b` reads as "the first is better" but would choose the second.
     value = answer.item() if getattr(answer, "ndim", None) == 0 else answer
     if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= value < count:
@@ -77,7 +77,7 @@ def judge_all(
     completions: Sequence[Sequence[str]],
     pbar: bool = True,
 ) -> list[int]:
-    """The index of the better candidate for each prompt, in the prompts' order.
+    """Returns the index of the better candidate for each prompt, in the prompts' order.
 
     The calls come from threads, unless `judge_fn` or its object has `thread_safe = False`.
 
@@ -111,7 +111,7 @@ def judge_all(
 
 @contextmanager
 def judging() -> Iterator[None]:
-    """Encloses a call of a judge."""
+    """Marks a judge's call as in progress, for `judges_paused`."""
     with _changed:
         _calls.append(threading.get_ident())
     try:

@@ -30,7 +30,7 @@ class Combined(BaseJudge):
 
 
 def _reward_names(judges: Iterable[tuple[str, Judge]]) -> list[str] | None:
-    """The judges' reward names, each after its judge's prefix. None if a judge does not declare its own."""
+    """Returns the judges' reward names with their prefixes, or None if any judge does not declare its own."""
     known = [(prefix, judge.reward_names) for prefix, judge in judges]
     if any(names is None for _, names in known):
         return None
@@ -50,7 +50,7 @@ def _with_details(verdict: Verdict, parts: Mapping[str, Verdict], size: int) -> 
 
 
 class VotePairwiseJudge(Combined):
-    """Each judge gives its weight, 1 by default, to the completion that it chooses. Equal sums tie."""
+    """A weighted vote: each judge gives its weight, 1 by default, to its choice. Equal sums tie."""
 
     def __init__(
         self, judges: Mapping[str, Any], weights: Mapping[str, float] | None = None, rank: int = 0
@@ -101,7 +101,7 @@ class PriorityPairwiseJudge(Combined):
 
 
 class RoutedPairwiseJudge(Combined):
-    """A prompt's value in `column` names its judge, whose verdict stands, even if it is a tie.
+    """Routes each prompt to the judge named in its `column`. That verdict stands, even if it is a tie.
 
     >>> from torchtune_judges import LengthPairwiseJudge as Length
     >>> judge = RoutedPairwiseJudge({"chat": Length("shorter"), "story": Length("longer")})

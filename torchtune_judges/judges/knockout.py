@@ -15,7 +15,7 @@ Tournament = Generator[list[Match], list[Verdict], Verdict]
 def play_knockouts(
     compare: Callable[[list[Rollout]], list[Verdict]], rollouts: Sequence[Rollout]
 ) -> list[Verdict]:
-    """At most 1.5 N comparisons for N completions. Each round of all rollouts is one call to `compare`."""
+    """Ranks N completions in at most 1.5 N comparisons. Each round of all rollouts is one `compare` call."""
     tournaments = [_tournament(len(rollout.completions)) for rollout in rollouts]
     rounds = {index: next(tournament) for index, tournament in enumerate(tournaments)}
     results: dict[int, Verdict] = {}
@@ -51,10 +51,10 @@ def _tournament(size: int) -> Tournament:
         worst = [
             match[v.winner == 0] for match, v in zip(lower, verdicts[len(upper) :], strict=True)
         ] + worst_spare
-    if best == worst:  # the judge's preferences run in a circle
+    if best == worst:  # the judge's preferences are cyclic
         return Verdict("tie")
-    # Ties and abstentions had to let someone through, so the two ends must still meet. Their sampled order
-    # keeps a liking for one position from passing as a preference for the finalist.
+    # A tie or an abstention advances one side arbitrarily, so the best and the worst must still meet. They
+    # meet in sampled order, so that position bias cannot pass as a preference for the finalist.
     final = (min(best + worst), max(best + worst))
     [verdict] = yield [final]
     return _widen(verdict, final, size)
@@ -65,7 +65,7 @@ def _draw(players: list[int]) -> tuple[list[Match], list[int]]:
 
 
 def _widen(verdict: Verdict, match: Match, size: int) -> Verdict:
-    """A verdict on two completions as one on all, with None for the others' scores."""
+    """Expands a verdict on two completions to all of them, with None for the others' scores."""
     if verdict.winner is None:
         return Verdict(verdict.outcome)
 
@@ -81,7 +81,7 @@ def _widen(verdict: Verdict, match: Match, size: int) -> Verdict:
 
 
 def _with_details(verdict: Verdict, played: Sequence[tuple[Match, Verdict]], size: int) -> Verdict:
-    """Each completion keeps the rewards and columns of its last match, and any flag that a match raised."""
+    """Gives each completion the rewards and columns of its last match, and any flag that a match set."""
     details: dict[str, Any] = {"rewards": {}, "extra": {}}
     for match, result in played:
         for kind, columns in details.items():

@@ -91,7 +91,7 @@ def prefer_finished(verdict: Verdict, completions: Sequence[Completion]) -> Verd
 
 
 def share_of_first(straight: Verdict, swapped: Verdict) -> float | None:
-    """The first completion's share of the wins in both orders. A tie is half, and an abstention None."""
+    """Returns the first completion's win rate over both orders. A tie is half; an abstention gives None."""
     if "abstain" in (straight.outcome, swapped.outcome):
         return None
     wins = [0.5 if v.winner is None else v.winner == place for place, v in enumerate((straight, swapped))]

@@ -25,7 +25,7 @@ class Verdict:
     rewards: Mapping[str, Sequence[float | None]] = field(default_factory=dict)  # averaged in the metrics
     extra: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # booleans are counted in the metrics
     loser: int | None = None  # needed only among more than two completions
-    margin: float = field(default=0.0, compare=False)  # within which two scores tie
+    margin: float = field(default=0.0, compare=False)  # scores within this distance tie
 
     def __post_init__(self) -> None:
         if self.outcome not in ("pair", "tie", "abstain"):
@@ -44,7 +44,7 @@ class Verdict:
 
     @classmethod
     def from_scores(cls, scores: Sequence[float], margin: float = 0.0, **details: Any) -> "Verdict":
-        """The highest score beats the lowest, unless all scores lie within `margin`."""
+        """Builds a verdict in which the highest score beats the lowest, or a tie if within `margin`."""
         scores = list(map(float, scores))
         if not all(map(math.isfinite, scores)):
             raise InputError(f"A verdict's scores must be finite, got {scores}.")
@@ -59,7 +59,7 @@ class PairwiseJudge(Protocol):
     """A class with this one method is a complete judge."""
 
     def judge(self, prompt: str, candidates: list[str]) -> int:
-        """The index of the better candidate. For a chat, `prompt` is the last user message."""
+        """Returns the index of the better candidate. For a chat, `prompt` is the last user message."""
         ...
 
 
@@ -71,5 +71,5 @@ class BatchJudge(Protocol):
     """
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
-        """One verdict per rollout, in order."""
+        """Returns one verdict per rollout, in order."""
         ...

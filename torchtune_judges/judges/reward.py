@@ -1,4 +1,4 @@
-"""A judge that goes by a weighted sum of rewards."""
+"""A judge that ranks completions by a weighted sum of rewards."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ NO_REWARDS = "rewards must map at least one name to {fn: ..., weight: ...}"
 
 
 class RewardPairwiseJudge(BaseJudge):
-    r"""The higher sum wins, and sums within `margin` tie.
+    r"""Prefers the completion with the higher weighted sum of rewards. Sums within `margin` tie.
 
     A reward that gives None for either completion is left out for both. If none is left, the judge abstains.
     An environment's `get_reward` is one more, of weight 1, and `rewards` may then be left out.
@@ -80,7 +80,7 @@ class RewardPairwiseJudge(BaseJudge):
         if not counted:
             return Verdict("abstain", rewards=values, extra=extra)
         sums = [sum(weights[n] * values[n][i] for n in counted) for i in range(len(rollout.completions))]
-        # A reward with state or chance may tell equal texts apart, which is no preference.
+        # A stateful or random reward may score equal texts differently, which is not a preference.
         reads_ids = any("completion_ids" in r.required for r in self.rewards if r.name in counted)
         keys = [(c.text, tuple(c.token_ids) if reads_ids else ()) for c in rollout.completions]
         scores = [
@@ -90,7 +90,7 @@ class RewardPairwiseJudge(BaseJudge):
 
 
 def check_environment_rewards(judges: Sequence[Any], names: Sequence[str]) -> None:
-    """`names` are those of the environments that have `get_reward`."""
+    """Checks the judges against `names`, the environments that have `get_reward`."""
     summing = [part for judge in judges for part in all_parts(judge) if isinstance(part, RewardPairwiseJudge)]
     if not names and any(not judge.rewards for judge in summing):
         raise InputError(f"judge: {NO_REWARDS}, unless the environment has get_reward.")

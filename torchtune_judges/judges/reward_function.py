@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Sample = tuple[Prompt, Completion]
 SPEC_KEYS = ("fn", "weight", "format")
-# Keywords that are no column. The last two exist in TRL's trainers, and are accepted for its functions' sake.
+# Keywords that are not columns. The last two come from TRL's trainers, and are passed for compatibility.
 KEYWORDS = (
     "prompts",
     "rendered_prompts",
@@ -49,7 +49,7 @@ class Reward:
 
     @classmethod
     def from_config(cls, name: str, spec: Any) -> "Reward":
-        """From `{fn: ..., weight: ...}` or a bare `fn`: a function, its dotted path, or a factory's block."""
+        """Builds one from `{fn: ..., weight: ...}` or a bare `fn`: a function, dotted path or block."""
         key = f"rewards.{name}"
         if not isinstance(spec, Mapping) or "_component_" in spec:
             spec = {"fn": spec}
@@ -88,7 +88,7 @@ class Reward:
         return [p.name for p in named if p.default is p.empty]
 
     def score(self, samples: Sequence[Sample]) -> tuple[list[float | None], dict[str, list[Any]]]:
-        """A value per sample, and the columns that the function logged."""
+        """Returns a value per sample, and the columns that the function logged."""
         self._check_inputs(samples)
         extra: dict[str, list[Any]] = {}
         completions = self._completions(samples)
@@ -174,7 +174,7 @@ class Reward:
         return _as_list(values)
 
     def _culprit(self, samples: Sequence[Sample]) -> str:
-        """The first row that fails on its own."""
+        """Returns the origin of the first row that fails on its own."""
         for prompt in {id(prompt): prompt for prompt, _ in samples}.values():
             own = [sample for sample in samples if sample[0] is prompt]
             try:
@@ -208,7 +208,7 @@ def _as_list(values: Any) -> Any:
 
 
 class MessageList(list[Any]):
-    """`"+" in completion` and `len(completion)` work on a list too, and silently mean something else."""
+    """A list that detects being used as text: `"+" in completion` and `len(completion)` raise no error."""
 
     was_opened = False
     was_used_as_text = False

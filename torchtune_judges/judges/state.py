@@ -1,4 +1,4 @@
-"""The state of judges and rewards that have `state_dict` and `load_state_dict`."""
+"""Saves and restores the state of judges and rewards that have `state_dict` and `load_state_dict`."""
 
 import copy
 import io
@@ -25,7 +25,7 @@ def all_parts(judge: Any) -> Iterator[Any]:
 class JudgeState:
     """Snapshots of a judge's state at the ends of steps, for a checkpoint.
 
-    When a run is saved, its judge may have seen part of an abandoned step, or whole steps ahead of training.
+    When a run is saved, its judge may have seen part of an abandoned step, or steps ahead of training.
     With `saves_steps_ahead`, a checkpoint also holds the snapshots of those later steps.
     """
 
@@ -37,7 +37,7 @@ class JudgeState:
         self._stored: State = {}
 
     def snapshot(self, step: int) -> None:
-        """Call it when the judge has finished a step that is not trained yet."""
+        """Snapshots the state after the judge has finished a step that is not trained yet."""
         self._ahead[step] = copy_state(self.judge)
 
     def commit(self, step: int) -> None:
@@ -71,9 +71,9 @@ class JudgeState:
 
 
 def stateful_parts(judge: Any, path: str = "") -> dict[str, Any]:
-    """By place and class, so that another judge is never given this one's state.
+    """Returns the stateful parts by path and class, so that no judge is given another's state.
 
-    A judge that holds others names them in `named_parts`. A part called "" adds nothing to the place.
+    A judge that holds others names them in `named_parts`. A part called "" adds nothing to the path.
     """
     owner = getattr(judge, "__self__", judge)  # a reward may be a method
     if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
@@ -93,7 +93,7 @@ def copy_state(judge: Any) -> State:
 
 
 def state_classes(judge: Any) -> set[type]:
-    """The classes that a stored state may hold: those in the state now, and those defined beside a part."""
+    """Returns the classes that a stored state may hold: those in it now, and those in a part's module."""
     classes: set[type] = set()
 
     class Noting(pickle.Pickler):
@@ -111,7 +111,7 @@ def state_classes(judge: Any) -> set[type]:
 
 
 def load_state(judge: Any, state: Mapping[str, Any]) -> None:
-    """A part that `state` does not know stays as it is."""
+    """Loads each part's state. A part that is missing from `state` is left unchanged."""
     for key, part in stateful_parts(judge).items():
         if key in state:
             own = copy.deepcopy(state[key])
@@ -130,7 +130,7 @@ def unchanged_state(judges: Iterable[Any]) -> Iterator[None]:
 
 
 def _changing(part: Any) -> Any:
-    """Without a torch module's weights, which judging does not train and which may be gigabytes."""
+    """Returns a part's state without torch weights, which judging does not train and may be gigabytes."""
     weights, state = _weights(part), part.state_dict()
     return {name: value for name, value in state.items() if name not in weights} if weights else state
 

@@ -1,4 +1,4 @@
-"""Starting, stopping and failing, on all processes together."""
+"""Starts, stops and fails all ranks together."""
 
 from torchtune_judges.processes.launch import launch
 from torchtune_judges.processes.shutdown import StopSignal

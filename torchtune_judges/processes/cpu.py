@@ -15,7 +15,7 @@ _idle_team: tuple[threading.Thread, threading.Event] | None = None
 
 @cache
 def has_bf16_instructions() -> bool:
-    """Whether this CPU multiplies bf16 faster than fp32. ONEDNN_MAX_CPU_ISA=AVX2 hides the instructions."""
+    """Returns whether this CPU multiplies bf16 faster than fp32. ONEDNN_MAX_CPU_ISA=AVX2 turns this off."""
     features = torch.cpu.get_capabilities()
     has_them = features.get("avx512_bf16") or features.get("amx_bf16")
     return bool(
@@ -25,7 +25,7 @@ def has_bf16_instructions() -> bool:
 
 def tune_for_cpu() -> None:
     # torch and oneDNN each keep a kernel for the last 1,024 shapes. Our token counts rarely repeat, so that
-    # would only pin gigabytes of heap. One pass needs about 30. Both read these at the first product.
+    # would only pin gigabytes of heap. One pass needs about 30. Both read these at the first matmul.
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     # glibc returns each large freed tensor to the kernel, so the next one would fault in page by page.
@@ -34,7 +34,7 @@ def tune_for_cpu() -> None:
 
 
 def undo_cpu_tuning() -> None:
-    """Puts glibc's and OpenMP's defaults back."""
+    """Restores the defaults of glibc and OpenMP."""
     global _idle_team
     _set_allocator(mappings=65536, trim_threshold=128 * 1024)
     if _idle_team is not None:
@@ -52,7 +52,7 @@ def _set_allocator(mappings: int, trim_threshold: int) -> None:
 
 
 def _stop_spinning() -> None:
-    """Makes OpenMP's threads sleep while they wait. On a busy machine, spinning takes a teammate's core.
+    """Makes OpenMP's threads sleep while they wait. On a busy machine, spinning starves the others.
 
     OMP_WAIT_POLICY would do that, but is read when torch is imported, which `tune` does before our code runs.
     GNU OpenMP also cuts its 300,000 spins to 100 once it has more threads than CPUs (see GOMP_SPINCOUNT in

@@ -1,4 +1,4 @@
-"""Starts and ends the process group: for `tune run`, and for a caller that lives on after the run."""
+"""Starts and destroys the process group, for `tune run` and for a caller that outlives the run."""
 
 import gc
 import io
@@ -22,7 +22,7 @@ from torchtune_judges.processes.world import Stopped, World
 
 
 def launch(main: Callable[[Any, World], None], schema: type) -> None:
-    """Calls `main` with the config, as an instance of `schema`, and this process's world."""
+    """Calls `main` with the config, as an instance of `schema`, and this rank's `World`."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     watch = FailureMonitor()
@@ -44,7 +44,7 @@ def launch(main: Callable[[Any, World], None], schema: type) -> None:
 
 @contextmanager
 def single_world(cfg: MachineKeys) -> Iterator[World]:
-    """Afterwards the process group, the random generators and the allocators are as they were."""
+    """Yields a one-rank `World`, then restores the process group, the RNGs and the allocators."""
     if "RANK" in os.environ or (dist.is_initialized() and dist.get_world_size() > 1):
         raise InputError("train runs in one process, without torchrun. For several, use tune run.")
     with ExitStack() as undo:

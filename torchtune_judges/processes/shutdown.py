@@ -39,7 +39,7 @@ def exit_now(status: int) -> NoReturn:
 
 
 def open_store() -> Any:
-    """torchrun's store, which works whatever the processes are busy with. None without torchrun."""
+    """Returns torchrun's store, which answers even while ranks are busy, or None without torchrun."""
     if "RANK" not in os.environ:
         return None
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -47,14 +47,14 @@ def open_store() -> Any:
 
 
 def describe(error: BaseException) -> str:
-    """Our own errors say all that is needed. Any other comes with its traceback."""
+    """Formats an error: only the message for our own errors, and the traceback for any other."""
     if isinstance(error, InputError | RunError):
         return str(error)
     return printable("".join(traceback.format_exception(error)).rstrip())
 
 
 class FailureMonitor:
-    """The first process to count itself in torchrun's store reports. The rest see that, and leave quietly."""
+    """Ends all ranks when one fails. The first to register in torchrun's store prints the error."""
 
     def __init__(self) -> None:
         self._store = open_store()
@@ -70,13 +70,13 @@ class FailureMonitor:
         self._threads[-1].start()
 
     def start_heartbeat(self) -> None:
-        """A killed process reports nothing, so each one listens on an idle connection to its neighbour."""
+        """Watches an idle connection to the neighbouring rank, since a killed rank reports nothing."""
         if self.size > 1:
             self._heartbeat = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
             self._start(self._watch_neighbour)
 
     def close(self) -> None:
-        """Ends the watch. Every process must call this."""
+        """Stops monitoring. Every rank must call this."""
         self._done.set()
         if self._heartbeat is not None:
             dist.send(torch.zeros(1, dtype=torch.uint8), (self.rank + 1) % self.size, self._heartbeat)
@@ -89,14 +89,14 @@ class FailureMonitor:
         if isinstance(error, InputError | RunError):
             self._report(f"Error: {error}")
         if self.size > 1:
-            # This may be a collective that broke because another process died. Let that be reported first.
+            # This may be a collective that broke because another rank died. Let that be reported first.
             time.sleep(2 * POLL_SECONDS)
         self._report(describe(error))
 
     def _report(self, message: str) -> NoReturn:
         try:
             if self._store is not None and self._store.add("failures", 1) > 1:
-                time.sleep(5)  # `_watch_store` ends this process sooner, once the first one has reported
+                time.sleep(5)  # `_watch_store` ends this rank sooner, once the first rank has reported
                 exit_now(1)
             self._done.set()
             print(f"\n{message}", file=sys.stderr, flush=True)
@@ -122,7 +122,7 @@ class FailureMonitor:
         try:
             dist.recv(torch.zeros(1, dtype=torch.uint8), neighbour, self._heartbeat)
         except RuntimeError:
-            self._report(f"Error: process {neighbour} ended without a word. Was it killed, or out of memory?")
+            self._report(f"Error: rank {neighbour} exited unexpectedly. Was it killed, or out of memory?")
 
 
 class StopSignal:
@@ -135,14 +135,14 @@ class StopSignal:
         self._patient = False
         self._agreed = threading.Event()
         self._store = open_store() if world.size > 1 else None
-        self._failure = ""  # as the store tells it
+        self._failure = ""  # a rank's error, as read from the store
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Handles the signals within this block. A `Failed` leaves it as the error that caused it."""
+        """Handles SIGTERM and SIGINT within this block, and re-raises a `Failed` as its original error."""
         self._agreed = threading.Event()
         handlers = ExitStack()
-        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+        if threading.current_thread() is threading.main_thread():  # only it may handle signals
             reader, writer = os.pipe()
             os.set_blocking(writer, False)
             timer = threading.Thread(target=self._enforce_timeout, args=[reader, self._agreed], daemon=True)
@@ -169,9 +169,9 @@ class StopSignal:
 
     @contextmanager
     def sharing_failures(self, is_sound: Callable[[], bool] = lambda: True) -> Iterator[None]:
-        """Turns an error on this process into `Failed` on all, if the weights are still worth saving.
+        """Turns an error on this rank into `Failed` on all ranks, if the weights are still worth saving.
 
-        The others' next collective call must then be `World.gather`, which is where they get the news.
+        The other ranks' next collective call must be `World.gather`, where they learn of the error.
         """
         try:
             try:
@@ -191,7 +191,7 @@ class StopSignal:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Work that a stop ends at once. It must make no collective call, and change no lasting state."""
+        """Wraps work that a stop interrupts. It must make no collective call and change no lasting state."""
         with self.sharing_failures():
             self.check()
             with suppress(Stopped):
@@ -202,13 +202,13 @@ class StopSignal:
 
     @contextmanager
     def no_timeout(self) -> Iterator[None]:
-        """Work that all processes are in together, and that the time-out must not cut short."""
+        """Wraps work that all ranks do together, and that the stop time-out must not interrupt."""
         self._patient = True
         yield
         self._patient = False
 
     def check(self) -> None:
-        """Raises `Stopped` everywhere if any process has had a signal. Every process must call this."""
+        """Raises `Stopped` on all ranks if any has received a signal. Every rank must call this."""
         with self.clock.phase("wait"):
             number = max(self.world.gather(self._received))
         if number:
@@ -224,7 +224,7 @@ class StopSignal:
             raise Stopped(self._received)
 
     def _watch_for_failures(self) -> None:
-        """Another process's error ends a slow judge here as a signal would."""
+        """Sends this rank SIGTERM when any rank reports an error, so that a slow judge is interrupted."""
         with suppress(dist.DistError):  # the store ends with its launcher
             while self._store is not None and not self._agreed.wait(POLL_SECONDS):
                 if self._store.check(["failure"]):
@@ -233,13 +233,13 @@ class StopSignal:
                     return
 
     def _enforce_timeout(self, reader: int, agreed: threading.Event) -> None:
-        """Python's handler cannot run while its thread is in a collective, but this pipe is written."""
+        """Exits if ranks do not stop in time. It reads a pipe, as a collective blocks Python's handlers."""
         with open(reader, "rb", buffering=0) as pipe:
             while (byte := pipe.read(1)) != END:
                 while byte[0] in SIGNALS and self.world.size > 1 and not agreed.wait(self.timeout_seconds):
                     if not self._patient:
                         print(
-                            f"\n{self._failure}\nNot all processes answered within "
+                            f"\n{self._failure}\nNot all ranks answered within "
                             f"{self.timeout_seconds:g} s (stop_timeout_seconds), so the last checkpoint "
                             "stands.",
                             file=sys.stderr,

@@ -1,4 +1,4 @@
-"""Where a step's time goes."""
+"""Times the phases of a step."""
 
 import threading
 import time
@@ -26,7 +26,7 @@ class PhaseTimer:
         self._current = "other"
 
     def _switch(self, name: str) -> str:
-        if threading.get_ident() != self._own_thread:  # work in the background is no part of the step's time
+        if threading.get_ident() != self._own_thread:  # background work does not count toward the step
             return name
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
@@ -42,7 +42,7 @@ class PhaseTimer:
         self._switch(outer)
 
     def each(self, name: str, items: Iterable[T]) -> Iterator[T]:
-        """Counts the time that making the items takes, but not the time spent on them in between."""
+        """Yields the items, and times producing them but not the caller's work in between."""
         outer = self._switch(name)
         for item in items:
             self._switch(outer)
@@ -51,7 +51,7 @@ class PhaseTimer:
         self._switch(outer)
 
     def read(self) -> dict[str, float]:
-        """The seconds since `restart`, in all and by phase."""
+        """Returns the seconds since `restart`, in total and by phase."""
         self._switch(self._current)
         phases = {f"seconds/{name}": seconds for name, seconds in self._seconds.items()}
         return {"step_seconds": self._mark - self._start, **phases}

@@ -1,4 +1,4 @@
-"""The processes of a run. Without torchrun there is one, in a group of its own, so no code has two paths."""
+"""`World`, a run's ranks. Without torchrun, one rank has a group of its own, so the code has one path."""
 
 import ipaddress
 import os
@@ -72,7 +72,7 @@ class World:
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        """For FSDP. Every process must ask for it at the same point."""
+        """The device mesh for FSDP. Every rank must first access it at the same point."""
         if self.replicas == 1:
             return init_device_mesh(self.device.type, (self.size,), mesh_dim_names=("shard",))
         # `init_device_mesh` would give its groups torch's default time-out.
@@ -85,7 +85,7 @@ class World:
         self.gather(None)
 
     def seed_libraries(self, seed: int, step: int) -> None:
-        """The recipe draws nothing from the global generators, but a judge may, and must repeat."""
+        """Seeds the global RNGs. The recipe does not use them, but a judge may, and must be reproducible."""
         number = self.library_seed(seed, step)
         random.seed(number)
         np.random.seed(number)
@@ -95,9 +95,9 @@ class World:
         return int(np.random.SeedSequence([seed, step, self.rank]).generate_state(1)[0])
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in the order of their ranks. It is also a barrier.
+        """Returns every rank's value, in rank order. It is also a barrier.
 
-        This is where the others learn that a process has failed: see `StopSignal.sharing_failures`.
+        This is where the other ranks learn that one has failed: see `StopSignal.sharing_failures`.
         """
         values: list[Any] = [value] * self.size
         if self.size > 1:
@@ -107,16 +107,16 @@ class World:
         return values
 
     def gather_on_main(self, value: T) -> list[T]:
-        """As `gather` on the main process. The others receive nothing, and get an empty list."""
+        """Works like `gather` on rank 0. The other ranks get an empty list."""
         if self.size == 1:
             return [value]
-        self.barrier()  # where a process that has failed meanwhile is noticed
+        self.barrier()  # notices any rank that has failed meanwhile
         values: list[Any] = [None] * self.size
         dist.gather_object(value, values if self.is_main else None, dst=0)
         return values if self.is_main else []
 
     def from_main(self, value: T) -> T:
-        """The main process's value, on all."""
+        """Returns rank 0's value on every rank."""
         return self.gather(value)[0]
 
     def total(self, count: int) -> int:
@@ -148,14 +148,14 @@ def _pick_device(device_type: str | None) -> torch.device:
 
 
 class Stopped(BaseException):
-    """Raised on every process at once. A judge's `except Exception` does not catch it."""
+    """Raised on every rank at once. A judge's `except Exception` does not catch it."""
 
     def __init__(self, number: int) -> None:
         self.signal = number
 
 
 class Failed(Stopped):
-    """A stop because some process met an error. Once the run is saved, `error` is raised in its place."""
+    """A stop caused by an error on some rank. Once the run is saved, `error` is raised in its place."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(0)
@@ -170,13 +170,13 @@ class Failed(Stopped):
 
 @dataclass(frozen=True)
 class Failure:
-    """What a process that met an error sends to `World.gather`, in place of what the others expect."""
+    """What a failed rank sends to `World.gather`, in place of the value that the others expect."""
 
     description: str
 
 
 def connect(backend: str, timeout: timedelta) -> None:
-    """gloo listens at the address of the host's name, which other nodes often cannot reach. NCCL does not."""
+    """Starts the process group. Unlike NCCL, gloo defaults to the host name's often unreachable address."""
     has_other_nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1
     if has_other_nodes and "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _outward_interface()):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
@@ -192,7 +192,7 @@ def connect(backend: str, timeout: timedelta) -> None:
 
 
 def _outward_interface() -> str | None:
-    """The interface that NCCL is told to use, or else the one that leads to the first node."""
+    """Returns the interface that NCCL is told to use, or else the one that leads to the first node."""
     interfaces = psutil.net_if_addrs()
     if (for_nccl := os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")) in interfaces:
         return for_nccl

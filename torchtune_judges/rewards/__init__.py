@@ -43,7 +43,7 @@ def get_model_reward(
     batch_size: PositiveCount = 16,
     device: Any = None,
 ) -> Callable[..., list[float | None]]:
-    """The score of a Hugging Face sequence classifier: its one output, or the log-odds of `label`.
+    """Returns a reward that scores with a Hugging Face classifier: its one output, or `label`'s log-odds.
 
     An input over `max_tokens` loses the start of its prompt. A completion that is too long alone gives None.
     """

@@ -1,4 +1,4 @@
-"""Rewards for a right final answer."""
+"""Rewards for a correct final answer."""
 
 import math
 import re
@@ -24,7 +24,7 @@ NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 def accuracy_reward(
     completions: Sequence[Any], solution: Sequence[Any], log_extra: LogExtra | None = None, **kwargs: Any
 ) -> list[float | None]:
-    r"""1.0 where the final answer equals the gold, else 0.0, and None where the gold has no readable answer.
+    r"""Gives 1.0 where the final answer equals the gold, else 0.0, and None where the gold is unreadable.
 
     >>> completions = [[{"role": "assistant", "content": r"\boxed{\frac{1}{3}}"}], r"\boxed{\frac{1}{2}}"]
     >>> accuracy_reward(completions, solution=[r"\frac{1}{3}"] * 2)
@@ -45,7 +45,7 @@ def accuracy_reward(
 def last_number_reward(
     completions: Sequence[Any], solution: Sequence[Any], log_extra: LogExtra | None = None, **kwargs: Any
 ) -> list[float | None]:
-    """`accuracy_reward` on the last number in the text, for a model that answers in a plain sentence.
+    """Applies `accuracy_reward` to the last number in the text, for a model that answers in a sentence.
 
     >>> last_number_reward(["Of 2,000 bolts, 1,124 are left.", "1124 - 2 = 1122", "None."], [1124] * 3)
     [1.0, 0.0, 0.0]
@@ -62,7 +62,7 @@ def reasoning_accuracy_reward(
     log_extra: LogExtra | None = None,
     **kwargs: Any,
 ) -> list[float | None]:
-    r"""`accuracy_reward` on the text after the last delimiter. Reasoning that never ends earns 0.0.
+    r"""Applies `accuracy_reward` to the text after the last delimiter. Unfinished reasoning earns 0.0.
 
     >>> reasoning_accuracy_reward([r"<think>\boxed{1}?</think> \boxed{2}", r"<think>\boxed{2}"], [2, 2])
     [1.0, 0.0]

@@ -20,7 +20,7 @@ def thread_safe(reward: F) -> F:
 
 
 def completion_texts(completions: Sequence[Any]) -> list[str]:
-    """The text of each completion: a string, or messages of which the assistant's last one counts."""
+    """Returns each completion's text: the string itself, or the last assistant message."""
     check_lists(completions=completions)
     return [_text(completion) for completion in completions]
 
@@ -36,7 +36,7 @@ def _text(completion: Any) -> str:
 
 
 def check_lists(**lists: Any) -> None:
-    """Each must hold one entry per completion."""
+    """Checks that each argument is a list with one entry per completion."""
     for name, values in lists.items():
         if isinstance(values, str | Mapping) or not hasattr(values, "__len__"):
             raise InputError(f"{name} must be a list with one entry per completion, got {repr(values)[:80]}.")
@@ -53,7 +53,7 @@ def token_lists(completion_ids: Sequence[Sequence[int]]) -> list[list[int]]:
 
 
 def as_reward(value: Any) -> float | None:
-    """What a reward function or an environment returned, as a number."""
+    """Converts what a reward function or an environment returned to a float or None."""
     if value is None:
         return None
     with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # as from an array of several numbers

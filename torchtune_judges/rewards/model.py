@@ -89,7 +89,7 @@ class ModelReward:
         )
 
     def _fit(self, chat: list[Message], text: str) -> tuple[dict[str, list[int]] | None, bool]:
-        """The input, and whether the prompt lost its start. None if not even the completion alone fits."""
+        """Returns the input, or None if the completion cannot fit, and whether the prompt was truncated."""
 
         def fits(cut: int) -> bool:
             return len(self._encode(_without_start(chat, cut), text)["input_ids"]) <= self.max_tokens
@@ -105,7 +105,7 @@ class ModelReward:
 
     @property
     def _without_cache(self) -> dict[str, bool]:
-        """A decoder would keep every layer's keys and values."""
+        """Turns off the KV cache, in which a decoder would keep every layer's keys and values."""
         return {"use_cache": False} if "use_cache" in inspect.signature(self.model.forward).parameters else {}
 
     @torch.no_grad()
@@ -140,13 +140,13 @@ _LOCK = threading.Lock()  # a fast tokenizer must not be used by two threads at 
 
 
 def _earlier_turns(completion: Any) -> list[Message]:
-    """Of an episode. They count as part of the prompt."""
+    """Returns an episode's turns before the last. They count as part of the prompt."""
     turns = list(completion)[:-1] if isinstance(completion, list) and len(completion) > 1 else []
     return [turn | {"content": turn.get("content") or ""} for turn in turns]
 
 
 def _positions(config: Any) -> int:
-    """How many tokens the model takes. RoBERTa and its kin count positions from after their padding index."""
+    """Returns the context length. RoBERTa-like models count positions from after their padding index."""
     with torch.device("meta"):
         embeddings = getattr(
             AutoModelForSequenceClassification.from_config(config).base_model, "embeddings", None
@@ -156,7 +156,7 @@ def _positions(config: Any) -> int:
 
 
 def _without_start(chat: list[Message], characters: int) -> list[Message]:
-    """The messages stay, perhaps empty, because chat templates insist on their order."""
+    """Drops a chat's first characters. Emptied messages stay, since chat templates check their order."""
     cut = []
     for message in chat:
         cut.append(message | {"content": message["content"][characters:]})

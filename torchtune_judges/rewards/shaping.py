@@ -11,7 +11,7 @@ from torchtune_judges.rewards.arguments import check_lists, completion_texts, th
 
 @thread_safe
 def think_format_reward(completions: Sequence[Any], **kwargs: Any) -> list[float]:
-    """1.0 for a text that starts with its only `<think>` and closes it, else 0.0.
+    """Gives 1.0 to a text that starts with its only `<think>` and closes it, else 0.0.
 
     Where `rendered_prompts` shows that the chat template wrote the opening tag, that tag counts.
 
@@ -48,7 +48,7 @@ class _RepetitionPenalty:
 def get_repetition_penalty_reward(
     ngram_size: PositiveCount = 3, max_penalty: Number = -1.0
 ) -> _RepetitionPenalty:
-    """`max_penalty` times the share of token n-grams that are repeats (arXiv 2502.03373, appendix C.2).
+    """Returns a reward of `max_penalty` times the share of repeated token n-grams (arXiv 2502.03373, C.2).
 
     >>> get_repetition_penalty_reward(ngram_size=2)([[1, 2, 3], [7, 7, 7, 7, 7]])
     [0.0, -0.75]
@@ -75,9 +75,9 @@ class _OverlongPunishment:
 def get_soft_overlong_punishment(
     max_completion_len: PositiveCount, soft_punish_cache: Count
 ) -> _OverlongPunishment:
-    """Falls from 0.0 to -1.0 over the last `soft_punish_cache` tokens before `max_completion_len`.
+    """Returns a reward that falls from 0.0 to -1.0 as a completion nears `max_completion_len`.
 
-    From arXiv 2503.14476, equation 13.
+    It falls over the last `soft_punish_cache` tokens. From arXiv 2503.14476, equation 13.
 
     >>> get_soft_overlong_punishment(100, 20)([[0] * 80, [0] * 90, [0] * 120])
     [0.0, -0.5, -1.0]

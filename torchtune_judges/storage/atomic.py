@@ -1,7 +1,7 @@
-"""The rule for every path that a command writes: replace only what we wrote and the user has not changed.
+"""Atomic writes that replace only what we wrote and the user has not changed.
 
-A published folder lists its own files with their checksums, so a user's files beside them stay. It is
-written as a draft, which takes its place in one step. So a kill leaves the old or the new one whole.
+A published folder has a manifest (`LISTING`) of its files and their checksums, so a user's files there stay.
+It is written as a draft and swapped in atomically, so a kill leaves either the old or the new one intact.
 """
 
 import ctypes
@@ -28,7 +28,7 @@ AT_FDCWD, RENAME_EXCHANGE = -100, 2  # from Linux's headers
 
 
 def crc32(path: Path) -> str | None:
-    """None for a file that cannot be read."""
+    """Returns the file's CRC-32 in hex, or None if it cannot be read."""
     value = 0
     try:
         with path.open("rb") as file:
@@ -40,7 +40,7 @@ def crc32(path: Path) -> str | None:
 
 
 def files_in(folder: Path, patterns: Iterable[str] = ("*",)) -> set[str]:
-    """Those at any depth whose path from the folder matches a pattern. A link counts as a file."""
+    """Returns the relative paths, at any depth, that match a pattern. A symlink counts as a file."""
     files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     names = (path.relative_to(folder).as_posix() for path in files)
     visible = (name for name in names if not name.startswith(INNER_DRAFT))
@@ -53,20 +53,20 @@ def list_as_written(
     checksums: Mapping[str, str | None] | None = None,
     link: Sequence[int] = (),
 ) -> None:
-    """`checksums` saves reading the files that it has. `link` says through which link the folder is ours."""
+    """Writes the manifest. `checksums` has those already known, and `link` identifies our symlink to it."""
     known = checksums or {}
     files = {name: [known.get(name) or crc32(folder / name), _stamp(folder / name)] for name in sorted(names)}
     replace_text(folder / LISTING, json.dumps({"files": files, "link": link}))
 
 
 def written_files(folder: Path) -> set[str]:
-    """Those that its listing names, changed or not. There are none without a readable listing."""
+    """Returns the files in the folder's manifest, changed or not. It is empty without a readable one."""
     listing = _listing(folder)
     return {*listing["files"], LISTING} & files_in(folder) if listing else set()
 
 
 def own_files(folder: Path) -> set[str]:
-    """Those that we may replace. Through a link, they must have been written through that same link."""
+    """Returns the files that we may replace. Behind a symlink, they must have been written through it."""
     listing = _listing(folder)
     if not listing or (folder.is_symlink() and not {*listing["link"]} & {*_link_ids(folder)}):
         return set()
@@ -75,18 +75,18 @@ def own_files(folder: Path) -> set[str]:
         if (entry := listing["files"].get(name)) is None:
             return True
         checksum, stamp = entry
-        return stamp == _stamp(folder / name) or checksum == crc32(folder / name)  # a copy has a new time
+        return stamp == _stamp(folder / name) or checksum == crc32(folder / name)  # a copy has a new mtime
 
     return set(filter(is_unchanged, written_files(folder)))
 
 
 def draft_of(path: Path) -> Path:
-    """Where to write what `publish` will move to `path`. It is on the same disk, wherever a link leads."""
+    """Returns where to write what `publish` will move to `path`: on the same disk, even behind a symlink."""
     return path.resolve() / INNER_DRAFT if _is_users_folder(path) else _beside(path, "partial")
 
 
 def publish(path: Path, checksums: Mapping[str, str | None] | None = None) -> None:
-    """Puts the draft in place of what was published there before."""
+    """Replaces what was published at `path` with its draft."""
     draft, target = draft_of(path), path.resolve()
     names, own = files_in(draft), own_files(path)
     if in_the_way := (files_in(path) & (names | written_files(path))) - own:
@@ -94,7 +94,7 @@ def publish(path: Path, checksums: Mapping[str, str | None] | None = None) -> No
     sync(*draft.rglob("*"))
     list_as_written(draft, names, checksums, _link_ids(path))
     sync(draft / LISTING, draft)
-    if _is_users_folder(path):  # which stays, with its rights and any shell that is in it
+    if _is_users_folder(path):  # keep it, for its permissions and any shell that is in it
         for name in [LISTING, *sorted(names, key=lambda name: name in RECORDS)]:
             _move(draft / name, target / name)
     elif target.exists():
@@ -110,7 +110,7 @@ def publish(path: Path, checksums: Mapping[str, str | None] | None = None) -> No
 
 @contextmanager
 def publishing(path: Path, notes: Mapping[str, str] | None = None) -> Iterator[Path]:
-    """Yields a draft to fill, which then takes the folder's place. `notes` are text files to add, by name."""
+    """Yields a draft folder to fill, then publishes it. `notes` are text files to add, by name."""
     try:
         recover(path)
         (draft := draft_of(path)).mkdir(parents=True)
@@ -127,7 +127,7 @@ def publishing(path: Path, notes: Mapping[str, str] | None = None) -> Iterator[P
 
 
 def recover(path: Path) -> None:
-    """Finishes a replacement that has begun, and removes any other draft of this folder."""
+    """Finishes an interrupted replacement, and removes any other draft of this folder."""
     target, inner = path.resolve(), path.resolve() / INNER_DRAFT
     draft, old = _beside(path, "partial"), _beside(path, "old.partial")
     if old.exists() and _listing(draft) and not target.exists():
@@ -144,7 +144,7 @@ def recover(path: Path) -> None:
 
 
 def discard(path: Path) -> None:
-    """Deletes what was published there, unless the user has changed it. A link and other files stay."""
+    """Deletes what was published at `path`, unless the user changed it. A symlink and other files stay."""
     own = own_files(path)
     if not own or own != written_files(path):
         return
@@ -161,7 +161,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def replace_bytes(path: Path, content: bytes | memoryview) -> None:
-    """In one step. A link stays, and the file that it leads to is replaced."""
+    """Replaces a file atomically. For a symlink, it replaces the target."""
     draft = _beside(path, "partial")
     try:
         draft.write_bytes(content)
@@ -182,7 +182,7 @@ def sync(*paths: Path) -> None:
 
 
 def _listing(folder: Path) -> dict[str, Any]:
-    """Up to format 3, it is a list of names alone."""
+    """Reads the folder's manifest. Up to format 3, that is only a list of names."""
     try:
         stored = json.loads((folder / LISTING).read_bytes())
         if isinstance(stored, list):
@@ -202,7 +202,7 @@ def _stamp(path: Path) -> list[int]:
 
 
 def _link_ids(path: Path) -> list[int]:
-    """A link is known by its place or, once its folder has been renamed, by its inode. A copy has neither."""
+    """Identifies a symlink by its path and, in case its folder is renamed, its inode. A copy has neither."""
     return (
         [zlib.crc32(bytes(path.parent.resolve() / path.name)), path.lstat().st_ino]
         if path.is_symlink()
@@ -221,6 +221,6 @@ def _move(source: Path, destination: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swaps two folders in one step, if the file system can. NFS cannot, and so needs `recover`."""
+    """Swaps two folders atomically, if the file system can. NFS cannot, and so needs `recover`."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     return rename is not None and not rename(AT_FDCWD, bytes(first), AT_FDCWD, bytes(second), RENAME_EXCHANGE)

@@ -1,4 +1,4 @@
-"""The record of which config took which steps. A config enters it only once it has been used."""
+"""Records which config was used for which steps. A config is added only once it has been used."""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -19,7 +19,7 @@ from torchtune_judges.storage.run_folder import RunFolder
 class Stage:
     step: int  # the first one under this config
     config: str  # as YAML
-    is_evaluation: bool = False  # whether it began with that step's evaluation, after another took the step
+    is_evaluation: bool = False  # whether it began at that step's evaluation, after the step was trained
     digests: dict[str, str] = field(default_factory=dict)  # of the values that `config` does not show
 
     @classmethod
@@ -28,7 +28,7 @@ class Stage:
 
 
 def changed_unseen(old: Stage, new: Stage) -> list[str]:
-    """The keys whose value has changed behind a mask or a reference to the environment."""
+    """Returns the keys whose value has changed behind a mask or an environment variable."""
     return [key for key, digest in old.digests.items() if new.digests.get(key, digest) != digest]
 
 
@@ -37,7 +37,7 @@ def config_text(cfg: Any) -> str:
 
 
 class ConfigHistory:
-    """`config.yaml` is a copy of the newest stage that took a step."""
+    """The configs that a run has used. `config.yaml` is a copy of the newest one that trained a step."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -47,7 +47,7 @@ class ConfigHistory:
             self.stages = [Stage(1, folder.config.read_text(encoding="utf-8"))]
 
     def note(self, stage: Stage, step: int, is_evaluation: bool = False) -> None:
-        """Call it before the step or its evaluation is logged."""
+        """Records the config if it is new. Call it before the step or its evaluation is logged."""
         last = self.stages[-1] if self.stages else None
         if (
             last is None
@@ -61,7 +61,7 @@ class ConfigHistory:
             self._store([stage for stage in self.stages if stage.step <= step])
 
     def check_describes(self, cfg: Any, step: int) -> None:
-        """For a run that has finished: a setting that can no longer take effect is refused."""
+        """Refuses changed settings for a finished run, since they can no longer take effect."""
         new = Stage.of(cfg)
         old = self.stages[-1] if self.stages else new
         changes = list(changed_settings(yaml.safe_load(old.config) or {}, yaml.safe_load(new.config)))

@@ -30,5 +30,5 @@ class Key(StrEnum):
 
 # Each starts a family of keys: one for each value of the model's shape, and one for each column.
 MODEL_PREFIX, COLUMN_PREFIX = "the model's ", "the dataset's column "
-# A resumed run takes these over, and does not compare them.
+# A resumed run inherits these, and does not compare them.
 INHERITED_KEYS = (Key.LEFT_OUT_ROWS, Key.DEFAULT_EVAL_SIZE)

@@ -1,7 +1,7 @@
-"""Decides what in `output_dir` is a run's. Nothing else there is ever deleted or replaced.
+"""Decides which files in `output_dir` belong to a run. Nothing else there is ever deleted or replaced.
 
 A folder holds a run if it has a run's `identity.json` or checkpoints. The logs there are then the run's. In a
-model's folder or a checkpoint, a run owns the files that the listing names, until the user changes them.
+model's folder or a checkpoint, a run owns the files that the manifest names, until the user changes them.
 """
 
 import json
@@ -23,7 +23,7 @@ from torchtune_judges.storage.atomic import (
 )
 from torchtune_judges.storage.fingerprint_keys import Key
 
-# All of a Hugging Face folder that loading needs, but the weights.
+# The files of a Hugging Face model folder that loading needs, apart from the weights.
 DESCRIPTION_FILES = [
     *["config.json", "generation_config.json", "special_tokens_map.json", "added_tokens.json"],
     *["tokenizer*.json", "tokenizer.model*", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"],
@@ -55,7 +55,7 @@ PAGE_SEAL = re.compile(rb"<!-- torchtune-judges ([0-9a-f]{8}) -->\n")
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """A JSON object, or an empty one if the file holds none."""
+    """Returns the JSON object in a file, or an empty dict if there is none."""
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -64,24 +64,24 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
-    """The entries that are named as a run names them, from the oldest step to the newest."""
+    """Returns the entries named like `step_000002`, by step, from oldest to newest."""
     matches = ((re.fullmatch(rf"step_(\d{{6,}}){suffix}", path.name), path) for path in folder.glob("step_*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """From oldest to newest. A checkpoint has such a name only once it is complete."""
+    """Returns the checkpoints from oldest to newest. One gets its name only once it is complete."""
     return [path for path in by_step(folder).values() if is_checkpoint(path)]
 
 
 def is_checkpoint(path: Path) -> bool:
-    """A damaged one counts, so that it is reported and not passed over."""
+    """Returns whether this is a checkpoint. A damaged one counts, so that it is reported and not skipped."""
     has_record = (path / "checkpoint.json").is_file() and any(path.glob("__*.distcp"))
     return has_record or "checkpoint.json" in written_files(path) or ".metadata" in written_files(path)
 
 
 def stored_fingerprint(root: Path) -> dict[str, Any]:
-    """That of the run in this folder. It is empty if there is no run."""
+    """Returns the fingerprint of the run in this folder, or an empty dict if there is no run."""
     checkpoints = reversed(list_checkpoints(root / "checkpoints"))
     fingerprints = [read_record(path / "checkpoint.json").get("identity", {}) for path in checkpoints]
     return next(
@@ -100,7 +100,7 @@ def check_nothing_in_the_way(root: Path, writes: Collection[str] = (), resumes: 
     foreign += [
         root / name for name in ("checkpoints", "eval", "pairs", "set_aside") if (root / name).is_file()
     ]
-    # A model that some run wrote would pass for this run's, even if this run writes none of that name.
+    # A model from another run would be mistaken for this run's, even if this run writes none of that name.
     models = [name for name in MODEL_FOLDERS if name in ("final", *writes) or written_files(root / name)]
     patterns = [*MODEL_FILES, *ADAPTER_FILES, BEST_RECORD, DTYPE_RECORD, "adapter/*"]
     folders = {root / name: patterns for name in models}
@@ -130,7 +130,7 @@ def check_nothing_in_the_way(root: Path, writes: Collection[str] = (), resumes: 
 
 
 def write_page(path: Path, html: str) -> None:
-    """Writes a report, with a checksum at its end by which `is_own_page` knows it."""
+    """Writes a report, and appends a checksum by which `is_own_page` recognizes it."""
     if path.exists() and not is_own_page(path):
         raise InputError(f"{path} is not a report as a run wrote it, so it is not replaced. Move it.")
     body = html.encode(errors="replace") + b"\n"
@@ -148,7 +148,7 @@ def is_own_page(path: Path) -> bool:
 
 
 def adopt_unlisted(root: Path) -> None:
-    """Gives a listing to each folder that a run wrote in format 1."""
+    """Adds a manifest to each folder that a run wrote in format 1."""
     for folder, patterns in _unlisted_folders(root).items():
         if not folder.is_symlink():
             list_as_written(folder, files_in(folder, patterns))
@@ -163,7 +163,7 @@ def _unlisted_folders(root: Path) -> dict[Path, list[str]]:
 
 
 def _may_be_a_runs(path: Path) -> bool:
-    """A user's config is often called config.yaml too. A run's spells out every key, the rarest included."""
+    """Returns whether a run may have written this log. Unlike a user's, a run's config.yaml has every key."""
     if path.name == "report.html":
         return is_own_page(path)
     if path.name != "config.yaml":

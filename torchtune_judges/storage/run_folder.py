@@ -1,4 +1,4 @@
-"""The files of a run."""
+"""`RunFolder`, with the paths, lock and rewinding of `output_dir`, and the run's JSON Lines logs."""
 
 import errno
 import fcntl
@@ -46,19 +46,19 @@ class RunFolder:
         self.history = self.path / "config_history.json"
         self.row_keys = self.path / "row_keys.npy"
         self.set_aside = self.path / "set_aside"
-        self._spare_line = self.path / ".last_line.jsonl"  # of `metrics`, while that line is rewritten
+        self._spare_line = self.path / ".last_line.jsonl"  # a backup while the last metrics line is rewritten
         self._unwritten: deque[Callable[[], None]] = deque()
         self.unfinished = self.path / ".unfinished"  # from a run's start until its `final/` is written
         self._lock: IO[str] | None = None
 
     @property
     def result(self) -> Path:
-        """`final/`, or the adapter of a run that merged none."""
+        """The trained model's folder: `final/`, or `adapter/` if the adapter was not merged."""
         is_adapter_alone = written_files(self.adapter) and not (self.final / "config.json").exists()
         return self.adapter if is_adapter_alone else self.final
 
     def samples(self, step: int) -> Path:
-        """The held-out samples after a step. Step 0 is the starting model."""
+        """Returns the file of held-out samples after a step. Step 0 is the starting model."""
         return self.eval / f"step_{step:06d}.jsonl"
 
     def check_usable(self, cfg: Any) -> None:
@@ -79,7 +79,7 @@ class RunFolder:
             self._check_unused(may_restart=cfg.resume_from_checkpoint)
 
     def _check_unused(self, may_restart: bool) -> None:
-        """With `may_restart`, the logs of a run that ended before its first checkpoint do not count."""
+        """Refuses another run's folder. `may_restart` allows one that ended before its first checkpoint."""
         has_final = self.result == self.adapter or (self.final / "config.json").exists()
         if not may_restart:
             logs = [path for path in (self.metrics, self.pairs) if path.exists()]
@@ -114,7 +114,7 @@ class RunFolder:
         return sorted(path.parent for path in records if not path.parent.name.endswith(".partial"))
 
     def lock(self) -> None:
-        """Keeps other runs out until `unlock`, or the end of this object."""
+        """Locks out other runs until `unlock` is called or this object is freed."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = (self.path / ".lock").open("a")
@@ -131,14 +131,14 @@ class RunFolder:
             self._lock.close()
 
     def recover(self) -> None:
-        """Finishes or undoes each write that a kill cut short. Call it while holding the lock."""
+        """Finishes or undoes each write that a kill interrupted. Call it while holding the lock."""
         drafts = (re.match(r"\.?(step_\d+)(\.old)?(\.partial)?$", p.name) for p in self.checkpoints.glob("*"))
         steps = {self.checkpoints / match[1] for match in drafts if match}
         for folder in [*(self.path / name for name in MODEL_FOLDERS), *steps]:
             recover(folder)
 
     def rewind(self, step: int, keep_best: bool = False) -> None:
-        """Takes the folder back to this step. Step 0 clears the run, with `best/` unless it is kept.
+        """Rewinds the folder to this step. Step 0 clears the run, and `best/` too unless `keep_best`.
 
         Later lines of the logs are set aside, since their verdicts may have been paid for. `check_usable`
         must have passed.
@@ -180,17 +180,17 @@ class RunFolder:
             shutil.move(path, folder / f"eval_{path.name}")
 
     def new_set_aside(self) -> Path:
-        """A new folder for what is no longer part of the run, but must not be lost."""
+        """Creates a folder for files that are no longer part of the run, but must not be lost."""
         return new_folder(self.set_aside, str)
 
     def set_best_aside(self) -> Path:
-        """It stays on its own disk, if `best/` is a link."""
+        """Moves `best/` aside and returns its new path. If it is a symlink, it stays on its own disk."""
         best = self.best.resolve()
         parent = best.with_name(f"{best.name}_set_aside") if self.best.is_symlink() else self.set_aside
         return Path(shutil.move(best, new_folder(parent, str) / "best"))
 
     def write_logs(self, *writes: Callable[[], None]) -> None:
-        """Runs them in order, after any that failed before. So a later call can complete the logs."""
+        """Runs the writes in order, after any that failed before, so a later call can complete the logs."""
         self._unwritten += writes
         while self._unwritten:
             try:
@@ -203,7 +203,7 @@ class RunFolder:
         return _last_line(self.metrics)[1]
 
     def add_to_last_metrics(self, values: Line) -> None:
-        """Only the last line is rewritten. Meanwhile a copy of it waits for `rewind`, in case of a kill."""
+        """Rewrites the last line with these values added. A backup lets `rewind` restore it after a kill."""
         start, line = _last_line(self.metrics)
         line |= values
         self.write_logs(
@@ -215,7 +215,7 @@ class RunFolder:
 
 
 def new_folder(parent: Path, name: Callable[[int], str]) -> Path:
-    """The first free one of those that `name` gives for 1, 2, ... Two commands never get the same."""
+    """Creates the first free folder of `name(1)`, `name(2)`, ... Two commands never get the same one."""
     parent.mkdir(parents=True, exist_ok=True)
     numbers = itertools.count(1)
     while True:
@@ -225,7 +225,7 @@ def new_folder(parent: Path, name: Callable[[int], str]) -> Path:
 
 
 def write_lines(path: Path, lines: Iterable[Line], mode: str = "a") -> None:
-    """Appends all the lines or none. In mode "w", it replaces the file in one step."""
+    """Appends all the lines or none. In mode "w", it replaces the file atomically."""
     plain = (redact_all(_finite(line)) for line in lines)
     text = "".join(json.dumps(line, ensure_ascii=False, default=_as_text) + "\n" for line in plain)
     size = path.stat().st_size if path.exists() else 0
@@ -243,7 +243,7 @@ def write_lines(path: Path, lines: Iterable[Line], mode: str = "a") -> None:
 
 
 def read_lines(path: Path, every: int = 1) -> Iterator[Line]:
-    """The whole lines of a log. A live or killed run may have written none yet, or only part of the last."""
+    """Yields a log's complete lines. A live or killed run may have none yet, or a partial last line."""
     if path.exists():
         with path.open("rb") as file:
             for number, text in itertools.islice(enumerate(file, start=1), 0, None, every):
@@ -262,7 +262,7 @@ def with_columns(line: Line, columns: Mapping[str, Any], reserved: Sequence[str]
 
 
 def _last_line(path: Path) -> tuple[int, Line]:
-    """Where the last whole line starts, and that line. It reads only the end of the file."""
+    """Returns the last complete line's offset and content. It reads only the end of the file."""
     start, text = path.stat().st_size if path.exists() else 0, b""
     while start and text.count(b"\n") < 2:
         with path.open("rb") as file:
@@ -275,7 +275,7 @@ def _last_line(path: Path) -> tuple[int, Line]:
 
 
 def _size_up_to(log: Path, step: int) -> int:
-    """The bytes of the lines up to this step. What a crash left after them may be anything."""
+    """Returns the size in bytes of the lines up to this step. A crash may have left garbage after them."""
     size = latest = 0
     with log.open("rb") as file:
         for number, text in enumerate(file, start=1):
@@ -308,7 +308,7 @@ def _as_text(value: Any) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replaces NaN and infinity with None, since JSON has neither."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

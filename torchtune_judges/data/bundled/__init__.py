@@ -52,7 +52,7 @@ def _lines(name: str) -> list[str]:
 
 
 def _sums() -> list[dict[str, Any]]:
-    """Each sum of two numbers from 10 to 49 in one order only, so that a held-out sum is new in both."""
+    """Returns each sum of two numbers from 10 to 49 in one order only, so no held-out sum is seen swapped."""
     pairs = [(a, b) if (a * 7 + b * 3) % 4 < 2 else (b, a) for a in range(10, 50) for b in range(a, 50)]
     # 10 + 10 is the example that the configs show the model.
     return [{"prompt": f"What is {a} + {b}?", "solution": a + b} for a, b in pairs if (a, b) != (10, 10)]

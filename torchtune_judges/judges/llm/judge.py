@@ -36,7 +36,7 @@ DEFAULT_RUBRIC = "The better one does what the prompt asks, and is correct and c
 
 @dataclass(frozen=True)
 class Reply:
-    """The probability that A is better, or None with the reason in `text`."""
+    """A judge's reply: the probability that A is better, or None with the reason in `text`."""
 
     first_wins: float | None
     text: str
@@ -61,10 +61,10 @@ def write_question(rubric: str, prompt: Prompt, first: str, second: str) -> list
 
 
 def read_reply(text: str, is_cut_off: bool = False) -> Reply:
-    """The verdict on the reply's first or last line. A label inside a sentence is not guessed at."""
+    """Parses the verdict on the reply's first or last line. A label inside a sentence is ignored."""
     answer = text.rpartition("</think>")[2]
     lines = [] if "<think>" in answer else [line for line in answer.splitlines() if line.strip()]
-    # The last line of a reply that was cut off may be the start of a sentence, such as "A".
+    # The last line of a truncated reply may be the start of a sentence, such as "A".
     ends = lines[:1] if is_cut_off else lines[:1] + lines[-1:]
     verdicts = {match[1].lower() for line in ends if (match := VERDICT_LINE.fullmatch(line))}
     if not verdicts and is_cut_off:
@@ -78,7 +78,7 @@ def read_reply(text: str, is_cut_off: bool = False) -> Reply:
 class LLMPairwiseJudge(BaseJudge):
     """Asks `model` which completion better meets `rubric`: at `base_url`, or else in this process.
 
-    It asks in both orders and averages, so a liking for one position cancels. A refused or unreadable reply
+    It asks in both orders and averages, so position bias cancels. A refused or unreadable reply
     is an abstention. `options` go to the back end; docs/configuration.md lists them.
     """
 
@@ -103,7 +103,7 @@ class LLMPairwiseJudge(BaseJudge):
         for name, advice in latex_arguments(rubric).items():
             self.required_columns[name] = f"the rubric ({advice})"
         self.thread_safe = base_url is not None
-        # Each back end has imports that the other does without.
+        # Import only the back end in use, since each has dependencies that the other does not need.
         path, args = (
             ("local.LocalBackend", [model])
             if base_url is None
@@ -161,7 +161,7 @@ class LLMPairwiseJudge(BaseJudge):
             self._failures = 0 if reason is None else self._failures + 1
             if self._failures >= self.max_consecutive_failures:
                 raise RunError(
-                    f"The LLM judge failed on {self._failures} pairs in a row. The last time: {reason}"
+                    f"The LLM judge failed on {self._failures} consecutive pairs. Last failure: {reason}"
                 )
             if self._failures == 1:
                 log.warning(f"The LLM judge abstains: {reason}")

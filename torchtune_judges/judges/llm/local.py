@@ -1,4 +1,4 @@
-"""Asks a Hugging Face model in this process, by the probabilities of the two labels."""
+"""Judges with a Hugging Face model in this process, from the probabilities of the two labels."""
 
 import threading
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_m
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
 
-RUBRIC_TOKENS = 512  # with the question's own words
+RUBRIC_TOKENS = 512  # includes the question's fixed text
 
 
 class LocalBackend:
@@ -55,7 +55,7 @@ class LocalBackend:
         return load_judge_model(AutoModelForCausalLM, self.name, self.device)
 
     def memory_bytes(self, device: torch.device, row_tokens: int) -> int:
-        """A question holds two completions, and the rubric."""
+        """Estimates the memory needed, for questions that each hold two completions and the rubric."""
         tokens = self.batch_size * min(self.context, 2 * row_tokens + RUBRIC_TOKENS)
         return judge_model_bytes(AutoModelForCausalLM, self.config, self.device, device, tokens)
 

@@ -32,7 +32,7 @@ PROBE = write_question(
 
 
 class Outage:
-    """One clock for all of a judge's requests. It runs from a failure until any request succeeds."""
+    """Times an outage across all of a judge's requests, from a failure until any request succeeds."""
 
     def __init__(self, limit_seconds: float) -> None:
         self.limit_seconds = limit_seconds
@@ -48,7 +48,7 @@ class Outage:
             self._has_contact, self._start, self._next_notice = True, None, 0.0
 
     def pause_after(self, failure: HostedModelUnavailable, attempt: int) -> float:
-        """The seconds to wait before the next try. Past the limit, it raises."""
+        """Returns the seconds to wait before the next try, or raises once the limit has passed."""
         now = time.monotonic()
         with self._lock:
             self._has_contact |= failure.status is not None
@@ -59,7 +59,7 @@ class Outage:
             waited = now - self._start
             if waited >= limit:
                 raise RunError(
-                    f"The LLM judge's server was out for {waited:.0f} s (max_outage_seconds): {failure}"
+                    f"The LLM judge's server was down for {waited:.0f} s (max_outage_seconds): {failure}"
                     + ("" if self._has_contact else " It has never answered, so check base_url.")
                 )
             backoff = min(0.5 * 2 ** min(attempt, 10), LONGEST_PAUSE_SECONDS)
@@ -102,7 +102,7 @@ class ServerBackend:
             abandoned.set()
 
     def _ask_one(self, question: list[Message], abandoned: threading.Event) -> Reply:
-        """It waits out an outage. A question that keeps failing while others are served is given up."""
+        """Retries through an outage, but gives up on a question that fails while others succeed."""
         served_meanwhile = 0
         for attempt in itertools.count():
             try:

@@ -1,4 +1,4 @@
-"""Reads an answer whole, or not at all, and compares two answers.
+"""Parses an answer, completely or not at all, and compares two answers.
 
 Two expressions are first told apart by their values at a few points, which takes milliseconds. Simplifying
 their difference can take minutes, but only that can show that they are equal.
@@ -62,7 +62,7 @@ class Answer:
 
 @lru_cache(maxsize=4096)
 def read_answer(raw: str, delimited: bool) -> Answer | None:
-    """`delimited` says that the text came out of a box. Elsewhere, several bare words are prose."""
+    """Parses an answer. Unless it is `delimited`, as by a box, several bare words count as prose."""
     text = tidy(raw)
     plain = unwrap_text(text)
     if choice := CHOICE.fullmatch(plain):
@@ -89,7 +89,7 @@ def read_answer(raw: str, delimited: bool) -> Answer | None:
 
 
 def _named_values(text: str) -> dict[str, Answer] | None:
-    """As in "area = 6 cm^2, perimeter = 10 cm"."""
+    """Parses a list of named answers, such as "area = 6 cm^2, perimeter = 10 cm"."""
     matches = [NAMED_VALUE.fullmatch(item) for item in split_list(text)]
     named = {_name(match[1]): read_answer(match[2], False) for match in matches if match}
     answers = {name: answer for name, answer in named.items() if answer is not None}
@@ -191,7 +191,7 @@ def _spellings(answer: Answer) -> set[str]:
 
 
 def _restates_problem(gold: Any, answer: Any) -> bool:
-    """math-verify takes any equation for its right side, so x^2 - 3x + 2 = 0 would answer "0"."""
+    """Detects an unsolved equation. math-verify uses the right side, so x^2 - 3x + 2 = 0 would match "0"."""
     if not isinstance(answer, sympy.Eq) or not isinstance(gold, sympy.Expr):
         return False
     names = (sympy.Symbol, AppliedUndef)
@@ -254,13 +254,13 @@ def _differ_at(first: Any, second: Any, point: int) -> bool:
     a, b = (_value(formula, point, 2 * TERMS) for formula in (first, second))
     if not any(series) or _may_be_equal(a, b):
         return not _may_be_equal(a, b)
-    # What the last terms added is a guide to what the rest would.
+    # What the last terms added is an estimate of what the rest would add.
     rough, better = (_value(first, point), a) if series[0] else (_value(second, point), b)
     return rough is not None and abs(a - b) > 10 * abs(better - rough)
 
 
 def _may_be_equal(a: complex | None, b: complex | None) -> bool:
-    """Tiny numbers and rounded decimals are for the caller to judge."""
+    """Compares loosely, and leaves tiny numbers and rounded decimals for the caller to decide."""
     return a is None or b is None or cmath.isclose(a, b, rel_tol=1e-4, abs_tol=2e-6)
 
 
@@ -273,12 +273,12 @@ def _is_formula(value: Any) -> bool:
 
 
 def _is_solved(equation: Any) -> bool:
-    """As in y = ... or y(t) = ..."""
+    """Returns whether the equation has the form y = ... or y(t) = ..."""
     return isinstance(equation.lhs, sympy.Symbol | AppliedUndef) and not equation.rhs.has(equation.lhs)
 
 
 def _misses_a_root(first: Any, second: Any) -> bool:
-    """Whether a point that solves one equation in several unknowns fails the other."""
+    """Returns whether a point that solves one equation in several unknowns fails the other."""
     if not all(
         _is_formula(side) and not _is_series(side) for equation in (first, second) for side in equation.args
     ):
@@ -300,11 +300,11 @@ def _misses_a_root(first: Any, second: Any) -> bool:
 
 
 def _value(expression: Any, point: int, terms: int = TERMS, fixed: dict[str, complex] | None = None) -> Any:
-    """A complex number, or None where it has none. A symbol's value follows from its name."""
+    """Evaluates an expression to a complex number, or None. Each symbol's value is seeded by its name."""
 
     def number(symbol: Any) -> Any:
         drawn = random.Random(f"{point} {str(symbol).lower()}").uniform(0.3, 0.9)
-        # With 30 digits, terms that cancel leave no error worth the name.
+        # With 30 digits, the error from terms that cancel is negligible.
         return sympy.N((fixed or {}).get(str(symbol), drawn), 30)
 
     try:

@@ -41,7 +41,7 @@ MAX_ANSWER_CHARACTERS = 1000
 
 
 def boxes(text: str) -> list[Span]:
-    """Each closed box that holds something."""
+    """Returns the span of each closed, non-empty box."""
     found, position = [], 0
     while opening := BOX.search(text, position):
         start = opening.end()
@@ -58,7 +58,7 @@ def boxes(text: str) -> list[Span]:
 
 
 def is_cut_off(text: str, last: Span) -> bool:
-    """Whether the text ends inside a further answer, which does not just repeat the `last` whole one."""
+    """Returns whether the text is truncated inside another answer that does not just repeat `last`."""
     rest = text[last[1] :]
     # A tag that prose only mentions is followed by a word.
     opening = r"<answer>(?!.*</answer>| [a-z]{2})"
@@ -79,13 +79,13 @@ def _closing_brace(text: str, start: int) -> int:
 
 
 def statements(text: str) -> list[Span]:
-    """Answers without a box: in <answer> tags, on a last line after ####, or after "the answer is"."""
+    """Finds answers without a box: in <answer> tags, on a last line after ####, or after "the answer is"."""
     found = [(*match.span(), match[match.lastgroup or 0].strip()) for match in STATEMENT.finditer(text)]
     return [span for span in found if span[2].lower() not in ("", "the", "the final")]
 
 
 def final_group(text: str, spans: list[Span]) -> list[str]:
-    """The last answer and those that are listed with it. One that the text moves on from does not count."""
+    """Returns the last answer and any listed with it. One that the text moves on from does not count."""
     first = len(spans) - 1
     while first > 0 and _lists(text[spans[first - 1][1] : spans[first][0]]):
         first -= 1
@@ -100,7 +100,7 @@ def _lists(gap: str) -> bool:
 
 
 def _read_group(texts: list[str], delimited: bool) -> Answer | None:
-    """One answer if all texts say the same, and otherwise the list of them."""
+    """Parses the texts as one answer if they all agree, and otherwise as a list."""
     texts = list(dict.fromkeys(texts))
     if sum(map(len, texts)) > MAX_ANSWER_CHARACTERS:
         return None
@@ -136,7 +136,7 @@ def show_gold(gold: str) -> str | None:
 
 
 def grade(gold: str, completion: str) -> tuple[bool, str | None]:
-    """Whether the completion's final answer is right, and that answer as it was read."""
+    """Returns whether the completion's final answer is correct, and that answer as it was parsed."""
     spans = stated = statements(completion)
     if boxed := boxes(completion):
         # A box is withdrawn by a later statement of another answer, but not by "the answer is right".

@@ -1,4 +1,4 @@
-"""Rewrites the many ways to write one answer, and sets its unit aside."""
+"""Normalizes the many ways to write one answer, and splits off its unit."""
 
 import re
 from typing import Any
@@ -67,7 +67,7 @@ REWRITES: list[tuple[str, Any]] = [
     (r"^([-+]?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}"),
 ]
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-# After a value, these words change what it claims, so they are no unit.
+# After a value, these words change what it claims, so they are not units.
 NOT_UNITS = {
     "or",
     "and",
@@ -126,7 +126,7 @@ TRAILING_UNIT = re.compile(
 
 
 def tidy(text: str) -> str:
-    """The answer in plain LaTeX."""
+    """Rewrites an answer in plain LaTeX."""
     text = text.translate(str.maketrans(SYMBOLS)).strip()
     for pattern, replacement in REWRITES:
         text = re.sub(pattern, replacement, text)
@@ -137,12 +137,12 @@ def tidy(text: str) -> str:
 
 
 def _conjunction(match: re.Match[str]) -> str:
-    """Values form a list either way, but inequalities that are joined by "or" form a union."""
+    """Returns the separator for "and" or "or": a union for inequalities joined by "or", else a comma."""
     return OR if "or" in match[0] and re.search(r"[<>]|\\[lg]eq?\b", match.string) else ", "
 
 
 def _unit_in_brackets(match: re.Match[str]) -> str:
-    """As in "9 (plums)". In "2 (ab)" they hold a factor."""
+    """Rewrites a bracketed unit, as in "9 (plums)", as text. In "2 (ab)" the brackets hold a factor."""
     first = re.split(r"[ ./]", match[1].lower())[0]
     is_unit = first in UNITS or (
         len(first) > 2 and is_wordlike(first) and not re.fullmatch(SYMBOL_NAMES, first)
@@ -160,7 +160,7 @@ def unwrap_text(text: str) -> str:
 
 
 def split_unit(text: str) -> tuple[str, str | None]:
-    """The value, and its unit's usual name. An unknown unit, like "apples", is dropped."""
+    """Returns the value and its unit's standard name. An unknown unit, like "apples", is dropped."""
     match = TRAILING_UNIT.fullmatch(text)
     if match is None or not re.search(r"\d|\\pi", value := match["value"]):
         return text, None
@@ -182,12 +182,12 @@ def split_unit(text: str) -> tuple[str, str | None]:
 
 
 def is_wordlike(letters: str) -> bool:
-    """Whether a run of letters reads as a word, not as a product such as xyz or abc."""
+    """Returns whether a run of letters reads as a word, not as a product such as xyz or abc."""
     return bool(re.search("[aeiou]", letters.lower())) and list(letters) != sorted(set(letters))
 
 
 def split_list(text: str) -> list[str]:
-    """At the commas and semicolons that stand in no bracket."""
+    """Splits at the commas and semicolons outside brackets."""
     items, depth = [""], 0
     for character in text:
         depth += (character in "([{") - (character in ")]}")
@@ -199,7 +199,7 @@ def split_list(text: str) -> list[str]:
 
 
 def both_signs(text: str) -> str:
-    r"""A list in which each item with one \pm stands twice, once with each sign."""
+    r"""Expands each list item that has one \pm into two items, one with each sign."""
     items = split_list(re.sub(r"^\\\{(.*)\\\}$", r"\1", text))
     signs = [("+", "-") if len(re.findall(r"\\pm\b", item)) == 1 else (r"\\pm",) for item in items]
     return ", ".join(
@@ -208,7 +208,7 @@ def both_signs(text: str) -> str:
 
 
 def measurements(text: str) -> str | None:
-    """Several numbers that each have a known unit, as in 3 ft by 7 ft or 2 h 30 min, in one spelling."""
+    """Normalizes several numbers with known units, as in 3 ft by 7 ft or 2 h 30 min, or returns None."""
     joined = re.sub(r"\\times|\bby\b|\bx\b", "*", unwrap_text(text).lower())
     parts = re.findall(pattern := r"(\d+(?:\.\d+)?) *([a-z]+)\.? *([*,]?) *", joined)
     if len(parts) < 2 or re.sub(pattern, "", joined) or not all(unit in UNITS for _, unit, _ in parts):
@@ -217,7 +217,7 @@ def measurements(text: str) -> str | None:
 
 
 def spelled_out(text: str) -> str | None:
-    """For math that the parser cannot read: one spelling of it. None if it is no whole formula."""
+    """Normalizes the spelling of math that the parser cannot read. Returns None if it is incomplete."""
     is_balanced = sum(map(text.count, "([{")) == sum(map(text.count, ")]}"))
     if not is_balanced or not re.search(r"[a-zA-Z\d]", text) or re.search(r"[-+=*/^_,]$", text):
         return None

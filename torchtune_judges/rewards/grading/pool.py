@@ -1,4 +1,4 @@
-"""Grades in worker processes, because sympy can hang in ways that only ending its process stops.
+"""Grades in worker processes, because sympy can hang in ways that only killing its process stops.
 
 Workers are plain subprocesses. Unlike with multiprocessing, the caller's script is not imported again, so it
 needs no `__main__` guard.
@@ -113,14 +113,14 @@ def _workers() -> list[_Worker]:
 
 
 def stop_workers() -> None:
-    """The next call to `grade_all` starts new ones."""
+    """Stops this process's workers. The next call to `grade_all` starts new ones."""
     with _lock:
         for worker in _workers_by_process.pop(os.getpid(), []):
             worker.stop()
 
 
 def _gold_text(cell: Any) -> str:
-    """A cell as text, which is empty if the cell cannot hold one answer."""
+    """Returns a cell as text, or "" if the cell cannot hold a single answer."""
     if isinstance(cell, list | tuple) and len(cell) == 1:
         return _gold_text(cell[0])
     if isinstance(cell, bool | str):
@@ -131,7 +131,7 @@ def _gold_text(cell: Any) -> str:
 
 
 def grade_all(golds: Sequence[Any], completions: Sequence[str]) -> list[Grade]:
-    """Safe in any thread. A gold always goes to the same worker, which so parses it once."""
+    """Grades completions, from any thread. A gold always goes to the same worker, so it is parsed once."""
     workers, futures = _workers(), []
     for gold, completion in zip(map(_gold_text, golds), completions, strict=True):
         worker = workers[zlib.crc32(gold.encode(errors="replace")) % len(workers)]
