@@ -1,7 +1,7 @@
-"""Keeps what a run stored in the type that it computed in, whatever this machine's default is.
+"""Keeps a resumed or continued run in the dtype that it was trained in, whatever this machine's default.
 
 An fp32 run's small updates would round away in bf16. A bf16 run's fp32 weights carry the noise of
-`rounding.scatter_within_bf16`, which fp32 would compute with.
+`rounding.scatter_within_bf16`, which would change the results in fp32.
 """
 
 import logging
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def _run_dtype(folder: RunFolder) -> torch.dtype | None:
-    """An older run's fingerprint lacks the type. Its config may name it, or else its exports have it."""
+    """Returns a run's dtype from its fingerprint or, for an older run, from its config or checkpoint."""
     config: Any = OmegaConf.load(folder.config) if folder.config.exists() else {}
     if name := stored_fingerprint(folder.path).get(Key.DTYPE) or config.get("dtype"):
         return DTYPES[name]
@@ -36,7 +36,7 @@ def _run_dtype(folder: RunFolder) -> torch.dtype | None:
 
 
 def with_run_dtype(cfg: OnlineConfig, world: World) -> World:
-    """The world to train in. A resumed run keeps its type, and so does a CPU's next run after one in fp32."""
+    """Returns the world to train in. A resume keeps its dtype, and a CPU keeps an fp32-trained model's."""
     folder, is_cpu = RunFolder(cfg.output_dir), world.device.type == "cpu"
     starts_afresh = cfg.overwrite and not list_checkpoints(folder.checkpoints)
     if cfg.resume_from_checkpoint and not starts_afresh and stored_fingerprint(folder.path):
@@ -48,7 +48,7 @@ def with_run_dtype(cfg: OnlineConfig, world: World) -> World:
 
 def _resumed_dtype(cfg: OnlineConfig, folder: RunFolder, world: World) -> torch.dtype:
     dtype = _run_dtype(folder)
-    if dtype is None:  # a CPU's default was then fp32
+    if dtype is None:  # such a run dates from when a CPU's default was fp32
         return torch.float32 if cfg.dtype is None and world.device.type == "cpu" else world.dtype
     if cfg.dtype not in (None, dtype_name(dtype)):
         raise InputError(

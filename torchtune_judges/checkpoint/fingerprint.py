@@ -1,4 +1,4 @@
-"""What must stay the same for a run to be resumed: the model that is its reference, and its prompts."""
+"""Computes and checks a run's fingerprint: what must not change on a resume, such as model and prompts."""
 
 import json
 from typing import Any
@@ -20,7 +20,7 @@ Fingerprint = dict[str, Any]
 
 
 def run_fingerprint(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, world: World) -> Fingerprint:
-    """Contents, not paths, so files may move. Checkpoints store this: a key's value must keep its meaning."""
+    """Fingerprints contents, not paths, so files may move. It is stored, so keys must keep their meaning."""
     dataset, lora = split.dataset, cfg.lora
     tags = source.tokenizer.answer_tags
     inner = source.tokenizer.inner if isinstance(source.tokenizer, HuggingFaceTokenizer) else None
@@ -58,7 +58,7 @@ def template_digest(template: Any) -> str:
 
 
 def storable(fingerprint: Fingerprint) -> Fingerprint:
-    """A value that holds a secret, as a system prompt may, gives way to its digest."""
+    """Replaces each value that holds a secret, as a system prompt may, with its digest."""
     return {
         key: value if redact_all(value) == value else _hidden(value) for key, value in fingerprint.items()
     }
@@ -73,7 +73,7 @@ def _column_digests(dataset: PromptDataset | Mixture) -> Fingerprint:
 
 
 def has_the_same_rows(stored: Fingerprint, dataset: PromptDataset | Mixture) -> bool:
-    """Whether these are that run's rows, though perhaps under another template."""
+    """Whether `dataset` has the stored run's rows, though perhaps under another chat template."""
     same_prompts = stored[Key.PROMPTS] in (dataset.prompts_digest, dataset.format_1_digest)
     shared = [value == stored[key] for key, value in _column_digests(dataset).items() if key in stored]
     return stored[Key.NUM_ROWS] == len(dataset) and (same_prompts or (bool(shared) and all(shared)))

@@ -1,6 +1,6 @@
 """Reads and writes one checkpoint. docs/runs.md describes the format, which must stay readable.
 
-Sharded tensors go through torch.distributed.checkpoint. Each other object has a name, which names its files.
+Sharded tensors go through torch.distributed.checkpoint. Every other object is saved in files named after it.
 """
 
 import dataclasses
@@ -64,7 +64,7 @@ class TrainingState:
     learner: Learner  # the policy and the optimizer
     weight_sync: WeightSync  # a moving reference, and a lagging sampler's weights
     objects: Mapping[str, Stateful]  # by name
-    safe_classes: Collection[type] = ()  # that their pickles may hold, besides plain data
+    safe_classes: Collection[type] = ()  # classes that the objects' pickles may hold, besides plain data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
         if not (path / "checkpoint.json").is_file():
-            raise InputError(f"{path} is no whole checkpoint: it has no checkpoint.json. {_way_back(path)}")
+            raise InputError(f"{path} is incomplete: it has no checkpoint.json. {_way_back(path)}")
         try:
             record = json.loads((path / "checkpoint.json").read_text(encoding="utf-8"))
             if (version := record.pop("format")) <= FORMAT:
@@ -94,7 +94,7 @@ class Checkpoint:
         )
 
     def verify(self, world: World) -> None:
-        """Every process must call this."""
+        """Checks the files against their checksums. Every rank must call this."""
         if altered := altered_files(self.path, self.checksums, world):
             raise _damaged(self.path, f"{altered[0]} is missing, or fails its checksum")
 
@@ -104,7 +104,7 @@ class Checkpoint:
         return path.read_text(encoding="utf-8") if path.exists() else older
 
     def restore(self, state: TrainingState) -> None:
-        """Every rank must call this."""
+        """Loads this checkpoint into `state`. Every rank must call this."""
         self._restore_tensors(state.learner, state.weight_sync)
         for name, stateful in state.objects.items():
             stateful.load_state_dict(self._read_object(name, state.learner.world, state.safe_classes))
@@ -119,7 +119,7 @@ class Checkpoint:
             return {}
         if world.size != self.num_processes and world.is_main:
             log.warning(
-                f"Each process's {name} had a state of its own, and {self.num_processes} became {world.size}."
+                f"The {name} state was saved per rank, and {self.num_processes} ranks became {world.size}."
             )
         place = {f"cuda:{index}": str(world.device) for index in range(self.num_processes)}
         return self._read(lambda: load_data(path, place, safe_classes))
@@ -157,8 +157,8 @@ class Checkpoint:
     ) -> None:
         """Writes the policy as a Hugging Face folder, in one process and from the checkpoint alone.
 
-        A LoRA run's checkpoint gives its adapter. `dtype` is "fp32" or "bf16", and by default the run's own.
-        With a `world`, every process must call this.
+        A LoRA checkpoint is exported as an adapter. `dtype` is "fp32" or "bf16", by default the run's own.
+        With a `world`, every rank must call this.
         """
         world = world or World.join("cpu")
         self.verify(world)
@@ -181,7 +181,7 @@ class Checkpoint:
         (folder / LISTING).unlink()  # the copy is the user's, and no run may replace it
 
     def _policy(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
-        """Its parameters, read one at a time."""
+        """Yields the policy's parameters, reading one at a time."""
         stored = self._read(SafeReader(self.path).read_metadata).state_dict_metadata
         for key in (key for key in stored if key.startswith("policy.")):
             tensor = torch.empty(stored[key].size, dtype=torch.float32)
@@ -221,7 +221,7 @@ def save_checkpoint(
     fingerprint: Fingerprint,
     keep: int | None,
 ) -> Path:
-    """Every process must call this. Older checkpoints go only after this one is complete."""
+    """Saves a checkpoint, and only then deletes older ones. Every rank must call this."""
     learner, world = state.learner, state.learner.world
     path = folder / f"step_{position.step:06d}"
     draft = draft_of(path)
@@ -251,7 +251,7 @@ def save_checkpoint(
             recover(path)
         raise RunError(
             f"{path} could not be saved, with {free:.1f} GiB free on its disk: {_cause(error)}. "
-            "Earlier checkpoints are whole."
+            "Earlier checkpoints are intact."
         ) from error
     if world.is_main and keep is not None:
         for old in list_checkpoints(folder)[:-keep]:
@@ -283,20 +283,20 @@ def _write_tensors(folder: Path, learner: Learner, weight_sync: WeightSync) -> N
     parameters, by_index = _parameters(learner.policy), learner.optimizer.state_dict()["state"]
     state = {name: by_index[index] for index, name in enumerate(parameters) if index in by_index}
     if type(learner.optimizer).__module__.startswith("torchao."):
-        # Its quantized blocks cannot be split anew, so each process saves its own.
+        # torchao's quantized blocks cannot be resharded, so each rank saves its own.
         torch.save(by_index, folder / f"optimizer_{learner.world.rank}.pt")
         state = {}
-    learner.world.barrier()  # where a process that has failed meanwhile is noticed
+    learner.world.barrier()  # a rank that has failed meanwhile is noticed here
     dcp.save({"policy": parameters, "optimizer": state, **weight_sync.state_dict()}, checkpoint_id=folder)
 
 
 def _parameters(policy: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """In the optimizer's order, and with the same names with or without activation checkpointing."""
+    """Returns the parameters in the optimizer's order. Activation checkpointing does not alter names."""
     return dict(policy.state_dict())
 
 
 def _placeholder(entry: Any, parameter: torch.Tensor) -> Any:
-    """Room for one stored value. torch's own helper would make the optimizer take a step to get it."""
+    """Allocates a tensor to load one value into. torch's own helper would take an optimizer step."""
     if not isinstance(entry, TensorStorageMetadata):
         return None
     if entry.size == parameter.shape:
@@ -305,7 +305,7 @@ def _placeholder(entry: Any, parameter: torch.Tensor) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """For what a judge may put into a verdict."""
+    """Converts to JSON any other value that a judge may put into a verdict."""
     return value.tolist() if hasattr(value, "tolist") else redact(str(value))
 
 
@@ -316,7 +316,7 @@ def _cause(error: BaseException) -> str:
 
 
 def checksums(folder: Path, names: Iterable[str], world: World) -> dict[str, str | None]:
-    """Each file's CRC-32, or None for one that cannot be read."""
+    """Returns each file's CRC-32, or None for a file that cannot be read."""
     own = sorted(names)[world.rank :: world.size]
     return dict(sorted(world.gather_lists([(name, crc32(folder / name)) for name in own])))
 

@@ -31,7 +31,7 @@ SECONDS_TO_WAIT_ON_STOP = 2.0
 
 
 class CheckpointManager:
-    """Making one locks the run's folder and checks that it may be used. Every rank must call each method.
+    """Saves and resumes a run. Creating it locks and checks the folder. Every rank must call each method.
 
     A run then calls `restore` once, and `commit_step` after each update. A checkpoint holds the last
     committed step, whatever has been sampled or judged since.
@@ -83,7 +83,7 @@ class CheckpointManager:
             check_same_run(stored_fingerprint(folder.path), self.fingerprint, folder.path, self.split)
 
     def check_steps_left(self, loader: PromptLoader) -> None:
-        """Refuses other settings for a finished run, since no step would ever use them."""
+        """Refuses a changed config for a finished run, since no step would ever use it."""
         if self.checkpoint is None:
             return
         if not self.folder.unfinished.exists():
@@ -98,10 +98,10 @@ class CheckpointManager:
     def restore(
         self, state: TrainingState, before_save: Callable[[float | None], None] | None = None
     ) -> None:
-        """Fills `state` from the newest checkpoint, if there is one, and takes the folder back to that step.
+        """Fills `state` from the newest checkpoint, if there is one, and rewinds the folder to that step.
 
-        Later checkpoints save the same `state`. `before_save` may wait for background work, for up to the
-        seconds that it is given.
+        Later checkpoints save the same `state`. `before_save` may wait for background work, and its argument
+        is the timeout in seconds.
         """
         self._state, self._before_save = state, before_save
         if self.checkpoint is not None:
@@ -115,7 +115,7 @@ class CheckpointManager:
         self._saved_at = time.monotonic()
 
     def _rewind_folder(self) -> None:
-        # A run that starts again because it has no checkpoint has no other trained model than its best.
+        # When a run restarts for lack of a checkpoint, `best/` is its only trained model, so it is kept.
         self.folder.rewind(self.position.step, keep_best=not self.cfg.overwrite)
         ConfigHistory(self.folder).rewind(self.position.step)
         replace_text(self.folder.fingerprint, json.dumps(storable(self.fingerprint), indent=2))
@@ -139,7 +139,7 @@ class CheckpointManager:
         """Saves the last committed step, unless that has been saved or has failed to save before."""
         if self.position.step <= self._tried_step:
             return
-        self.world.barrier()  # where a rank that has failed meanwhile is noticed
+        self.world.barrier()  # a rank that has failed meanwhile is noticed here
         self._tried_step = self.position.step
         self._flush_logs()
         if self._before_save is not None:
@@ -153,13 +153,13 @@ class CheckpointManager:
             self.folder.write_logs(lambda: self.folder.mark_unfinished(self._saved_step))
 
     def _flush_logs(self) -> None:
-        """A checkpoint must never be ahead of the logs, or a resume would leave a gap in them."""
+        """Flushes the logs to disk. A checkpoint ahead of the logs would leave a gap in them on a resume."""
         failure, logs = None, (self.folder.metrics, self.folder.pairs)
         try:
             if self.world.is_main:
                 self.folder.write_logs(lambda: sync(*filter(Path.exists, logs)))
         except RunError as error:
-            failure = f"Step {self.position.step} is not saved: {error}. Earlier checkpoints are whole."
+            failure = f"Step {self.position.step} is not saved: {error}. Earlier checkpoints are intact."
         if failure := self.world.from_main(failure):
             raise RunError(failure)
 
@@ -186,7 +186,7 @@ class CheckpointManager:
         return not learner.is_updating and learner.num_updates == self._num_updates
 
     def _save_after_failure(self) -> str:
-        """Returns what to tell the user of the save."""
+        """Tries to save, and returns a message that tells the user the outcome."""
         try:
             self.save(SECONDS_TO_WAIT_ON_STOP)
         except RunError as error:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-# By module, the names that may be loaded.
+# Maps a pattern for modules to a pattern for the names that may be loaded from them.
 DATA_TYPES = {
     r"builtins|__builtin__": r"bool|bytearray|bytes|complex|dict|float|frozenset|int|list|long|object|x?range"
     r"|set|slice|str|tuple|unicode",
@@ -56,7 +56,7 @@ def _unpickler(classes: Iterable[type] = ()) -> type[pickle.Unpickler]:
 
 
 def load_data(file: Path | io.BytesIO, map_location: Any = None, classes: Iterable[type] = ()) -> Any:
-    """As `torch.load`, whose own `weights_only` refuses such data as a deque or a NumPy array."""
+    """Loads like `torch.load`, but only data types. `weights_only` would refuse a deque or a NumPy array."""
     if any(name.endswith("constants.pkl") for name in zipfile.ZipFile(file).namelist()):
         raise ForbiddenType("it holds TorchScript.")
     if isinstance(file, io.BytesIO):
@@ -72,7 +72,7 @@ class SafeReader(dcp.FileSystemReader):
 
 
 class SafePlanner(dcp.DefaultLoadPlanner):
-    """An optimizer's state may hold plain values, each of which is a pickle of its own."""
+    """Safely loads the non-tensor values in an optimizer's state, each of which is a separate pickle."""
 
     def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
         checked = io.BytesIO()

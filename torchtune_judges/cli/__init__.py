@@ -12,7 +12,7 @@ from torchtune_judges.storage.atomic import files_in, replace_text
 
 
 def shipped_files() -> dict[str, Path]:
-    """The recipes, then the configs, by name."""
+    """Returns the shipped recipes, then the configs, by name."""
     root = Path(torchtune_judges.__path__[-1])
     paths = sorted(root.glob("recipes/[!_]*.py")) + sorted(root.glob("configs/*.yaml"))
     return {path.stem: path for path in paths}

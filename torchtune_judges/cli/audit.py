@@ -27,7 +27,7 @@ from torchtune_judges.judges.pairs import share_of_first
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Completion, Message, Prompt, Rollout
 
-# The names that are tried where the config gives none.
+# The column names that are tried where the config gives none.
 USUAL_NAMES = {
     "prompt": ["prompt", "instruction", "question", "input", "conversations", "messages"],
     "first": ["chosen", "output_1", "response_1", "response_a"],
@@ -53,7 +53,7 @@ class AuditConfig(Settings):
 def read_pairs(
     source: str, cfg: AuditConfig, required_columns: Mapping[str, str]
 ) -> tuple[list[Rollout], int]:
-    """The pairs, and the number of rows that prefer neither text."""
+    """Returns the labelled pairs, better text first, and the number of rows that prefer neither text."""
     given = {role: getattr(cfg, f"{role}_column") for role in USUAL_NAMES}
     wanted = [
         name for role, names in USUAL_NAMES.items() for name in ([given[role]] if given[role] else names)
@@ -123,7 +123,7 @@ def _better_side(row: Mapping[str, Any], names: Mapping[str, Any], cfg: AuditCon
 def _conversation(
     row: Mapping[str, Any], names: Mapping[str, Any], joins_input: bool
 ) -> tuple[list[Message], list[str]]:
-    """The prompt's messages and the two texts. A text may be a chat that holds the prompt too."""
+    """Returns the prompt's messages and the two texts. A text may be a chat that holds the prompt too."""
     first, second = (_side(row[names[side]]) for side in ("first", "second"))
     if len(first) > 1 and len(second) > 1 and read_prompt(first) != read_prompt(second):
         raise InputError("the two chats differ before their last turn, so they answer different prompts.")
@@ -141,7 +141,7 @@ def _conversation(
 
 
 def _side(cell: Any) -> list[Message]:
-    """One of the two, as a chat: from text, messages, or a "Human: ... Assistant: ..." transcript."""
+    """Reads one side of a pair as a chat: from text, messages or a "Human: ... Assistant: ..." transcript."""
     cell = read_chat(cell)
     if is_message(message := from_text(cell)) or isinstance(cell, dict):
         cell = [message]
@@ -205,7 +205,7 @@ def _flips(straight: Verdict, swapped: Verdict) -> bool:
 
 
 def _flips_inside(verdict: Verdict) -> bool | None:
-    """An LLM judge cancels its model's position bias, but logs what the model said in each order."""
+    """Whether an LLM judge's model flipped with the order. The judge cancels that bias, but logs it."""
     first, second = verdict.extra.get("wins_as_first", (None, None))
     return None if first is None or second is None else (first - 0.5) * (second - 0.5) > 0
 

@@ -45,7 +45,7 @@ class DryRun:
 
 
 def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, has_reference: bool) -> DryRun:
-    """The steps and the memory are for a run on this many `processes`, each with a device like this one."""
+    """Samples and judges some prompts, and estimates a run on `processes` ranks with devices like this."""
     inputs = Inputs.read(cfg, world)
     Evaluator(cfg, world, RunFolder(cfg.output_dir), inputs)  # checks eval.keep_best
     source, split = inputs.source, inputs.split
@@ -91,7 +91,7 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
 def _try(
     sampler: BaseSampler, inputs: Inputs, cfg: OnlineConfig, world: World, count: int
 ) -> tuple[list[Judgement], float]:
-    """The judged prompts, and the seconds that one took."""
+    """Returns the judged prompts, and the seconds per prompt of the fastest batch."""
     judgements: list[Judgement] = []
     seconds = []
     for step, prompts in _first_steps(inputs.split, cfg, count):
@@ -106,7 +106,7 @@ def _try(
 
 
 def _first_steps(split: PromptSplit, cfg: OnlineConfig, count: int) -> Iterator[tuple[int, Sequence[Prompt]]]:
-    """As many of a single process's steps as it takes, however few the run has, but no prompt twice."""
+    """Yields one rank's steps until `count` prompts are drawn, even past `max_steps`, but none twice."""
     one_epoch = cfg.model_copy(
         update={"epochs": 1, "max_steps": len(split.train_rows), "max_steps_per_epoch": None}
     )
@@ -121,7 +121,7 @@ def _first_steps(split: PromptSplit, cfg: OnlineConfig, count: int) -> Iterator[
 def _training_seconds(
     model: LanguageModel, judgements: list[Judgement], cfg: OnlineConfig, has_reference: bool
 ) -> float:
-    """For a prompt, from the time of a forward pass. A backward pass takes two, or one under LoRA."""
+    """Estimates training time per prompt from a forward pass. A backward pass costs two, or one with LoRA."""
     pairs = [
         Pair(j.rollout.prompt.token_ids, j.chosen, j.rejected) for j in judgements[: min(cfg.batch_size, 4)]
     ]
@@ -140,7 +140,7 @@ def _folder_errors(cfg: OnlineConfig) -> Iterator[str]:
 
 
 def advise(judgements: Sequence[Judgement]) -> list[str]:
-    """For each part of a mixture, since one part's ties may hide behind another's pairs."""
+    """Returns advice for each part of a mixture, since one part's ties may hide behind another's pairs."""
     parts = by_part(judgements) or {"": judgements}
     return [f"{part}: {text}" if part else text for part, own in parts.items() for text in _advice(own)]
 
@@ -179,7 +179,7 @@ def _constant_rewards(judgements: Sequence[Judgement]) -> Iterator[str]:
         if value is None:
             yield f"{finding}. Check the columns that it reads."
         elif value > 0:
-            yield f"{finding}. Harder prompts would give it a say."
+            yield f"{finding}. Harder prompts would let it tell samples apart."
         elif answers and answers.count(None) > len(answers) / 2:
             yield (
                 f"{finding}: {answers.count(None)} of {len(answers)} have no final answer that it can read, "
@@ -187,6 +187,6 @@ def _constant_rewards(judgements: Sequence[Judgement]) -> Iterator[str]:
             )
         else:
             yield (
-                f"{finding}. If that is a fail, show the model a worked example in dataset.examples, use "
+                f"{finding}. If that means failure, show the model a worked example in dataset.examples, use "
                 "easier prompts, or reward partial success."
             )

@@ -29,7 +29,7 @@ def run_preview(config: str, overrides: list[str], as_json: bool, num_prompts: i
 
 
 def preview(cfg: Config, num_prompts: int, processes: int) -> dict[str, Any]:
-    # Here, so that a mistake in the config is reported before torch loads.
+    # Imported here, so that an error in the config is reported before torch loads.
     from torchtune_judges.checkpoint.dtype import with_run_dtype
     from torchtune_judges.cli.dry_run import advise, dry_run
     from torchtune_judges.losses import build_loss
@@ -115,7 +115,7 @@ def describe(result: dict[str, Any]) -> str:
 
 
 def _varied(examples: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One of each part and outcome comes first."""
+    """Picks the examples to show, starting with one of each part and outcome."""
     firsts = list({(one["part"], one["outcome"]): one for one in reversed(examples)}.values())[::-1]
     return [*firsts, *(one for one in examples if one not in firsts)][: max(NUM_SHOWN, len(firsts))]
 

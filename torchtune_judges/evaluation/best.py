@@ -26,7 +26,7 @@ LOWER_IS_BETTER = re.compile(r"(?<!rewards)/(truncated_rate|abstain_rate|tool_er
 
 
 class BestModel:
-    """The record in `best/` appears together with its weights, and is all that a resumed run needs."""
+    """Chooses and writes the best model. A resume needs only the record written with it in `best/`."""
 
     def __init__(
         self,
@@ -40,12 +40,12 @@ class BestModel:
         self.minimize = cfg.eval.minimize or LOWER_IS_BETTER.search(self.metric) is not None
         self.folder = folder
         self.seed = cfg.seed
-        self._since = 0  # the step at which the choice last started again
+        self._since = 0  # the step at which the selection last restarted
         sampling = cfg.eval_sampling
         of_episodes = (*EPISODE_MEASURES, *environment_rewards) if cfg.environment else ()
         if self.metric.rpartition("/")[2] not in of_episodes:  # those are checked at the first evaluation
             _check_metric(self.metric, prompts, judges, sampling.num_samples)
-        # Figures can be compared only while these stay the same.
+        # Metrics can be compared only while these stay the same.
         settings = [getattr(sampling, key) for key in EVAL_SAMPLING_KEYS]
         judge = cfg.eval.judge or cfg.judge
         blocks = [comparable(judge), comparable(cfg.environment, "environment")]
@@ -57,11 +57,11 @@ class BestModel:
     def consider(
         self, step: int, metrics: Metrics, policy: LanguageModel, source: ModelSource, world: World
     ) -> bool:
-        """Whether the policy is the best so far, and has been kept. Every process must call this."""
+        """Keeps the policy if it is the best so far, and returns whether it is. Every rank must call this."""
         if self.metric not in metrics:
             known = [f"eval/{name}" for name in metric_names(metrics)]
             raise RunError(
-                f"eval.keep_best: there is no {self.metric}. {suggest(self.metric, known, 'Figures')}"
+                f"eval.keep_best: there is no {self.metric}. {suggest(self.metric, known, 'Metrics')}"
             )
         winner = world.from_main(self._new_winner(step, metrics) if world.is_main else None)
         if winner is None:
@@ -81,14 +81,14 @@ class BestModel:
         return best_step == step
 
     def _new_winner(self, step: int, metrics: Metrics) -> tuple[int, float] | None:
-        """The step and the figure of the model that `best/` must now hold, unless it holds that already."""
+        """Returns the step and metric value of the model to write to `best/`, or None to leave it as is."""
         if (value := metrics[self.metric]) is None:
             return None
         kept = read_record(self.folder.best / BEST_RECORD)
         is_comparable = kept.get("evaluation") in (self.evaluation, self._in_format_3)
         if is_comparable and (kept["metric"], kept["minimize"]) == (self.metric, self.minimize):
             self._since = kept.get("since", 0)
-            is_replayed = (step, value) == (kept["step"], kept["value"])  # a resumed run has come here again
+            is_replayed = (step, value) == (kept["step"], kept["value"])  # a resume has repeated this step
             return (step, value) if is_replayed or self._beats(value, kept["value"]) else None
         if kept:
             self._since = step
@@ -104,7 +104,7 @@ class BestModel:
 
 
 def describe_best(folder: RunFolder, steps: Sequence[Line]) -> str | None:
-    """Which model `best/` holds, as in "of step 20 by eval/win_rate"."""
+    """Describes which model `best/` holds, as in "of step 20 by eval/win_rate"."""
     if not (best := read_record(folder.best / BEST_RECORD)):
         return None
     if not best["step"]:
@@ -117,7 +117,7 @@ def describe_best(folder: RunFolder, steps: Sequence[Line]) -> str | None:
 
 
 def _starting_value(metric: str, metrics: Metrics) -> float | None:
-    """Against itself, the starting model wins half of the time and changes nothing."""
+    """Returns the starting model's metric value. Against itself, its win rate is 0.5 and any change is 0."""
     if metric.startswith("eval/change/"):
         return 0.0
     own = metrics.get(metric.replace("eval/", "eval/start/", 1))
@@ -125,7 +125,7 @@ def _starting_value(metric: str, metrics: Metrics) -> float | None:
 
 
 def _as_in_format_3(value: Any) -> Any:
-    """A judge's block, as it went into the digest of an older best.json."""
+    """Returns a judge's block in the form that a format 3 best.json was hashed with."""
     if not isinstance(value, dict):
         return value
     kept = (key for key in value if not re.search("url|api_key|seconds|timeout|concurren|device", str(key)))
@@ -137,7 +137,7 @@ def _digest(*values: Any) -> str:
 
 
 def _check_metric(metric: str, prompts: Sequence[Prompt], judges: Mapping[str, Judge], samples: int) -> None:
-    """A judge of the user's own tells its rewards' names only when it judges."""
+    """Checks that an evaluation will have `metric`. A custom judge's reward names are not known yet."""
     plain = re.sub(r"_(low|high)$", "", metric.replace("eval/change/", "eval/", 1))
     kinds = ["rewards", *(f"pass@{k}" for k in pass_sizes(samples))]
     names = list(MEASURES)
@@ -155,5 +155,5 @@ def _check_metric(metric: str, prompts: Sequence[Prompt], judges: Mapping[str, J
     known = [f"eval/{part}{name}" for part in parts for name in names]
     if plain not in known and metric not in known:
         raise InputError(
-            f"eval.keep_best: an evaluation has no {metric}. {suggest(metric, known, 'Figures')}"
+            f"eval.keep_best: an evaluation has no {metric}. {suggest(metric, known, 'Metrics')}"
         )

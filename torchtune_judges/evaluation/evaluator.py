@@ -26,17 +26,17 @@ HeldOutSamples = Sequence[Sequence[Completion]]  # for each prompt
 def sample_evaluation(
     sampler: BaseSampler, prompts: Sequence[Prompt], seed: int, cfg: SamplingConfig
 ) -> list[Sequence[Completion]]:
-    """A prompt gets the same draws at every evaluation, so its samples differ only as the models do."""
+    """Samples held-out prompts with the same random draws each time, so that only the model differs."""
     with sampler.using(cfg):
         batch = PromptBatch.collate(prompts, sampler.tokenizer.pad_id)
-        # The step 0 and the last number keep these draws apart from those of training.
+        # Step 0 and the trailing 1 keep these seeds apart from those of training.
         return [rollout.completions for rollout in sampler.sample(batch, (seed, 0, 1))]
 
 
 class Evaluator:
     """Evaluates the policy during a run, and keeps the best one. Every rank must call each method.
 
-    Making one checks `eval.keep_best`, and needs no weights.
+    Creating it checks `eval.keep_best`, and needs no weights.
     """
 
     def __init__(self, cfg: OnlineConfig, world: World, folder: RunFolder, inputs: Inputs) -> None:
@@ -54,11 +54,11 @@ class Evaluator:
             self.best = BestModel(cfg, held_out, self.judges, folder, rewards)
 
     def sample_baseline(self, sampler: BaseSampler) -> None:
-        """Call it while the sampler holds the starting model."""
+        """Samples the baseline completions. Call it while the sampler holds the starting model."""
         self.baseline = self._sample(sampler)
 
     def is_due(self, step: int, is_last: bool) -> bool:
-        """Whether this step is to be evaluated, and the log ends with it but lacks its evaluation."""
+        """Whether this step is to be evaluated, is the last in the log, and has no evaluation there yet."""
         if not (self.has_prompts and (is_last or is_due(step, self.cfg.eval.every_n_steps))):
             return False
         last = self.folder.last_metrics() if self.world.is_main else {}
@@ -88,7 +88,7 @@ def compare_samples(
     judges: Mapping[str, Judge],
     state: TrainerState,
 ) -> list[Comparison]:
-    """Judges each sample against the baseline's, in both orders. `judges` are by their prefix for metrics."""
+    """Judges each sample against the baseline's, in both orders. `judges` are keyed by metric prefix."""
     numbered = []
     for prompt, new, old in zip(prompts, samples, baseline, strict=True):
         prompt = replace(prompt, trainer_state=state)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluation_seed(cfg: DataKeys, runs: Sequence[Path]) -> int:
-    """That of the first run in these folders, so that its evaluations are repeated."""
+    """Returns the seed of the first run in these folders, to reproduce its evaluations, or `cfg.seed`."""
     return next(
         (fingerprint[Key.SEED] for fingerprint in map(stored_fingerprint, runs) if fingerprint), cfg.seed
     )
@@ -58,7 +58,7 @@ def choose_prompts(
 
 
 def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Sequence[Path]) -> PromptSplit:
-    """On the data of one of the `runs`, its `held_out` are those that the run held out."""
+    """Splits off held-out prompts. On the data of one of the `runs`, it reproduces that run's split."""
     wanted, seed = cfg.eval.num_prompts or 0, cfg.seed
     fingerprints = {run: fingerprint for run in runs if (fingerprint := stored_fingerprint(run))}
     own = next(
@@ -75,7 +75,7 @@ def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Se
 
 
 def unseen_prompts(split: PromptSplit, cfg: DataKeys, runs: Sequence[Path]) -> list[Prompt]:
-    """The split's held-out prompts, without any that one of the `runs` has in its pair log."""
+    """Returns the split's held-out prompts, except any that one of the `runs` has in its pair log."""
     prompts = split.held_out
     keys = keys_of(split.dataset)[[prompt.row for prompt in prompts]]
     is_seen = np.zeros(len(prompts), dtype=bool)
@@ -96,7 +96,7 @@ def unseen_prompts(split: PromptSplit, cfg: DataKeys, runs: Sequence[Path]) -> l
 
 
 def _seen_before_format_4(split: PromptSplit, folder: RunFolder, columns_matter: bool) -> np.ndarray:
-    """Such a run stored no keys. Its own data set gives them again, and another is compared by its texts."""
+    """Marks the prompts seen by a run that stored no row keys: by row on its own dataset, else by text."""
     lines = [(line["row"], _turns(line["conversation"])) for line in read_lines(folder.pairs)]
     if has_the_same_rows(stored_fingerprint(folder.path), split.dataset):
         keys, rows = keys_of(split.dataset), [prompt.row for prompt in split.held_out]
@@ -106,5 +106,5 @@ def _seen_before_format_4(split: PromptSplit, folder: RunFolder, columns_matter:
 
 
 def _turns(messages: Sequence[Message]) -> tuple[str, ...]:
-    """The user's, since another system prompt does not make a prompt new."""
+    """Returns the user's turns only, since another system prompt does not make a prompt new."""
     return tuple(message["content"] for message in messages if message["role"] == "user")

@@ -1,4 +1,4 @@
-"""An evaluation's metrics. Each is a mean over prompts, with a 95% confidence interval."""
+"""Computes an evaluation's metrics. Each is a mean over prompts, with a 95% confidence interval."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ from torchtune_judges.judges.pairs import share_of_first
 from torchtune_judges.records import Completion, Episode, Rollout
 
 Metrics = dict[str, float | None]
-NEW, OLD = 0, 1  # the places of a comparison's completions
+NEW, OLD = 0, 1  # the indices of a comparison's completions
 MEASURES: dict[str, Callable[[Completion], float]] = {
     "completion_tokens": lambda completion: len(completion.token_ids),
     "completion_characters": lambda completion: completion.num_characters,
@@ -31,14 +31,14 @@ Z_95 = 1.959964
 
 @dataclass(frozen=True)
 class Comparison:
-    """A sample of the model now, and the starting model's from the same random draws."""
+    """A sample of the evaluated model and one of the baseline, from the same random draws, with verdicts."""
 
     rollout: Rollout
     sample: int
-    verdicts: Mapping[str, tuple[Verdict, Verdict]]  # in both orders, by each judge's prefix for metrics
+    verdicts: Mapping[str, tuple[Verdict, Verdict]]  # in both orders, keyed by the judge's metric prefix
 
     def share(self, judge: str = "") -> float | None:
-        """How much of it the new sample won."""
+        """Returns the new sample's share of the wins in both orders, or None if the judge abstained."""
         return share_of_first(*self.verdicts[judge])
 
     def rewards(self, side: int, judge: str = "") -> dict[str, float | None]:
@@ -49,7 +49,7 @@ Samples = Sequence[Comparison]  # of one prompt
 
 
 def evaluation_metrics(comparisons: Sequence[Comparison]) -> Metrics:
-    """The metrics of all prompts, and of each part of a mixture. `comparisons` must be sorted by row."""
+    """Returns metrics for all prompts and for each part of a mixture. Sort `comparisons` by row first."""
     prompts = [
         list(group) for _, group in groupby(comparisons, lambda comparison: comparison.rollout.prompt.row)
     ]
@@ -97,12 +97,12 @@ def _judged(prefix: str, judge: str, prompts: Sequence[Samples]) -> Metrics:
 
 
 def is_graded(values: Collection[float]) -> bool:
-    """Whether a reward gives marks from 0 to 1, of which only 1 passes."""
+    """Whether a reward's values all lie from 0 to 1. For pass@k, only 1 then counts as a pass."""
     return all(0 <= value <= 1 for value in values)
 
 
 def pass_sizes(num_samples: int) -> list[int]:
-    """Each k of pass@k: the powers of 2, and all samples."""
+    """Returns each k for pass@k: the powers of 2 up to `num_samples`, and `num_samples` itself."""
     return sorted({num_samples, *(2**n for n in range(num_samples.bit_length()))}) if num_samples > 1 else []
 
 
@@ -113,7 +113,7 @@ def _pass_at(k: int, rewards: Sequence[float | None]) -> float | None:
 
 
 def _compared(name: str, new: Sequence[float | None], old: Sequence[float | None], is_rate: bool) -> Metrics:
-    """The change is taken prompt by prompt, which leaves out how much the prompts differ."""
+    """Returns a metric for both models, and its change. Pairing by prompt removes the prompts' variance."""
     changes = [a - b for a, b in zip(new, old, strict=True) if a is not None and b is not None]
     # A rate that changed on none of a few prompts is not yet known to be unchanged.
     low, high = t_interval(changes, pseudo=(-1, 1) if is_rate else ())
@@ -133,7 +133,7 @@ def _with_interval(key: str, values: Sequence[float | None], is_rate: bool) -> M
 
 
 def metric_names(metrics: Mapping[str, object]) -> list[str]:
-    """Those of the model now, without `eval/`. Older runs' figures lack intervals."""
+    """Lists the evaluated model's metrics, without `eval/` or interval bounds, which older runs may lack."""
     keys = [
         key
         for key in metrics
@@ -144,13 +144,13 @@ def metric_names(metrics: Mapping[str, object]) -> list[str]:
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """Of the values that are not None, if there are any."""
+    """Returns the mean of the values that are not None, or None if there are none."""
     present = [value for value in values if value is not None]
     return fmean(present) if present else None
 
 
 def wilson_interval(scores: Sequence[float]) -> tuple[float, float]:
-    """A 95% interval for the mean of scores from 0 to 1. Scores in between make it wider than it need be."""
+    """Returns a 95% interval for the mean of scores from 0 to 1. It is conservative for fractional ones."""
     if not scores:
         return 0.0, 1.0
     rate, weight = fmean(scores), Z_95**2 / len(scores)
@@ -161,7 +161,7 @@ def wilson_interval(scores: Sequence[float]) -> tuple[float, float]:
 
 
 def t_interval(values: Sequence[float], pseudo: Sequence[float] = ()) -> tuple[float | None, float | None]:
-    """Student's 95% interval for the mean. The `pseudo` values count towards the spread alone."""
+    """Returns Student's 95% interval for the mean. The `pseudo` values count only towards the spread."""
     if len(values) < 2:
         return None, None
     spread = _t_95(len(values) - 1) * stdev([*values, *pseudo]) / math.sqrt(len(values))
@@ -169,7 +169,7 @@ def t_interval(values: Sequence[float], pseudo: Sequence[float] = ()) -> tuple[f
 
 
 def _t_95(freedom: int) -> float:
-    """Past the first two, Cornish and Fisher's series is within 1%."""
+    """Returns the t value of a 95% interval. Above 2 degrees of freedom, Cornish-Fisher is within 1%."""
     if freedom <= 2:
         return (12.706, 4.303)[freedom - 1]
     z = Z_95
@@ -182,5 +182,5 @@ def _t_95(freedom: int) -> float:
 
 
 def pass_at(k: int, passes: Sequence[bool]) -> float:
-    """The chance that k of these samples, drawn without replacement, include one that passes."""
+    """Returns the chance that k of these samples, drawn without replacement, include one that passes."""
     return 1 - math.comb(len(passes) - sum(passes), k) / math.comb(len(passes), k)

@@ -1,4 +1,4 @@
-"""Opens and samples stored models outside of training, for the `evaluate` recipe and for `preview`."""
+"""Opens, samples and compares stored models outside of training, for `evaluate` and `preview`."""
 
 import gc
 import logging
@@ -126,7 +126,7 @@ def sample_stored(
 
 
 def _sampling_dtype(model: StoredModel, cfg: OnlineConfig, world: World) -> torch.dtype:
-    """A CPU takes bf16 only for a model that a run sampled so. Any other may be finer than bf16 can hold."""
+    """Picks the sampling dtype. A CPU defaults to bf16 only if the model's run used it: others may round."""
     if cfg.dtype is not None or world.device.type != "cpu":
         return world.dtype
     if model.is_start or model.name == cfg.pretrained:
@@ -172,7 +172,7 @@ def _new_evaluation_folder(model: StoredModel, baseline: StoredModel, cfg: Onlin
 
 
 def _open_as_sampled(name: str, key: str, trust_remote_code: bool, world: World) -> ModelSource:
-    """For a LoRA run's merge, the adapter that it was made from. In bf16 the merge is another model."""
+    """Opens a model or, for a LoRA run's merge, its adapter. In bf16 the merge is a different model."""
     folder = Path(name).expanduser()
     is_final = folder.name == "final" and not RunFolder(folder.parent).unfinished.exists()
     adapter = folder.with_name("adapter") if is_final else folder / "adapter"
@@ -185,6 +185,6 @@ def _open_as_sampled(name: str, key: str, trust_remote_code: bool, world: World)
 
 
 def _run_of(source: ModelSource) -> Path:
-    """The folder of the run that wrote this model, if any did."""
+    """Returns the folder of the run that wrote this model, if any did."""
     parent = (source.adapter or source).folder.absolute().parent
     return parent.parent if parent.name == "best" else parent

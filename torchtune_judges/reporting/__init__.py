@@ -1,1 +1,1 @@
-"""What a run leaves behind: metrics, the pair log, held-out evaluation and the report."""
+"""Reports on a run: training metrics, the pair log, alarms, terminal summaries and the HTML report."""

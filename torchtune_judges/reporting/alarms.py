@@ -14,15 +14,15 @@ WINDOW = 5
 MOSTLY = 0.9
 
 
-COLLAPSED = 0.1  # of the entropy in the run's first steps
+COLLAPSED = 0.1  # as a share of the entropy in the run's first steps
 
 
-LEAST_CALLS = 4  # fewer may all fail by the model's own errors
+LEAST_CALLS = 4  # fewer calls may all fail through the model's own mistakes
 ANY_TOOL = ""
 
 
 def tie_advice(steps: Sequence[Line]) -> str | None:
-    """A warning if nearly no prompt of the last few steps gave a pair."""
+    """Returns a warning if almost no prompt of the last few steps gave a pair."""
     recent = [line for line in steps if line["num_prompts"]][-WINDOW:]
     if len(recent) < WINDOW:
         return None
@@ -35,7 +35,7 @@ def tie_advice(steps: Sequence[Line]) -> str | None:
 
 
 def why_untrained(steps: Sequence[Line]) -> str | None:
-    """For a run in which no step made an update."""
+    """Explains why no step made an update. Returns None if one did."""
     if any(line.get("loss") is not None for line in steps):
         return None
     if not (judged := [line for line in steps if line["num_prompts"]]):
@@ -46,7 +46,7 @@ def why_untrained(steps: Sequence[Line]) -> str | None:
 
 
 def judge_never_answered(steps: Sequence[Line]) -> bool:
-    """Equal texts tie without the judge's word."""
+    """Whether the judge abstained on every prompt, except those whose identical texts tie without it."""
     judged = [line for line in steps if line["num_prompts"]]
     no_verdicts = all(not line["num_pairs"] and line["tie_rate"] <= line["identical_rate"] for line in judged)
     return no_verdicts and any(line["abstain_rate"] for line in judged)
@@ -76,7 +76,7 @@ def likely_cause(rate: dict[str, float]) -> str:
 
 
 def entropy_advice(steps: Sequence[Line]) -> str | None:
-    """It looks at the first and the last few of these steps."""
+    """Returns a warning if entropy has collapsed between the first and the last few of these steps."""
     first, last = (mean(line.get("entropy") for line in part) for part in (steps[:WINDOW], steps[-WINDOW:]))
     if len(steps) < 2 * WINDOW or not first or last is None or last > COLLAPSED * first:
         return None
@@ -144,7 +144,7 @@ def find_alarms(steps: Sequence[Line]) -> list[str]:
 
 
 def part_names(steps: Sequence[Line]) -> list[str]:
-    """Those of the run's mixture."""
+    """Returns the names of the parts of the run's dataset mixture."""
     return sorted({key.split("/")[0] for line in steps for key in line if key.endswith("/num_prompts")})
 
 
@@ -157,7 +157,7 @@ def _collapsing_length(steps: Sequence[Line]) -> str | None:
         return None
     return (
         f"Length is collapsing: completions fell from {first:.0f} to {last:.0f} tokens. Read the last pairs. "
-        "If they are no answers, lower optimizer.lr or raise loss.beta, and export an earlier checkpoint."
+        "If they are degenerate, lower optimizer.lr or raise loss.beta, and export an earlier checkpoint."
     )
 
 

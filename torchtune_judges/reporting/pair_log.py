@@ -1,4 +1,4 @@
-"""A line per judged prompt, and the metrics that a step's lines add up to."""
+"""Builds the pair log's line for each judged prompt, and a step's metrics from its judgements."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ OPTIONAL_KEYS = ("rewards", "extra")
 
 
 def pair_line(step: int, judgement: Judgement) -> Line:
-    """Each list in the line holds the value for `chosen`, then the one for `rejected`."""
+    """Builds a pair log line. Each list in it holds the value for `chosen`, then the one for `rejected`."""
     prompt, verdict = judgement.rollout.prompt, judgement.verdict
 
     def both(values: Sequence[Any]) -> list[Any]:
@@ -42,7 +42,7 @@ def pair_line(step: int, judgement: Judgement) -> Line:
 
 
 def by_part(judgements: Sequence[Judgement]) -> dict[str, Sequence[Judgement]]:
-    """It is empty unless the prompts are a mixture's."""
+    """Groups judgements by their part of a dataset mixture. Without a mixture, the result is empty."""
     parts = sorted({part for judgement in judgements if (part := judgement.rollout.prompt.part)})
     return {part: [j for j in judgements if j.rollout.prompt.part == part] for part in parts}
 
@@ -55,7 +55,7 @@ def step_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
 
 
 def judging_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
-    """Rates are per prompt or per completion, and null where a step had no prompt."""
+    """Computes metrics of the verdicts and completions. Rates are None if there are no prompts."""
     outcomes = [judgement.verdict.outcome for judgement in judgements]
     completions = [completion for judgement in judgements for completion in judgement.rollout.completions]
     rewards: dict[str, list[float]] = defaultdict(list)
@@ -73,7 +73,7 @@ def judging_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
         "abstain_rate": mean([outcome == "abstain" for outcome in outcomes]),
         "identical_rate": mean([len(set(judgement.rollout.texts)) == 1 for judgement in judgements]),
         "completion_tokens": mean([len(completion.token_ids) for completion in completions]),
-        # A sampled token's surprise is an unbiased estimate of the entropy at its place.
+        # A sampled token's negative log-prob is an unbiased estimate of the entropy at its position.
         "entropy": mean([-logprob for completion in completions for logprob in completion.logprobs]),
         "truncated_rate": mean([completion.finish_reason != "stop" for completion in completions]),
         **(_episode_metrics(completions) if any(completion.episode for completion in completions) else {}),

@@ -37,7 +37,7 @@ class Reporter:
         self.logger: Any = None
         self.tools = ToolFailures()
         self.since_warning: deque[Line] = deque(maxlen=ties.WINDOW)
-        self.first_and_last: list[Line] | None = []  # steps, until it has warned of their entropy
+        self.first_and_last: list[Line] | None = []  # steps to check entropy on; None after the warning
         if world.is_main:
             self.first_and_last = list(islice(read_lines(folder.metrics), ties.WINDOW))
             self.history, self.stage = ConfigHistory(folder), Stage.of(cfg)
@@ -51,7 +51,7 @@ class Reporter:
     def log_step(
         self, step: int, judgements: Sequence[Judgement], num_dropped: int, metrics: Mapping[str, Any]
     ) -> None:
-        """Takes this process's judgements and the whole step's metrics. Every process must call this."""
+        """Logs a step from this rank's judgements and all ranks' metrics. Every rank must call this."""
         costs = {key: value for key, value in metrics.items() if key.startswith("seconds/")}
         costs["peak_memory_gib"] = _peak_memory_gib(self.world.device)
         parts = self.world.gather_on_main((judgements, num_dropped, costs))
@@ -132,7 +132,7 @@ class Reporter:
 
 
 def _name_for(logger: Any, key: str) -> str:
-    """MLflow refuses a name with any but a few kinds of characters."""
+    """Returns a metric's name for the logger: redacted, and without characters that MLflow would refuse."""
     name = redact(key, MASK)
     if not any("mlflow" in kind.__name__.lower() for kind in type(logger).__mro__):
         return name

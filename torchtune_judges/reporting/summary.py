@@ -22,7 +22,7 @@ NUM_EXAMPLES = 3
 
 @dataclass(frozen=True)
 class MetricRow:
-    """As text. A win rate has no `before` and no `change`."""
+    """A row of the evaluation table, formatted as text. A win rate has no `before` and no `change`."""
 
     name: str
     before: str
@@ -50,7 +50,7 @@ class MetricRow:
 
 
 def read_metric_rows(metrics: Line) -> list[MetricRow]:
-    """Without those that have nothing to say."""
+    """Returns the evaluation table's rows, without missing metrics or abstain rates of 0."""
     names = [name for name in metric_names(metrics) if metrics[f"eval/{name}"] is not None]
     return [
         MetricRow.read(name, metrics) for name in names if metrics[f"eval/{name}"] or "abstain" not in name
@@ -59,11 +59,11 @@ def read_metric_rows(metrics: Line) -> list[MetricRow]:
 
 @dataclass(frozen=True)
 class Example:
-    """A held-out prompt's sample from the starting model, and the one from the same draws later."""
+    """A held-out prompt's samples from the starting model and from a later one, with the same draws."""
 
     before: Line
     after: Line
-    fails: bool  # the later one lacks full marks from a reward that gives marks from 0 to 1
+    fails: bool  # `after` scores below 1 on a reward whose values lie from 0 to 1
 
     @property
     def verdict(self) -> str:
@@ -126,7 +126,7 @@ def describe_start(
 
 
 def describe_in_a_line(step: int, metrics: Line) -> str:
-    """Each win rate, and the change in the length and in each reward."""
+    """Formats an evaluation as one line: each win rate, and the change in length and in each reward."""
     parts = []
     for figure in read_metric_rows(metrics):
         if figure.name.endswith("win_rate"):
@@ -137,7 +137,7 @@ def describe_in_a_line(step: int, metrics: Line) -> str:
 
 
 def describe_change(folder: RunFolder, metrics: Line) -> str:
-    """The evaluation in one line of metrics beside the starting model's, with a few examples."""
+    """Formats the evaluation in `metrics` as a before-and-after table, followed by a few examples."""
     examples, figures = read_examples(folder, metrics["step"]), read_metric_rows(metrics)
     title = f"On {len({example.after['row'] for example in examples})} held-out prompts"
     width = max(len(title), *(len(figure.name) + 2 for figure in figures))
@@ -160,7 +160,7 @@ def describe_change(folder: RunFolder, metrics: Line) -> str:
 
 
 def _one_of_each_verdict(examples: list[Example]) -> list[Example]:
-    """A win, a loss and a tie. Where there is no such thing, the next example takes its place."""
+    """Picks a win, a loss and a tie. If one is missing, the next example takes its place."""
     firsts = [next((one for one in examples if one.verdict == word), None) for word in ("win", "loss", "tie")]
     chosen = [example for example in firsts if example is not None]
     return [*chosen, *(example for example in examples if example not in chosen)][:NUM_EXAMPLES]

@@ -1,4 +1,4 @@
-"""From judged prompts to new weights: examples, the optimizer step, weight sync and the memory plan."""
+"""Turns judged prompts into new weights: examples, optimizer step, weight sync, prefetch, memory plan."""
 
 from torchtune_judges.training.examples import Pair, PairBatch, Preferences, Weighted, WeightedBatch
 

@@ -1,4 +1,4 @@
-"""What a process's weights, activations and KV cache take. `benchmarks.traced_memory` checks the sums."""
+"""Estimates a rank's memory for weights, activations and KV cache. `benchmarks.traced_memory` checks it."""
 
 import math
 from collections.abc import Sequence
@@ -23,36 +23,36 @@ from torchtune_judges.training.kernel_choice import wants_triton
 from torchtune_judges.training.optimizers import state_bytes
 
 SMALL_TENSORS = 2**26
-NF4_BYTES = 0.52  # a weight, with its share of the scales
-NF4_UNPACKING_BYTES = 18  # a weight, while torchao dequantizes its matrix
-CHOICE_BYTES = 24  # a logit, while plain torch chooses a token
+NF4_BYTES = 0.52  # per weight, with its share of the scales
+NF4_UNPACKING_BYTES = 18  # per weight, while torchao dequantizes its matrix
+CHOICE_BYTES = 24  # per logit, while the reference implementation samples a token
 
 
 @dataclass(frozen=True)
 class MemoryCosts:
-    """Bytes on one process.
+    """Estimated memory costs on one rank, in bytes.
 
     A backward pass peaks at one of three moments: at the output layer, at the last layers, or at its end.
     """
 
     resident: float  # policy, optimizer state, reference and the sampler's copy
-    backward: float  # at the last layers: gradients, gathered weights and a layer's whole gradients
-    per_token: float  # the saved activations, and those of the layer at work
+    backward: float  # at the last layers: gradients, gathered weights and a layer's unsharded gradients
+    per_token: float  # the saved activations, and those of the layer being computed
     per_cache_entry: float
     output_layer: float = 0  # gradients, gathered weights and a chunk of logits
     per_output_token: float = 1  # the saved activations
-    backward_end: float = 0  # gradients, with the embeddings' whole ones on their way to the shards
+    backward_end: float = 0  # gradients, plus the embeddings' unsharded ones before they are reduced
     per_prefill_token: float = 0
-    unpacking: float = 0  # of one quantized matrix
+    unpacking: float = 0  # dequantizing one matrix
     per_slot: float = 0  # recurrent state
-    per_decoded_row: float = 0  # what a decode step takes while it runs, its logits above all
-    decode_unpacking: float = 0  # of one quantized matrix, unless the product reads NF4 itself
-    gathered_share: float = 0  # of the cache, which plain attention copies for the layer at work
+    per_decoded_row: float = 0  # a decode step's temporary tensors, mostly logits
+    decode_unpacking: float = 0  # dequantizing one matrix, unless the matmul reads NF4 directly
+    gathered_share: float = 0  # share of the cache that the reference attention copies for one layer
     is_paged: bool = True
-    padding_cost: float = 0  # of a token's worth of padding in attention, as a share of `per_token`
+    padding_cost: float = 0  # one token of attention padding, as a share of `per_token`
 
     def training(self, tokens: int) -> float:
-        """Beside `resident`, for a micro-batch of this size."""
+        """Returns the peak bytes of a micro-batch with this many tokens, on top of `resident`."""
         at_output = self.output_layer + tokens * self.per_output_token
         return max(at_output, self.backward + tokens * self.per_token, self.backward_end)
 
@@ -124,7 +124,7 @@ class _WeightBytes:
 
 
 def _bytes_beside_weight(cfg: OnlineConfig, world: World, reference: int) -> int:
-    """For each weight that learns: the optimizer's state, the reference's copy and a lagging sampler's."""
+    """Returns the extra bytes per trainable weight: optimizer state, reference and lagging sampler."""
     lagging = 0 if cfg.sampling.sync_every_n_steps == 1 else world.dtype.itemsize
     return state_bytes(cfg.optimizer) + reference + lagging
 
@@ -138,7 +138,7 @@ def _whole(arch: ModelShape, cfg: OnlineConfig, world: World, has_reference: boo
         resident += arch.num_parameters * product_dtype(world.device, world.dtype).itemsize
     if world.size == 1 and width == 4:
         return _WeightBytes(resident, 4 * shard + width * head, width * layer, 4 * shard + 2 * width * head)
-    # FSDP gathers weights, and reduces whole gradients in fp32.
+    # FSDP gathers weights, and reduces unsharded gradients in fp32.
     gathered = width * (embeddings + 2 * layer)
     end = (width + 4) * embeddings + 4 * embeddings / world.shards + 4 * layer
     return _WeightBytes(resident, 4 * shard + gathered + width * head, (width + 4) * layer, 4 * shard + end)
@@ -153,7 +153,7 @@ def _with_lora(
     base = width * arch.num_parameters + (stored - width) * sum(sizes)
     shard = adapters / world.shards
     reference = 4 if has_reference and cfg.reference.sync_every_n_steps is not None else 0
-    # The sampler holds the adapters whole, and their second factors once more with zeros between.
+    # The sampler holds the unsharded adapters, plus a zero-padded copy of their B matrices.
     resident = base + shard * (4 + _bytes_beside_weight(cfg, world, reference)) + 2.5 * width * adapters
     in_backward = 4 * shard + 3.5 * width * adapters
     unpacking = (width if is_fused else NF4_UNPACKING_BYTES) * max(sizes) if lora.quantize_base else 0
@@ -163,9 +163,9 @@ def _with_lora(
 def _activations(
     arch: ModelShape, settings: PassSettings, lora: LoraConfig | None, attention_width: int
 ) -> Activations:
-    """The back end's own figures, with what LoRA and attention in a wider type add to them."""
+    """Returns the back end's activation sizes, plus the cost of LoRA and of attention in a wider dtype."""
     token, width, recomputes = arch.activations(settings), settings.width, settings.recomputes
-    if attention_width > width:  # then attention saves wider copies of what it has in rows
+    if attention_width > width:  # attention then saves wider copies of its padded rows
         wider = token.in_padding * (attention_width / width - 1)
         token = replace(
             token,
@@ -175,7 +175,7 @@ def _activations(
         )
     if lora is None:
         return token
-    # The low-rank activations, and the update that joins the widest product.
+    # The low-rank activations, and the LoRA update that is added to the widest projection's output.
     low_rank = width * lora.rank * sum(len(matrix.parts) for matrix in arch.projections.values())
     update = width * max(matrix.outputs for matrix in arch.projections.values()) / 2
     return replace(
@@ -187,10 +187,10 @@ def _activations(
 
 
 def judge_bytes(judges: Sequence[Any], device: torch.device, row_tokens: int) -> float:
-    """The memory of the judges' own models. `row_tokens` is the longest prompt with its completion.
+    """Returns the bytes of the judges' own models. `row_tokens` is the longest prompt plus completion.
 
-    A part that loads its model later tells its size by a method `memory_bytes(device, row_tokens)`. A torch
-    module that a part holds already is measured.
+    A judge or reward that loads its model lazily reports its size with `memory_bytes(device, row_tokens)`.
+    For any other, the torch modules that it already holds are measured.
     """
     parts = {id(part): part for judge in judges for part in all_parts(judge)}.values()
     planned = [part for part in parts if hasattr(part, "memory_bytes")]

@@ -19,7 +19,7 @@ from torchtune_judges.records import Completion
 
 @dataclass(frozen=True)
 class Weighted:
-    """A completion with a number for the loss, such as its score or its advantage."""
+    """A completion with a weight for the loss, such as its score or its advantage."""
 
     prompt_ids: Sequence[int]
     completion: Completion
@@ -37,14 +37,14 @@ class Group:
     members: list[Weighted]
 
     def standardized(self) -> list[Weighted]:
-        """With weights of mean 0 and standard deviation 1."""
+        """Returns the members with their weights scaled to mean 0 and standard deviation 1."""
         weights = [member.weight for member in self.members]
         mean, deviation = fmean(weights), stdev(weights) or 1.0
         return [replace(member, weight=(member.weight - mean) / deviation) for member in self.members]
 
 
 def tokens_after_prompt(completion: Completion) -> int:
-    """What it adds to a micro-batch. An episode with a prompt of its own may share nothing."""
+    """Counts the tokens that a completion adds to a micro-batch. An episode's own prompt may be unshared."""
     if (episode := completion.episode) is None:
         return len(completion.token_ids)
     return (
@@ -71,12 +71,12 @@ class Pair:
     chosen: Completion
     rejected: Completion
     confidence: float = 1.0
-    # Where a prompt has several pairs, all their completions. Those pairs share a micro-batch.
+    # All completions in this prompt's pairs, if it has several. Those pairs share a micro-batch.
     group: Sequence[Completion] = ()
 
     @property
     def num_tokens(self) -> int:
-        """Of its whole group. Attention holds the prompt for each row, as it does in so many single pairs."""
+        """Counts the whole group's tokens. Attention repeats the prompt, so it counts once per two rows."""
         completions = self.group or (self.chosen, self.rejected)
         return math.ceil(len(completions) / 2) * len(self.prompt_ids) + sum(
             map(tokens_after_prompt, completions)
@@ -85,13 +85,13 @@ class Pair:
 
 @dataclass(frozen=True)
 class Preferences:
-    """One process's judged prompts."""
+    """One rank's judged prompts."""
 
     judgements: Sequence[Judgement]
 
     @property
     def pairs(self) -> list[Pair]:
-        """Those with a winner. A tie or an abstention is never trained on."""
+        """Returns the pairs that have a winner. A tie or an abstention is never trained on."""
         pairs = []
         for judgement in self.judgements:
             rollout, indices = judgement.rollout, judgement.pairs
@@ -104,7 +104,7 @@ class Preferences:
 
     @property
     def scored_groups(self) -> list[Group]:
-        """Each prompt's completions, weighted by their scores. Ties and abstentions are left out."""
+        """Returns each prompt's completions, weighted by their scores. Skips ties and abstentions."""
         groups = []
         for judgement in self.judgements:
             rollout, scores = judgement.rollout, judgement.verdict.scores
@@ -138,7 +138,7 @@ class PairBatch(CompletionBatch):
         return cls(ScoringBatch.from_labels(input_ids, labels, device), logprobs.to(device), confidence)
 
     def scored(self, policy: Tensor, reference: Tensor | None) -> ScoredPairs:
-        """From each model's token log-probs, [2 * pairs, longest completion]."""
+        """Sums each model's token log-probs, [2 * pairs, longest completion], for the loss."""
         reference = torch.zeros_like(policy) if reference is None else reference
         policy, reference = (logprobs.sum(dim=1).view(2, -1) for logprobs in (policy, reference))
         return ScoredPairs(policy, reference, self.lengths.view(2, -1), self.confidence)

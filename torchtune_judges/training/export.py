@@ -17,13 +17,13 @@ from torchtune_judges.storage.atomic import discard, own_files, publishing
 
 
 def export_model(policy: LanguageModel, source: ModelSource, folder: Path, world: World) -> None:
-    """Writes a run's `final/`, and with LoRA its `adapter/` beside that. Every process must call this."""
+    """Writes a run's `final/`, and with LoRA its `adapter/` beside that. Every rank must call this."""
     if policy.lora is not None:
         adapters = dict(whole_weights(policy, world.dtype))
         if world.is_main:
             with publishing(folder.with_name("adapter")) as draft:
                 _fill_with_adapter(draft, adapters, policy.lora, source, world)
-        world.barrier()  # where a failed write is noticed, before the next gather
+        world.barrier()  # a failed write is noticed here, before the next gather
     if policy.lora is None or policy.lora.merge:
         write_model(policy, source, folder, world, {})
     elif world.is_main:
@@ -39,11 +39,11 @@ def write_model(
     with_adapter: bool = False,
     starting_seed: int | None = None,
 ) -> None:
-    """A Hugging Face folder, or an adapter if none is to be merged. `notes` are further files, by name.
+    """Writes a Hugging Face folder, or an unmerged adapter. `notes` maps extra files' names to their text.
 
-    The type is by default the one that was sampled. A merge is in fp32, since in bf16 most of the update
-    would round away. `with_adapter`, a merge also has its adapter in a subfolder. With the run's
-    `starting_seed`, it writes the model that the run began with, whatever the policy has learnt since.
+    The dtype defaults to the one used for sampling. A LoRA merge is in fp32, since in bf16 most of the update
+    would round away. If `with_adapter`, a merged model also gets its adapter in a subfolder. Given the run's
+    `starting_seed`, it writes the model that the run began with, instead of the current policy.
     """
     lora = policy.lora
     dtype = source.export_dtype or (world.dtype if lora is None else torch.float32)
@@ -65,13 +65,13 @@ def write_model(
                     if with_adapter:
                         _fill_with_adapter(draft / "adapter", adapters, lora, source, world)
     finally:
-        for _ in tensors:  # every process takes part in each gather, even after a write has failed
+        for _ in tensors:  # every rank takes part in each gather, even after a write has failed
             pass
-    world.barrier()  # where a failed write is noticed
+    world.barrier()  # a failed write is noticed here
 
 
 def write_quantized_base(policy: LanguageModel, source: ModelSource, folder: Path, world: World) -> None:
-    """The frozen model as NF4 has rounded it. Over the original, an adapter would be another model."""
+    """Writes the frozen model as NF4 rounded it. On the original, the adapter would be a different model."""
     if world.is_main and "config.json" not in own_files(folder):
         tensors = ((name, dense(weight)) for name, weight in policy.base.frozen.items())
         with publishing(folder) as draft:

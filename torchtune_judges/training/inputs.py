@@ -1,4 +1,4 @@
-"""Reads what a config names, short of the weights: the judges, the model's description and the prompts."""
+"""Reads what a config names, except the weights: the judges, the model's description and the prompts."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -26,14 +26,14 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Inputs:
     judge: Judge
-    eval_judges: dict[str, Judge]  # by their prefix for metrics
+    eval_judges: dict[str, Judge]  # by metric prefix
     source: ModelSource
     split: PromptSplit
     episodes: EpisodeSetup | None
 
     @classmethod
     def read(cls, cfg: OnlineConfig, world: World) -> "Inputs":
-        """Every process must call this."""
+        """Builds the judges, opens the model and reads the prompts. Every rank must call this."""
         judge = build_judge(cfg.judge, rank=world.rank)
         eval_judges = {"": judge}
         if cfg.eval.judge is not None:

@@ -1,4 +1,4 @@
-"""Chooses a run's kernels. A fused one is used only if it matches the reference implementation here."""
+"""Chooses a run's kernels, using a fused one only if it matches its reference implementation here."""
 
 import logging
 import math
@@ -25,14 +25,14 @@ from torchtune_judges.sampling.local.scheduler import GPU_SCHEDULING
 log = logging.getLogger(__name__)
 
 
-# The largest error, as a share of a result's largest value. A plain version rounds several times in a row.
+# The largest error, as a share of a result's largest value. A reference implementation rounds several times.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 Operation = Callable[..., Any]
 TOKENS = 37
-WINDOW = 100  # in place of a longer one, which the rows would not reach
-POSITIONS = [0, 63, 64, 200, 299]  # of the rows that decode; the cache ends with the last
+WINDOW = 100  # caps a longer sliding window, which the test rows would not reach
+POSITIONS = [0, 63, 64, 200, 299]  # of the decoding rows; the last one sets the cache's length
 BLOCK_TOKENS = GPU_SCHEDULING.block_tokens
 
 
@@ -48,7 +48,7 @@ def wants_triton(cfg: MachineKeys, world: World) -> bool:
 
 
 def choose_kernels(arch: ModelShape, cfg: MachineKeys, world: World) -> Kernels:
-    """The same on all processes, each of which must call this."""
+    """Returns the same kernels on all ranks. Every rank must call this."""
     if not wants_triton(cfg, world):
         return REFERENCE_KERNELS
     operations = {*arch.operations, *(NF4_OPERATIONS if cfg.lora and cfg.lora.quantize_base else ())}
@@ -71,7 +71,7 @@ def choose_kernels(arch: ModelShape, cfg: MachineKeys, world: World) -> Kernels:
             raise RunError(f"kernels: these do not work here:{listing}\nSet kernels=null to go without them.")
         if world.is_main:
             log.warning(
-                f"WARNING: these kernels do not work here, so slower plain code runs instead:{listing}"
+                f"WARNING: these kernels do not work here, so slower PyTorch code runs instead:{listing}"
             )
     return replace(kernels, **{name: getattr(REFERENCE_KERNELS, name) for name in failures})
 
@@ -92,7 +92,7 @@ def import_fused(world: World) -> Kernels:
 def compare_with_reference(
     kernels: Kernels, arch: ModelShape, sampling: SamplingConfig, world: World
 ) -> Iterator[KernelResult]:
-    """Tries each kernel that is not plain, and its backward pass, at this model's shapes."""
+    """Tests each fused kernel and its backward pass against the reference, at this model's shapes."""
 
     def run(name: str, version: Kernels) -> list[torch.Tensor]:
         return getattr(KernelCases(arch, sampling, world.device, world.dtype), name)(getattr(version, name))
@@ -101,7 +101,7 @@ def compare_with_reference(
         expected = run(name, REFERENCE_KERNELS)
         try:
             error = largest_error(run(name, kernels), expected)
-        except Exception as failure:  # Triton's compiler, the C compiler and the driver each have their own
+        except Exception as failure:  # Triton, the C compiler and the driver each raise their own types
             cause = str(failure.__cause__ or failure).strip().rpartition("\n")[2]
             yield KernelResult(name, False, f"{type(failure).__name__}: {cause}")
         else:
@@ -109,10 +109,10 @@ def compare_with_reference(
 
 
 class KernelCases:
-    """Has a method for each field of `Kernels`, which calls a version of it and returns all that it made.
+    """Test inputs for the kernels. Each method calls a version of its kernel, and returns all outputs.
 
-    The norm, RoPE and SwiGLU are our own decoder's alone, and need an `Architecture`.
-    Two trials with the same arguments draw the same inputs.
+    The norm, RoPE and SwiGLU exist only in the native back end, and need an `Architecture`.
+    Two instances with the same arguments draw the same inputs.
     """
 
     def __init__(self, arch: Any, sampling: SamplingConfig, device: torch.device, dtype: torch.dtype) -> None:
@@ -137,7 +137,7 @@ class KernelCases:
         return self._with_gradients([operation(*inputs)], inputs)
 
     def packed_attention(self, operation: Operation) -> list[Tensor]:
-        """The rows share prefixes of several lengths, and one row is wholly within another."""
+        """Tests rows that share prefixes of several lengths. One row is a prefix of another."""
         shared, lengths = torch.tensor([[300], [170], [129], [40], [0]]), torch.tensor([300, 171, 260, 40, 3])
         tokens = torch.where(torch.arange(300) < shared, 0, torch.arange(1, 6)[:, None])
         packed, results = PackedTokens.from_rows(tokens, lengths, self.device), []
@@ -174,7 +174,7 @@ class KernelCases:
         return list(operation(self._logits(), noise, self.sampling))
 
     def append_tokens(self, operation: Operation) -> list[Tensor]:
-        """Four rows: one goes on, one stops, one reaches the cap, and one was done already."""
+        """Tests four rows: one continues, one stops, one reaches the length limit, and one is done."""
         with self.device:
             written, position = torch.tensor([[0], [1], [3], [2]]), torch.tensor([[5], [9], [7], [8]])
             done, chosen = (
@@ -191,7 +191,7 @@ class KernelCases:
         return [operation(weight) for weight in self._quantized()]
 
     def nf4_linear(self, operation: Operation) -> list[Tensor]:
-        """With no addend, a bias and a whole one. The rows fill part of a tile, and more than one."""
+        """Tests no addend, a bias and a matrix addend, on rows that fill part of a tile, or several tiles."""
         results = []
         for weight in self._quantized():
             outputs, inputs = weight.shape
@@ -201,7 +201,7 @@ class KernelCases:
         return results
 
     def _quantized(self) -> list[Tensor]:
-        """A few rows of each width of matrix. Their sizes differ, so that no scale passes for another."""
+        """Quantizes a few rows for each matrix width. Rows differ in magnitude, so a wrong scale shows."""
         widths = dict.fromkeys(matrix.inputs for matrix in self.arch.projections.values())
         shapes = [(NF4_BLOCK if width % NF4_BLOCK else 72, width) for width in widths]
         return [quantized(self._normal(*shape) * self._normal(shape[0], 1)) for shape in shapes]
@@ -227,7 +227,7 @@ class KernelCases:
         return heads, arch.num_heads, Rope(angles.cos(), angles.sin()), norms
 
     def _cache(self, layer: Attention) -> CacheEntry:
-        """The rows' blocks lie scattered."""
+        """Builds a paged KV cache whose blocks are in random order."""
         span = POSITIONS[-1] + 1
         count = len(POSITIONS) * math.ceil(span / BLOCK_TOKENS)
         table = torch.randperm(count, generator=self._generator).view(len(POSITIONS), -1).to(self.device)
@@ -238,7 +238,7 @@ class KernelCases:
         return 4 * self._normal(len(POSITIONS), self.arch.vocab_size)
 
     def _columns(self) -> Tensor:
-        """At and beyond both ends."""
+        """Returns token ids at and beyond both ends of the vocabulary."""
         size = self.arch.vocab_size
         return torch.tensor([-1, 0, size // 2, size - 1, size], device=self.device)
 
@@ -249,7 +249,7 @@ def _window(layer: Attention) -> int | None:
 
 @torch.no_grad()
 def largest_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """As a share of each tensor's largest value. Whole numbers must be equal, or the error is infinite."""
+    """Returns the largest error relative to its tensor's largest value. Integers that differ give inf."""
     errors = []
     for ours, plain in zip(actual, expected, strict=True):
         if (ours.shape, ours.dtype) != (plain.shape, plain.dtype):

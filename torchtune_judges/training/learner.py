@@ -1,4 +1,4 @@
-"""One optimizer step over examples that are spread unevenly over processes and micro-batches."""
+"""One optimizer step over examples that are spread unevenly over ranks and micro-batches."""
 
 import math
 import warnings
@@ -28,20 +28,20 @@ class Example(Protocol):
 
 
 E = TypeVar("E", bound=Example)
-# From a micro-batch to "loss" and any other metrics. The mean of each tensor is its mean per example.
+# Maps a micro-batch to "loss" and any other metrics. The mean of each tensor is its mean per example.
 LossStep = Callable[[Sequence[E]], Mapping[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class Update:
-    """What a step did, over all processes. It has no metrics if there was nothing to train on."""
+    """The result of a step, over all ranks. It has no metrics if there was nothing to train on."""
 
     num_examples: int
     metrics: Mapping[str, float]
 
 
 class Learner:
-    """Owns the optimizer and the learning-rate schedule. Make it while the policy is the starting model."""
+    """Owns the optimizer and the learning-rate schedule. Create it before the policy's weights change."""
 
     def __init__(
         self,
@@ -59,8 +59,8 @@ class Learner:
         self.padding_cost = padding_cost
         self.optimizer = build_optimizer(cfg.optimizer, policy)
         self.watch = WeightMonitor(policy, world)
-        self.num_updates = 0  # how far the schedule is, so with any empty steps that it counts
-        self.is_updating = False  # it stays true after an error in an update
+        self.num_updates = 0  # the schedule's position, including any empty steps that it counts
+        self.is_updating = False  # stays true after an error in an update
         self.scheduler = None
         if cfg.lr_scheduler is not None:
             self.scheduler = build(
@@ -70,7 +70,7 @@ class Learner:
     def update(
         self, examples: Sequence[E], loss_step: LossStep[E], before_pass: Callable[[], None] = lambda: None
     ) -> Update:
-        """Steps on the mean loss of all processes' examples. With none anywhere, it changes nothing."""
+        """Takes a step on the mean loss of all ranks' examples. If there are none, no weight changes."""
         micro_batches = split_examples(examples, self.cfg.batch_size, self.max_tokens, self.padding_cost)
         smallest = min(examples, key=lambda example: example.num_tokens, default=None)
         counts, rounds, spares = zip(
@@ -82,7 +82,7 @@ class Learner:
             return Update(0, {})
 
         self.is_updating = True
-        # Each pass is a series of collectives. A process that runs out repeats some example with weight 0.
+        # Each pass makes collective calls, so a rank that runs out repeats an example with weight 0.
         spare = next(example for example in spares if example is not None)
         zero = partial(torch.zeros, (), dtype=torch.float32, device=self.world.device)
         sums: dict[str, Tensor] = defaultdict(zero)
@@ -91,7 +91,7 @@ class Learner:
             before_pass()
             share = len(micro_batch) / total
             metrics = loss_step(micro_batch or [spare])
-            # FSDP averages gradients over the processes, where these shares call for their sum.
+            # FSDP averages gradients over the ranks, but these weighted shares must be summed.
             (metrics["loss"].mean() * share * self.world.size).backward()
             for name, values in metrics.items():
                 sums[name] += values.detach().float().mean() * share
@@ -103,7 +103,7 @@ class Learner:
         return Update(total, means)
 
     def advance_schedule(self, count: int) -> None:
-        """A resumed run replays the schedule, which so follows the config as it is now."""
+        """Advances the LR schedule. A resume replays it, so that it follows the current config."""
         self.num_updates += count
         if self.scheduler is not None:
             with warnings.catch_warnings():
@@ -133,12 +133,12 @@ class Learner:
 def split_examples(
     examples: Sequence[E], max_examples: int, max_tokens: int, padding_cost: float
 ) -> list[list[E]]:
-    """Micro-batches within both limits. A larger example goes alone, and a `group` counts as one example.
+    """Splits into micro-batches within both limits. A larger example goes alone. A `group` counts as one.
 
-    Plain attention pads each row to the longest. A token of that padding counts as `padding_cost` tokens.
+    The reference attention pads each row to the longest. Each padding token counts as `padding_cost` tokens.
     """
     batches: list[list[E]] = []
-    sizes: list[int] = []  # in the last one
+    sizes: list[int] = []  # in the last micro-batch
     for _, members in groupby(enumerate(examples), lambda entry: _group_of(*entry)):
         unit = [example for _, example in members]
         sizes.append(unit[0].num_tokens)

@@ -1,6 +1,6 @@
 """Builds the policy and the reference, sharded with FSDP2.
 
-With LoRA, each process holds the frozen model whole, as its sampler needs a whole one anyway. Only the
+With LoRA, each rank holds the frozen model unsharded, since its sampler needs all of it anyway. Only the
 adapters are sharded.
 """
 
@@ -27,7 +27,7 @@ def check_lora(source: ModelSource, lora: LoraConfig | None) -> None:
 
 
 def load_policy(source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels) -> LanguageModel:
-    """Weights in fp32, which compute in `world.dtype`. In bf16, most of a small update would round away."""
+    """Loads fp32 weights that compute in `world.dtype`. In bf16, most of a small update would round away."""
     model = _build(source, cfg, world, kernels)
     if cfg.lora is not None:
         model = with_adapters(freeze(model, source.weights(), world.dtype, cfg.lora.quantize_base), cfg.lora)
@@ -43,9 +43,9 @@ def load_reference(
     kernels: Kernels,
     policy: LanguageModel | None = None,
 ) -> LanguageModel:
-    """Frozen weights in `world.dtype`, or in fp32 if they are to follow the policy in small steps.
+    """Loads frozen weights in `world.dtype`, or in fp32 if they follow the policy in small steps.
 
-    With LoRA it is the `policy`'s own base, under adapters only if it starts with some or is to follow.
+    With LoRA it shares the `policy`'s base. It has adapters only if the run starts from some, or if it moves.
     """
     moves = cfg.reference.sync_every_n_steps is not None
     if cfg.lora is None:
@@ -63,9 +63,9 @@ def load_reference(
 def load_for_sampling(
     source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels, as_base: bool = False
 ) -> LanguageModel:
-    """A model to hand to a sampler. It may be an adapter, whose update must not be merged into bf16.
+    """Loads a model for a sampler. An adapter stays unmerged, since bf16 would round its update away.
 
-    `as_base`, it is the model that a run starts with: under LoRA it is frozen, and perhaps quantized.
+    If `as_base`, it loads the model as a run starts with it: with LoRA, frozen and perhaps quantized.
     """
     quantize = cfg.lora is not None and cfg.lora.quantize_base
     if source.adapter is not None:
@@ -108,11 +108,11 @@ def _shard_and_load(
 
 
 def shard(model: LanguageModel, world: World) -> None:
-    # A layer's inputs have the right types already, and RoPE's sines and cosines must stay in fp32.
+    # A layer's inputs have the right dtypes already, and RoPE's sines and cosines must stay in fp32.
     precision = MixedPrecisionPolicy(world.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     if model.lora is None:  # adapters are small, so one collective gathers them all
         for layer in model.layers:
             fully_shard(layer, mesh=world.mesh, mp_policy=precision, reshard_after_forward=True)
-    # The policy's backward pass starts with the root's weights; the reference has none to wait for.
+    # The policy's backward pass starts with the root's weights. The reference has no backward pass.
     frozen = not next(model.parameters()).requires_grad
     fully_shard(model, mesh=world.mesh, mp_policy=precision, reshard_after_forward=frozen)

@@ -1,4 +1,4 @@
-"""Estimates a process's memory before any weights load, and sizes the micro-batch and the KV cache to fit."""
+"""Estimates a rank's memory before any weights load, and sizes the micro-batch and the KV cache to fit."""
 
 import math
 import os
@@ -23,9 +23,9 @@ GIB = 2**30
 USABLE = 0.92  # the rest is for the CUDA context, NCCL's buffers and fragmentation
 # Past these sizes a device gets no faster.
 MAX_MICRO_BATCH_TOKENS = {"cuda": 16384, "cpu": 1024}
-MAX_LORA_TOKENS = {"cuda": 16384, "cpu": 512}  # a micro-batch then has no whole gradient to add up
+MAX_LORA_TOKENS = {"cuda": 16384, "cpu": 512}  # with LoRA, a micro-batch has no full gradient to accumulate
 MAX_SAMPLER_ROWS = {"cuda": 256, "cpu": 64}
-ALL_PROMPTS = 2**20  # in place of a validation file's size: enough to fill every slot
+ALL_PROMPTS = 2**20  # stands in for a validation file's size: enough to fill every slot
 SLOT_BYTES = 48  # for each new token: its id, log-prob and noise, and the copies that check a CUDA graph
 
 
@@ -33,10 +33,10 @@ SLOT_BYTES = 48  # for each new token: its id, log-prob and noise, and the copie
 class MemoryPlan:
     micro_batch_tokens: int
     sampler_rows: int
-    keep_cache: bool  # through training, which also keeps the CUDA graphs
+    keep_cache: bool  # keep the KV cache during training, which also keeps the CUDA graphs
     peak_bytes: float
     padding_cost: float = 0.0  # see `split_examples`
-    cache_tokens: int | None = None  # that the KV cache holds, over all rows
+    cache_tokens: int | None = None  # the KV cache's capacity, over all rows
 
     @property
     def cache_limits(self) -> CacheLimits:
@@ -44,7 +44,7 @@ class MemoryPlan:
 
 
 def device_capacity(device: torch.device) -> float:
-    """The whole memory, not the free part, so that a run's plan and its rounding repeat."""
+    """Returns the total memory, not the free part, so that a run's plan and rounding are reproducible."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -77,10 +77,10 @@ def plan_memory(
     sampler = _plan_sampler(cfg, world, costs, longest_prompt, added, free)
 
     most_tokens = (MAX_LORA_TOKENS if cfg.lora else MAX_MICRO_BATCH_TOKENS)[kind]
-    if kind == "cpu" and world.dtype == torch.bfloat16:  # where each micro-batch converts all that learns
+    if kind == "cpu" and world.dtype == torch.bfloat16:  # where each micro-batch casts all trainable weights
         most_tokens *= 2
     wanted = min(cfg.micro_batch_tokens or most_tokens, cfg.batch_size * pair_tokens)
-    # Capturing the graphs anew in each step costs more than a somewhat smaller micro-batch does.
+    # Capturing the graphs again in each step costs more than a somewhat smaller micro-batch does.
     least = max(pair_tokens, wanted if cfg.micro_batch_tokens else wanted // 4)
     keep_cache = kind == "cuda" and sampler.held + costs.training(least) <= free
     kept_cache = sampler.held if keep_cache else 0
@@ -106,14 +106,14 @@ def plan_memory(
 class _SamplerPlan:
     rows: int
     cache_tokens: int
-    held: float  # bytes of the cache, the slots and the CUDA graphs' own pool
+    held: float  # bytes of the cache, the slots and the CUDA graphs' memory pool
     peak: float
 
 
 def _plan_sampler(
     cfg: OnlineConfig, world: World, costs: MemoryCosts, longest_prompt: int, added: int, free: float
 ) -> _SamplerPlan:
-    """As many rows as a step or an evaluation has, and as much cache as they can fill or as fits."""
+    """Plans as many rows as a step or an evaluation needs, and as much cache as they fill or as fits."""
     if cfg.sampling.server:
         return _SamplerPlan(0, 0, 0, 0)
     sampling, evaluation, scheduling = (
@@ -132,7 +132,7 @@ def _plan_sampler(
     graphs = int(world.device.type == "cuda" and sampling.cuda_graphs)
     per_row = costs.per_slot + SLOT_BYTES * new_tokens
     per_entry = costs.per_cache_entry * (1 + (1 + graphs) * costs.gathered_share)
-    # A paged row takes what it uses. The rest of a slot may then have half of the memory.
+    # A paged row takes only the cache that it uses, so a slot's other costs may have half of the memory.
     per_slot = per_row + (1 + graphs) * costs.per_decoded_row
     per_slot += per_slot if costs.is_paged else length * per_entry
     largest_prefill = max(scheduling.prefill_tokens, length) * costs.per_prefill_token + costs.unpacking
@@ -158,7 +158,7 @@ def _plan_sampler(
 
 
 def cache_tokens_without_training(arch: ModelShape, cfg: OnlineConfig, world: World) -> int | None:
-    """For a sampler alone: as many as fill half of what its weights leave."""
+    """Returns how many cache tokens fill half of the memory that a lone sampler's weights leave."""
     width = world.dtype.itemsize
     per_entry = arch.cache_entry_bytes(width)
     per_weight = NF4_BYTES if cfg.lora and cfg.lora.quantize_base else width

@@ -1,4 +1,4 @@
-"""Builds the configured optimizer, and tries it and its schedule before any weights load."""
+"""Builds the configured optimizer, and tests it and its schedule before any weights load."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ STATE_BYTES = {
 
 
 def check_optimizer(block: Block) -> Any:
-    """The optimizer's class, if it can train here."""
+    """Returns the optimizer's class, or raises if it is not supported."""
     if locate(block.get("_component_"), "optimizer._component_").__name__ == "CPUOffloadOptimizer":
         raise InputError(
             "optimizer: CPUOffloadOptimizer is not supported. It takes each gradient during the backward "
@@ -37,7 +37,7 @@ def check_optimizer(block: Block) -> Any:
 
 
 def state_bytes(block: Block) -> int:
-    """Per parameter. An unknown optimizer counts as 0, so that no run is refused on a guess."""
+    """Returns optimizer bytes per parameter. An unknown optimizer gives 0, so no guess refuses a run."""
     return STATE_BYTES.get(check_optimizer(block).__name__, 0)
 
 
@@ -48,7 +48,7 @@ def build_optimizer(block: Block, policy: torch.nn.Module) -> torch.optim.Optimi
 
 
 def check_step(block: Block, world: World) -> None:
-    """Has an optimizer that we do not know take a step on parameters like the policy's."""
+    """Checks that an unknown optimizer can take a step on parameters like the policy's."""
     is_sharded = world.size > 1 or world.dtype != torch.float32
     where = " on sharded parameters (as in bf16, or on several processes)" if is_sharded else ""
     way_out = "Use torch.optim.AdamW or, to save memory, torchao.optim.AdamW8bit."
@@ -72,7 +72,7 @@ def check_step(block: Block, world: World) -> None:
 
 
 def check_components(cfg: OnlineConfig, world: World) -> None:
-    """Every process must call this."""
+    """Checks the optimizer, the LR schedule and the metric logger. Every rank must call this."""
     if errors := list(out_of_range(vars(cfg))):
         raise ConfigErrors(errors)
     if cfg.metric_logger is not None:

@@ -44,12 +44,12 @@ NOT_USED = (
     "Warning: sampling.steps_ahead has no effect, so each step waits for its own samples. For it to work, "
     "the recipe must call self.run.prefetched(self.prompts_to_preferences, batch, step)."
 )
-# In a checkpoint's `ahead_<rank>.json`: each rollout's completions, or its verdict, by the keys of `_Step`
+# The contents of `ahead_<rank>.json`: each rollout's completions, or its verdict, keyed by `_Step.keys`.
 Stored = dict[str, Any]
 
 
 class _Step:
-    """What the method has sampled and judged for one step."""
+    """What the recipe's method has sampled and judged for one step."""
 
     def __init__(self, number: int, batch: PromptBatch) -> None:
         self.number = number
@@ -64,7 +64,7 @@ class _Step:
         self.has_replayed_verdicts = False
 
     def keys(self, prompts: Iterable[Prompt], cfg: SamplingConfig, taken: Collection[str]) -> list[str]:
-        """The stored key of each prompt's rollout. One that is sampled or judged again gets a number."""
+        """Returns each rollout's storage key. A prompt that is sampled or judged again gets a suffix."""
         keys: dict[str, None] = {}
         for prompt in prompts:
             settings = f"{cfg.num_samples} {cfg.max_new_tokens} {cfg.temperature}"
@@ -77,7 +77,7 @@ class _Step:
 
 
 class RolloutPrefetcher:
-    """Keeps the steps that have been begun ahead of training. It makes no collective call."""
+    """Holds the steps that were started ahead of training. It makes no collective call."""
 
     def __init__(
         self,
@@ -163,7 +163,7 @@ class RolloutPrefetcher:
         return future
 
     def _seed_judge(self, step: int) -> None:
-        """torch's generator is the main thread's."""
+        """Seeds `random` and NumPy for the judge. torch's generator is left to the main thread."""
         seed = self.world.library_seed(self.cfg.seed, step)
         random.seed(seed)
         np.random.seed(seed)
@@ -206,7 +206,7 @@ class RolloutPrefetcher:
 
     @contextmanager
     def paused(self, step: int, interruptible: Interruptible) -> Iterator[None]:
-        """For an evaluation. Within this block the judge is idle, and as if it had seen no later step."""
+        """Pauses for an evaluation. In this block the judge is idle, with its state as of `step`."""
         with interruptible():
             wait([one.done for one in self._steps.values()])
         self.world.seed_libraries(self.cfg.seed, step)
@@ -214,7 +214,7 @@ class RolloutPrefetcher:
             yield
 
     def _idle_seconds(self, seconds: float) -> float:
-        """For how many of the last `seconds` nothing was being sampled or judged."""
+        """Returns for how many of the last `seconds` nothing was being sampled or judged."""
         now = time.perf_counter()
         running = [
             (one.begun_at, one.done.result() if _succeeded(one.done) else now) for one in self._steps.values()
@@ -225,12 +225,12 @@ class RolloutPrefetcher:
         return idle + max(0, now - covered)
 
     def wait_for_verdicts(self, timeout: float | None) -> None:
-        """Call it before `state_dict`, so that a checkpoint gets as many of them as possible."""
+        """Waits for the judge. Call it before `state_dict`, to save as many verdicts as possible."""
         if self._stores_verdicts:
             wait([step.done for step in self._steps.values()], timeout)
 
     def state_dict(self) -> Stored:
-        """The finished rollouts of the steps that are not committed, and any verdicts that they need."""
+        """Returns the finished rollouts of uncommitted steps, and any verdicts that they need."""
         stored: Stored = {}
         for step in self._steps.values():
             for key, future in step.rollouts.items():
@@ -241,7 +241,7 @@ class RolloutPrefetcher:
         return stored
 
     def load_state_dict(self, stored: Stored) -> None:
-        """Episodes with an environment but without this judge's verdict are dropped, and sampled again."""
+        """Loads rollouts to replay. Drops episodes that need a stored verdict of this judge but lack one."""
         if self._stores_verdicts:
             judged = {_prefix(key) for key in stored if key.endswith(self._verdict_suffix)}
             stored = {key: value for key, value in stored.items() if _prefix(key) in judged}
@@ -256,12 +256,12 @@ def _places(batch: PromptBatch) -> list[tuple[int, int]]:
 
 
 def _prefix(key: str) -> str:
-    """The step and the prompt."""
+    """Returns the part of a key that names the step and the prompt."""
     return " ".join(key.split()[:3])
 
 
 def _read_verdict(fields: Any) -> Verdict:
-    """Older checkpoints also store the further pairs, which follow from the scores."""
+    """Builds a `Verdict`. It ignores older checkpoints' `more_pairs`, which follow from the scores."""
     return Verdict(**{name: value for name, value in fields.items() if name != "more_pairs"})
 
 

@@ -1,8 +1,8 @@
 """Lets small updates count when fp32 weights compute in bf16, and measures how many did.
 
 Pretrained weights sit exactly on the bf16 grid, so an update of under half a grid step would change nothing
-that is computed. A weight that starts at a random place within its rounding interval instead crosses to the
-next bf16 value with a chance in proportion to the update. On average, the rounded weights then follow.
+in the forward pass. A weight that starts at a random place within its rounding interval instead crosses to
+the next bf16 value with a probability proportional to the update, so rounded weights follow on average.
 """
 
 import math
@@ -35,24 +35,24 @@ def scatter_within_bf16(model: nn.Module, seed: int) -> None:
             offsets = torch.from_numpy(draws.astype(np.int32)).to(chunk.device) - (HALF_STEP - 1)
             rounded = chunk.bfloat16().float()
             scattered = (rounded.view(torch.int32) + offsets).view(torch.float32)
-            # A weight with finer bits has a place of its own already, and 0 has no interval to speak of.
+            # Skip weights with finer bits, which are off the grid already, and 0, which has no real interval.
             is_coarse = (chunk.view(torch.int32) & BELOW_FP16 == 0) & (rounded != 0)
             chunk.copy_(torch.where(is_coarse, scattered, chunk))
 
 
 class WeightMonitor:
-    """Remembers about a million evenly spaced weights, as they compute. A smaller model is kept whole."""
+    """Tracks about a million evenly spaced weights, or all of a smaller model, in the compute dtype."""
 
     def __init__(self, model: nn.Module, world: World) -> None:
         self.model = model
         self.world = world
         size = sum(parameter.numel() for parameter in model.parameters())
-        # An even spacing would keep to a few columns of each matrix.
+        # The stride is odd, since an even one would hit only a few columns of each matrix.
         self.spacing = math.ceil(size / WATCHED_WEIGHTS) // 2 * 2 + 1
         self.start = self._watched()
 
     def share_moved(self) -> float:
-        """Over all processes, each of which must call this."""
+        """Returns the share of tracked weights that have changed, over all ranks. Every rank must call it."""
         moved = int((self._watched() != self.start).sum())
         return self.world.total(moved) / self.world.total(len(self.start))
 
@@ -63,7 +63,7 @@ class WeightMonitor:
 
 
 def _own_part(parameter: Tensor) -> tuple[Tensor, int]:
-    """A flat view of this process's shard, and the index in the whole parameter at which it starts."""
+    """Returns a flat view of this rank's shard, and the index in the full parameter at which it starts."""
     if not isinstance(parameter, DTensor):
         return parameter.view(-1), 0
     # FSDP splits rows as `torch.chunk` does, over the mesh's last dimension.

@@ -17,7 +17,7 @@ def is_due(step: int, every: int | None) -> bool:
 
 
 class WeightSync:
-    """Every process must call each method, since loading the sampler gathers shards."""
+    """Syncs the sampler and the reference. Every rank must call each method, since a sync gathers shards."""
 
     def __init__(
         self, cfg: StepKeys, policy: LanguageModel, reference: LanguageModel | None, sampler: BaseSampler
@@ -47,7 +47,7 @@ class WeightSync:
 
     @contextmanager
     def newest_weights(self) -> Iterator[None]:
-        """Lets even a lagging sampler sample the policy as it is now."""
+        """Gives a lagging sampler the policy's current weights within this block."""
         if self._lagging is not None:
             self.sampler.load_weights(self.policy)
         yield
@@ -55,7 +55,7 @@ class WeightSync:
             self.sampler.load_weights(self._lagging)
 
     def state_dict(self) -> dict[str, Weights]:
-        """The weights that neither the policy nor the pretrained model can give back."""
+        """Returns the weights that cannot be recovered from the policy or the pretrained model."""
         state = {} if self._lagging is None else {"sampler": self._lagging}
         if self.reference is not None and self._reference_moved:
             state["reference"] = self.reference.state_dict()
@@ -63,7 +63,7 @@ class WeightSync:
 
     @contextmanager
     def restoring(self, stored: Collection[str]) -> Iterator[dict[str, Weights]]:
-        """Yields the tensors to fill, beside the policy's, from a checkpoint with the groups `stored`."""
+        """Yields the tensors, other than the policy's, to load from a checkpoint with the groups `stored`."""
         self._reference_moved = "reference" in stored
         state = {group: weights for group, weights in self.state_dict().items() if group in stored}
         yield state
@@ -74,6 +74,6 @@ class WeightSync:
 
 
 def sampler_lag(step: int, steps_ahead: int, sync_every: int | None) -> int:
-    """How many steps older the weights that sampled this step are than those that train on it."""
+    """Returns how many steps older the weights that sampled this step are than those that train on it."""
     begun_after = max(0, step - 1 - steps_ahead)
     return step - 1 - (0 if sync_every is None else begun_after // sync_every * sync_every)

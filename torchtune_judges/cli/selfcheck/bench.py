@@ -34,7 +34,7 @@ QUICK_WORK = {
     "cuda": Workload("small", 4, 48, 24, uneven=True),
     "cpu": Workload("tiny", 3, 12, 6, uneven=True),
 }
-# The first that fits is taken.
+# The first workload that fits in memory is used.
 TIMED_WORK = {
     "cuda": [Workload(shape, 16, 256, 256) for shape in ("qwen2.5-0.5b", "smollm2-135m", "small")],
     "cpu": [Workload("small", 2, 48, 16)],
@@ -42,7 +42,7 @@ TIMED_WORK = {
 
 
 class SelfcheckConfig(Settings):
-    """These keys mean what they do in a training config."""
+    """The selfcheck's config. These keys mean the same as in a training config."""
 
     output_dir: str = "."
     device: Literal["cpu", "cuda"] | None = None
@@ -53,7 +53,7 @@ class SelfcheckConfig(Settings):
 
 
 class FirstWins:
-    """Never ties, so every pair is trained on."""
+    """A judge that always prefers the first completion, so that every pair is trained on."""
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         return [Verdict("pair", 0) for _ in rollouts]
@@ -61,7 +61,7 @@ class FirstWins:
 
 @dataclass(frozen=True)
 class Bench:
-    """Every process must call each method."""
+    """Builds configs and recipes for the checks. Every rank must call each method."""
 
     cfg: SelfcheckConfig
     world: World
@@ -78,7 +78,7 @@ class Bench:
         return next((work for work in larger if all(self.world.gather(self._fits(work)))), smallest)
 
     def config(self, work: Workload, run: str, **keys: Any) -> Config:
-        """For a run of this name on this work, whose model and prompts are written on first use."""
+        """Returns the config of a run named `run`. The workload's model and prompts are written once."""
         model = self.folder / work.shape
         if self.world.is_main and not model.exists():
             write_model(SHAPES[work.shape], model, work.stop_chance, self.world.device.type)
@@ -113,7 +113,7 @@ class Bench:
         return parse_config(merged, Config)
 
     def recipe(self, cfg: Config) -> Any:
-        with redirect_stderr(io.StringIO()):  # where its progress bar then stays
+        with redirect_stderr(io.StringIO()):  # the progress bar keeps this stream, and so stays hidden
             return self.recipe_class(cfg, self.world)
 
 
@@ -147,13 +147,13 @@ def open_bench(
 
 @dataclass(frozen=True)
 class Result:
-    passed: bool | Literal["skipped", "figure"]  # a figure is only reported
+    passed: bool | Literal["skipped", "figure"]  # "figure" marks a measurement, which cannot fail
     finding: str
-    name: str | None = None  # if not that of the check
+    name: str | None = None  # defaults to the check's name
 
 
 class Table:
-    """Every process must call each method. A row fails if it does on any of them."""
+    """Prints the checks' results. A row fails if it fails on any rank. Every rank must call each method."""
 
     def __init__(self, world: World) -> None:
         self.world = world
@@ -168,10 +168,10 @@ class Table:
             for result in results:
                 everyones = self.world.gather(result)
                 rank = next((rank for rank, one in enumerate(everyones) if one.passed is False), 0)
-                self._add(name, everyones[rank], f"on process {rank}: " if rank else "")
+                self._add(name, everyones[rank], f"on rank {rank}: " if rank else "")
         except Exception as error:
-            if self.world.size > 1:  # the others may wait in a collective, so all must end
-                error.add_note(f'The check "{name}" FAILED on process {self.world.rank}.')
+            if self.world.size > 1:  # the other ranks may be waiting in a collective, so all must exit
+                error.add_note(f'The check "{name}" FAILED on rank {self.world.rank}.')
                 raise
             traceback.print_exc()
             self._add(name, Result(False, f"{type(error).__name__}: {error}"))

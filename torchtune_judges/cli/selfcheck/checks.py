@@ -1,4 +1,4 @@
-"""Compares each part of a run with something independent, and measures whole steps.
+"""Compares each part of a run with something independent, and measures complete steps.
 
 Every rank must run each check to its end.
 """
@@ -28,14 +28,14 @@ from torchtune_judges.training import Pair
 from torchtune_judges.training.kernel_choice import compare_with_reference, import_fused, wants_triton
 from torchtune_judges.training.memory import GIB, USABLE, device_capacity
 
-# So large a step that a sampler which missed it is far off.
+# A step so large that a sampler which missed the weight sync is far off.
 LEARNING_RATE = 0.1
 LARGE_STEP = {"_component_": "torch.optim.SGD", "lr": LEARNING_RATE}
 MAX_UPDATE_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 MAX_SAMPLER_GAP = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 
 
-# cuBLAS's workspaces are no tensors of ours, but torch counts them. The plan's reserve is for such things.
+# torch counts cuBLAS's workspaces, which are not our tensors. The plan's reserve is for such things.
 WORKSPACES = {"cuda": GIB / 4, "cpu": 0}
 
 
@@ -51,12 +51,12 @@ def kernels(bench: Bench) -> Iterator[Result]:
 
 
 def collectives(bench: Bench) -> Iterator[Result]:
-    """The three that FSDP uses. Process r contributes r + 1."""
+    """Checks the three collectives that FSDP uses. Rank r contributes r + 1."""
     world = bench.world
     size = 2**26 // world.size if world.device.type == "cuda" else 2**16
     own = torch.full((size,), world.rank + 1.0, device=world.device)
     gathered, total = own.new_empty(world.size, size), world.size * (world.size + 1) / 2
-    for _ in range(2):  # the first one connects
+    for _ in range(2):  # the first call sets up the connections
         start = time.perf_counter()
         dist.all_gather(list(gathered), own)
         last = gathered[-1, -1].item()
@@ -94,7 +94,7 @@ def graph_capture(bench: Bench) -> Iterator[Result]:
 
 
 def sharded_step(bench: Bench) -> Iterator[Result]:
-    """Against transformers in fp32, on all processes' pairs, one sequence at a time."""
+    """Compares an update with that of transformers in fp32, on all ranks' pairs, one sequence at a time."""
     world = bench.world
     recipe = bench.recipe(bench.config(bench.quick_work, "step", optimizer=LARGE_STEP))
     pairs, before = _sample_pairs(recipe), _weights(recipe)
@@ -153,7 +153,7 @@ def _weights(recipe: Any) -> dict[str, Tensor]:
 
 
 def _state(recipe: Any) -> dict[str, Tensor]:
-    """The weights and the optimizer's state, unsharded."""
+    """Returns the weights and the optimizer's state, unsharded."""
     moments = recipe.run.learner.optimizer.state_dict()["state"]
     state = {f"{index}.{key}": value for index, values in moments.items() for key, value in values.items()}
     return dict(whole_weights(recipe.run.policy.state_dict() | dict(sorted(state.items())), torch.float32))
@@ -174,7 +174,7 @@ def memory_and_speed(bench: Bench) -> Iterator[Result]:
 
     def warm_up() -> Any:
         recipe = bench.recipe(cfg)
-        take_steps(recipe, 2)  # the optimizer has its state only in the second
+        take_steps(recipe, 2)  # the optimizer's state exists only from the second step on
         return recipe
 
     recipe, peak = _with_peak_bytes(warm_up, world.device)
@@ -185,7 +185,7 @@ def memory_and_speed(bench: Bench) -> Iterator[Result]:
     take_steps(recipe, 2)
     step: dict[str, float] = world.from_main(recipe.run.folder.last_metrics() if world.is_main else {})
     del recipe
-    gc.collect()  # the floor needs its memory
+    gc.collect()  # `measure_floor` needs the memory
     floor = measure_floor(work, world.device.type, world.dtype)
     tokens = 2 * step["num_pairs"] * step["completion_tokens"]
     finding = (
@@ -197,7 +197,7 @@ def memory_and_speed(bench: Bench) -> Iterator[Result]:
 
 
 def reserved_memory(bench: Bench) -> Iterator[Result]:
-    """As on the smallest GPU that the plan accepts, with the cache released. Past that, torch raises."""
+    """Trains under the smallest memory limit that the plan accepts, cache released. torch raises past it."""
     device = bench.world.device
     if device.type != "cuda":
         yield Result("skipped", "needs a GPU")
@@ -218,7 +218,7 @@ def reserved_memory(bench: Bench) -> Iterator[Result]:
 
 
 def _with_peak_bytes(action: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
-    """The action's result, and the most bytes of new tensors that existed at once."""
+    """Returns the action's result, and the peak bytes of the tensors that it allocated."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -1,4 +1,4 @@
-"""Work to time without a download, on random weights of real shapes, and its least possible time."""
+"""Synthetic workloads, on random weights of real shapes, and a roofline estimate of their step time."""
 
 import json
 import math
@@ -52,7 +52,7 @@ GRANITE = {
     "logits_scaling": 4.0,
 }
 SHAPES = {
-    # With the usual small weights, attention is all but even, and a fault in it would not show.
+    # With the usual small weights, attention is almost uniform, and a fault in it would not show.
     "tiny": Shape("llama", 512, 2, 64, 128, 4, 2, initializer_range=0.1),
     "small": Shape("llama", 8192, 4, 256, 768, 4, 2, initializer_range=0.05),
     "smollm2-135m": Shape("llama", 49152, 30, 576, 1536, 9, 3),
@@ -86,12 +86,12 @@ class Workload:
 
     @property
     def stop_chance(self) -> float | None:
-        """For each token. With none given, a random model all but never draws its one stop token."""
+        """Returns the stop probability per token. With None, a random model almost never stops early."""
         return 1.5 / self.new_tokens if self.uneven else None
 
 
 def write_model(shape: Shape, folder: Path, stop_chance: float | None = None, device: str = "cpu") -> None:
-    """A Hugging Face folder. A GPU as `device` draws the weights faster."""
+    """Writes a random model and a tokenizer as a Hugging Face folder. A GPU `device` is faster."""
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(shape.config)
@@ -122,13 +122,13 @@ def _favour_stopping(model: Any, chance: float) -> None:
 
 
 def _words(count: int) -> list[str]:
-    """a, b, ..., z, aa, ab, ...: each word's prefixes come before it."""
+    """Returns a, b, ..., z, aa, ab, ..., so that each word's prefixes come before it."""
     spellings = (product(LETTERS, repeat=length) for length in range(1, 6))
     return ["".join(letters) for letters in islice(chain.from_iterable(spellings), count)]
 
 
 def write_prompts(work: Workload, rows: int, path: Path) -> None:
-    """Random words, so that prompts share no prefix, which only our trainer would profit from."""
+    """Writes prompts of random words. They share no prefix, which would favour only our trainer."""
     rng, words = random.Random(0), _words(SHAPES[work.shape].vocab_size - len(LETTERS) - 2)
     with path.open("w") as file:
         for _ in range(rows):
@@ -158,7 +158,7 @@ def _best_seconds(work: Callable[[], torch.Tensor]) -> float:
 
 
 def measure_floor(work: Workload, device: str, dtype: torch.dtype) -> Floor:
-    """For uneven work, it takes the expected lengths, and that some completion runs to the cap."""
+    """Estimates a step's least time. Uneven work uses expected lengths, with one completion at the limit."""
     size = 8192 if device == "cuda" else 2048
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     rate = 2 * size**3 / _best_seconds(lambda: linear(matrix, matrix))

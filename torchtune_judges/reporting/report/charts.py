@@ -1,4 +1,4 @@
-"""The report's curves."""
+"""Draws the report's charts."""
 
 import base64
 import io
@@ -15,7 +15,7 @@ from torchtune_judges.storage.run_folder import Line
 
 MAX_POINTS = 400
 LEGEND_CHARACTERS = 60  # that fit across a chart
-# The metrics of the shipped recipe that have no slash in their names. Any other is a fork's.
+# The shipped recipe's metrics that have no slash in their names. Any other comes from a forked recipe.
 OWN_KEYS = {
     *["step", "loss", "kl", "margin", "accuracy", "sampler_gap", "grad_norm", "lr", "weights_moved"],
     *["num_prompts", "num_pairs", "dropped_prompts", "tie_rate", "abstain_rate", "identical_rate"],
@@ -33,7 +33,7 @@ class Chart:
 
 
 def draw_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
-    """Each chart that some run has data for. With several runs, colour tells them apart."""
+    """Draws each chart that some run has data for. With several runs, colour tells them apart."""
     every_line = [line for steps in runs.values() for line in steps]
     seen = dict.fromkeys(key for line in every_line for key in line)
     keys = [
@@ -116,14 +116,14 @@ def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Lin
 
 
 def _add_legend(figure: Figure, names: Sequence[str]) -> None:
-    """Below the axes, in room of its own, so that it covers no curve."""
+    """Adds the legend in extra space below the axes, so that it covers no curve."""
     columns = max(1, min(3, LEGEND_CHARACTERS // (max(map(len, names)) + 6)))
     figure.set_figheight(figure.get_figheight() + 0.18 * math.ceil(len(names) / columns))
     figure.legend(loc="outside lower center", ncols=columns, fontsize=9, frameon=False)
 
 
 def _points(lines: Sequence[Line], key: str) -> tuple[list[float], list[float]]:
-    """Steps and values. A long run is averaged in windows. A held-out curve begins at step 0."""
+    """Returns steps and values. A long run is averaged in windows. A held-out curve begins at step 0."""
     width = math.ceil(len(lines) / MAX_POINTS)
     windows = [lines[start : start + width] for start in range(0, len(lines), width)]
     points = [(window[-1]["step"], sum(line[key] for line in window) / len(window)) for window in windows]

@@ -1,4 +1,4 @@
-"""Reads runs' folders, finished or not, and fills in the page."""
+"""Reads the folders of runs, finished or not, or of an evaluation, and renders their HTML report."""
 
 import html
 import json
@@ -60,13 +60,11 @@ class RunView:
     @classmethod
     def read(cls, folder: RunFolder, name: str, num_runs: int = 1) -> "RunView":
         if not (folder.metrics.exists() or stored_fingerprint(folder.path)):
-            raise InputError(f"{folder.path} is no run's folder: it has no metrics.jsonl.")
+            raise InputError(f"{folder.path} is not a run's folder: it has no metrics.jsonl.")
         steps = list(read_lines(folder.metrics))
         if incomplete := next((line for line in steps if not line.keys() >= STEP_KEYS), None):
             if "baseline" in incomplete:
-                raise InputError(
-                    f"{folder.path} is an evaluation, and no run. Its report is {folder.report}."
-                )
+                raise InputError(f"{folder.path} is an evaluation, not a run. Its report is {folder.report}.")
             raise InputError(
                 f"{folder.metrics} is damaged: the line of step {incomplete['step']} lacks keys."
             )
@@ -110,7 +108,7 @@ def write_report(paths: Sequence[Path], output: Path | None = None) -> Path:
 
 
 def write_evaluation_report(folder: RunFolder) -> Path:
-    """For a folder that the `evaluate` recipe has filled."""
+    """Writes the report for a folder that the `evaluate` recipe has filled."""
     line = folder.last_metrics()
     examples, config = read_examples(folder, line["step"]), folder.config.read_text(encoding="utf-8")
     shown = {
@@ -161,14 +159,14 @@ def _number(value: object, form: str = ".4g") -> str:
 
 
 def config_differences(configs: Sequence[str]) -> dict[str, list[Any]]:
-    """From YAML texts to each run's value for each such key. Paths in a run's own folder do not count."""
+    """Maps each key that differs in these YAML texts to its values. Ignores the runs' own folder names."""
     flat = [dict(_settings(yaml.safe_load(text) or {})) for text in configs]
     table = {key: [values.get(key) for values in flat] for own in flat for key in own}
     return {key: values for key, values in table.items() if any(value != values[0] for value in values)}
 
 
 def config_changes(stages: Sequence[Stage]) -> list[tuple[str, dict[str, list[Any]]]]:
-    """For each time that a run went on under another config: from when, and each key's old and new value."""
+    """Lists each config change within a run: when it took effect, and each key's old and new value."""
     changes = []
     for old, new in pairwise(stages):
         unseen = {key: ["a hidden value", "another"] for key in changed_unseen(old, new)}
