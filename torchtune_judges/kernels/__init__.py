@@ -1,6 +1,6 @@
-"""The operations between a model's matrix products, and the table that picks a version of each.
+"""The operations between a model's matrix products, and the table that picks an implementation of each.
 
-`reference` implements them in plain torch, and `fused` as Triton kernels.
+`reference` implements them in torch, and `fused` as Triton kernels.
 """
 
 import os
@@ -19,7 +19,7 @@ NF4_OPERATIONS = ("dequantize", "nf4_linear")
 
 @dataclass(frozen=True)
 class Kernels:
-    """The defaults are the plain versions, whose docstrings say what every version must compute."""
+    """One implementation of each operation. The defaults, from `reference`, define what each must compute."""
 
     add_norm: Callable[..., tuple[Tensor, Tensor]] = reference.add_norm
     rotate: Callable[..., tuple[Tensor, Tensor]] = reference.rotate
@@ -41,7 +41,7 @@ class Kernels:
         return getattr(self, name) is getattr(REFERENCE_KERNELS, name)
 
     def with_compiler(self) -> "Kernels":
-        """Has torch.compile fuse the elementwise reference operations. New lengths do not recompile."""
+        """Returns a copy with the elementwise reference operations compiled. New lengths do not recompile."""
         names = filter(self.is_reference, ELEMENTWISE)
         return replace(self, **{name: compiled(getattr(self, name)) for name in names})
 
@@ -50,5 +50,5 @@ REFERENCE_KERNELS = Kernels()
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As in torchtune, TORCH_COMPILE_BACKEND names the backend."""
+    """Applies torch.compile. As in torchtune, TORCH_COMPILE_BACKEND names the backend."""
     return torch.compile(function, dynamic=True, backend=os.environ.get("TORCH_COMPILE_BACKEND", "inductor"))

@@ -1,7 +1,7 @@
-"""Addresses a paged KV cache, and computes attention with a window, a cap on the scores, or sinks.
+"""Paged KV cache addressing, and attention with a sliding window, soft-capping or attention sinks.
 
-One layer's cache is [blocks, 2 * kv_heads, block_tokens, head_dim], with the keys before the values. A row's
-tokens lie in the blocks that its row of the block table names, in that order. Rows may share blocks.
+One layer's cache is [blocks, 2 * kv_heads, block_tokens, head_dim], with the keys before the values. A
+sequence's row of the block table lists its blocks in order. Sequences may share blocks.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-# Scores that exist at once, unless a single row has more
+# The most attention scores to materialize at once, unless a single row has more
 CHUNK_SCORES = 2**26
 # On a CPU, torch's attention in bf16 is over ten times slower wherever its library lacks the instructions.
 ATTENTION_DTYPES = {"cpu": torch.float32}
@@ -22,22 +22,22 @@ ATTENTION_DTYPES = {"cpu": torch.float32}
 
 @dataclass(frozen=True)
 class PagedRows:
-    """The rows of one decode step. All layers share this."""
+    """The block table and positions of the sequences in one decode step. All layers share it."""
 
-    table: Tensor  # [rows, blocks a row]
+    table: Tensor  # [rows, blocks per row]
     positions: Tensor  # [rows], of each row's new token
-    span: int  # no position that counts reaches it
+    span: int  # an exclusive upper bound on the positions of live sequences
     block_tokens: int
 
     @cached_property
     def cells(self) -> tuple[Tensor, Tensor]:
-        """Each new token's block, and its place in that block."""
+        """Returns each new token's block, and its offset in that block."""
         blocks = self.table.gather(1, self.positions[:, None] // self.block_tokens)
         return blocks.squeeze(1), self.positions % self.block_tokens
 
 
 class CacheEntry(NamedTuple):
-    """One layer's cache, and the rows that decode."""
+    """One layer's KV cache, and the sequences that are being decoded."""
 
     cache: Tensor
     rows: PagedRows
@@ -49,9 +49,9 @@ class CacheEntry(NamedTuple):
 
 
 def gather_rows(cache: Tensor, table: Tensor, span: int) -> Iterator[tuple[slice, Tensor]]:
-    """Copies of the rows' first `span` entries, as [rows, 2 * kv_heads, span, head_dim], for plain attention.
+    """Yields copies of each row's first `span` cache entries, as [rows, 2 * kv_heads, span, head_dim].
 
-    The rows come a few at a time, so that no copy is larger than the cache.
+    This serves unfused attention. Rows come a few at a time, so that no copy is larger than the cache.
     """
     num_blocks, heads, block_tokens, head_dim = cache.shape
     width = -(-span // block_tokens)
@@ -64,7 +64,7 @@ def gather_rows(cache: Tensor, table: Tensor, span: int) -> Iterator[tuple[slice
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None, **options: Any) -> Tensor:
-    """torch's `scaled_dot_product_attention`, in the type that suits the device. The result is like `q`."""
+    """Runs `scaled_dot_product_attention` in the best dtype for the device, and casts back to `q`'s."""
     dtype = ATTENTION_DTYPES.get(q.device.type, q.dtype)
     return F.scaled_dot_product_attention(q.to(dtype), k.to(dtype), v.to(dtype), visible, **options).to(
         q.dtype
@@ -74,7 +74,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None, **
 def row_attention(
     q: Tensor, k: Tensor, v: Tensor, window: int | None, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """Causal attention in padded rows. Each tensor is [rows, heads or kv_heads, length, head_dim]."""
+    """Runs causal attention on padded rows. Each tensor is [rows, heads or kv_heads, length, head_dim]."""
     _, heads, length, _ = q.shape
     visible = (
         torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
@@ -83,7 +83,7 @@ def row_attention(
         # On a GPU, no fused kernel takes both a mask and grouped heads.
         k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
         return attention(q, k, v, visible)
-    # The backward pass computes the scores again, or each layer would keep all of its own.
+    # Recompute the scores in the backward pass. Otherwise every layer would keep its scores in memory.
     chunks = zip(*(x.split(max(1, CHUNK_SCORES // (heads * length**2))) for x in (q, k, v)), strict=True)
     return torch.cat(
         [
@@ -101,7 +101,7 @@ def attention_at(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Of `q` [rows, heads, queries, head_dim] at `positions` [rows, queries], to each row's `cache`."""
+    """Attends from `q` [rows, heads, queries, head_dim] at `positions` [rows, queries] to `cache`."""
     k, v = cache.chunk(2, dim=1)
     step, outputs = max(1, CHUNK_SCORES // (q.shape[0] * q.shape[1] * k.shape[2])), []
     for own, last in zip(q.split(step, dim=2), positions[:, None, :, None].split(step, dim=2), strict=True):
@@ -109,7 +109,7 @@ def attention_at(
         visible = (entries <= last) & (entries > last - (window or k.shape[2]))
         if softcap is not None or sinks is not None:
             outputs.append(spelled_out_attention(own, k, v, visible[:, None], softcap, sinks))
-        else:  # the heads that share a KV head stand in for further queries, so the cache is read once
+        else:  # treat the heads that share a KV head as extra queries, so the cache is read once
             grouped = own.unflatten(1, (k.shape[1], -1)).flatten(2, 3)
             visible = visible.repeat(1, 1, q.shape[1] // k.shape[1], 1)
             outputs.append(attention(grouped, k, v, visible).reshape(own.shape))
@@ -119,9 +119,10 @@ def attention_at(
 def spelled_out_attention(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """`visible` broadcasts to [rows, kv_heads, heads a group, queries, keys].
+    """Computes attention with materialized scores. `softcap` bounds them with a tanh.
 
-    `softcap` bounds the scores by a tanh. A head's entry in `sinks` is the score of one more key, of value 0.
+    The mask `visible` broadcasts to [rows, kv_heads, heads per group, queries, keys]. A head's entry in
+    `sinks` is the score of one extra key, whose value is 0.
     """
     groups = (k.shape[1], q.shape[1] // k.shape[1])
     grouped = q.unflatten(1, groups).flatten(2, 3)

@@ -33,20 +33,20 @@ class HeadNorms(NamedTuple):
 
 
 class DecodeBuffers(NamedTuple):
-    """Completions that are being written. Each tensor is [rows, 1], unless it says otherwise."""
+    """The state of the sequences being decoded. Each tensor is [rows, 1], unless noted otherwise."""
 
-    tokens: Tensor  # [rows, max_new_tokens + 1]; a finished row goes on writing to the cell after its end
-    logprobs: Tensor  # likewise
-    written: Tensor  # tokens so far
+    tokens: Tensor  # [rows, max_new_tokens + 1]; a finished row keeps overwriting the entry after its end
+    logprobs: Tensor  # laid out like `tokens`
+    written: Tensor  # the number of tokens sampled so far
     done: Tensor
     last_token: Tensor
     position: Tensor  # of the last token, counted from the start of the prompt
 
 
 class Runs(NamedTuple):
-    """Packed tokens as one run per row: those of its tokens that no row before it shares.
+    """Packed tokens as flash attention reads them. A row's run is its tokens that no earlier row shares.
 
-    A run ends its row, so its queries attend to the row's keys under a mask aligned at the bottom right.
+    A run is a suffix of its row, so its queries attend to the row's keys under a bottom-right causal mask.
     """
 
     query_starts: Tensor  # [runs + 1], int32: where each run starts among the packed tokens
@@ -67,7 +67,7 @@ class PackedRows(Protocol):
 
 
 def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The residual stream `x` [tokens, dim] with `branch` added, and that sum's RMS norm."""
+    """Adds `branch` to the residual stream `x` [tokens, dim], and returns the sum and its RMS norm."""
     total = x if branch is None else x + branch
     return total, F.rms_norm(total, weight.shape, weight, eps)
 
@@ -87,55 +87,55 @@ def rotate(heads: Tensor, num_queries: int, rope: Rope, norms: HeadNorms | None)
 
 
 def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE that pairs each head's two halves. The first half of `sin` is negated."""
+    """Applies RoPE, pairing each head's two halves. The first half of `sin` must be negated."""
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
 
 
 def rotate_into_cache(
     heads: Tensor, num_queries: int, rope: Rope, norms: HeadNorms | None, entry: CacheEntry
 ) -> tuple[Tensor, Tensor]:
-    """`rotate` for one token a row, which also stores the keys and values."""
+    """Applies `rotate` to one token per row, and also stores the keys and values in the cache."""
     q, kv = rotate(heads, num_queries, rope, norms)
     entry.store(kv)
     return q, kv
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    """From [tokens, 2 * width] to [tokens, width]."""
+    """Applies SwiGLU, from [tokens, 2 * width] to [tokens, width]."""
     gate, up = gate_up.chunk(2, dim=1)
     return F.silu(gate) * up
 
 
 def dequantize(weight: Any) -> Tensor:
-    """The dense form of torchao's `NF4Tensor`."""
+    """Converts torchao's `NF4Tensor` to a dense tensor."""
     return weight.get_original_weight()
 
 
 def nf4_linear(x: Tensor, weight: Any, addend: Tensor | None) -> Tensor:
-    """`add_product` with an `NF4Tensor`, for the few rows of a decode step. It has no backward pass."""
+    """Computes `add_product` with an `NF4Tensor`, for a decode step's few rows. It has no backward pass."""
     return add_product(x, dequantize(weight), addend)
 
 
 def add_product(x: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
-    """`x @ weight.T + addend`, rounded once. `addend` is a bias, or has the result's shape."""
+    """Returns `x @ weight.T + addend`, rounded once. `addend` is a bias, or has the result's shape."""
     return F.linear(x, weight) if addend is None else torch.addmm(addend, x, weight.T)
 
 
 def suits_flash(head_dim: int) -> bool:
-    """Whether the flash attention kernel takes heads of this width."""
+    """Returns whether the flash attention kernel supports this head size."""
     return head_dim <= 256 and head_dim % 8 == 0
 
 
 def packed_attention(q: Tensor, kv: Tensor, packed: PackedRows, window: int | None = None) -> Tensor:
-    """Causal attention within each row, for `rotate`'s results on packed tokens. The result is like `q`.
+    """Computes causal attention within each row, on packed `q` and `kv` from `rotate`, shaped like `q`.
 
-    With a `window`, a token sees only that many tokens, its own among them.
+    With a `window`, a token sees only that many tokens, including itself.
     """
     k, v = packed.spread(kv).chunk(2, dim=1)
     if window is not None:
         out = row_attention(packed.spread(q), k, v, window, None, None)
     else:
-        # On a GPU only flash attention takes grouped heads. torch would instead keep all scores, in fp32.
+        # On a GPU only flash attention supports grouped heads. torch's fallback keeps all scores, in fp32.
         if not q.is_cpu and (q.dtype == torch.float32 or not suits_flash(q.shape[2])):
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         out = attention(packed.spread(q), k, v, is_causal=True, enable_gqa=True)
@@ -149,7 +149,7 @@ def decode_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attention of each row's `q` [rows, heads, head_dim] to its cache, up to and with its position.
+    """Attends from each row's `q` [rows, heads, head_dim] to its cache, up to and including its position.
 
     With a `window`, it sees only that many entries. `softcap` and `sinks` are as in `spelled_out_attention`.
     """
@@ -162,7 +162,7 @@ def decode_attention(
         k, v = gathered.chunk(2, dim=1)
         if softcap is not None or sinks is not None:
             out = spelled_out_attention(q[rows, :, None], k, v, visible[rows, None], softcap, sinks)
-        else:  # the heads that share a KV head stand in for a run of queries, so the cache is read once
+        else:  # treat the heads that share a KV head as extra queries, so the cache is read once
             out = attention(q[rows].unflatten(1, (k.shape[1], -1)), k, v, visible[rows])
         outputs.append(out.flatten(1, 2))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
@@ -180,9 +180,9 @@ def append_tokens(buffers: DecodeBuffers, tokens: Tensor, logprobs: Tensor, is_s
 
 
 def pick_and_normalize(logits: Tensor, columns: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """For a slice of the vocabulary, at this temperature: each row's logit in `columns`, and its log-sum-exp.
+    """Returns each row's logit at `columns` and its log-sum-exp, for a vocabulary slice at this temperature.
 
-    `logits` is [tokens, width], and may be overwritten. The rest are [tokens]. A column outside picks 0.
+    `logits` is [tokens, width], and may be overwritten. The rest are [tokens]. A column out of range gives 0.
     """
     scaled = logits.float().div_(temperature)
     inside = columns.clamp(0, logits.shape[1] - 1)
@@ -193,7 +193,7 @@ def pick_and_normalize(logits: Tensor, columns: Tensor, temperature: float) -> t
 def logit_gradient(
     logits: Tensor, columns: Tensor, temperature: float, normalizer: Tensor, grad: Tensor
 ) -> Tensor:
-    """The gradient of that slice's logits, from the log-probs' `grad` and the whole row's log-sum-exp."""
+    """Returns the gradient of a slice's logits, from the log-probs' `grad` and the full row's log-sum-exp."""
     probs = logits.float().div_(temperature).sub_(normalizer[:, None]).exp_()
     inside = columns.clamp(0, logits.shape[1] - 1)
     probs.scatter_add_(1, inside[:, None], -(inside == columns).float()[:, None])
@@ -201,9 +201,9 @@ def logit_gradient(
 
 
 def choose_tokens(logits: Tensor, noise: Tensor, cfg: SamplingConfig) -> tuple[Tensor, Tensor]:
-    """A token and its log-prob, [rows, 1], from `logits` [rows, vocabulary] and uniform `noise` [rows, 2].
+    """Samples from `logits` [rows, vocabulary] with uniform `noise` [rows, 2]. Temperature 0 is greedy.
 
-    The log-prob is at the sampling temperature, before top-k, top-p and min-p. Temperature 0 is greedy.
+    Returns tokens and log-probs, each [rows, 1]. Log-probs apply the temperature, not top-k, top-p or min-p.
     """
     logprobs = (logits.float() / (cfg.temperature or 1.0)).log_softmax(dim=1)
     if cfg.temperature == 0:
@@ -214,7 +214,7 @@ def choose_tokens(logits: Tensor, noise: Tensor, cfg: SamplingConfig) -> tuple[T
 
 
 def truncate(probs: Tensor, cfg: SamplingConfig) -> Tensor:
-    """Zeroes what top-k, then top-p, then min-p rule out. Tokens as likely as the last one kept stay too."""
+    """Zeroes what top-k, then top-p, then min-p rule out. Tokens that tie with the last one kept stay too."""
     if cfg.top_k is not None and cfg.top_k < probs.shape[1]:
         probs = probs * (probs >= probs.topk(cfg.top_k, sorted=False).values.amin(dim=1, keepdim=True))
     if cfg.top_p < 1:
@@ -225,7 +225,7 @@ def truncate(probs: Tensor, cfg: SamplingConfig) -> Tensor:
 
 
 def _nucleus_floor(probs: Tensor, top_p: float) -> Tensor:
-    """The largest probability such that the tokens at or above it hold `top_p` of the mass."""
+    """Returns the largest probability such that the tokens at or above it hold `top_p` of the mass."""
     # Positive floats are ordered like their bits, so 30 halvings find the exact value in [0, 1].
     needed = top_p * probs.sum(dim=1, keepdim=True)
     bits = torch.zeros_like(needed, dtype=torch.int32)
@@ -237,7 +237,7 @@ def _nucleus_floor(probs: Tensor, top_p: float) -> Tensor:
 
 
 def _draw(weights: Tensor, noise: Tensor) -> Tensor:
-    """Draws a block of the vocabulary, then a token in it: two short running sums for one long one."""
+    """Draws a block of the vocabulary, then a token in it, so two short cumsums replace one long one."""
     rows, size = weights.shape
     width = math.isqrt(size)
     blocks = F.pad(weights, (0, -size % width)).view(rows, -1, width)

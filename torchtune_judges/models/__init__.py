@@ -1,4 +1,4 @@
-"""From a Hugging Face folder, or torchtune's blocks, to a model and a tokenizer, and back."""
+"""Loads a model and tokenizer from a Hugging Face folder or torchtune's config blocks, and saves them."""
 
 from torchtune_judges.models.base import LanguageModel, ModelShape
 from torchtune_judges.models.native import Architecture, Decoder

@@ -1,4 +1,4 @@
-"""What training and sampling ask of a model. The `native` and the `hf` back end each implement it."""
+"""The model interface for training and sampling. The `native` and `hf` back ends each implement it."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ from torchtune_judges.models.packing import PackedTokens, ScoringBatch
 if TYPE_CHECKING:
     from torchtune_judges.models.cache import Cache, CacheLayout
 
-# Each tensor is read when it is called for, so no process holds a whole model beside its shard.
+# Each tensor is read on demand, so no rank holds a whole model beside its shard.
 LazyWeights = Mapping[str, Callable[[], Tensor]]
 NamedTensors = Iterable[tuple[str, Tensor]]
-# From the name and shape of one of the model's tensors to its stored value
+# Takes the name and shape of one of the model's tensors, and returns its stored value
 Reader = Callable[[str, torch.Size], Tensor]
 # (layer index, q [tokens, heads, head_dim], keys then values [tokens, 2 * kv_heads, head_dim]) -> like q
 Attend = Callable[..., Tensor]
@@ -26,7 +26,7 @@ Attend = Callable[..., Tensor]
 
 @dataclass(frozen=True)
 class Attention:
-    """One layer's. With a `window`, a token sees only that many tokens. `softcap` bounds the scores."""
+    """One layer's attention shape. `window` is its sliding window, and `softcap` bounds its scores."""
 
     heads: int
     kv_heads: int
@@ -41,7 +41,7 @@ class Projection:
     """A linear layer that LoRA adapts. It stacks the Hugging Face modules in `parts`."""
 
     inputs: int
-    parts: Mapping[str, int]  # the outputs of each
+    parts: Mapping[str, int]  # each module's output size
 
     @property
     def outputs(self) -> int:
@@ -50,10 +50,10 @@ class Projection:
 
 @dataclass(frozen=True)
 class PassSettings:
-    """What decides how much memory a training pass takes."""
+    """The settings that decide how much memory a training pass takes."""
 
-    width: int  # the bytes of one value
-    recomputes: bool  # with activation checkpointing
+    width: int  # bytes per element
+    recomputes: bool  # whether activation checkpointing is on
     has_flash: bool
     has_fused_mlp: bool
     prompt_share: float  # the prompt's share of a pair's tokens. In attention, both rows hold it.
@@ -62,22 +62,22 @@ class PassSettings:
 
 @dataclass(frozen=True)
 class Activations:
-    """The bytes that one token takes."""
+    """Memory use in bytes per token, for the memory plan."""
 
-    at_output: float  # saved by the time of the output layer's backward pass
-    at_layers: float  # saved by the time of the last layers', with those of the layer at work
-    in_padding: float  # what a token's worth of padding takes of that
+    at_output: float  # held during the output layer's backward pass
+    at_layers: float  # held during the last layers' backward pass, including the current layer's temporaries
+    in_padding: float  # the part of that which a padding token also takes
     in_prefill: float
     cache_entry: float
-    # These are not for a token, but for a sampler's slot, a micro-batch and a logit.
+    # These three are not per token, but per sampler slot, per micro-batch and per logit.
     slot_state: float = 0
     scores: float = 0
     per_logit: float = 0
-    is_paged: bool = True  # or else each row of the cache is as long as the longest
+    is_paged: bool = True  # if false, each row of the cache is as long as the longest
 
 
 class ModelShape(Protocol):
-    """A model before its weights are read. A back end supplies its model, cache and costs through this."""
+    """A model's description, without weights. A back end supplies its model, cache and costs through this."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -95,49 +95,49 @@ class ModelShape(Protocol):
     def projections(self) -> Mapping[str, Projection]: ...
     @property
     def max_length(self) -> int:
-        """Of a prompt and its completion together."""
+        """The most tokens of a prompt and its completion together."""
 
     @property
     def layer_parameters(self) -> int:
-        """Those of the largest layer."""
+        """The number of parameters in the largest layer."""
 
     @property
     def embedding_parameters(self) -> int:
-        """Those outside the layers."""
+        """The number of parameters outside the layers."""
 
     @property
     def operations(self) -> Collection[str]:
-        """The fields of `Kernels` that it computes with."""
+        """The names of the `Kernels` fields that the model uses."""
 
     @property
     def has_static_decode(self) -> bool:
-        """Whether a decode step never waits for the host, so that a CUDA graph can hold it."""
+        """Whether a decode step is free of host syncs, so that a CUDA graph can capture it."""
 
     @property
     def fingerprint(self) -> Mapping[str, Any]:
-        """What must not change when a run is resumed. Checkpoints store this."""
+        """The values that must not change when a run is resumed. Checkpoints store them."""
 
     def build_model(
         self, device: torch.device, dtype: torch.dtype, kernels: Kernels = ...
     ) -> "LanguageModel":
-        """A model that is to compute in `dtype`. Its parameters are in fp32, on the meta device."""
+        """Builds a model that will compute in `dtype`. Its parameters are in fp32, on the meta device."""
 
     def build_cache(self, layout: "CacheLayout", like: Tensor) -> "Cache":
-        """A sampler's cache, with the device and the type of `like`."""
+        """Builds a sampler's cache, with the device and dtype of `like`."""
 
     def cache_entry_bytes(self, width: int) -> float:
-        """The size of one token's keys and values in all layers."""
+        """Returns the size of one token's keys and values over all layers, at `width` bytes per element."""
 
     def activations(self, settings: PassSettings) -> Activations:
-        """The memory that a token takes, for the memory plan."""
+        """Estimates the memory per token, for the memory plan."""
 
 
 class LanguageModel(nn.Module):
-    """Its parameters start on the meta device, so that they can be sharded before they take memory."""
+    """A causal language model. Its parameters start on the meta device, to be sharded before allocation."""
 
     layers: nn.ModuleList  # the units of sharding and of activation checkpointing
-    base: "LanguageModel"  # the frozen one under the adapters, if it has any
-    output_name: str  # the parameter that is the output layer's weight
+    base: "LanguageModel"  # the frozen base model, if this one has LoRA adapters
+    output_name: str  # the name of the output layer's weight
 
     def __init__(self, arch: ModelShape, device: torch.device, kernels: Kernels) -> None:
         super().__init__()
@@ -145,7 +145,7 @@ class LanguageModel(nn.Module):
         self.device = device
         self.kernels = kernels
         self.constants: dict[str, Tensor] = {}  # tensors that are read from the files, and never trained
-        self.frozen: dict[str, Tensor] = {}  # the former parameters, after `frozen.freeze`
+        self.frozen: dict[str, Tensor] = {}  # the former parameters, after `lora.freeze`
         self.lora: LoraConfig | None = None  # after `lora.with_adapters`
 
     @property
@@ -155,7 +155,7 @@ class LanguageModel(nn.Module):
     def hidden_states(
         self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None, cache: Any = None
     ) -> Tensor:
-        """The output layer's input for `tokens` and `positions` [tokens]: for all, or for those in `keep`.
+        """Returns the output layer's input for `tokens` and `positions` [tokens], or only at indices `keep`.
 
         With a `cache`, which has a `CacheEntry` for each layer, each token's keys and values are stored there
         before `attend` is called.
@@ -163,25 +163,25 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     def checkpoint_layers(self) -> None:
-        """Has each layer compute its activations again in the backward pass."""
+        """Turns on activation checkpointing for each layer."""
         raise NotImplementedError
 
     def reader(self, weights: LazyWeights) -> Reader:
-        """For the tensors of a Hugging Face folder."""
+        """Returns a function that reads this model's tensors from a Hugging Face folder's `weights`."""
         raise NotImplementedError
 
     def as_stored(
         self, tensors: NamedTensors, weights: Callable[[], LazyWeights]
     ) -> Iterator[tuple[str, Tensor]]:
-        """From each whole parameter to the tensors of a folder like the one that has those `weights`."""
+        """Converts unsharded parameters to Hugging Face tensors, named and split like those in `weights`."""
         raise NotImplementedError
 
     def untrained(self, weights: LazyWeights) -> Mapping[str, Tensor]:
-        """As much of a folder's tensors as `as_stored` needs."""
+        """Returns the part of a folder's `weights` that `as_stored` needs."""
         return {}
 
     def compile_layers(self) -> None:
-        """Has torch.compile fuse the small operations that have no kernel of their own."""
+        """Applies torch.compile to the small operations that have no fused kernel."""
         self.kernels = self.kernels.with_compiler()
 
     def copy_constants(self, other: "LanguageModel") -> None:
@@ -199,7 +199,7 @@ class LanguageModel(nn.Module):
         return self.hidden_states(packed.tokens, packed.positions, self.packed_attention(packed), keep)
 
     def forward(self, batch: ScoringBatch, temperature: float = 1.0) -> Tensor:
-        """Each completion token's log-prob in fp32, [rows, longest completion], and 0 past a row's end."""
+        """Returns each completion token's fp32 log-prob, as [rows, longest completion] padded with 0."""
         hidden = self.packed_states(batch.packed, batch.sources)
         logprobs = self.head.logprobs(hidden, batch.targets, temperature, self.kernels)
         logprobs = logprobs if batch.copies is None else logprobs.index_select(0, batch.copies)

@@ -1,4 +1,4 @@
-"""What a sampler remembers of each completion in flight, and the passes that fill it."""
+"""The sampler's cache interface, and the paged KV cache with its prefill, decode and extend passes."""
 
 import math
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ from torchtune_judges.models.packing import PackedTokens
 
 @dataclass(frozen=True)
 class CacheLayout:
-    slots: int  # rows that decode at once
-    length: int  # the most tokens of a row
+    slots: int  # the most sequences that decode at once
+    length: int  # the most tokens in a sequence
     block_tokens: int
-    max_tokens: int | None = None  # of all rows together, if not every slot is to have room for `length`
+    max_tokens: int | None = None  # over all sequences. None gives every slot room for `length`.
 
     @property
     def row_blocks(self) -> int:
@@ -28,7 +28,7 @@ class CacheLayout:
 
     @property
     def num_blocks(self) -> int:
-        """Those to allot, numbered from 1. One row of the full length always fits."""
+        """The number of blocks to allocate, counted from 1. One sequence of full length always fits."""
         full = self.slots * self.row_blocks
         if self.max_tokens is None:
             return full
@@ -36,35 +36,35 @@ class CacheLayout:
 
 
 class Cache(Protocol):
-    """It has a slot for each completion. Each pass returns the output layer's input, one row a sequence."""
+    """A cache with one slot per sequence. Each pass returns the output layer's input, a row per sequence."""
 
-    states: list[Tensor]  # what a decode step changes anew if it is repeated
+    states: list[Tensor]  # recurrent state, which a repeated decode step would advance twice
 
     def assign(self, blocks: Sequence[Sequence[int]]) -> None:
-        """Says which blocks hold the tokens of each of the first slots. The other slots get block 0."""
+        """Sets the block table of the first `len(blocks)` slots. The other slots get block 0."""
 
     def prefill(self, model: Any, rows: slice, tokens: Tensor, lengths: Tensor) -> Tensor:
         """Runs each prompt of `tokens` [prompts, length] once, and gives it an equal share of the `rows`."""
 
     def decode(self, model: Any, tokens: Tensor, positions: Tensor, span: int) -> Tensor:
-        """Adds a token to each of the first slots. No position reaches `span`."""
+        """Adds a token to each of the first `len(tokens)` slots. All positions must be below `span`."""
 
     def move(self, source: int, target: int) -> None:
         """Continues a sequence in another slot. Its blocks follow with the next `assign`."""
 
     def save(self, slot: int, length: int) -> Any:
-        """A copy of all but the blocks of a sequence that has just this many tokens in the cache."""
+        """Returns a copy of a slot's state, apart from its blocks. It must have exactly `length` tokens."""
 
     def restore(self, slot: int, past: Any) -> None: ...
 
     def extend(self, model: Any, rows: slice, starts: list[int], ids: Sequence[Sequence[int]]) -> Tensor:
-        """Adds `ids` to each of the `rows`, whose lengths are `starts`. The most ids must come first."""
+        """Appends `ids` to each of the `rows`, whose lengths are `starts`. The longest must come first."""
 
 
 class KVCache:
-    """Keys and values in blocks, laid out as `kernels.paged` says.
+    """A paged KV cache, laid out as `kernels.attention` describes.
 
-    They and the block table change only in place, so a CUDA graph that reads them stays valid.
+    The blocks and the block table change only in place, so a CUDA graph that reads them stays valid.
     """
 
     def __init__(self, attention: Sequence[Attention], layout: CacheLayout, like: Tensor) -> None:
@@ -95,7 +95,7 @@ class KVCache:
         return model.hidden_states(tokens, positions, attend, cache=entries)
 
     def move(self, source: int, target: int) -> None:
-        """The blocks hold all there is, so there is nothing to move, save or restore."""
+        """Does nothing. All state is in the blocks, so there is nothing to move, save or restore."""
 
     def save(self, slot: int, length: int) -> Any:
         return None
@@ -112,7 +112,7 @@ class KVCache:
         positions, span = first[row] + column, max(n + len(own) for n, own in zip(starts, ids, strict=True))
         size = self.layout.block_tokens
         blocks, offsets = table[row, positions // size], positions % size
-        # Attention takes padded rows. Padding has its row's first position, so that it sees something.
+        # Attention takes padded rows. Padding gets its row's first position, so that it is not fully masked.
         grid = first[:, None].repeat(1, len(ids[0])).index_put_((row, column), positions)
 
         def attend(layer: int, q: Tensor, kv: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -131,7 +131,7 @@ class KVCache:
     def prefill_attention(
         self, rows: slice, packed: PackedTokens, lengths: Tensor, kernels: Kernels
     ) -> Attend:
-        """Attention over packed prompts, which also stores each one's keys and values in its blocks."""
+        """Returns attention over packed prompts that also stores their keys and values in their blocks."""
         table, size = self._host_table[rows], self.layout.block_tokens
         prompts = np.arange(len(table)) // (len(table) // len(lengths))
         row, position = np.nonzero(np.arange(int(lengths.max())) < lengths.numpy()[prompts, None])
@@ -151,7 +151,7 @@ class KVCache:
     def decode_attention(
         self, rows: slice, positions: Tensor, span: int, kernels: Kernels
     ) -> tuple[list[CacheEntry], Attend]:
-        """Where the model is to store each layer's new keys and values, and attention to them all."""
+        """Returns where each layer must store its new keys and values, and attention over the cache."""
         paged = PagedRows(self.table[rows], positions, span, self.layout.block_tokens)
         entries = [CacheEntry(layer, paged) for layer in self.layers]
 

@@ -1,6 +1,6 @@
-"""Writes all of a Hugging Face folder but its weights, as a copy of the source's own files.
+"""Writes a Hugging Face folder's config and tokenizer files, by copying those of the source model.
 
-Saving them anew through transformers would leave keys that its older versions, and other readers, miss.
+Saving them again through transformers would write keys that its older versions, and other readers, miss.
 """
 
 import json
@@ -19,7 +19,7 @@ NOT_TOKENIZER = re.compile(r"config|generation_config|modeling_|\w*processor_")
 def copy_description(
     source: Path, folder: Path, changes: Mapping[str, Any], stop_ids: Collection[int]
 ) -> None:
-    """`changes` are for config.json. Generation is made to end at each of `stop_ids`."""
+    """Copies all but the weights. It applies `changes` to config.json, and adds `stop_ids` as EOS tokens."""
     # A model with code of its own may import any of the files beside it.
     code = ["*.py"] if "auto_map" in read_json(source / "config.json") else []
     _copy(source, folder, DESCRIPTION_FILES + code)
@@ -27,7 +27,7 @@ def copy_description(
     config = {**read_json(folder / "config.json"), **changes}
     # transformers 5 reads the first name, and most of version 4 the second.
     config["torch_dtype"] = config["dtype"]
-    if isinstance(config.get("text_config"), dict):  # which decides where the text half is loaded alone
+    if isinstance(config.get("text_config"), dict):  # its dtype applies when the text model is loaded alone
         config["text_config"] = config["text_config"] | {key: config[key] for key in ("dtype", "torch_dtype")}
     _write_json(folder / "config.json", config)
 
@@ -40,7 +40,7 @@ def copy_description(
 
 
 def copy_tokenizer(source: Path, folder: Path, class_name: str) -> None:
-    """Into an adapter's folder, which has no config.json to tell the tokenizer's class."""
+    """Copies the tokenizer into an adapter's folder, and records its class, as there is no config.json."""
     _copy(source, folder, [pattern for pattern in DESCRIPTION_FILES if not NOT_TOKENIZER.match(pattern)])
     path = folder / "tokenizer_config.json"
     if not (config := read_json(path) if path.exists() else {}).get("tokenizer_class"):

@@ -21,7 +21,7 @@ def open_judge_model(loader: Callable[..., Any], name: str, **options: Any) -> A
 
 
 def judge_model_place(device: str | None) -> tuple[torch.device, torch.dtype]:
-    """By default this process's GPU, if there is one. On a GPU a model is in bf16."""
+    """Returns a judge model's device (by default this rank's GPU, if any) and dtype (bf16 on a GPU)."""
     place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     return place, torch.bfloat16 if place.type == "cuda" else torch.float32
 
@@ -29,7 +29,7 @@ def judge_model_place(device: str | None) -> tuple[torch.device, torch.dtype]:
 def judge_model_bytes(
     auto_class: Any, config: Any, device: str | None, planned: torch.device, tokens: int
 ) -> int:
-    """What a model takes on the `planned` device, with one layer's activations for a batch of `tokens`."""
+    """Estimates a model's memory on the `planned` device, with one layer's activations for `tokens`."""
     place, dtype = judge_model_place(device)
     if place.type != planned.type or place.index not in (None, planned.index):
         return 0

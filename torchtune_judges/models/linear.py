@@ -21,7 +21,7 @@ _IS_AMD = sys.platform == "linux" and b"AuthenticAMD" in Path("/proc/cpuinfo").r
 # Below this many multiplications, oneDNN's set-up costs more than it saves. Without AVX-512, it saves none.
 LARGE_PRODUCT = 2**26 if _IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" else math.inf
 LARGE_EMULATED_PRODUCT = 2**18
-TYPICAL_ROWS = 16  # of a decode step
+TYPICAL_ROWS = 16  # in a decode step
 
 
 def has_onednn(device: torch.device) -> bool:
@@ -29,13 +29,13 @@ def has_onednn(device: torch.device) -> bool:
 
 
 def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """The type in which this device multiplies matrices of `dtype`, and in which it prepacks them."""
+    """Returns the dtype in which this device multiplies and prepacks matrices of `dtype`."""
     is_emulated = dtype == torch.bfloat16 and has_onednn(device) and not cpu.has_bf16_instructions()
     return torch.float32 if is_emulated else dtype
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for `x` [..., inputs] and `weight` [outputs, inputs]."""
+    """Computes `F.linear` for `x` [..., inputs] and `weight` [outputs, inputs], in oneDNN if faster."""
     # The compiler picks its own kernels, and a test of the size would make it recompile.
     may_use_onednn = not torch.compiler.is_compiling() and has_onednn(x.device)
     if may_use_onednn and product_dtype(x.device, x.dtype) == torch.float32:
@@ -46,9 +46,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + addend`, rounded once, with no backward pass. `weight` may be transposed or prepacked.
+    """Returns `x @ weight.T + addend`, rounded once. It has no backward pass.
 
-    `addend` is a bias, or has the result's shape.
+    `weight` may be transposed or prepacked. `addend` is a bias, or has the result's shape.
     """
     dtype = product_dtype(x.device, x.dtype)
     if dtype != x.dtype:
@@ -60,7 +60,7 @@ def onednn_linear(x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Te
 
 
 def prepack(weight: Tensor) -> Tensor:
-    """The weight in oneDNN's blocked layout, into which `F.linear` would rearrange it for every token."""
+    """Converts a weight to oneDNN's blocked layout, which `F.linear` would do again for every token."""
     weight = weight.to(product_dtype(weight.device, weight.dtype)).contiguous()
     return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.models.linear import linear
 
-# Logits that exist at once: enough to fill a GPU, and few enough to stay in a CPU's cache.
+# The most logits to materialize at once: enough to fill a GPU, and few enough to stay in a CPU's cache.
 CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**22}
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """What a model does to its output layer's result: it multiplies it, and may bound it by a tanh."""
+    """How a model transforms its raw logits: a constant factor, and optionally a tanh soft cap."""
 
     factor: float = 1.0
     cap: float | None = None
@@ -26,7 +26,7 @@ class Scaling:
         return (self.cap * torch.tanh(raw.float() * (self.factor / self.cap))).to(raw.dtype)
 
     def slope(self, logits: Tensor) -> Tensor | float:
-        """At the points that gave these `logits`."""
+        """Returns the transform's derivative, given its output `logits`."""
         return self.factor if self.cap is None else (1 - (logits.float() / self.cap) ** 2) * self.factor
 
 
@@ -41,7 +41,7 @@ class Head:
         return self.scaling(linear(hidden, self.weight[words], bias))
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, kernels: Kernels) -> Tensor:
-        """In fp32, for `hidden` [tokens, dim] and `targets` [tokens]."""
+        """Returns the fp32 log-probs of `targets` [tokens], given `hidden` [tokens, dim]."""
         return _TokenLogprobs.apply(
             hidden, self.weight, self.bias, self.scaling, targets, temperature, kernels
         )
@@ -50,12 +50,12 @@ class Head:
 def token_logprobs(
     hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, kernels: Kernels = REFERENCE_KERNELS
 ) -> Tensor:
-    """`log_softmax(hidden @ weight.T / temperature)` at `targets`."""
+    """Returns `log_softmax(hidden @ weight.T / temperature)` at `targets`."""
     return Head(weight).logprobs(hidden, targets, temperature, kernels)
 
 
 def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
-    """Of the vocabulary."""
+    """Splits the vocabulary into slices of about `CHUNK_ELEMENTS` logits each."""
     width = max(1, CHUNK_ELEMENTS[hidden.device.type] // len(hidden) // 64) * 64
     return [slice(start, start + width) for start in range(0, len(weight), width)]
 

@@ -23,7 +23,7 @@ from torchtune_judges.models.linear import has_onednn, linear, onednn_linear, pr
 from torchtune_judges.models.weights import load_constants, read_parts, set_plain
 
 NF4_BLOCK = 64
-DECODING_ROWS = 256  # up to so many, reading NF4 in the product beats unpacking it for a faster product
+DECODING_ROWS = 256  # up to this many rows, the fused NF4 product beats dequantizing first
 
 
 class FrozenLinear(nn.Module):
@@ -35,7 +35,7 @@ class FrozenLinear(nn.Module):
         self.kernels = kernels
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        """In bf16, `addend` [rows, outputs] may take the place of the bias, which it must then include."""
+        """Applies the layer. In bf16, `addend` [rows, outputs] may replace the bias, and must include it."""
         addend = self.bias if addend is None else addend
         if torch.is_grad_enabled():
             return _FrozenProduct.apply(x, addend, self.weight, self.kernels)
@@ -43,7 +43,7 @@ class FrozenLinear(nn.Module):
 
 
 def freeze(model: LanguageModel, weights: LazyWeights, dtype: torch.dtype, quantize: bool) -> LanguageModel:
-    """Fills a new model, one tensor at a time. With `quantize`, its projections are in NF4."""
+    """Loads a new model's weights as frozen, one at a time. With `quantize`, its projections are in NF4."""
     read = model.reader(weights)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     for path in model.arch.projections:
@@ -86,7 +86,7 @@ def _product(x: Tensor, addend: Tensor | None, weight: Tensor, kernels: Kernels)
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """It computes no gradient for the weight, and keeps no unpacked copy of it for the backward pass."""
+    """A product with a frozen weight. It computes no weight gradient, and saves no dequantized copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, addend: Tensor | None, weight: Tensor, kernels: Kernels) -> Tensor:
@@ -103,12 +103,12 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 class AdaptedLinear(nn.Module):
-    """A fused projection has an adapter for each of its parts, stacked in `lora_A` and `lora_B`."""
+    """A linear layer with LoRA. Each part of a fused one has an adapter, stacked in `lora_A` and `lora_B`."""
 
     def __init__(self, base: FrozenLinear, shape: Projection, lora: LoraConfig) -> None:
         super().__init__()
         self.base = base
-        self.weight = base.weight  # some transformers models look up its type
+        self.weight = base.weight  # some transformers models look up its dtype
         self.outputs = list(shape.parts.values())
         self.scale = lora.alpha / lora.rank
         self.lora_A = nn.Parameter(torch.empty(len(self.outputs) * lora.rank, shape.inputs, device="meta"))
@@ -130,18 +130,18 @@ class AdaptedLinear(nn.Module):
         return out.unflatten(0, x.shape[:-1])
 
     def keep_factor(self) -> None:
-        """Saves a sampler the launches that build it. It changes in place, so captured graphs see it."""
+        """Caches `second_factor` to save a sampler launches. It updates in place, so CUDA graphs see it."""
         factor = second_factor(self.lora_B, self.outputs, self.scale)
         self._kept_factor = factor if self._kept_factor is None else self._kept_factor.copy_(factor)
 
 
 def second_factor(lora_b: Tensor, outputs: list[int], scale: float) -> Tensor:
-    """[all outputs, parts * rank], so that one product serves all parts."""
+    """Returns scaled B as a block diagonal, [all outputs, parts * rank], so one product serves all parts."""
     return scale * torch.block_diag(*lora_b.split(outputs))
 
 
 def with_adapters(base: LanguageModel, lora: LoraConfig) -> LanguageModel:
-    """A model that shares the weights of a frozen `base`. Its parameters are the adapters, as yet empty."""
+    """Builds a model that shares a frozen `base`'s weights. Its parameters are the adapters, still empty."""
     model = base.arch.build_model(base.device, base.head.weight.dtype, base.kernels)
     model.lora = lora
     vars(model)["base"] = base  # not as a child, which wrappers would reach into
@@ -158,7 +158,7 @@ def count_parameters(arch: ModelShape, rank: int) -> int:
 
 
 def fresh_adapters(arch: ModelShape, rank: int, seed: int) -> LazyWeights:
-    """Under Hugging Face's names. B is 0, so the model starts as its base. A is seeded by its name."""
+    """Returns new adapters under Hugging Face's names. A is seeded by name. B is 0, so the update is 0."""
 
     def uniform(name: str, inputs: int) -> Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
@@ -181,12 +181,12 @@ def adapter_reader(arch: ModelShape, weights: LazyWeights) -> Reader:
 
 
 def starting_adapters(arch: ModelShape, rank: int, seed: int, stored: LazyWeights) -> Reader:
-    """Those that are `stored`, and fresh ones for the other projections."""
+    """Returns a reader of the `stored` adapters, with new ones for the other projections."""
     return adapter_reader(arch, {**fresh_adapters(arch, rank, seed), **stored})
 
 
 def split_adapters(adapters: Mapping[str, Tensor], arch: ModelShape) -> Iterator[tuple[str, Tensor]]:
-    """From the whole, stacked parameters to one tensor for each Hugging Face module."""
+    """Splits the unsharded, stacked adapters into one tensor for each Hugging Face module."""
     for name, stacked in adapters.items():
         path, _, kind = name.rpartition(".")
         parts = arch.projections[path].parts
@@ -198,7 +198,7 @@ def split_adapters(adapters: Mapping[str, Tensor], arch: ModelShape) -> Iterator
 def merged_weights(
     base: LanguageModel, adapters: Mapping[str, Tensor], lora: LoraConfig
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each of the base's tensors in fp32, with its update from the whole `adapters` added."""
+    """Yields each of the base's tensors in fp32, merged with its update from the unsharded `adapters`."""
     for name, stored in base.frozen.items():
         weight, path = dense(stored).float(), name.removesuffix(".weight")
         if shape := base.arch.projections.get(path):

@@ -66,11 +66,11 @@ class Architecture:
     mlp_bias: bool
     qk_norm: bool
     tied_embeddings: bool
-    context: int  # no more than a sliding window, within which all attention is full
+    context: int  # capped at the sliding window, so all attention within it is full
     rope_frequencies: tuple[float, ...]
     rope_scale: float
-    windows: tuple[int | None, ...] = ()  # for each layer, if any has one
-    sliding_context: int | None = None  # the context when those slide
+    windows: tuple[int | None, ...] = ()  # each layer's sliding window, if any has one
+    sliding_context: int | None = None  # the full context of a model with sliding windows
 
     operations = frozenset(field.name for field in fields(Kernels)) - set(NF4_OPERATIONS)
     has_static_decode = True
@@ -104,7 +104,7 @@ class Architecture:
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        """These names are part of the stored format, so they are spelled out and never follow a rename."""
+        """The values that a resume checks. The keys are stored, so they must not follow a field's rename."""
         return {
             "vocab_size": self.vocab_size,
             "num_layers": self.num_layers,
@@ -129,17 +129,17 @@ class Architecture:
 
     @property
     def layer_parameters(self) -> int:
-        """Those of one layer's matrices."""
+        """The number of parameters in one layer's matrices."""
         return self.dim * (2 * (self.num_heads + self.num_kv_heads) * self.head_dim + 3 * self.mlp_dim)
 
     @property
     def embedding_parameters(self) -> int:
-        """With the output layer's."""
+        """The number of parameters in the embedding and the output layer."""
         return self.vocab_size * self.dim * (1 if self.tied_embeddings else 2)
 
     @property
     def num_parameters(self) -> int:
-        """Without the few of norms and biases."""
+        """The number of parameters, not counting the few in norms and biases."""
         return self.num_layers * self.layer_parameters + self.embedding_parameters
 
     def build_model(
@@ -173,7 +173,7 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Any) -> "Architecture":
-        """Reads a transformers config, if `unsupported_reason` finds nothing in it."""
+        """Reads a transformers config. Raises `InputError` if the native decoder does not support it."""
         if reason := unsupported_reason(config):
             raise InputError(reason)
         rope_type = config.rope_parameters["rope_type"]
@@ -216,7 +216,7 @@ class Architecture:
 
 
 def unsupported_reason(config: Any) -> str | None:
-    """Why our own decoder cannot compute this model, if it cannot."""
+    """Returns why the native decoder cannot run this model, or None if it can."""
     if config.model_type not in FAMILIES:
         return f'The type "{config.model_type}" is not supported. Supported: {", ".join(FAMILIES)}.'
     if (rope_type := config.rope_parameters["rope_type"]) not in ROPE_TYPES:
@@ -230,7 +230,7 @@ def unsupported_reason(config: Any) -> str | None:
 
 @dataclass(frozen=True)
 class ForwardContext:
-    """What all layers of one pass through the model share."""
+    """The state that all layers share during one forward pass."""
 
     kernels: Kernels
     rope: Rope
@@ -267,7 +267,7 @@ class Layer(nn.Module):
             x, attended = x.index_select(0, keep), attended.index_select(0, keep)
         x, normed = kernels.add_norm(x, self.attention_out(attended.flatten(1)), self.mlp_norm.weight, eps)
         branch = self.down(kernels.swiglu(self.gate_up(normed)))
-        # Training adds at once, or activation checkpointing would have two tensors to keep.
+        # Training adds the branch now. Otherwise activation checkpointing would keep two tensors.
         return (x + branch, None) if torch.is_grad_enabled() else (x, branch)
 
     def attention(self, x: Tensor, shared: ForwardContext) -> Tensor:
@@ -338,14 +338,14 @@ class Decoder(LanguageModel):
 
 
 def hf_names(name: str) -> list[str]:
-    """The Hugging Face tensors that a parameter stacks."""
+    """Returns the names of the Hugging Face tensors that a parameter stacks."""
     *layer, module, kind = name.split(".")
     prefix = f"model.layers.{layer[1]}." if layer else ""
     return [f"{prefix}{part}.{kind}" for part in HF_MODULES[module]]
 
 
 def output_sizes(name: str, total: int, arch: Architecture) -> list[int]:
-    """The rows of each tensor that a parameter stacks."""
+    """Returns the number of rows of each tensor that a parameter stacks."""
     if ".qkv." in name:
         return [count * arch.head_dim for count in (arch.num_heads, arch.num_kv_heads, arch.num_kv_heads)]
     count = len(hf_names(name))
@@ -357,6 +357,6 @@ def read_stacked(name: str, shape: torch.Size, weights: LazyWeights) -> Tensor:
 
 
 def to_hf(name: str, weight: Tensor, arch: Architecture) -> dict[str, Tensor]:
-    """Splits one whole parameter into Hugging Face's tensors, on the CPU."""
+    """Splits one unsharded parameter into Hugging Face's tensors, on the CPU."""
     parts = weight.split(output_sizes(name, len(weight), arch))
     return {key: part.to("cpu", copy=True) for key, part in zip(hf_names(name), parts, strict=True)}

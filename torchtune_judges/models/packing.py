@@ -1,8 +1,8 @@
-"""Packs a padded batch into one flat run of tokens, in which every shared prefix appears once.
+"""Packs a padded batch into one flat run of tokens with each shared prefix once, and builds batches to score.
 
-In a causal model a token's state depends only on the tokens up to it. So a prompt under two completions,
-or a system prompt under a whole batch, has to be computed only once. Every layer but attention runs on the
-flat tokens. Plain attention spreads them back into padded rows, and flash attention reads them as `Runs`.
+In a causal model a token's state depends only on the tokens up to it. So a prompt under two completions, or a
+system prompt under a whole batch, is computed only once. Every layer but attention runs on the flat tokens.
+Reference attention spreads them back into the cells of padded rows, and flash attention reads them as `Runs`.
 """
 
 from collections.abc import Sequence
@@ -42,14 +42,14 @@ class PackedTokens:
         is_new = rows >= 0
         is_new[1:] &= (rows[1:] != rows[:-1]).cumsum(dim=1) > 0
         numbers = is_new.flatten().cumsum(dim=0).view_as(rows) - 1
-        # Numbers grow downwards, so a running maximum hands each one to the cells that share it.
+        # Indices grow down the rows, so a running maximum copies each one to the cells that share it.
         cell_to_token = (numbers * is_new).cummax(dim=0).values[order.argsort()]
         row, position = is_new.nonzero(as_tuple=True)
         fields = (rows[is_new], position, cell_to_token, order[row] * len(columns) + position)
         return cls(*(field.to(device) for field in fields))
 
     def to_cells(self, x: Tensor) -> Tensor:
-        """[packed, ...] to [rows, length, ...]."""
+        """Unpacks [packed, ...] into padded rows, [rows, length, ...]."""
         # Unlike x[index], index_select has a backward pass that repeats bit for bit on a CPU.
         return x.index_select(0, self.cell_to_token.flatten()).unflatten(0, self.cell_to_token.shape)
 
@@ -57,12 +57,12 @@ class PackedTokens:
         return x.flatten(0, 1).index_select(0, self.token_to_cell)
 
     def spread(self, x: Tensor) -> Tensor:
-        """[packed, heads, head_dim] to [rows, heads, length, head_dim]."""
+        """Unpacks [packed, heads, head_dim] into [rows, heads, length, head_dim]."""
         return self.to_cells(x).transpose(1, 2)
 
     @cached_property
     def runs(self) -> Runs:
-        """Worked out on the CPU, at the cost of one wait for the device."""
+        """The layout for flash attention. It is computed on the CPU, which costs one device sync."""
         device, width = self.tokens.device, self.cell_to_token.shape[1]
         cell_to_token, token_to_cell = self.cell_to_token.cpu(), self.token_to_cell.cpu()
         rows, run_lengths = (token_to_cell // width).unique_consecutive(return_counts=True)
@@ -72,7 +72,7 @@ class PackedTokens:
         return Runs(*(field.to(device) for field in (*starts, key_tokens)))
 
     def last_tokens(self, lengths: Tensor) -> Tensor:
-        """The packed token that ends each row."""
+        """Returns the packed index of each row's last token."""
         return self.cell_to_token.gather(1, lengths.to(self.tokens.device)[:, None] - 1).squeeze(1)
 
     def attend(
@@ -84,9 +84,9 @@ class PackedTokens:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention within each row, for one layer."""
+        """Computes one layer's causal attention within each row."""
         if window is not None and window >= self.cell_to_token.shape[1]:
-            window = None  # it cuts no row
+            window = None  # every row fits in the window
         if softcap is None and sinks is None:
             return kernels.packed_attention(q, kv, self, window)
         k, v = self.spread(kv).chunk(2, dim=1)
@@ -102,11 +102,11 @@ class ScoringBatch:
     sources: Tensor  # [scored]: the packed token that predicts each target
     targets: Tensor  # [scored]
     mask: Tensor  # [rows, longest completion]: where the scored tokens stand in the result
-    copies: Tensor | None = None  # where rows repeat: the target that fills each of those places
+    copies: Tensor | None = None  # if rows repeat: the index in `targets` for each of those places
 
     @classmethod
     def from_labels(cls, input_ids: Tensor, labels: Tensor, device: torch.device) -> "ScoringBatch":
-        """From right-padded [rows, length] tensors, whose labels are -100 on prompts and padding."""
+        """Builds a batch from right-padded [rows, length] tensors. Labels are -100 on prompts and padding."""
         distinct, row_of = torch.cat([input_ids, labels], dim=1).unique(dim=0, return_inverse=True)
         if len(distinct) < len(labels):  # a completion that is in several pairs is scored once
             input_ids, labels = distinct.chunk(2, dim=1)
@@ -124,7 +124,7 @@ class ScoringBatch:
 
 
 def ids_and_labels(prompt_ids: Sequence[int], completion: Completion) -> tuple[list[int], list[int]]:
-    """Only the tokens that the policy sampled have a label."""
+    """Returns a sequence's input ids and labels. Only the tokens that the policy sampled have a label."""
     episode, sampled = completion.episode or Episode(), completion.token_ids
     ids: list[int] = []
     labels: list[int] = []
@@ -142,7 +142,7 @@ def pad(rows: Sequence[Sequence[float]], value: int = 0, dtype: torch.dtype = to
 
 @dataclass(frozen=True)
 class CompletionBatch:
-    """A micro-batch with one completion a row."""
+    """A micro-batch with one completion per row."""
 
     scoring: ScoringBatch
     sampler_logprobs: Tensor  # [rows, longest completion], 0 past a row's end
@@ -160,9 +160,9 @@ class CompletionBatch:
         return self.scoring.mask.sum(dim=1)
 
     def mean_per_row(self, values: Tensor) -> Tensor:
-        """Of `values` [rows, longest completion], over each row's own tokens."""
+        """Averages `values` [rows, longest completion] over each row's completion tokens."""
         return (values * self.scoring.mask).sum(dim=1) / self.lengths
 
     def sampler_gap(self, logprobs: Tensor) -> Tensor:
-        """Per row, the mean distance between a token's log-prob here and in the sampler."""
+        """Returns each row's mean absolute difference between `logprobs` and the sampler's log-probs."""
         return self.mean_per_row((logprobs - self.sampler_logprobs).abs())

@@ -18,7 +18,7 @@ from torchtune_judges.models.lora import split_adapters
 from torchtune_judges.storage.ownership import ADAPTER_FILES, DTYPE_RECORD, read_record
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES
-# Each makes an adapter compute something else than a plain one.
+# PEFT options that make an adapter compute something other than standard LoRA.
 UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
 TEXT_HALF = "language_model."
 PREFIX, SUFFIX = "base_model.model.", ".weight"  # of a stored tensor's name
@@ -30,8 +30,8 @@ class StoredAdapter:
     base: str
     revision: str | None
     lora: LoraConfig
-    base_digest: str | None = None  # of the weights that it was trained on, if a run of ours wrote it
-    infix: str = ""  # what its names have, and the model's lack
+    base_digest: str | None = None  # a hash of the weights that it was trained on, if we wrote it
+    infix: str = ""  # a part of its tensor names that the model's names lack
 
     @classmethod
     def open(cls, folder: Path) -> "StoredAdapter":
@@ -53,7 +53,7 @@ class StoredAdapter:
         return cls(folder, *base, lora, noted.get("weights"))
 
     def weights(self) -> dict[str, Any]:
-        """As `LazyWeights`, named after the Hugging Face modules that they adapt."""
+        """Returns the tensors as `LazyWeights`, named after the Hugging Face modules that they adapt."""
         try:
             tensors = load_file(self.folder / ADAPTER_WEIGHTS)
         except (OSError, SafetensorError) as error:
@@ -64,7 +64,7 @@ class StoredAdapter:
         }
 
     def fitted_to(self, arch: ModelShape) -> "StoredAdapter":
-        """It may have been made on a whole multimodal model, of which we load the text half alone."""
+        """Matches its names to `arch`. It may be for a multimodal model, whose text part alone we load."""
         known = {f"{module}.lora_{letter}" for module in _modules(arch) for letter in "AB"}
         fitted = self if any(TEXT_HALF in name for name in known) else replace(self, infix=TEXT_HALF)
         if others := fitted.weights().keys() - known:
@@ -109,6 +109,6 @@ def write_adapter_config(
 
 
 def write_adapter_weights(folder: Path, adapters: Mapping[str, Tensor], arch: ModelShape) -> None:
-    """From a model's whole, stacked parameters."""
+    """Writes a model's unsharded, stacked adapters under PEFT's names."""
     tensors = {PREFIX + name + SUFFIX: tensor for name, tensor in split_adapters(adapters, arch)}
     save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})

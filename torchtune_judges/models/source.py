@@ -1,4 +1,4 @@
-"""A pretrained model before its weights are read, and the Hugging Face folder that it is saved to."""
+"""Opens a pretrained model from a folder or the hub, picks its back end, and saves it as a new folder."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -43,18 +43,18 @@ GENERATOR_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 @dataclass(frozen=True, eq=False)
 class ModelSource:
-    """Opening one is quick, so a config can be checked before `weights()` downloads or reads anything."""
+    """A pretrained model with lazy weights, so a config can be checked before they are downloaded or read."""
 
     folder: Path
     config: Any  # a transformers config
     arch: ModelShape
     tokenizer: ChatTokenizer
     weights: Callable[[], LazyWeights]
-    export_dtype: torch.dtype | None = None  # if not the type that the run computes in
-    stop_ids: frozenset[int] = frozenset()  # the run's, besides the tokenizer's
+    export_dtype: torch.dtype | None = None  # if it differs from the run's compute dtype
+    stop_ids: frozenset[int] = frozenset()  # the run's stop tokens, in addition to the tokenizer's
     changes: Mapping[str, Any] = field(default_factory=dict)  # where `config` departs from the folder's
     hub_id: str | None = None
-    adapter: StoredAdapter | None = None  # to lay over these weights
+    adapter: StoredAdapter | None = None  # to apply on top of these weights
     quantized_base: Path | None = None  # where a QLoRA run writes these weights, as NF4 rounds them
     _digests: dict[str, str] = field(default_factory=dict)  # filled on first use
 
@@ -65,13 +65,13 @@ class ModelSource:
 
     @property
     def chat_template(self) -> Any:
-        """A text, or several by name. torchtune's tokenizers have none."""
+        """The chat template, or a dict of named templates. It is None for a torchtune tokenizer."""
         return (
             self.tokenizer.inner.chat_template if isinstance(self.tokenizer, HuggingFaceTokenizer) else None
         )
 
     def tensor_digests(self, world: World | None = None) -> dict[str, str]:
-        """Without the adapter's. With a `world`, every process must make the first call."""
+        """Hashes each base tensor, not the adapter's. With a `world`, every rank must make the first call."""
         if not self._digests:
             self._digests.update(tensor_digests(self.weights(), world))
         return self._digests
@@ -93,7 +93,7 @@ class ModelSource:
     def save_tensors(
         self, tensors: NamedTensors, dtype: torch.dtype, folder: Path, notes: Mapping[str, str] | None = None
     ) -> None:
-        """Writes the source's folder with these weights. It appears only once it is whole."""
+        """Writes a copy of the source's folder with these weights. It appears only once it is complete."""
         with publishing(folder, notes) as draft:
             self.save_description(draft, dtype)
             write_shards(tensors, draft)
@@ -115,10 +115,10 @@ def open_pretrained(
     trust_remote_code: bool = False,
     will_run: bool = True,
 ) -> ModelSource:
-    """The model in a folder or at a hub id, or the base of the adapter in a folder.
+    """Opens the model in a folder or at a hub id. For an adapter's folder, it also opens the base model.
 
-    With a `world`, one process asks the hub for all. Each must then call this, and later `weights()`.
-    Unless it `will_run`, a transformers model is not surveyed.
+    With a `world`, rank 0 resolves the hub's files for all. Every rank must call this, and later `weights()`.
+    A model on the Hugging Face back end is probed only if `will_run` is true.
     """
     local = Path(name).expanduser()
     is_local = local.is_dir()
@@ -186,7 +186,7 @@ def _check_same_weights(adapter: StoredAdapter, digest: str) -> None:
 
 
 def _check_same_tokenizer(own: Any, base: Any, adapter: StoredAdapter) -> None:
-    # Ours is a copy of the base's files. Beside a config.json, transformers may add tokens to those.
+    # Our adapters copy the base's tokenizer. With a config.json beside it, transformers may add tokens.
     has_other_tokens = adapter.base_digest is None and len(own.inner) != len(base.inner)
     if has_other_tokens or own.inner.chat_template != base.inner.chat_template:
         raise InputError(
@@ -196,7 +196,7 @@ def _check_same_tokenizer(own: Any, base: Any, adapter: StoredAdapter) -> None:
 
 
 def _has_own_output_layer(folder: Path) -> bool:
-    """Where the stored one differs from the embedding, transformers does not tie the two."""
+    """Returns whether the stored output layer differs from the embedding. transformers then unties them."""
     weights = tensors_in(folder.glob(WEIGHT_FILES[0]))
     names = ("lm_head.weight", "model.embed_tokens.weight")
     return all(name in weights for name in names) and not torch.equal(*(weights[name]() for name in names))
@@ -230,7 +230,7 @@ def _read_tensor(path: Path, name: str) -> torch.Tensor:
 
 
 def read_model_config(folder: Path, trust_remote_code: bool = False) -> Any:
-    """The folder's transformers config, if it is a causal language model's."""
+    """Reads the folder's transformers config, which must describe a causal language model."""
     if not (folder / "config.json").is_file():
         raise InputError("The folder has no config.json.")
     try:
@@ -263,7 +263,7 @@ def read_model_config(folder: Path, trust_remote_code: bool = False) -> Any:
 def read_shape(
     config: Any, folder: Path, trust_remote_code: bool, world: World | None, will_run: bool
 ) -> ModelShape:
-    """Our own decoder's where that computes the same, since more of its work is fused."""
+    """Picks the back end and returns the shape. The native one is preferred, as more of its work is fused."""
     runs_own_code = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     if not runs_own_code and unsupported_reason(config) is None:
         return Architecture.from_config(config)
@@ -279,14 +279,14 @@ def read_shape(
 
 
 class _LateBar(tqdm):
-    """It shows only after two seconds, and so never for files that are in the cache."""
+    """A progress bar that shows only after two seconds, and so never for cached files."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"delay": 2})
 
 
 def fetch(name: str, revision: str | None, patterns: list[str], world: World | None) -> Path:
-    """The snapshot's folder. With a `world`, every process must call this, and all get the same commit."""
+    """Downloads a snapshot and returns its folder. All ranks of a `world` must call, and get one commit."""
     try:
         listing = None
         if world is None or world.is_main:
@@ -312,7 +312,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dtype_note(dtype: torch.dtype) -> dict[str, str]:
-    """The file that tells in which type a model or an adapter was trained, wherever its folder goes."""
+    """Returns the name and text of the file that records a saved model's or adapter's training dtype."""
     return {DTYPE_RECORD: json.dumps({"dtype": dtype_name(dtype)})}
 
 

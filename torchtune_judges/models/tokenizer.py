@@ -1,4 +1,4 @@
-"""Tells a model's special tokens apart, and keeps their text from acting as one where it is only text."""
+"""The tokenizer interface and its Hugging Face implementation, which escapes special tokens in messages."""
 
 import re
 import sys
@@ -16,9 +16,9 @@ from torchtune_judges.models.config_files import as_ids, read_json
 from torchtune_judges.models.judge_models import open_judge_model
 from torchtune_judges.records import Message
 
-# A Unicode noncharacter: it is reserved for a program's own use, so texts do not hold it.
+# A Unicode noncharacter. These are reserved for a program's internal use, so real text does not contain it.
 BREAK = "\ufdd0"
-SPLIT = "\ufdd1"  # another, at which a text is tokenized in two pieces
+SPLIT = "\ufdd1"  # another noncharacter, at which a text is split before it is tokenized
 ANSWER_WORDS = re.compile(r"think|thought|reason|answer|solution|tool_?call|box", re.IGNORECASE)
 
 
@@ -26,9 +26,9 @@ QUESTION, ANSWER = {"role": "user", "content": "Question"}, {"role": "assistant"
 
 
 def answer_tags(special: Mapping[int, str], structural: Collection[int | None]) -> frozenset[int]:
-    """The special tokens that are part of what a model says, such as <think>, and so belong in its text.
+    """Returns the special tokens that are part of what a model says, such as <think>, and stay in its text.
 
-    They open and close as tags do, or are named for a part of an answer. The `structural` ones never are.
+    They come in opening and closing pairs, or are named for a part of an answer. `structural` ones never are.
     """
     texts = set(special.values())
 
@@ -48,7 +48,7 @@ class SpecialTokenEscaper:
         self._start = re.compile("|".join(starts) or "(?!)")
 
     def __call__(self, value: Any) -> Any:
-        """Every text within `value`, however deep: a tool call's arguments are text too."""
+        """Escapes every string within `value`, however deeply nested, such as a tool call's arguments."""
         if isinstance(value, Mapping):
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -60,18 +60,18 @@ class ChatTokenizer(Protocol):
     pad_id: int
     stop_ids: frozenset[int]
     answer_tags: frozenset[int]  # special tokens such as <think>, which belong in a completion's text
-    embedding_rows: int  # the model's. A tokenizer may have tokens that were added after the model was made.
+    embedding_rows: int  # the model's vocabulary size. The tokenizer may have tokens that were added later.
 
     def encode_chat(self, messages: list[Message], options: Mapping[str, Any]) -> tuple[list[int], str]:
-        """The ids and the text that ask for the assistant's next turn."""
+        """Returns the ids and the text of the prompt for the assistant's next turn."""
         ...
 
     def token_id(self, token: str) -> int | None:
-        """The id of the one token with this text, if there is one."""
+        """Returns the id of the single token with this text, or None."""
         ...
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """The text, with tags such as <think>, but without turn markers, padding and other special tokens."""
+        """Decodes the ids. It keeps tags such as <think>, and drops all other special tokens."""
         ...
 
 
@@ -103,7 +103,7 @@ class HuggingFaceTokenizer:
         self._answer_guard = SpecialTokenEscaper(special[token] for token in self._hidden_ids)
 
     def _turn_markers(self) -> tuple[list[int], list[int]]:
-        """The ids of a question in the template, and those that follow an answer."""
+        """Returns the ids of a templated question, and the ids that the template puts after an answer."""
         if self.inner.chat_template is not None:
             with suppress(TemplateError, TypeError, ValueError):  # it may insist on a system turn or on tools
                 question, exchange = (
@@ -124,7 +124,7 @@ class HuggingFaceTokenizer:
         return self.encode_rendered(text), _unmarked(text)
 
     def render(self, messages: list[Message], options: Mapping[str, Any]) -> str:
-        """Through the chat template, with the marks that `encode_rendered` needs."""
+        """Applies the chat template, leaving in the escape marks that `encode_rendered` needs."""
         # Special-token text in a message or a tool's description must stay text.
         guarded = {
             key: value if key == "chat_template" or key.endswith("_token") else self._guard(value)
@@ -144,12 +144,12 @@ class HuggingFaceTokenizer:
         return [token for piece in pieces for token in piece]
 
     def without_control_tokens(self, text: str) -> str:
-        """For `render`. It also keeps as text the template's tokens that are not marked as special."""
+        """Escapes, for `render`, the template's control tokens that are not marked as special."""
         return self._control_guard(_unmarked(text))
 
     @cached_property
     def _control_guard(self) -> SpecialTokenEscaper:
-        """Qwen's and Granite's <tool_response> are such tokens. So is any that the embedding lacks."""
+        """Escapes tokens such as Qwen's and Granite's <tool_response>, and any that the embedding lacks."""
         template, rows = str(self.inner.chat_template), self.embedding_rows
         added = {i: one.content for i, one in self.inner.added_tokens_decoder.items() if not one.special}
         return SpecialTokenEscaper(
@@ -160,7 +160,7 @@ class HuggingFaceTokenizer:
         return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
 
     def _encode_guarded(self, text: str) -> list[int]:
-        """Keeps the template's special tokens, and encodes each guarded stretch between them as text."""
+        """Keeps the template's special tokens, and encodes each escaped stretch between them as text."""
         encoding = self.inner(text, add_special_tokens=False, return_offsets_mapping=True)
         ids: list[int] = []
         stretch: list[int] = []
@@ -194,7 +194,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def configured_stop_ids(folder: Path) -> list[int]:
-    """The end tokens in a folder's configs. A chat model often lists its end-of-turn token only there."""
+    """Returns the EOS ids in a folder's configs. Often a chat model's end-of-turn token is only there."""
     paths = [path for path in (folder / "config.json", folder / "generation_config.json") if path.exists()]
     return [token for path in paths for token in as_ids(read_json(path).get("eos_token_id"))]
 

@@ -1,4 +1,4 @@
-"""Reads torchtune's `model:`, `tokenizer:` and `checkpointer:` blocks into a `ModelSource`.
+"""Opens a config's model, from `pretrained` or torchtune's `model:`, `tokenizer:` and `checkpointer:` blocks.
 
 The model block decides the architecture and the checkpointer supplies the weights. The config that is
 exported is derived from the block, so `final/` computes what was trained.
@@ -102,7 +102,7 @@ def _open(cfg: ModelKeys, world: World | None, may_untie: bool) -> ModelSource:
 
 
 def _describe(model: Any, name: str, folder: Path) -> tuple[Any, dict[str, Any]]:
-    """The folder's transformers config with every value that the model block decides, and those values."""
+    """Returns the folder's transformers config with the model block's values applied, and those values."""
     if foreign := {type(module) for module in model.modules()} - SUPPORTED_MODULES:
         raise InputError(
             f"model: {name} is not supported, as it holds a {min(kind.__name__ for kind in foreign)}. "
@@ -146,7 +146,7 @@ def _describe(model: Any, name: str, folder: Path) -> tuple[Any, dict[str, Any]]
 
 
 class TorchtuneTokenizer:
-    """`folder` is the checkpoint's. Its Hugging Face tokenizer is the one that is exported."""
+    """A torchtune tokenizer as a `ChatTokenizer`. Exports use the Hugging Face tokenizer in `folder`."""
 
     def __init__(self, inner: Any, folder: Path, embedding_rows: int) -> None:
         if not has_tokenizer(folder):
@@ -156,7 +156,7 @@ class TorchtuneTokenizer:
             )
         self.inner = inner
         self.embedding_rows = embedding_rows
-        # It would cut a long prompt without a word. dataset.max_prompt_tokens drops and counts instead.
+        # It would silently truncate a long prompt. dataset.max_prompt_tokens drops and counts those instead.
         inner.max_seq_len = None
         self._special: dict[str, int] = getattr(inner, "special_tokens", {})
         self.pad_id = inner.pad_id or 0

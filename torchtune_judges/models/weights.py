@@ -1,4 +1,4 @@
-"""Reads, gathers, digests and writes a model's weights, one tensor or one file at a time."""
+"""Reads, gathers, hashes and writes a model's weights, one tensor or one file at a time."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ INDEX = "model.safetensors.index.json"
 
 
 def read_parts(parts: Sequence[str], shape: torch.Size, weights: LazyWeights) -> Tensor:
-    """The tensors with these names, stacked."""
+    """Reads the tensors with these names, concatenates them, and checks the result's shape."""
     if missing := [part for part in parts if part not in weights]:
         raise InputError(f"The model's files lack the tensor {missing[0]}, which its config calls for.")
     whole = torch.cat([weights[part]() for part in parts]) if len(parts) > 1 else weights[parts[0]]().clone()
@@ -33,7 +33,7 @@ def read_parts(parts: Sequence[str], shape: torch.Size, weights: LazyWeights) ->
 
 
 def load_weights(model: LanguageModel, weights: LazyWeights) -> None:
-    """Fills the model, or this process's shard of it. There is no collective call."""
+    """Loads the weights into the model, or into this rank's shard of it. It makes no collective call."""
     read = model.reader(weights)
     load_parameters(model, read)
     load_constants(model, read)
@@ -65,7 +65,7 @@ def set_plain(model: LanguageModel, name: str, tensor: Tensor) -> None:
 def whole_weights(
     model: LanguageModel | Mapping[str, Tensor], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter, unsharded, one at a time. Every process must run through all of them."""
+    """Yields each parameter unsharded, one at a time. Every rank must exhaust the iterator."""
     for name, parameter in (model.state_dict() if isinstance(model, LanguageModel) else model).items():
         # Activation checkpointing's wrapper drops its own prefix from a state dict's names.
         weight = parameter.to(dtype)
@@ -77,7 +77,7 @@ def digest(data: Any) -> str:
 
 
 def tensor_digests(weights: LazyWeights, world: World | None) -> dict[str, str]:
-    """With a `world`, the processes share the reading, and each must call this."""
+    """Hashes each tensor. With a `world`, the ranks share the reading, and every rank must call this."""
     names = sorted(weights) if world is None else sorted(weights)[world.rank :: world.size]
     own = [(name, digest(weights[name]().flatten().view(torch.uint8).numpy())) for name in names]
     return dict(own if world is None else world.gather_lists(own))
@@ -96,7 +96,7 @@ def write_shards(tensors: NamedTensors, folder: Path) -> None:
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
 
-    # A file's name holds their number, which is known only now.
+    # Each file's name includes the number of files, which is known only now.
     count = len(contents)
     files = [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]
     for number, file in enumerate(files if count > 1 else ["model.safetensors"]):

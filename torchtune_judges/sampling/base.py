@@ -35,14 +35,14 @@ class StopConditions:
         self._reach = CONTEXT_TOKENS + max((len(text.encode()) for text in self.strings), default=0)
 
     def string_end(self, token_ids: Sequence[int], num_checked: int) -> int | None:
-        """The fewest of these tokens that hold a stop string. The first `num_checked` hold none."""
+        """Returns the length of the shortest prefix with a stop string. The first `num_checked` have none."""
         if self._first_end(self.tokenizer.decode(token_ids[max(0, num_checked - self._reach) :])) is None:
             return None
         counts = range(num_checked + 1, len(token_ids) + 1)
         return next((n for n in counts if self._first_end(self.tokenizer.decode(token_ids[:n]))), None)
 
     def completion(self, token_ids: list[int], logprobs: list[float]) -> Completion:
-        """From the tokens up to its end. Its text keeps a stop string, and nothing after that."""
+        """Builds a `Completion` from its tokens. Its text includes a stop string, but nothing after it."""
         is_stopped = token_ids[-1] in self.ids
         text = self.tokenizer.decode(token_ids[:-1] if is_stopped else token_ids)
         end = self._first_end(text)
@@ -52,7 +52,7 @@ class StopConditions:
         return min((text.index(stop) + len(stop) for stop in self.strings if stop in text), default=None)
 
 
-# Encloses a wait that a stop signal may cut short
+# Wraps a wait that a stop signal may interrupt
 Interruptible = Callable[[], AbstractContextManager[None]]
 # Takes a call's prompts, its settings and a function that samples them, and returns a rollout per prompt
 Recorder = Callable[
@@ -61,7 +61,7 @@ Recorder = Callable[
 
 
 def sample_seed(prompt: Prompt, sample: int, seed: Sequence[int]) -> list[int]:
-    """Everything that a sample's random draws depend on. Stored runs resume with these same numbers."""
+    """Returns the seed of a sample's random draws. Saved runs resume with it, so it must not change."""
     return [prompt.row, sample, *seed, *([2, prompt.repeat] if prompt.repeat else [])]
 
 
@@ -72,9 +72,9 @@ def completed(rollout: Rollout) -> Future[Rollout]:
 
 
 class BaseSampler(ABC):
-    """A new sampler implements `load_weights` and `_generate`, and is added to `build_sampler`.
+    """The base of all samplers. A new one implements `load_weights` and `_generate`.
 
-    One that works in the background also overrides `_submit`, `wait_for_weights` and `close`.
+    Add it to `build_sampler`. A background sampler also overrides `_submit`, `wait_for_weights` and `close`.
     """
 
     def __init__(
@@ -118,21 +118,21 @@ class BaseSampler(ABC):
     def load_stored(
         self, load_model: Callable[[], LanguageModel], probe: Callable[[], Prompt], is_served: bool
     ) -> None:
-        """Takes a stored model's weights, outside of training. Every rank must call this.
+        """Loads a saved model's weights, outside of training. Every rank must call this.
 
-        A remote sampler may need no model in this process. With `is_served`, it has these weights already.
+        A remote sampler may skip `load_model`. `is_served` means that its servers already have these weights.
         """
         self.load_weights(load_model())
         self.wait_for_weights()
 
     def verify(self, policy: LanguageModel, probe: Callable[[], Prompt], step: int = 0) -> None:  # noqa: B027
-        """Raises if the sampler does not compute the policy. Every rank calls this before each step.
+        """Raises if the sampler's model does not match the policy. Every rank calls this before each step.
 
         Step 0 is the run's start. `probe` returns a prompt to try.
         """
 
     def check_gap(self, gap: float, lag: int) -> None:  # noqa: B027
-        """Raises if a step's `sampler_gap` shows that it was sampled by another model than the policy."""
+        """Raises if a step's `sampler_gap` shows that a model other than the policy sampled it."""
 
     def take_metrics(self) -> dict[str, float]:
         """Returns the sampler's own metrics since the last call."""

@@ -1,7 +1,7 @@
-"""The operations as Triton kernels. Importing this needs Triton, which torch's CUDA builds bring along.
+"""The operations as Triton kernels. Importing this needs Triton, which torch's CUDA builds include.
 
-Each kernel reads and writes the model's type, and computes in fp32. None tunes itself or sums with atomics,
-so its results repeat. No kernel is specialized on a token count, so a new length compiles nothing.
+Each kernel reads and writes the model's dtype, and computes in fp32. None autotunes or sums with atomics, so
+results are deterministic. None is specialized on a token count, so a new length compiles nothing.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""SwiGLU, and the log-prob's softmax over a slice of the vocabulary. Each takes one pass each way.
+"""SwiGLU, and the log-softmax over a slice of the vocabulary. Each is one kernel forward and one backward.
 
 SwiGLU's backward pass recomputes the activation, and the softmax makes no fp32 copy of the logits.
 """
@@ -35,7 +35,7 @@ class _SwiGLU(torch.autograd.Function):
 
 @triton.jit
 def _locate(num_rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """This program's cells of the result, their gates' cells in the input, and which of them exist."""
+    """Returns this program's output offsets, the offsets of their gates in the input, and a bounds mask."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     rows = at // WIDTH
     return at, at + rows * WIDTH, rows < num_rows

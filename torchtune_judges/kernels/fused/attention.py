@@ -1,12 +1,11 @@
-"""Attention of one token a row to the KV cache. It reads each row's own entries, and no others.
+"""Fused attention: paged attention for decoding, and flash attention for packed tokens.
 
-A program takes one KV head of one row, with all the query heads that share it, so the cache is read once.
-Too few rows would leave most of a GPU idle, so each row's entries are split over several programs, and a
-second kernel merges their results.
+In decoding, each row has one query token, and reads only its own cache entries. A Triton program takes one KV
+head of one row, with all the query heads that share it, so the cache is read once. A small batch would leave
+most of a GPU idle, so each row's entries are split over several programs, and a second kernel merges them.
 
-Attention over packed tokens through torch's variable-length flash kernel, which needs no plan per shape.
-
-It sees no padding, and a shared prefix is queried once. Only keys and values are repeated for each row.
+Packed tokens go through torch's variable-length flash kernel, which needs no plan per shape. It sees no
+padding, and a shared prefix is queried once. Only keys and values are repeated for each row.
 """
 
 import torch
@@ -19,7 +18,7 @@ from torchtune_judges.kernels.attention import CacheEntry
 
 PROGRAMS = {"cuda": 256, "cpu": 8}  # enough to keep the device busy
 MAX_SPLITS = 32
-MIN_TILE = 16  # the least that `tl.dot` takes
+MIN_TILE = 16  # the smallest size that `tl.dot` accepts
 TILE_BYTES = 2**14  # of the keys that a program reads at a time, to fit shared memory
 LOWEST = tl.constexpr(-1e30)  # stands in for -inf, whose difference with itself is NaN
 
@@ -96,7 +95,7 @@ def _attend_to_split(
         out = out * fade[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
         top = new_top
 
-    # The top score adds 1 to the total, so only a split without entries is raised here.
+    # The top score adds 1 to the total, so this changes only an empty split.
     total = tl.where(total == 0, 1.0, total)
     cells = (row * kv_heads * GROUP + heads) * splits + split
     tl.store(partials_ptr + cells[:, None] * HEAD_DIM + dims, out / total[:, None], is_real)
@@ -125,11 +124,11 @@ def _merge_splits(
 def packed_attention(
     q: Tensor, kv: Tensor, packed: reference.PackedRows, window: int | None = None
 ) -> Tensor:
-    if not reference.suits_flash(q.shape[2]):  # the model's other layers may suit it
+    if not reference.suits_flash(q.shape[2]):  # checked per call, since a model's layers may differ
         return reference.packed_attention(q, kv, packed, window)
     query_starts, key_starts, key_tokens = packed.runs
     k, v = kv.index_select(0, key_tokens).chunk(2, dim=1)
-    # A bound on both lengths. With 1, the kernel would take its route for decoding.
+    # An upper bound on the query and key lengths. With 1, the kernel would take its decoding path.
     longest = max(2, packed.cell_to_token.shape[1])
     # The kernel's window does not count the query's own token.
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}

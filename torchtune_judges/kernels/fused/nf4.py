@@ -1,8 +1,8 @@
-"""Products with a matrix that is in torchao's NF4, and its unpacking in one launch.
+"""Matrix products with a weight in torchao's NF4 format, and its dequantization in one launch.
 
 The flattened matrix is cut into blocks of 64 weights. A weight is 4 bits that pick one of 16 levels, times
 its block's scale. A scale is 8 bits, divided by the factor of its group of scales, plus their mean. The
-kernels round after each of those steps as torchao does, so all compute with the same weights.
+kernels round after each of those steps as torchao does, so both compute with the same weights.
 """
 
 from typing import Any
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torchtune_judges.kernels import reference
 
-BLOCKS = 64  # that one program unpacks
-COLUMNS = 32  # of the product, for one program. Few, so that a small matrix too keeps a GPU busy.
+BLOCKS = 64  # NF4 blocks that one program dequantizes
+COLUMNS = 32  # output columns per program. Few, so that even a small matrix keeps a GPU busy.
 MIN_ROWS, MAX_ROWS = 16, 128  # of a tile
 
 
@@ -28,7 +28,7 @@ def dequantize(weight: Any) -> Tensor:
 
 def nf4_linear(x: Tensor, weight: Any, addend: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
-    if inputs % weight.block_size:  # its blocks straddle its rows
+    if inputs % weight.block_size:  # the quantization blocks cross row boundaries
         return reference.add_product(x, dequantize(weight), addend)
     out = x.new_empty(len(x), outputs)
     addend = None if addend is None else addend.contiguous().expand_as(out)
@@ -51,7 +51,7 @@ def _unpack(
     codes_ptr, levels_ptr, scales_ptr, factors_ptr, mean_ptr, blocks, inside,
     GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The weights of these `blocks`, as [blocks, BLOCK]."""
+    """Dequantizes these `blocks`, and returns their weights as [blocks, BLOCK]."""
     dtype = levels_ptr.dtype.element_ty
     factors = tl.load(factors_ptr + blocks // GROUP, inside, 1.0).to(tl.float32)
     scales = tl.div_rn(tl.load(scales_ptr + blocks, inside, 0).to(tl.float32), factors).to(dtype)

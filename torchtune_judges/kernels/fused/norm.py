@@ -1,4 +1,4 @@
-"""The residual addition and the RMS norm after it, in one pass each way."""
+"""The residual addition and the RMS norm after it, as one forward and one backward kernel."""
 
 from typing import Any
 

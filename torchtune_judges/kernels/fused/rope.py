@@ -1,6 +1,6 @@
-"""The query and key norms, RoPE and the cache write in one pass, and their backward pass in another.
+"""The query and key norms, RoPE and the cache write in one kernel, and their backward pass in another.
 
-A tile's rows are heads. It holds their two halves apart, since RoPE pairs those. Values pass through.
+Each row of a tile is a head, loaded as two halves because RoPE pairs them. Value heads are left unchanged.
 """
 
 from typing import Any
@@ -37,7 +37,7 @@ def _layout(heads: Tensor, num_queries: int) -> tuple[Tiles, dict[str, int]]:
 
 
 def _forward(heads: Tensor, num_queries: int, factors: tuple[Any, ...], entry: CacheEntry | None) -> Tensor:
-    """`factors` are the fields of `Rope`, then those of `HeadNorms`."""
+    """Launches the forward kernel. `factors` holds the fields of `Rope`, then those of `HeadNorms`."""
     out = torch.empty_like(heads)
     tiles, layout = _layout(heads, num_queries)
     destination: tuple[Any, ...] = (None, None, None, 0, 0)
@@ -83,7 +83,7 @@ def _store_halves(pointers, low, high, inside, HALF: tl.constexpr):
 
 @triton.jit
 def _load_waves(cos_ptr, sin_ptr, tokens, columns, turns, HALF: tl.constexpr):
-    """The second halves, where `sin` is not negated. A head that does not turn gets the angle 0."""
+    """Loads the second halves of cos and sin, where sin is not negated. Unrotated heads get the angle 0."""
     at = tokens * 2 * HALF + HALF + columns
     return tl.load(cos_ptr + at, turns, 1.0), tl.load(sin_ptr + at, turns, 0.0)
 

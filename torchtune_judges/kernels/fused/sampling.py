@@ -1,12 +1,12 @@
-"""Chooses the next token in one pass over the logits, and a few more with top-k, top-p or min-p.
+"""Samples the next token and appends it. It reads the logits once, or a few times with top-k, top-p or min-p.
 
-As in the plain version, one random number picks a block of the vocabulary and the other a token in it, so the
-same numbers give the same token. A block's mass is kept relative to its own top logit.
+As in the reference implementation, one random number picks a block of the vocabulary and another a token in
+it, so the same numbers give the same token. A block's mass is stored relative to its own top logit.
 
-The lowest logit that top-k or top-p keeps is found without sorting. A float's bits map to an integer key of
-the same order. The cut-off's key is found four bits at a time, from the top: a pass over the logits tallies
-how much lies at or above each of 16 candidates. That is 4 passes for bf16, and 8 for fp32. Top-k tallies
-tokens, and top-p the probability of those that top-k kept.
+The lowest logit that top-k or top-p keeps is found by radix selection, without sorting. A float's bits map to
+an integer key with the same order. The cut-off's key is found four bits (one digit) at a time, from the top:
+each pass over the logits tallies how much lies at or above each of 16 candidates. That is 4 passes for bf16,
+and 8 for fp32. Top-k tallies tokens, and top-p the probability of those that top-k kept.
 """
 
 import math
@@ -58,7 +58,7 @@ def choose_tokens(logits: Tensor, noise: Tensor, cfg: SamplingConfig) -> tuple[T
 
 
 def _filters(logits: Tensor, tops: Tensor, cfg: SamplingConfig) -> tuple[Any, ...]:
-    """The last arguments of `_is_kept`. A filter that is off is None."""
+    """Returns the filter arguments of `_is_kept`, with None for each filter that is off."""
     top_k = cfg.top_k if cfg.top_k is not None and cfg.top_k < logits.shape[1] else None
     top_p = cfg.top_p if cfg.top_p < 1 else None
     # Min-p keeps the logits that are at most this far below the top one.
@@ -85,7 +85,7 @@ def _weigh_blocks(
     IS_FIRST: tl.constexpr, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
     DIGITS: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The first launch stores each block's top logit and mass. A second stores what the filters leave."""
+    """Stores each block's top logit and mass. A second launch stores the mass that the filters keep."""
     row, blocks = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)[None, :]
     at = blocks[:, None] * WIDTH + columns
@@ -103,7 +103,7 @@ def _weigh_blocks(
 
 @triton.jit
 def _invert_cdf(weights, uniform):
-    """The index at which the running sum passes that share of the total. It never has the weight 0."""
+    """Returns the index at which the CDF exceeds `uniform`. It never returns an index of weight 0."""
     indices = tl.arange(0, weights.shape[0])
     cdf = tl.cumsum(weights.to(tl.float64), 0)
     last = tl.max(tl.where(weights > 0, indices, 0), 0)
@@ -137,7 +137,7 @@ def _draw(
         weights = tl.where(kept, tl.exp((logits - tl.max(logits, 0)) * inverse_temperature), 0.0)
         column = _invert_cdf(weights, tl.load(noise_ptr + 2 * row + 1))
 
-    # Even from logits that are NaN, the token must be one that the embedding has.
+    # Even if the logits are NaN, the token must be a valid index into the embedding.
     token = tl.minimum(block * WIDTH + column, VOCABULARY - 1)
     normalizer = tl.log(tl.sum(load_blocks(block_masses_ptr, 0.0, BLOCKS) * scales, 0))
     tl.store(tokens_ptr + row, token)
@@ -151,7 +151,7 @@ def append_tokens(buffers: DecodeBuffers, tokens: Tensor, logprobs: Tensor, is_s
     _append[(triton.cdiv(num_rows, ROWS),)](*buffers, tokens, logprobs, is_stop, num_rows, width, ROWS)
 
 
-# Prefill appends to slots from any row on, so the addresses are aligned in every possible way.
+# Prefill appends from any slot onwards, so these pointers can have any alignment.
 ANYWHERE = ["tokens_ptr", "logprobs_ptr", "written_ptr", "done_ptr", "last_token_ptr", "position_ptr"]
 
 
@@ -175,7 +175,7 @@ def _append(
 
 
 def tally_sizes(logits: Tensor) -> dict[str, int]:
-    """The keywords for a kernel that reads tallies."""
+    """Returns the launch keywords for a kernel that reads tallies."""
     parts = PARTS["cpu" if logits.is_cpu else "cuda"]
     return {"DIGITS": 4 if logits.dtype == torch.bfloat16 else 8, "PARTS": parts}
 
@@ -183,13 +183,13 @@ def tally_sizes(logits: Tensor) -> dict[str, int]:
 def tally(
     logits: Tensor, block_tops: Tensor, temperature: float, top_k: int | None, top_p: float | None
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Each filter's tallies, [rows, digits, parts, 16], from which `read_cutoff` gets its key."""
+    """Returns each filter's tallies, [rows, digits, parts, 16], from which `read_cutoff` gets its key."""
     sizes, block = tally_sizes(logits), BLOCK["cpu" if logits.is_cpu else "cuda"]
     shape = (len(logits), sizes["DIGITS"], sizes["PARTS"], 16)
     counts, masses = (
         None if limit is None else logits.new_empty(shape, dtype=torch.float32) for limit in (top_k, top_p)
     )
-    # A launch fills one digit of the last of the two that it is given.
+    # Each launch fills in one digit: of `masses` if that is given, and otherwise of `counts`.
     searches: list[tuple[Tensor | None, Tensor | None]] = [(counts, None)] if top_k is not None else []
     searches += [(counts, masses)] if top_p is not None else []
     for tallies in searches:
@@ -211,11 +211,11 @@ def key_of(logits):
 def _read_digits(
     tallies_ptr, limit, num_digits, IS_SHARE: tl.constexpr, DIGITS: tl.constexpr, PARTS: tl.constexpr
 ):
-    """The highest key of `num_digits` digits that still has `limit` at or above it."""
+    """Returns the highest key of `num_digits` digits whose tally at or above it still reaches `limit`."""
     cells = tl.arange(0, PARTS)[:, None] * 16 + tl.arange(0, 16)[None, :]
     row_ptr = tallies_ptr + tl.program_id(0) * DIGITS * PARTS * 16
     filled = num_digits * PARTS * 16
-    if IS_SHARE:  # the first digit's lowest candidate has everything above it
+    if IS_SHARE:  # the tally of the first digit's lowest candidate is the row's total
         at = tl.arange(0, PARTS) * 16
         limit *= tl.sum(tl.load(row_ptr + at, at < filled, 0.0), 0)
     key = tl.zeros((), tl.uint32)
@@ -229,7 +229,7 @@ def _read_digits(
 
 @triton.jit
 def read_cutoff(counts_ptr, masses_ptr, top_k, top_p, DIGITS: tl.constexpr, PARTS: tl.constexpr):
-    """The lowest key that both filters keep in this program's row."""
+    """Returns the lowest key that both top-k and top-p keep in this program's row."""
     key = tl.zeros((), tl.uint32)
     if counts_ptr is not None:
         key = _read_digits(counts_ptr, top_k, DIGITS, False, DIGITS, PARTS)
@@ -240,7 +240,7 @@ def read_cutoff(counts_ptr, masses_ptr, top_k, top_p, DIGITS: tl.constexpr, PART
 
 @triton.jit
 def load_blocks(values_ptr, other, BLOCKS: tl.constexpr):
-    """This program's row of a [rows, blocks] tensor, padded with `other`."""
+    """Loads this program's row of a [rows, blocks] tensor, padded with `other`."""
     blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
     return tl.load(values_ptr + tl.program_id(0) * BLOCKS + blocks, blocks < BLOCKS, other)
 

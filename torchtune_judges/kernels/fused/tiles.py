@@ -1,4 +1,4 @@
-"""How the kernels that work row by row cut a matrix into tiles."""
+"""Tile sizes for the kernels that work row by row."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ MAX_SUMMING_PROGRAMS = 512
 
 @dataclass(frozen=True)
 class Tiles:
-    """Whole rows, padded to a power of two. The shape depends on the width alone, and so does rounding."""
+    """Tiles of whole rows, padded to a power of two. Their shape, and so rounding, depends only on width."""
 
     num_rows: int
     width: int
@@ -19,7 +19,7 @@ class Tiles:
 
     @property
     def options(self) -> dict[str, int]:
-        """The keywords for a launch."""
+        """Returns the keywords for a kernel launch."""
         columns = triton.next_power_of_2(self.width)
         warps = 16 if columns > TILE_ELEMENTS else 8
         return {"ROWS": max(1, self.elements // columns), "COLUMNS": columns, "num_warps": warps}

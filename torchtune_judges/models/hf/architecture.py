@@ -1,4 +1,4 @@
-"""The shape of a transformers model: what its skeleton shows, and what probing it has found."""
+"""The `ModelShape` of a transformers model, read from its weightless skeleton and completed by the probe."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,16 +26,16 @@ from torchtune_judges.models.hf.skeleton import (
 )
 from torchtune_judges.models.logprobs import Scaling
 
-UNBOUNDED = 2**20  # the context of a model that states none
-SCORE_BYTES = 24  # of an attention score that is materialized, over all its copies in the backward pass
+UNBOUNDED = 2**20  # the context length of a model whose config states none
+SCORE_BYTES = 24  # per materialized attention score, over all its copies in the backward pass
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Measured bytes."""
+    """Memory use in bytes, as the probe measured it."""
 
-    layer_token: float = 0  # what the largest layer saves of a token, for the backward pass
-    token: float = 0  # what the whole model saves
+    layer_token: float = 0  # what the largest layer saves per token for the backward pass
+    token: float = 0  # what the whole model saves per token
     cache_entry: float = 0  # the keys and values of a token
     slot_state: float = 0  # the recurrent state of a sequence
 
@@ -55,8 +55,8 @@ class HFArchitecture:
     embedding_parameters: int
     has_mixers: bool
     projections: Mapping[str, Projection]
-    # The rest is the probe_model's.
-    is_packed: bool = True  # or else it keeps its own attention and cache, on padded rows
+    # `probe_model` fills in the remaining fields.
+    is_packed: bool = True  # if false, the model uses its own attention and cache, on padded rows
     attention: tuple[Attention, ...] = ()
     scaling: Scaling = field(default_factory=Scaling)
     has_static_decode: bool = False
@@ -94,7 +94,7 @@ class HFArchitecture:
         is_spelled_out = any(one.softcap or one.has_sinks for one in self.attention)
         heads = max((one.heads for one in self.attention), default=0)
 
-        # What is computed in rows holds each prompt twice, and padding.
+        # Whatever is computed on padded rows holds each prompt twice, and the padding.
         if self.has_mixers or not self.is_packed:
             in_rows = layer if recomputes else whole
         else:
@@ -105,7 +105,7 @@ class HFArchitecture:
         is_padded = self.has_mixers or is_spelled_out or not (self.is_packed and settings.has_flash)
         return Activations(
             at_output=(checkpoints if recomputes else saved) + 24 * self.dim,
-            at_layers=saved + layer / 2 + scores,  # the layer at work also holds its scores' gradients
+            at_layers=saved + layer / 2 + scores,  # the current layer also holds its scores' gradients
             in_padding=(1 + prompt_share) * in_rows if is_padded else 0,
             in_prefill=layer,
             cache_entry=self.cache_entry_bytes(width),
@@ -117,7 +117,7 @@ class HFArchitecture:
 
     @classmethod
     def from_config(cls, config: Any, stored: Mapping[str, Any], trust_remote_code: bool) -> "HFArchitecture":
-        """`stored` is config.json as it is on disk, which no upgrade of transformers changes."""
+        """Reads the shape. The fingerprint uses `stored`, the raw config.json, which no upgrade changes."""
         model = build_skeleton(config, trust_remote_code)
         layers, head = find_layers(model), model.get_output_embeddings()
         if type(head) is not nn.Linear:
@@ -133,7 +133,7 @@ class HFArchitecture:
             for module in layers.modules()
         ):
             raise InputError(
-                "each expert is a module of its own, so processes would differ in which get a gradient"
+                "each expert is a module of its own, so ranks would differ in which get a gradient"
             )
         return cls(
             config=config,
@@ -153,7 +153,7 @@ class HFArchitecture:
 
 
 def _projections(model: Any) -> dict[str, Projection]:
-    # PEFT refuses an adapter on a state-space layer's output, since its fused kernels would pass it by.
+    # PEFT refuses an adapter on a state-space layer's output, since its fused kernels would bypass it.
     unadapted = [getattr(mixer, "out_proj", None) for mixer in find_mixers(model) if hasattr(mixer, "D")]
     layers, projections = find_layers(model), {}
     for path, module in layers.named_modules(prefix=path_of(model, layers)):
@@ -164,7 +164,7 @@ def _projections(model: Any) -> dict[str, Projection]:
 
 
 def _max_length(config: Any) -> int:
-    """Past LongRoPE's original length all earlier keys change. A chunk is a window only until it ends."""
+    """Returns the usable context. Past it, LongRoPE changes earlier keys, or a chunk stops being a window."""
     rope = getattr(config, "rope_parameters", None) or {}
     limits = [
         getattr(config, key, None)
@@ -177,5 +177,5 @@ def _max_length(config: Any) -> int:
 
 
 def _kv_heads_in_rows(layer: Attention) -> int:
-    """Attention without flash repeats them for each query head."""
+    """Returns the KV heads in padded rows. Attention without flash repeats them for each query head."""
     return layer.kv_heads if suits_flash(layer.head_dim) else layer.heads

@@ -1,4 +1,4 @@
-"""The sampler's `Cache` for transformers models that keys and values alone do not serve."""
+"""The sampler's caches for transformers models that cannot use the paged KV cache alone."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from torchtune_judges.models.packing import PackedTokens
 
 
 def cache_tensors(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
-    """Where a transformers cache holds a tensor with a row for each sequence: a dictionary, and the key."""
+    """Yields a (dict, key) pair for each tensor in a transformers cache that has a row per sequence."""
     for layer in cache.layers:
         for holder in (vars(layer), *(value for value in vars(layer).values() if isinstance(value, dict))):
             yield from (
@@ -23,10 +23,10 @@ def cache_tensors(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
 
 
 class RecurrentCache(KVCache):
-    """Also keeps each slot's recurrent state, and lends it to transformers' cache for a decode step."""
+    """A KV cache that also keeps each slot's recurrent state, and swaps it into transformers' to decode."""
 
     def prefill(self, model: Any, rows: slice, tokens: Tensor, lengths: Tensor) -> Tensor:
-        """One prompt at a time, since padding would run on into the state."""
+        """Prefills one prompt at a time, since padding would corrupt the recurrent state."""
         samples, hidden = (rows.stop - rows.start) // len(tokens), []
         for start, prompt, length in zip(range(rows.start, rows.stop, samples), tokens, lengths, strict=True):
             own, state = slice(start, start + samples), model.new_state()
@@ -37,7 +37,7 @@ class RecurrentCache(KVCache):
             )
             values = [holder[key] for holder, key in cache_tensors(state)]
             if not self.states:
-                with torch.inference_mode(False):  # so that they can be changed outside a pass too
+                with torch.inference_mode(False):  # so that they can be changed outside inference mode too
                     self.states = [value.new_zeros(self.layout.slots, *value.shape[1:]) for value in values]
                 self._lent = state
             for kept, value in zip(self.states, values, strict=True):
@@ -48,7 +48,7 @@ class RecurrentCache(KVCache):
         return self._step(model, slice(len(tokens)), tokens, positions, span)
 
     def extend(self, model: Any, rows: slice, starts: list[int], ids: Sequence[Sequence[int]]) -> Tensor:
-        """A token at a time, since many recurrent layers take several only from an empty state."""
+        """Adds one token at a time, since many recurrent layers accept several only from an empty state."""
         last: dict[int, Tensor] = {}
         for column in range(len(ids[0])):
             cells = [
@@ -83,9 +83,9 @@ class RecurrentCache(KVCache):
 
 
 class PaddedCache:
-    """The slow way, which `generate` takes: the model's own cache, over rows that are padded on the left.
+    """The slow fallback, which works like `generate`: the model's own cache, over left-padded rows.
 
-    That cache cannot take in new rows. When some start, it is built anew from the tokens of all.
+    That cache cannot take new rows, so it is rebuilt from all sequences' tokens whenever some start.
     """
 
     def __init__(self, size: int, length: int, device: torch.device) -> None:
@@ -96,7 +96,7 @@ class PaddedCache:
         self._rows: list[int] = []  # each slot's row in the cache
 
     def assign(self, blocks: Sequence[Sequence[int]]) -> None:
-        """The model's own cache has no blocks."""
+        """Does nothing, since the model's own cache has no blocks."""
 
     def prefill(self, model: Any, rows: slice, tokens: Tensor, lengths: Tensor) -> Tensor:
         tokens, self.own = tokens[:, : int(lengths.max())], None

@@ -30,19 +30,19 @@ if TYPE_CHECKING:
     from torchtune_judges.models.hf.architecture import HFArchitecture
 
 IMPLEMENTATION = "torchtune_judges"
-POSITIONS = ("position_ids", "cache_position")  # which models hand on to attention, though it needs neither
+POSITIONS = ("position_ids", "cache_position")  # models pass these to attention, which needs neither
 
 
 @dataclass
 class HFForwardContext:
-    """What all layers of one pass through the model share."""
+    """The state that all layers share during one forward pass."""
 
     attend: Attend | None = None
     cache: Sequence[CacheEntry] | None = None  # where a decode step stores keys and values
-    packed: PackedTokens | None = None  # by which recurrent layers get their rows back
+    packed: PackedTokens | None = None  # lets recurrent layers unpack the tokens into rows
     seen: dict[nn.Module, tuple[int, Attention]] = field(
         default_factory=dict
-    )  # each attention module's index
+    )  # each attention module's layer index and shape
 
     def run(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         token = _CURRENT.set(self)
@@ -58,12 +58,12 @@ _CURRENT: ContextVar[HFForwardContext] = ContextVar("pass")
 
 @dataclass(frozen=True)
 class _Mask:
-    """Stands in for a mask, so that the model itself tells each layer its window."""
+    """A placeholder for the attention mask, through which the model tells each layer its sliding window."""
 
     window: int | None
 
     def __getitem__(self, queries: Any) -> "_Mask":
-        """Gemma 4 picks the queries whose logits are wanted, which here are all."""
+        """Ignores indexing. Gemma 4 selects the queries whose logits are wanted, and we want them all."""
         return self
 
 
@@ -78,9 +78,9 @@ def _attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention function. It takes [batch, heads, length, head_dim], and swaps axes 1 and 2."""
+    """Runs our attention for transformers: [batch, heads, length, head_dim] in, axes 1 and 2 swapped out."""
     unknown = [name for name, value in others.items() if isinstance(value, Tensor) and name not in POSITIONS]
-    if unknown or not isinstance(attention_mask, _Mask):  # a short trial might not show what these do
+    if unknown or not isinstance(attention_mask, _Mask):  # a short probe might not show what these do
         raise InputError(f"its attention takes {unknown[0] if unknown else 'a mask of its own'}")
     current: Any = _CURRENT.get()
     (batch, heads, length, key_dim), value_dim = q.shape, v.shape[3]
@@ -108,7 +108,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, lambda *args, local_size=None, *
 
 
 class StateCache(DynamicCache):
-    """transformers' cache, for recurrent state alone. Keys and values pass through it to our attention."""
+    """A transformers cache that holds only recurrent state. Keys and values pass through to our attention."""
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **keywords: Any
@@ -116,12 +116,12 @@ class StateCache(DynamicCache):
         return key_states, value_states
 
     def get_seq_length(self, *args: Any, **keywords: Any) -> int:
-        """Far off, so that the probe_model notices a model that counts positions from here."""
+        """Returns a huge length, so that the probe catches a model that derives its positions from it."""
         return 2**20
 
 
 def in_rows(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A recurrent module's forward, for packed tokens. Padding follows a row's tokens, and so is harmless."""
+    """Wraps a recurrent module's forward to take packed tokens. Rows are right-padded, which is harmless."""
 
     def on_packed_tokens(hidden_states: Tensor, *args: Any, **keywords: Any) -> Tensor:
         packed = _CURRENT.get().packed
@@ -133,14 +133,14 @@ def in_rows(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A layer's forward that the backward pass runs again, within the pass that it first ran in."""
+    """Wraps a layer's forward in activation checkpointing. It is recomputed in its original context."""
     return lambda *args, **keywords: checkpoint(
         _CURRENT.get().run, forward, *args, use_reentrant=False, **keywords
     )
 
 
 class Tap(nn.Module):
-    """Takes the output layer's place, and keeps its input. The model's own logits are never computed."""
+    """Replaces the output layer and records its input, so the model's own logits are never computed."""
 
     def __init__(self, head: nn.Linear, tied_to: nn.Module | None) -> None:
         super().__init__()
@@ -183,7 +183,7 @@ class HFDecoder(LanguageModel):
         self.output_name = path_of(self, embedding if arch.tied_embeddings else head) + ".weight"
         tap = Tap(head, embedding if arch.tied_embeddings else None)
         lm.set_submodule(path_of(lm, head), tap)
-        vars(self).update(layers=find_layers(lm), tap=tap)  # not as children, which they are of `lm`
+        vars(self).update(layers=find_layers(lm), tap=tap)  # not registered, as `lm` already owns them
         for mixer in find_mixers(lm):
             mixer.forward = in_rows(mixer.forward)
         keywords = inspect.signature(lm.forward).parameters
@@ -192,7 +192,7 @@ class HFDecoder(LanguageModel):
         )
 
     def _detach_constants(self) -> None:
-        """Makes plain attributes of all that is not trained, so that nothing casts, shards or empties it."""
+        """Makes buffers and fixed parameters plain attributes, so nothing casts, shards or empties them."""
         stored, precise = self.state_dict(), getattr(self.lm, "_keep_in_fp32_modules_strict", None) or ()
         fixed = [
             (name, torch.ones(p.shape, dtype=p.dtype)) for name, p in self.named_parameters() if is_fixed(p)
@@ -203,12 +203,12 @@ class HFDecoder(LanguageModel):
             set_plain(self, name, tensor)
             if name in stored:
                 self.constants[name] = tensor
-            if name.endswith("inv_freq"):  # which some versions of LongRoPE register anew in each pass
+            if name.endswith("inv_freq"):  # some versions of LongRoPE register it again in each pass
                 rope = self.get_submodule(name.rpartition(".")[0])
                 rope.register_buffer = partial(_set_attribute, rope)  # type: ignore[method-assign]
 
     def _replace_projections(self) -> None:
-        """With ours, which are faster on a CPU. GPT-2's hold their weights transposed."""
+        """Swaps in our linear layers, which are faster on a CPU. GPT-2's store their weights transposed."""
         self._transposed = set()
         for path, shape in self.arch.projections.items():
             old = self.get_submodule(path)
@@ -223,7 +223,7 @@ class HFDecoder(LanguageModel):
     def run(
         self, current: HFForwardContext, tokens: Tensor, state: Any, use_cache: bool = False, **inputs: Tensor
     ) -> tuple[Tensor, Any]:
-        """For `tokens` [batch, length]: the output layer's input, and all that the model returns."""
+        """Runs `tokens` [batch, length], and returns the output layer's input and the model's own output."""
         keywords = {self._cache_keyword: state, "use_cache": use_cache or state is not None}
         output = current.run(self.lm, input_ids=tokens, **keywords, **inputs)
         return self.tap.taken.pop(), output
@@ -241,7 +241,7 @@ class HFDecoder(LanguageModel):
         state: StateCache | None = None,
         packed: PackedTokens | None = None,
     ) -> Tensor:
-        """A recurrent layer goes on from its `state`, or takes its rows from `packed`."""
+        """Runs the model. A recurrent layer continues from `state`, or unpacks its rows with `packed`."""
         shape = (1, -1) if cache is None else (-1, 1)
         if state is None and cache is not None:
             state = self.new_state()  # without one, transformers would read the positions on the host
@@ -265,7 +265,7 @@ class HFDecoder(LanguageModel):
         return partial(self.read, StoredTensors(self.arch, weights).read)
 
     def read(self, read_hf: Reader, name: str, shape: torch.Size) -> Tensor:
-        """One of our tensors, through a reader of transformers' own."""
+        """Reads one of our tensors through `read_hf`, which uses transformers' names and layout."""
         if name in self._transposed:
             return read_hf(name.removeprefix(PREFIX), shape[::-1]).T.contiguous()
         return read_hf(name.removeprefix(PREFIX), shape)

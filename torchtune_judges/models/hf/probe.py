@@ -1,6 +1,6 @@
-"""Finds out how a transformers model can be run, by comparing our passes with its own plain one.
+"""Probes how a transformers model can be run, by comparing our passes with its unmodified forward pass.
 
-This happens on stand-in weights in fp32, so it needs no download, and a difference shows above the rounding.
+The comparison uses dummy weights in fp32, so it needs no download, and a real difference exceeds rounding.
 """
 
 import logging
@@ -28,28 +28,28 @@ from torchtune_judges.models.packing import PackedTokens
 log = logging.getLogger(__name__)
 
 
-SMALL = 2**16  # a tensor of up to this size has values of its own
-ALIGNMENT = 16  # in elements. A GPU's grouped product needs it of each expert's matrix.
-SHIFTS = 2**12  # the places in the pool at which a larger one may start
+SMALL = 2**16  # a tensor of up to this size gets its own values, and not a view of the pool
+ALIGNMENT = 16  # in elements. Grouped matmul on a GPU needs each expert's matrix aligned to this.
+SHIFTS = 2**12  # the number of offsets in the pool at which a large tensor may start
 
 
 LENGTHS = torch.tensor([16, 12, 7])
 SHARED = 9  # the first two rows start with the same tokens
-PROMPTS, STEPS = torch.tensor([13, 4]), 3  # of the first and the last row, which are also decoded
-BLOCKS = [[3, 1, 8, 5], [2, 7, 4, 6]]  # of those two rows in the cache, at 4 tokens each
+PROMPTS, STEPS = torch.tensor([13, 4]), 3  # prompt lengths of the first and last rows, and decode steps
+BLOCKS = [[3, 1, 8, 5], [2, 7, 4, 6]]  # those two rows' cache blocks, of 4 tokens each
 
 
-TOLERANCE = 5e-4  # of the logits, as a share of the largest
+TOLERANCE = 5e-4  # for the logits' error, relative to the largest logit
 RECURRENT_GPU_TOLERANCE = 1e-2  # the kernel packages for such layers multiply fp32 as TF32
-SEEDS = (0, 1)  # rounding can send a token to another expert, but hardly twice
+SEEDS = (0, 1)  # rounding can route a token to another expert, but hardly with both seeds
 
 
-# Tokens to measure on. A recurrent layer pads its rows to whole chunks, which must not pass for their cost.
+# Row lengths for measuring memory. Recurrent layers pad to whole chunks, which would inflate a short row.
 ROW, RECURRENT_ROW = 32, 256
 
 
 class DummyWeights:
-    """A large tensor is a view of one pool of random numbers. If it exceeds that, its rows overlap."""
+    """Random weights. Large tensors are views of one shared pool, with overlapping rows if they exceed it."""
 
     def __init__(self, arch: HFArchitecture, device: torch.device, dtype: torch.dtype, seed: int) -> None:
         self.device = device
@@ -63,7 +63,7 @@ class DummyWeights:
         self.pool = self._normal("pool", self.size + ALIGNMENT * SHIFTS) * arch.dim**-0.5
 
     def read(self, name: str, shape: torch.Size) -> Tensor:
-        """The sizes keep attention from being flat, and a deep model from blowing rounding errors up."""
+        """Returns a tensor, scaled so that attention is not flat and depth does not amplify rounding."""
         if len(shape) == 1:
             return 0.1 * self._normal(name, *shape) + (0 if name.endswith("bias") else 0.5)
         if shape.numel() <= SMALL:
@@ -81,7 +81,7 @@ class DummyWeights:
         return _filled(model, lambda name, shape: model.read(self.read, name, shape))
 
     def plain(self, arch: HFArchitecture) -> Any:
-        """The model as transformers has it."""
+        """Builds the unmodified transformers model with these weights."""
         return _filled(arch.skeleton(self.dtype), self.read).to(self.device)
 
     def _normal(self, name: str, *shape: int) -> Tensor:
@@ -90,7 +90,7 @@ class DummyWeights:
 
 
 def _filled(model: Any, read: Any) -> Any:
-    """Tied parameters stay tied."""
+    """Fills the model's parameters from `read`. Tied parameters stay tied."""
     values = {
         id(meta): nn.Parameter(torch.ones(meta.shape) if is_fixed(meta) else read(name, meta.shape))
         for name, meta in model.named_parameters()
@@ -103,7 +103,7 @@ def _filled(model: Any, read: Any) -> Any:
 
 @dataclass(frozen=True)
 class ProbeBatch:
-    """Each pass returns hidden states. Its `cells` give their rows and positions in `tokens`."""
+    """The probe's tokens, with methods that run them through our training and sampling passes."""
 
     tokens: Tensor  # [rows, length], on the CPU
 
@@ -120,23 +120,23 @@ class ProbeBatch:
         return [row[:length] for row, length in zip(self.tokens, LENGTHS.tolist(), strict=True)]
 
     def packed(self, model: HFDecoder) -> Tensor:
-        """For the tokens of all `rows` in turn."""
+        """Returns the packed training pass's hidden states, for the tokens of all `rows` in order."""
         packed = PackedTokens.from_rows(self.tokens, LENGTHS, model.device)
         is_token = torch.arange(self.tokens.shape[1]) < LENGTHS[:, None]
         return model.packed_states(packed, packed.cell_to_token[is_token.to(model.device)])
 
     def start(self, model: HFDecoder) -> tuple[Cache, Tensor]:
-        """A cache with the first row's prompt in slot 0, and the last one's in slot 1."""
+        """Prefills the first and last rows into slots 0 and 1. Returns the cache and hidden states."""
         cache = model.arch.build_cache(CacheLayout(2, self.tokens.shape[1], 4), model.head.weight)
         cache.assign(BLOCKS)
         return cache, cache.prefill(model, slice(0, 2), self.tokens[::2], PROMPTS)
 
     def inputs(self, step: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Both slots' tokens and positions."""
+        """Returns both slots' tokens and positions at a decode step."""
         return self.tokens[::2][range(2), PROMPTS + step].to(device), (PROMPTS + step).to(device)
 
     def cached(self, model: HFDecoder) -> tuple[Tensor, list[int]]:
-        """From a prefill and a few decode steps, and where each token stands among those of all `rows`."""
+        """Prefills and decodes. Returns the hidden states, and their indices in the concatenated `rows`."""
         cache, first = self.start(model)
         span, starts = self.tokens.shape[1], torch.tensor([0, int(LENGTHS[:2].sum())]) + PROMPTS
         states, places = [first], (starts - 1).tolist()
@@ -154,7 +154,7 @@ class ProbeBatch:
 def probe_model(
     arch: HFArchitecture, device: torch.device, dtype: torch.dtype, warn: bool = True
 ) -> HFArchitecture:
-    """The architecture with its fastest correct way of running, and with what that costs in `dtype`."""
+    """Returns `arch` completed with its fastest correct way of running, and its memory use in `dtype`."""
     faults = []
     for is_packed in (True, False):
         try:
@@ -204,7 +204,7 @@ def _errors(model: Any, plain: Any, batch: ProbeBatch) -> Iterator[tuple[str, fl
 
 
 def _scaling(plain: Any, row: Tensor) -> Scaling:
-    """Has the output layer return a tiny value and a huge one, and reads what the model makes of them."""
+    """Finds the logit scale and soft cap, by making the output layer return a tiny value and a huge one."""
     tiny, huge = 2.0**-20, 2.0**40
 
     def plant(module: nn.Module, inputs: Any, logits: Tensor) -> None:
@@ -212,7 +212,7 @@ def _scaling(plain: Any, row: Tensor) -> Scaling:
 
     with plain.get_output_embeddings().register_forward_hook(plant):
         low, high = plain(input_ids=row[:, :1], use_cache=False).logits[0, 0, :2].tolist()
-    factor = float(f"{low / tiny:.6g}")  # without the rounding of a cap's division and product
+    factor = float(f"{low / tiny:.6g}")  # removes the rounding error of a cap's division and product
     return Scaling(factor, high if high < factor * huge / 2 else None)
 
 
@@ -222,7 +222,7 @@ def _attention_shapes(model: Any, row: Tensor) -> tuple[Attention, ...]:
     current = HFForwardContext(attend=lambda layer, q, kv, sinks: q)
     model.run(current, row[:, :2], None, position_ids=torch.arange(2, device=row.device)[None])
     if not (current.seen or model.arch.has_mixers):
-        raise InputError("its attention is its own")
+        raise InputError("it does not use transformers' attention interface")
     return tuple(shape for _, shape in current.seen.values())
 
 
@@ -243,7 +243,7 @@ def measure(arch: HFArchitecture, dummy: DummyWeights) -> HFArchitecture:
         entry = _bytes(kept) / (2 * (int(inputs[1].max()) + 1))
     footprint = Footprint(max(layers), total, entry, _bytes(cache.states) / 2)
     is_static = not (watch.has_waited or _experts_wait(model))
-    # An adapter would be passed by wherever the model reads a layer's weight and does not call it.
+    # An adapter would be bypassed wherever the model reads a layer's weight without calling the layer.
     projections = {
         path: shape for path, shape in arch.projections.items() if path in in_training & in_decoding
     }
@@ -251,7 +251,7 @@ def measure(arch: HFArchitecture, dummy: DummyWeights) -> HFArchitecture:
 
 
 def _experts_wait(model: HFDecoder) -> bool:
-    """torch's grouped product waits for the host, unseen, except in bf16 on an H100 or a B200."""
+    """Returns whether MoE layers hide a host sync. Grouped matmul has one, except in bf16 on H100 or B200."""
     has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
     if not has_experts or model.device.type != "cuda":
         return False
@@ -265,9 +265,9 @@ def _bytes(tensors: list[Tensor]) -> int:
 
 
 def _saved_bytes(model: HFDecoder, length: int) -> tuple[list[float], float]:
-    """What autograd keeps of a token: in each layer, and in all."""
+    """Returns the bytes per token that autograd saves, in each layer and in total."""
     weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-    saved: dict[int, torch.UntypedStorage] = {}  # which also keeps each address from being used again
+    saved: dict[int, torch.UntypedStorage] = {}  # holding them keeps their addresses from being reused
     totals = [0]
 
     def note(tensor: Tensor) -> None:
@@ -294,7 +294,7 @@ def _saved_bytes(model: HFDecoder, length: int) -> tuple[list[float], float]:
 
 @contextmanager
 def _calls(model: HFDecoder) -> Iterator[set[str]]:
-    """The projections that are called."""
+    """Records which projections are called within this block."""
     called: set[str] = set()
     with ExitStack() as stack:
         for path in model.arch.projections:
@@ -305,7 +305,7 @@ def _calls(model: HFDecoder) -> Iterator[set[str]]:
 
 
 class _HostSyncDetector(TorchDispatchMode):
-    """Notes whether the host reads a tensor, or makes one. A CUDA graph can hold neither."""
+    """Detects whether the host reads a tensor or creates one. A CUDA graph can capture neither."""
 
     has_waited = False
 
@@ -321,5 +321,5 @@ def _needs_host(operation: Any, args: Any) -> bool:
     if operation.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     if operation.overloadpacket is aten.lift_fresh:
-        return args[0].ndim > 0  # a number travels as a kernel's argument
+        return args[0].ndim > 0  # a scalar is passed as a kernel argument
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags))

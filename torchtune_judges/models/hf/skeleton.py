@@ -10,13 +10,13 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
-PREFIX = "lm."  # of a transformers name, within a `HFDecoder`
+PREFIX = "lm."  # what `HFDecoder` puts before transformers' parameter names
 
 
 def build_skeleton(
     config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32, attention: str = "eager"
 ) -> Any:
-    """The text half, with parameters on the meta device. Buffers are real, since the files lack RoPE's."""
+    """Builds the text model with parameters on the meta device. Buffers are real, as files lack RoPE's."""
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
         config, "auto_map", ()
     )
@@ -42,7 +42,7 @@ def _parameters_on_meta() -> Iterator[None]:
 
 
 def _drop_other_modalities(model: Any) -> None:
-    """Leaves the text half of a multimodal model: its language model and its output layer."""
+    """Removes all of a multimodal model's weights but those of its language model and its output layer."""
     if model.config.get_text_config() is model.config:
         return
     kept = [path_of(model, part) for part in (model.get_decoder(), model.get_output_embeddings())]
@@ -63,7 +63,7 @@ def find_layers(model: nn.Module) -> nn.ModuleList:
 
 
 def find_mixers(model: nn.Module) -> list[nn.Module]:
-    """The recurrent modules, which pass state from token to token. Each has a short convolution."""
+    """Returns the recurrent modules, which pass state between tokens. A child Conv1d identifies them."""
     return [
         module
         for module in find_layers(model).modules()
@@ -76,5 +76,5 @@ def count_parameters(module: nn.Module) -> int:
 
 
 def is_fixed(parameter: nn.Parameter) -> bool:
-    """FSDP cannot shard a scalar, so those stay as they are too."""
+    """Returns whether a parameter is left untrained. That includes scalars, which FSDP cannot shard."""
     return not parameter.requires_grad or parameter.ndim == 0

@@ -1,4 +1,4 @@
-"""Maps between a model's tensors and those in its files, which may be named or split otherwise.
+"""Maps between a model's tensors and those in its files, which may be named or split differently.
 
 It applies transformers' own conversions, but to one tensor at a time, where `from_pretrained` holds them all.
 """
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 class _Source(NamedTuple):
     key: str  # in the files
     renamed: str  # as a converter sees it
-    pattern: str | None  # of that converter's
+    pattern: str | None  # the converter's source pattern that it matched
 
 
 @dataclass(eq=False)
 class _Group:
-    """Stored tensors that become some of the model's: all experts' matrices, say, or just one for one."""
+    """Stored tensors that are converted together, such as all experts' matrices, or a single tensor."""
 
     names: list[str]
     converter: Any
@@ -42,7 +42,7 @@ class StoredTensors:
         self.weights = weights
         self.model = arch.skeleton()
         self.groups = self._find_groups()
-        self._reversible: set[Any] = set()  # the converters that are known to be
+        self._reversible: set[Any] = set()  # the converters whose round trip has been checked
         self._tied_copy: _Group | None = None
         if arch.tied_embeddings:
             parts = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
@@ -53,7 +53,7 @@ class StoredTensors:
                 self.groups[self._embedding] = _Group([self._embedding], None, self.groups.pop(head).sources)
 
     def _find_groups(self) -> dict[str, _Group]:
-        """By the name of each tensor that they give."""
+        """Groups the stored tensors, keyed by the name of each model tensor that a group produces."""
         transforms, state = get_model_conversion_mapping(self.model), self.model.state_dict()
         renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
         converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
@@ -88,7 +88,7 @@ class StoredTensors:
         return read_parts([name], shape, {name: tensor.detach for name, tensor in tensors.items()})
 
     def with_trained(self, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
-        """All the stored tensors, with these in place of their own."""
+        """Yields all stored tensors, with the trained `tensors` in place of their originals."""
         left = set(self.weights) - self._keys([self._tied_copy])
         waiting: dict[str, Tensor] = {}
         for name, tensor in tensors:
@@ -100,7 +100,7 @@ class StoredTensors:
             yield key, self.weights[key]()
 
     def without(self, trained: Collection[str]) -> dict[str, Tensor]:
-        """The stored tensors, with an empty one for each that `with_trained` replaces."""
+        """Returns the stored tensors, with an empty placeholder for each that `with_trained` replaces."""
         replaced = self._keys([self._tied_copy, *(self.groups[name] for name in trained)])
         return {key: torch.empty(0) if key in replaced else read() for key, read in self.weights.items()}
 
@@ -116,7 +116,7 @@ class StoredTensors:
             converter.add_tensor(group.names[0], source.key, source.pattern, stored[source.key])
         converted = converter.convert(group.names[0], model=self.model, config=self.model.config)
         tensors = {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
-        # The way back is tried now, and not when the run is over.
+        # Check the reverse conversion now, so that it cannot fail when the run is over.
         if group.converter not in self._reversible:
             if not all(
                 torch.equal(stored[key], back) for key, back in self._reverted(group, tensors).items()

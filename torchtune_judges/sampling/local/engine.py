@@ -18,10 +18,10 @@ from torchtune_judges.models.weights import whole_weights
 
 
 class BatchState:
-    """Tensors change only in place, so a CUDA graph that reads them stays valid.
+    """The per-slot tensors of the decode batch. They change only in place, so CUDA graphs stay valid.
 
-    A finished slot can be decoded further without harm: its counter stands still, so of its outputs it only
-    rewrites the cell that follows its last token.
+    A finished slot can be decoded further without harm. Its counter no longer advances, so the only output
+    that it overwrites is the entry after its last token.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class BatchState:
         self.layout, self.max_new_tokens = layout, max_new_tokens
         self.size, self.length = size, _ = layout.slots, layout.length
         self.memory = arch.build_cache(layout, like)
-        # Each type is spelled out, as a judge's thread changes the default while transformers loads a model.
+        # Every dtype is explicit, as a judge's thread changes the default while transformers loads a model.
         with like.device:
             self.last_token = torch.zeros(size, 1, dtype=torch.long)
             self.position = torch.zeros(size, 1, dtype=torch.long)
@@ -52,20 +52,20 @@ class BatchState:
         )
 
     def open(self, rows: slice, lengths: Tensor, counts: Tensor, noise: Tensor) -> None:
-        """For rows that have `lengths` tokens so far, of which `counts` were sampled."""
+        """Starts the slots `rows` for sequences of `lengths` tokens, of which `counts` were sampled."""
         self.position[rows] = lengths[:, None] - 1
         self.noise[rows, :-1] = noise
         self.count[rows] = counts[:, None]
         self.done[rows] = False
 
     def write(self, slot: int, start: int, token_ids: list[int], logprobs: list[float]) -> None:
-        """Puts back what a row had sampled before it was preempted."""
+        """Restores the tokens that a sequence had sampled before it was preempted."""
         own = slice(start, start + len(token_ids))
         self.tokens[slot, own] = torch.tensor(token_ids)
         self.logprobs[slot, own] = torch.tensor(logprobs, dtype=torch.float32)
 
     def close(self, slot: int) -> None:
-        """The slot may still be decoded, and then attends to one entry."""
+        """Marks a slot as free. It may still be decoded, and then attends to only one cache entry."""
         self.done[slot], self.position[slot] = True, 0
 
     def next_noise(self, rows: slice) -> Tensor:
@@ -77,7 +77,7 @@ class BatchState:
         )
 
     def move(self, source: int, target: int) -> None:
-        """Continues a completion in another slot."""
+        """Moves a sequence to another slot."""
         self.memory.move(source, target)
         for state in (*self.buffers, self.noise):
             state[target] = state[source]
@@ -115,7 +115,7 @@ class Engine:
 
     @cached_property
     def capture_stream(self) -> torch.cuda.Stream:
-        """One for all of its caches, since cuBLAS keeps a workspace for each stream that it has seen.
+        """The stream for all of this engine's graphs, since cuBLAS keeps a workspace for each stream.
 
         Samplers cannot share one: a graph that is destroyed may free its stream's workspace.
         """
@@ -161,7 +161,7 @@ class Engine:
 
     @torch.inference_mode()
     def decode(self, slots: BatchState, num_rows: int, span: int) -> None:
-        """Adds one token to each of the first slots. Nothing of ours here waits for the device."""
+        """Adds one token to each of the first `num_rows` slots. Our own code here makes no host sync."""
         rows = slice(num_rows)
         hidden = slots.memory.decode(self.model, slots.last_token[rows, 0], slots.position[rows, 0], span)
         self._emit(slots, rows, self._logits(hidden))

@@ -1,11 +1,11 @@
-"""Schedules episodes of several turns over the built-in sampler's slots.
+"""Schedules multi-turn episodes over the built-in sampler's slots.
 
-An episode whose turn has ended leaves its slot, and keeps its blocks. While a thread of its own works
-out the answer, the others decode on. It then gets a slot again, and only the answer's tokens are computed.
+When its turn ends, an episode is parked: it leaves its slot but keeps its blocks. Its environment replies in
+a thread while the others keep decoding. It then gets a slot again, and only the new tokens are computed.
 
-Rounding depends on which rows are computed together. So episodes return at points that the tokens alone
-decide, and their answers are waited for there. Once one is later than `environment.patience_seconds`,
-the rest of the batch goes by timing, and waits for nobody.
+Rounding depends on which sequences are batched together. For reproducibility, episodes therefore rejoin at
+points that depend only on the tokens, and the schedule waits there for their replies. Once a reply takes
+longer than `environment.patience_seconds`, the rest of the batch stops waiting, and depends on timing.
 """
 
 from collections import deque
@@ -29,12 +29,12 @@ class _Parked:
 
     @property
     def new_ids(self) -> list[int]:
-        """Its turn's last token, which the cache lacks, and the answer."""
+        """The tokens that the cache lacks: the turn's last token, and the environment's reply."""
         return self.episode.token_ids[self.row.length - 1 :]
 
 
 class EpisodeSchedule:
-    """For one batch."""
+    """Runs the episodes of one batch."""
 
     def __init__(
         self,
@@ -48,14 +48,14 @@ class EpisodeSchedule:
         most = scheduler.slots.max_new_tokens
         self.groups = [[EpisodeRunner(shared, prompt, most) for _ in range(samples)] for prompt in prompts]
         self.most_open = shared.spec.cfg.max_open or 2 * scheduler.slots.size
-        self.num_opened = self.longest_prompt = 0  # of the prompts, in their order
-        self.waiting: deque[int] = deque()  # those that are open, and have no slots yet
+        self.num_opened = self.longest_prompt = 0  # prompts are opened in the batch's order
+        self.waiting: deque[int] = deque()  # prompts that are open, but have no slots yet
         self.parked: list[_Parked] = []
         self.num_over = [0] * len(prompts)
         self.patience = shared.spec.cfg.patience_seconds
 
     def finished_rollouts(self) -> Iterator[list[Rollout]]:
-        """In the batch's order, so that they do not depend on timing."""
+        """Yields the rollouts in the batch's order, so that the order does not depend on timing."""
         try:
             for index, (prompt, group) in enumerate(zip(self.prompts, self.groups, strict=True)):
                 while self.num_over[index] < self.samples:
@@ -65,7 +65,7 @@ class EpisodeSchedule:
             abandon([episode for group in self.groups[: self.num_opened] for episode in group])
 
     def _open_more(self) -> None:
-        """As many prompts as `environment.max_open` leaves room for, and one if none is open."""
+        """Opens as many prompts as `environment.max_open` allows, and at least one if none is open."""
         num_open = self.num_opened * self.samples - sum(self.num_over)
         count = max((self.most_open - num_open) // self.samples, not num_open)
         indices = range(self.num_opened, min(self.num_opened + count, len(self.prompts)))
@@ -85,7 +85,7 @@ class EpisodeSchedule:
         elif count := scheduler.room(len(self.waiting), self.samples, self.longest_prompt, len(self.parked)):
             self._start([self.waiting.popleft() for _ in range(count)])
         elif scheduler.has_work:
-            # A row that decodes on after its end would spoil its recurrent state.
+            # Decoding a sequence past its end would corrupt its recurrent state.
             scheduler.advance(1 if scheduler.slots.memory.states else None)
         else:
             wait([one.answered for one in self.parked], return_when=FIRST_COMPLETED)
@@ -94,7 +94,7 @@ class EpisodeSchedule:
             self.parked.append(_Parked(row, episode, in_thread(partial(episode.answer, turn))))
 
     def _take_answered(self) -> list[_Parked]:
-        """None, until there are enough of them to be worth a pass through the model."""
+        """Takes the parked episodes that have a reply, once there are enough to be worth a forward pass."""
         enough = len(self.scheduler.live) / 2
         if len(self.parked) < enough:
             return []

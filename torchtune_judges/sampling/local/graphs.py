@@ -13,15 +13,15 @@ log = logging.getLogger(__name__)
 
 
 Step = Callable[[], None]
-# Before this version, a capture that fails leaves torch's allocator believing that it still goes on.
+# Before this version, a failed capture leaves torch's allocator in capture mode.
 SURVIVES_A_FAILED_CAPTURE = torch.__version__ >= "2.13"
 
 
 class CudaGraphRunner:
-    """One graph per key. A step must return nothing and work in place on tensors that outlive the graph.
+    """Captures and replays one graph per key. A step must return nothing and change lasting tensors in place.
 
-    `state` holds the tensors that a step advances, with a row for each slot. A graph is used only if it
-    advances the live rows as the step does. The others all write to one cache entry, in no fixed order.
+    `state` holds the tensors that a step advances, with a row per slot. A graph is used only if it matches
+    the eager step on the live rows. Idle rows are not compared: they all race to write one cache entry.
     """
 
     def __init__(self, state: Sequence[Tensor], stream: torch.cuda.Stream) -> None:
@@ -71,7 +71,7 @@ class CudaGraphRunner:
         graph = torch.cuda.CUDAGraph()
         # "thread_local" lets NCCL's watchdog and a judge's threads use CUDA meanwhile.
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-        with torch.cuda.stream(self._stream), capturing:  # a capture that fails would not leave the stream
+        with torch.cuda.stream(self._stream), capturing:  # a failed capture would not restore the stream
             step()
         return graph.replay
 

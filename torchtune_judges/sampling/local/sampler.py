@@ -19,15 +19,15 @@ from torchtune_judges.sampling.local.scheduler import Scheduler, SchedulerConfig
 
 @dataclass(frozen=True)
 class CacheLimits:
-    """What the memory plan allows the built-in sampler."""
+    """The limits that the memory plan sets for the built-in sampler."""
 
-    max_rows: int = 64  # that decode at once
-    cache_tokens: int | None = None  # in the KV cache, over all rows. None gives each room for the longest.
-    keep_cache: bool = True  # through training, which also keeps the CUDA graphs
+    max_rows: int = 64  # the most sequences that decode at once
+    cache_tokens: int | None = None  # the KV cache's total size. None gives every slot room for the longest.
+    keep_cache: bool = True  # keep the KV cache, and so the CUDA graphs, during training
 
 
 class LocalSampler(BaseSampler):
-    """Holds a whole copy of the weights, so sampling makes no collective call."""
+    """A sampler that holds an unsharded copy of the weights, so sampling makes no collective call."""
 
     def __init__(
         self,
@@ -47,19 +47,19 @@ class LocalSampler(BaseSampler):
         super().__init__(arch, tokenizer, cfg, dtype, episodes)
         self.scheduling = scheduling or SchedulerConfig.for_device(device)
         self.max_rows = cfg.max_batch_size or max_rows
-        self.cache_tokens = cfg.cache_tokens or cache_tokens  # None gives each slot room for the longest row
+        self.cache_tokens = cfg.cache_tokens or cache_tokens  # None gives every slot the full length
         self.keep_cache = keep_cache
         self.engine = Engine(arch, cfg, device, dtype, compile)
         self.uses_graphs = device.type == "cuda" and cfg.cuda_graphs and arch.has_static_decode
         self._scheduler: Scheduler | None = None
 
     def load_weights(self, policy: LanguageModel | Mapping[str, torch.Tensor]) -> None:
-        """Takes the policy's current weights. Every process must call this, as it gathers the shards."""
+        """Copies the policy's current weights. Every rank must call this, as it gathers the shards."""
         self.engine.load(policy)
 
     def _configure(self, cfg: SamplingConfig) -> None:
         if cfg != self.cfg.model_copy(update={"num_samples": cfg.num_samples}):
-            self.release_cache()  # the slots and the graphs hold the other settings
+            self.release_cache()  # the batch state and the graphs were built for the old settings
         super()._configure(cfg)
         self.engine.cfg = cfg
 
@@ -80,12 +80,12 @@ class LocalSampler(BaseSampler):
         """Frees the KV cache, and the graphs that point into it."""
         if self._scheduler is not None:
             self._scheduler = None
-            # torch would cut training's tensors from the cache's segments. It can give a segment back only
-            # when all of it is free, so the optimizer's state would then leave no room for the next cache.
+            # Otherwise torch would allocate training's tensors in the cache's segments. It can release only
+            # an entirely free segment, so the optimizer's state would leave no room for the next cache.
             torch.cuda.empty_cache()
 
     def _reserve(self, batch: PromptBatch, samples: int) -> Scheduler:
-        """BatchState for this batch. They only ever grow, since new ones need new graphs."""
+        """Returns a scheduler with room for this batch. It only grows, since new tensors need new graphs."""
         size = min(self.scheduling.rows(len(batch.prompts) * samples), max(samples, self.max_rows))
         length = batch.tokens.shape[1] + self.cfg.max_new_tokens
         if self.episodes is not None:

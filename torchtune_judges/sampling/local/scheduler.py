@@ -21,19 +21,19 @@ from torchtune_judges.sampling.base import StopConditions
 from torchtune_judges.sampling.local.engine import BatchState, Engine
 from torchtune_judges.sampling.local.graphs import CudaGraphRunner
 
-# A row starts only if each row can then grow by this share of `max_new_tokens`. That saves preemptions.
+# A sequence starts only if all can then grow by this fraction of `max_new_tokens`, to avoid preemptions.
 HEADROOM = 1 / 32
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    """How coarsely to schedule. A CPU does exact work, and a GPU trades some for fewer syncs and graphs."""
+    """How coarsely to schedule. A CPU wastes no work, and a GPU wastes some for fewer syncs and graphs."""
 
-    tokens_per_check: int  # decode steps between two looks at which completions have ended
-    span_multiple: int  # plain attention reads the cache up to a multiple of this
-    round_rows: bool  # decode a power of two of rows
+    tokens_per_check: int  # decode steps between checks for finished sequences
+    span_multiple: int  # reference attention reads the cache up to a multiple of this
+    round_rows: bool  # round the decode batch up to a power of two
     prefill_tokens: int  # the most prompt tokens in one forward pass
-    block_tokens: int = 16  # of a block of the KV cache
+    block_tokens: int = 16  # tokens per block of the KV cache
 
     @classmethod
     def for_device(cls, device: torch.device) -> "SchedulerConfig":
@@ -53,9 +53,9 @@ GPU_SCHEDULING = SchedulerConfig(
 
 
 class BlockPool:
-    """A row's blocks are a list of their numbers, which these methods change in place.
+    """Allocates the KV cache's blocks. A sequence holds a list of block numbers, which is changed in place.
 
-    Block 0 is never allotted. The slots that hold no row write there.
+    Block 0 is never allocated. Empty slots write there.
     """
 
     def __init__(self, size: int, block_tokens: int) -> None:
@@ -71,14 +71,14 @@ class BlockPool:
         return -(-tokens // self.block_tokens)
 
     def missing(self, blocks: list[int], tokens: int) -> int:
-        """How many more blocks a row needs to hold this many tokens."""
+        """Returns how many more blocks a sequence needs to hold this many tokens."""
         return max(0, self.blocks_for(tokens) - len(blocks))
 
     def grow(self, blocks: list[int], tokens: int) -> None:
         blocks += self.share([self._free.pop() for _ in range(self.missing(blocks, tokens))])
 
     def share(self, blocks: list[int]) -> list[int]:
-        """The same blocks for one more row. They must be full, since no row writes to a full block."""
+        """Shares the blocks with another sequence. They must be full, as nothing writes to a full block."""
         for block in blocks:
             self._users[block] += 1
         return list(blocks)
@@ -97,8 +97,8 @@ class SequenceState:
     sample: int
     draws: Sequence[int]  # the seed of its random draws
     context: Sequence[int]  # all its tokens before this turn
-    count: int = 0  # its sampled tokens, at the last look
-    turn_start: int = 0  # those of them that are of earlier turns
+    count: int = 0  # the number of tokens sampled, as of the last check
+    turn_start: int = 0  # how many of those belong to earlier turns
     blocks: list[int] = field(default_factory=list)
     past: Any = None  # between two turns: what its slot held, such as a recurrent state
     # While it is preempted: this turn's tokens so far
@@ -125,9 +125,9 @@ class Scheduler:
         self.clear()
 
     def clear(self) -> None:
-        self.live: list[SequenceState] = []  # a row's place here is its slot
-        self.waiting: list[SequenceState] = []  # rows that have no blocks. They go before new prompts.
-        self.parked: list[SequenceState] = []  # rows between two turns, which still have their blocks
+        self.live: list[SequenceState] = []  # a sequence's index here is its slot
+        self.waiting: list[SequenceState] = []  # sequences without blocks. They go before new prompts.
+        self.parked: list[SequenceState] = []  # sequences between turns, which still have their blocks
         self.pool = BlockPool(self.slots.layout.num_blocks, self.slots.layout.block_tokens)
         self.slots.done.fill_(True)
 
@@ -136,7 +136,7 @@ class Scheduler:
         return bool(self.live or self.waiting)
 
     def room(self, waiting: int, samples: int, prompt_length: int, reserved: int = 0) -> int:
-        """How many of the `waiting` prompts to start now. Some slots may be `reserved`."""
+        """Returns how many of the `waiting` prompts to start now, leaving `reserved` slots free."""
         if self.waiting:
             return 0
         free = self.slots.size - len(self.live) - reserved
@@ -150,7 +150,7 @@ class Scheduler:
         return min(fit, with_blocks, math.ceil(self.scheduling.prefill_tokens / prompt_length))
 
     def start(self, groups: list[list[SequenceState]]) -> None:
-        """The rows of a group have one context, and share its full blocks. All groups have one size."""
+        """Prefills groups of equal size. A group's sequences have one context, and share its full blocks."""
         started = []
         for group in groups:
             if self._allot(group):
@@ -164,7 +164,7 @@ class Scheduler:
             self.engine.prefill(self.slots, slots, pad_sequence(sequences, batch_first=True), lengths)
 
     def resume(self, rows: list[SequenceState], new_ids: Sequence[Sequence[int]]) -> None:
-        """Begins the next turn of rows whose contexts now end with `new_ids`. The most ids come first."""
+        """Begins the next turn of sequences whose contexts now end with `new_ids`, sorted longest first."""
         kept = []
         for row, ids in zip(rows, new_ids, strict=True):
             if row.blocks and self.pool.missing(row.blocks, row.length) <= self.pool.num_free:
@@ -180,21 +180,21 @@ class Scheduler:
             self.engine.extend(self.slots, self._open(rows), pasts, starts, new_ids)
 
     def release(self, row: SequenceState) -> None:
-        """Frees what the cache holds of a row that has no slot."""
+        """Frees the blocks and saved state of a sequence that has no slot."""
         self.pool.release(row.blocks)
         row.past = None
         if row in self.parked:
             self.parked.remove(row)
 
     def advance(self, most_steps: int | None = None) -> None:
-        """Starts waiting rows again if there are blocks for them, and otherwise decodes a few tokens."""
+        """Restarts waiting sequences if there are blocks for them, and otherwise decodes a few tokens."""
         if rows := self._take_waiting():
             self.start([[row] for row in rows])
         else:
             self._decode(most_steps or self.scheduling.tokens_per_check)
 
     def retire(self, park: bool = False) -> list[tuple[SequenceState, Completion]]:
-        """Removes the rows whose turn has ended. With `park`, they keep their blocks for another turn."""
+        """Removes and returns the sequences whose turn has ended. With `park`, they keep their blocks."""
         slots, live = self.slots, self.live
         state = torch.cat([slots.count, slots.done], dim=1)[: len(live)].tolist()
         written = slots.tokens[: len(live)].cpu() if self.stops.strings else None
@@ -224,7 +224,7 @@ class Scheduler:
         return self.pool.num_free - wanted
 
     def _allot(self, group: list[SequenceState]) -> bool:
-        """Gives the rows blocks for their tokens so far, if there are enough."""
+        """Allocates blocks for a group's tokens so far. Returns False if there are too few."""
         pool, length = self.pool, group[0].length
         shared = length // pool.block_tokens
         if shared + len(group) * (pool.blocks_for(length) - shared) > pool.num_free:
@@ -236,7 +236,7 @@ class Scheduler:
         return True
 
     def _take_waiting(self) -> list[SequenceState]:
-        """The longest ones, as far as the blocks and one prefill go. If no row is live, at least one."""
+        """Takes the longest waiting sequences that fit the pool and a prefill, at least one if idle."""
         if not self.waiting:
             return []
         self.waiting.sort(key=lambda row: -row.length)
@@ -268,7 +268,7 @@ class Scheduler:
 
     def _decode(self, most_steps: int) -> None:
         slots, live, scheduling = self.slots, self.live, self.scheduling
-        if self.uses_graphs and self._graphs is None:  # only now has a prefill made the cache's states
+        if self.uses_graphs and self._graphs is None:  # a prefill must first create the cache's states
             self._graphs = CudaGraphRunner([*slots.buffers, *slots.memory.states], self.engine.capture_stream)
         steps = min(most_steps, slots.max_new_tokens - min(row.count for row in live))
         self._grow(steps)
@@ -285,10 +285,10 @@ class Scheduler:
                 self.uses_graphs = self._graphs.failure is None
 
     def _grow(self, steps: int) -> None:
-        """Gives each live row the blocks for so many steps. The pool holds at least one row of any length."""
+        """Allocates blocks for `steps` more tokens, preempting if needed. One sequence always fits."""
 
         def tokens(row: SequenceState) -> int:
-            return min(row.length - 1 + steps, self.slots.length)  # the cache lacks a row's last token
+            return min(row.length - 1 + steps, self.slots.length)  # the last token is not cached yet
 
         while sum(self.pool.missing(row.blocks, tokens(row)) for row in self.live) > self.pool.num_free:
             if self.parked:
@@ -307,7 +307,7 @@ class Scheduler:
         self.waiting.append(row)
 
     def _vacate(self, slot: int) -> None:
-        """Fills the slot from the end of `live`."""
+        """Frees a slot, and moves the last live sequence into it."""
         last = self.live.pop()
         if slot < len(self.live):
             self.slots.move(len(self.live), slot)
@@ -315,7 +315,7 @@ class Scheduler:
         self.slots.close(len(self.live))
 
     def _turn(self, slot: int) -> tuple[list[int], list[float]]:
-        """The tokens of this slot's turn so far, and their log-probs."""
+        """Returns the tokens of this slot's turn so far, and their log-probs."""
         own = slice(self.live[slot].turn_start, self.live[slot].count)
         token_ids, logprobs = self.slots.tokens[slot, own].tolist(), self.slots.logprobs[slot, own].tolist()
         if not math.isfinite(sum(logprobs)):

@@ -1,4 +1,4 @@
-"""Has one prompt sampled, by whichever server holds the right weights and has the least to do."""
+"""Builds completion requests, and routes each to the least busy server that has the right weight version."""
 
 import itertools
 import threading
@@ -17,16 +17,16 @@ from torchtune_judges.sampling.base import StopConditions, sample_seed
 from torchtune_judges.sampling.vllm.server import FAILED, UPDATING, Server, ServerUnavailable, WeightVersion
 from torchtune_judges.sampling.vllm.weights import WeightFiles
 
-PAUSE_SECONDS = 0.05  # between two looks at the servers, while none is ready
-REST_SECONDS = 1.0  # for a server after it has failed
-GRACE_SECONDS = 0.5  # that the first server to have new weights waits for the others, at the least
-MAX_FAILURES = 8  # of one prompt on servers that were ready
+PAUSE_SECONDS = 0.05  # between polls of the servers, while none is ready
+REST_SECONDS = 1.0  # before a server that failed is tried again
+GRACE_SECONDS = 0.5  # the minimum wait for the other servers, once the first has new weights
+MAX_FAILURES = 8  # per prompt, on servers that were ready
 
 
 def request_for(
     prompt: Prompt, seed: Sequence[int], cfg: SamplingConfig, stops: StopConditions
 ) -> dict[str, Any]:
-    """Every setting is spelled out, so that the server's defaults play no part."""
+    """Builds a completion request. Every setting is explicit, so the server's defaults have no effect."""
     return {
         "prompt": list(prompt.token_ids),
         "n": cfg.num_samples,
@@ -50,7 +50,7 @@ def request_for(
 def ask(
     server: Server, request: dict[str, Any], version: WeightFiles, stops: StopConditions
 ) -> tuple[Completion, ...]:
-    """It raises `ServerUnavailable` unless these weights sampled every token."""
+    """Sends a request. Raises `ServerUnavailable` unless this weight version sampled every token."""
     model = {"model": version.name} if version.adapter else {}
     choices = server.post("/v1/completions", **request, **model)["choices"]
     completions = []
@@ -65,7 +65,7 @@ def ask(
 
 
 class ServerPool:
-    """Shared by one process's threads."""
+    """Balances requests over the servers, and retries those that fail. One rank's threads share it."""
 
     def __init__(
         self, servers: Sequence[Server], cfg: ServerConfig, rank: int, updater_errors: Callable[[], list[str]]
@@ -77,11 +77,11 @@ class ServerPool:
         self.closed = threading.Event()
         self._lock = threading.Lock()
         self._load: Counter[Server] = Counter()
-        self._ready: dict[Server, str] = {}  # the name of the weights that each was last seen with
+        self._ready: dict[Server, str] = {}  # each server's last seen weight version
         self._next_look: dict[Server, float] = dict.fromkeys(servers, 0.0)
         self._errors: dict[Server, str] = {}
         self._down: set[Server] = set()
-        self._grace = "", 0.0  # the name of the newest weights, and until when all servers are waited for
+        self._grace = "", 0.0  # the newest weight version, and the deadline for all servers to have it
         self._last_life = time.monotonic()
         self.next_home = itertools.count().__next__
 
@@ -93,7 +93,7 @@ class ServerPool:
         stops: StopConditions,
         home: int | None = None,
     ) -> Rollout:
-        """Requests with the same `home` go to the same server, as long as none comes or goes."""
+        """Samples a prompt. Requests with one `home` go to one server, while the same servers are ready."""
         asked = time.monotonic()
         for _ in range(MAX_FAILURES):
             server = self._take(version.name, asked, home)
@@ -137,13 +137,13 @@ class ServerPool:
         raise RunError("The run has ended.")
 
     def _waits_for_others(self, ready: list[Server], name: str, waited: float) -> bool:
-        """Or else the first to finish a sync would get the whole step. They may take half as long again."""
+        """Whether to wait (up to half as long again) for other servers, lest one get the whole step."""
         if self._grace[0] != name:
             self._grace = name, time.monotonic() + GRACE_SECONDS + waited / 2
         return len({*ready, *self._down}) < len(self.servers) and time.monotonic() < self._grace[1]
 
     def _look_at(self, server: Server) -> None:
-        """In a thread of its own, so that a server that hangs holds up no prompt."""
+        """Polls a server's weight version. It runs in its own thread, so a hung server delays no prompt."""
         pause = PAUSE_SECONDS
         try:
             self._ready[server] = server.weight_version().name

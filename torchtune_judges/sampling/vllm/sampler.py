@@ -29,15 +29,15 @@ from torchtune_judges.sampling.vllm.updater import ServerUpdater
 from torchtune_judges.sampling.vllm.weights import WeightFiles, WeightWriter
 
 FIRST_CONTACT_SECONDS = 20.0  # an address at which nothing has answered yet is more likely wrong than down
-MAX_REQUESTS = 256  # in flight from one process
-LARGEST_GAP = 0.25  # in nats a token. bf16 gives a few hundredths, and other weights whole nats.
+MAX_REQUESTS = 256  # in flight from one rank
+LARGEST_GAP = 0.25  # in nats per token. bf16 rounding gives a few hundredths, and wrong weights whole nats.
 PROBE_TEMPERATURE = 1.3  # at 1, a server with the wrong --logprobs-mode would pass
 PROBE_TOKENS = 8
-QUICK_SECONDS, TIME_SHARE = 3.0, 0.05  # a slower check is spaced out, to take this share of the time
+QUICK_SECONDS, TIME_SHARE = 3.0, 0.05  # checks that take longer are spaced out to this share of the time
 
 
 class VLLMSampler(BaseSampler):
-    """Making one checks the servers, and changes nothing yet. Every process must make one."""
+    """Samples on vLLM servers. Every rank must build one, which checks the servers without changing them."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class VLLMSampler(BaseSampler):
         )
 
     def _connect(self) -> str | None:
-        """Why the run cannot start, if it cannot. One server that answers is enough."""
+        """Connects to the servers. Returns why the run cannot start, or None once at least one answers."""
         deadline = time.monotonic() + min(FIRST_CONTACT_SECONDS, self.settings.max_outage_seconds)
         while True:
             causes = []
@@ -98,7 +98,7 @@ class VLLMSampler(BaseSampler):
             time.sleep(1)
 
     def load_weights(self, policy: LanguageModel | Mapping[str, Tensor]) -> None:
-        """They are sent in `wait_for_weights`, where a failure leaves a whole step to save."""
+        """Defers the sync to `wait_for_weights`, where a failure leaves a complete step to save."""
         self._unpublished = policy.state_dict() if isinstance(policy, LanguageModel) else policy
 
     def wait_for_weights(self, interruptible: Interruptible = nullcontext) -> None:
@@ -116,11 +116,11 @@ class VLLMSampler(BaseSampler):
         self.switch_to(version, interruptible)
 
     def switch_to(self, version: WeightFiles, interruptible: Interruptible = nullcontext) -> None:
-        """The files were written while the servers sampled. They change only once all processes are done."""
+        """Switches the servers to files that are already written, once every rank has finished sampling."""
         with interruptible():
             wait(self._in_flight)
         self.world.barrier()
-        # The last version's files stay for one more, since a server that was late may be reading them.
+        # Keep the previous version's files for one more sync, since a slow server may still be reading them.
         if self.world.is_main and self.version is not None:
             self.writer.remove_all_but(version, self.version)
         self.version, self._in_flight = version, []
@@ -131,11 +131,11 @@ class VLLMSampler(BaseSampler):
         self, load_model: Callable[[], LanguageModel], probe: Callable[[], Prompt], is_served: bool
     ) -> None:
         self.switch_to(self.writer.as_started() if is_served else self.writer.stored())
-        if self.requirements.lora_rank is not None:  # the servers supply the base, which may be another
+        if self.requirements.lora_rank is not None:  # the servers supply the base model, which may be wrong
             self._check_servers(load_model(), probe())
 
     def verify(self, policy: LanguageModel, probe: Callable[[], Prompt], step: int = 0) -> None:
-        """Checks the servers at the start, and after each weight sync for which `check_gap` cannot tell."""
+        """Checks the servers at the start, and after each weight sync that `check_gap` cannot check."""
         if step == 0:
             self._check_servers(policy, probe())
             return
@@ -165,7 +165,7 @@ class VLLMSampler(BaseSampler):
             batch = CompletionBatch.of([(prompt.token_ids, one) for one in rollout.completions], world.device)
             gap = batch.sampler_gap(policy(batch.scoring, PROBE_TEMPERATURE)).mean().item()
             if isinstance(policy, FSDPModule):
-                policy.reshard()  # it would wait for a backward pass
+                policy.reshard()  # FSDP would otherwise stay unsharded until a backward pass
             if world.is_main and not gap <= LARGEST_GAP:
                 cause = f"its log-probs are {gap:.2f} a token from ours, so it computes another model"
                 refusal = str(self.requirements.refusal(answers[index][0], cause))
@@ -173,7 +173,7 @@ class VLLMSampler(BaseSampler):
             raise InputError(refusal)
 
     def check_gap(self, gap: float, lag: int) -> None:
-        """Older weights give a gap of their own. So does a filter, after which vLLM renormalizes."""
+        """Raises on a large gap, unless stale weights or a filter (vLLM renormalizes) could cause it."""
         if not lag and not _is_filtered(self.cfg) and gap > LARGEST_GAP:
             raise RunError(
                 f"sampler_gap is {gap:.2f}, so a server computes another model than the policy. "
@@ -212,7 +212,7 @@ class VLLMSampler(BaseSampler):
     def _sample_on_each(
         self, prompt: Prompt, temperature: float, length: int
     ) -> Iterator[tuple[Server, Rollout]]:
-        """On the main process, once every server that answers holds the weights."""
+        """Samples on each reachable server once it has the weights. It yields nothing except on rank 0."""
         assert self.version is not None
         cfg = self.cfg.model_copy(
             update={
@@ -256,7 +256,7 @@ def _is_filtered(cfg: SamplingConfig) -> bool:
 
 
 class OpenEpisodes:
-    """The episodes that are open. A prompt's wait until there is room for them all, or no other is open."""
+    """Limits the open episodes. A prompt's episodes wait until all of them fit, or no others are open."""
 
     def __init__(self, most: int) -> None:
         self.most = most
@@ -287,7 +287,7 @@ def play(
     version: WeightFiles,
     stops: StopConditions,
 ) -> Rollout:
-    """All of a prompt's episodes at once, and on one server. Meanwhile they are in `playing`."""
+    """Runs all of a prompt's episodes concurrently on one server. `playing` tracks them while they run."""
     home = pool.next_home()
 
     def play_one(sample: int, episode: EpisodeRunner) -> Completion:

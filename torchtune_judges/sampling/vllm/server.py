@@ -14,8 +14,8 @@ from torchtune_judges.models import ModelSource
 from torchtune_judges.models.peft import TEXT_HALF
 from torchtune_judges.redaction import redact
 
-GLANCE_SECONDS = 10.0  # for a request that computes nothing
-VERSION_PREFIX = "torchtune-judges-"  # of each name that we give to weights
+GLANCE_SECONDS = 10.0  # the timeout of a request that computes nothing
+VERSION_PREFIX = "torchtune-judges-"  # starts the name of each of our weight versions
 UPDATING, FAILED = f"{VERSION_PREFIX}updating", f"{VERSION_PREFIX}failed"
 
 
@@ -26,7 +26,7 @@ PROBE = "Grüße, 世界! It's 3.14 o'clock.\n    def f(x): return x"
 
 
 class ServerUnavailable(Exception):
-    """`status` is None if the server did not answer."""
+    """A request to a server failed. `status` is the HTTP status, or None if the server did not answer."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -39,7 +39,7 @@ class WeightVersion:
 
     name: str
     is_as_started: bool  # whether the model, adapters aside, is the one that the server was started with
-    last_patch: int  # vLLM takes no patch with a lower number, until it is restarted
+    last_patch: int  # vLLM rejects a patch with a lower number until it is restarted
 
     @classmethod
     def parse(cls, text: str) -> "WeightVersion":
@@ -76,7 +76,7 @@ class Server:
 
     def _call(self, route: str, body: bytes | None, timeout: float) -> Any:
         question = request.Request(self.url + route, body, {"Content-Type": "application/json"})
-        if self._api_key:  # urllib would take an ordinary header along to wherever it is redirected
+        if self._api_key:  # urllib would forward an ordinary header to the target of a redirect
             question.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         try:
             with self._opener.open(question, timeout=timeout) as reply:
@@ -143,9 +143,9 @@ class ServerRequirements:
         return ServerInfo(model["root"], backend == PATCH_BACKEND, config["model_config"]["max_model_len"])
 
     def _faults(self, config: dict[str, Any], environment: dict[str, Any], probe_ids: list[int]) -> list[str]:
-        """vLLM does not tell its model's shape. `VLLMSampler.verify` finds another model by its log-probs."""
+        """Lists what is set up wrongly. vLLM reports no model shape, so `VLLMSampler.verify` checks that."""
         model, faults = config["model_config"], []
-        encode = getattr(self.source.tokenizer, "encode", None)  # torchtune's tokenizers have only chats
+        encode = getattr(self.source.tokenizer, "encode", None)  # torchtune's tokenizers only encode chats
         if encode is not None and encode(PROBE) != probe_ids:
             faults.append("it has another tokenizer")
         if model["logprobs_mode"] != LOGPROBS_MODE:

@@ -1,4 +1,4 @@
-"""Keeps one server at the newest version of the weights, whatever happens to it meanwhile."""
+"""Keeps one server at the newest weight version, through restarts and failures."""
 
 import logging
 import threading
@@ -23,7 +23,7 @@ POLL_SECONDS = 1.0
 
 
 class ServerUpdater:
-    """A thread of the main process. Nothing else changes the server."""
+    """Updates one server from a background thread on rank 0. Nothing else changes the server."""
 
     def __init__(self, server: Server, requirements: ServerRequirements) -> None:
         self.server = server
@@ -38,7 +38,7 @@ class ServerUpdater:
         self._is_closed = False
 
     def connect(self) -> WeightVersion:
-        """Checks a server that may have been started anew."""
+        """Checks the set-up of a server that may have restarted, and returns its weight version."""
         self.info = self.requirements.check(self.server)
         self.takes_patches &= self.info.has_patch_backend
         label = self.server.weight_version()
@@ -65,7 +65,7 @@ class ServerUpdater:
                 if self.error is not None:
                     log.warning(f"The server {self.server.url} is back, and up to date.")
                 self.error = None
-            except Exception as error:  # also an answer of an unknown shape. The run stops if none is left.
+            except Exception as error:  # includes a malformed reply. The run stops if no server is left.
                 if str(error) != str(self.error) and not self._is_closed:
                     log.warning(f"Warning: a server is left out until it works. {error}")
                 self.error = error
@@ -81,8 +81,8 @@ class ServerUpdater:
             held, label = None, self.connect()
         changes_model = target.whole is not None or not label.is_as_started
         self.last_patch = max(label.last_patch, target.last_patch)
-        # Whatever is sampled from here on carries a name that no process takes. The processes wait for an
-        # update however long it takes, but not for one that has failed before.
+        # From here on, samples carry a weight version that no rank accepts. The ranks wait for an update
+        # however long it takes, unless it has failed before.
         state = FAILED if label.name == FAILED else UPDATING
         self.server.set_weight_version(WeightVersion(state, not changes_model, self.last_patch))
         try:
@@ -101,7 +101,7 @@ class ServerUpdater:
         assert info is not None
         server.post("/pause?mode=keep")
         if label.name in (UPDATING, FAILED) and info.has_patch_backend:
-            with suppress(ServerUnavailable):  # an update that was cut short may still be open
+            with suppress(ServerUnavailable):  # an interrupted update may still be open
                 server.post("/finish_weight_update")
         if held is None or held.whole != target.whole:
             path = str(target.whole or info.started_with)
@@ -117,7 +117,7 @@ class ServerUpdater:
         server.post("/resume")
 
     def _prepare_for_patches(self, target: WeightFiles) -> None:
-        """vLLM then patches the folder that it loaded last. It cannot with LoRA on, or for some models."""
+        """Enables patching of the folder that vLLM loaded last. It fails with LoRA, or for some models."""
         try:
             self.server.post("/init_weight_transfer_engine", init_info={"patch_dir": str(target.patches)})
         except ServerUnavailable as failure:
@@ -128,7 +128,7 @@ class ServerUpdater:
             self.takes_patches = False
 
     def _load_adapter(self, target: WeightFiles) -> None:
-        """Each has a new name, since vLLM's prefix cache goes by the name."""
+        """Swaps in the target's adapter. Each has a new name, since vLLM keys its prefix cache by name."""
         if target.adapter is not None:
             for card in self.server.get("/v1/models")["data"]:
                 if card["id"].startswith(VERSION_PREFIX):

@@ -1,4 +1,4 @@
-"""Writes weights where the servers can read them: whole, as `sparse_disk` patches, or as an adapter."""
+"""Writes weights where the servers can read them: in full, as `sparse_disk` patches, or as an adapter."""
 
 import hashlib
 import json
@@ -26,14 +26,14 @@ from torchtune_judges.processes import World
 from torchtune_judges.sampling.vllm.server import VERSION_PREFIX
 
 INDEX_BYTES = 4
-FILE_BYTES = 10**9  # after which a new file is begun, since both sides hold one whole
+FILE_BYTES = 10**9  # start a new patch file past this size, since writer and server each hold one in memory
 
 
 @dataclass(frozen=True)
 class WeightFiles:
     name: str
-    whole: Path | None = None  # or else the model that the server was started with
-    first_patch: int = 0  # those up to this number are empty
+    whole: Path | None = None  # the full weights. None means the model that the server was started with.
+    first_patch: int = 0  # the patches up to this number are empty
     last_patch: int = 0
     adapter: Path | None = None
 
@@ -44,29 +44,29 @@ class WeightFiles:
 
 
 class WeightWriter:
-    """Only the main process writes, one file at a time. Every process must ask for each version."""
+    """Writes each weight version, one file at a time. Only rank 0 writes, but every rank must call it."""
 
     def __init__(self, weights_dir: Path, run: Path, source: ModelSource, world: World) -> None:
         self.source = source
         self.world = world
         self.token = world.from_main(secrets.token_hex(4))
-        # A run's folders have a stem in common, by which it finds those that it left when it was killed.
+        # A run's folders share a stem, so that it can find those that it left behind when it was killed.
         self._stem = VERSION_PREFIX + hashlib.sha256(bytes(run.resolve())).hexdigest()[:8]
         self.folder = weights_dir.resolve() / f"{self._stem}-visitor-{self.token}"
-        self._num_emptied = 0  # patches, from the first on
+        self._num_emptied = 0  # how many of the first patch files have been emptied
         self._bytes_written = 0
         self._count = 0
         self._newest = WeightFiles("")
-        self._sent: dict[str, Tensor] = {}  # this process's shards as the servers have them, on the host
-        self._patch_bytes = 0  # since the newest whole weights
+        self._sent: dict[str, Tensor] = {}  # this rank's shards as the servers have them, on the CPU
+        self._patch_bytes = 0  # since full weights were last written
 
     def as_started(self) -> WeightFiles:
-        """The model that the servers were started with, under the source's own adapter. It writes nothing."""
+        """Returns a version for the servers' initial model plus the source's adapter. It writes nothing."""
         adapter = self.source.adapter.folder.resolve() if self.source.adapter else None
         return WeightFiles(self._next_name(), adapter=adapter)
 
     def stored(self) -> WeightFiles:
-        """The source's weights, copied from its files."""
+        """Returns a version with the source's weights, copied from its files."""
         if self.source.adapter is not None:
             return self.as_started()
         name, tensors = self._next_name(), ((key, read()) for key, read in self.source.weights().items())
@@ -85,9 +85,9 @@ class WeightWriter:
         return WeightFiles(name, adapter=self.folder / name)
 
     def weights(self, state: Mapping[str, Tensor], may_patch: bool, last_patch: int) -> WeightFiles:
-        """As patches, while those since the last whole weights are together smaller than these.
+        """Writes a version as patches, or in full if the patches since the last full write would be as large.
 
-        `last_patch` is the highest number that a server has had, perhaps from another run.
+        `last_patch` is the highest patch number that a server has seen, perhaps from another run.
         """
         dtype, newest, name = self.world.dtype, self._newest, self._next_name()
         if may_patch and self._sent and last_patch <= newest.last_patch:
@@ -118,7 +118,7 @@ class WeightWriter:
         return self._newest
 
     def take_bytes_written(self) -> int:
-        """Since the last call."""
+        """Returns the bytes written since the last call."""
         count, self._bytes_written = self._bytes_written, 0
         return count
 
@@ -132,7 +132,7 @@ class WeightWriter:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def take_over_run(self) -> None:
-        """For the trainer, which holds the run's lock. It removes what the run left when it was killed."""
+        """Removes the folders that a killed run left. Only the trainer may, as it holds the run's lock."""
         self.folder = self.folder.with_name(f"{self._stem}-{self.token}")
         for path in self.folder.parent.glob(f"{self._stem}-{'[0-9a-f]' * len(self.token)}"):
             if self.world.is_main:
@@ -140,7 +140,7 @@ class WeightWriter:
         self.world.barrier()
 
     def _changes(self, state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Each whole parameter, with NaN where it is as before, so that one gather carries it all."""
+        """Yields each unsharded parameter with NaN where it is unchanged, so one gather is enough."""
         for name, old in self._sent.items():
             marked = state[name].to(self.world.dtype, copy=True)
             new = _shard(marked).to("cpu", copy=True)
@@ -164,10 +164,10 @@ class WeightWriter:
         return _size(folder)
 
     def _write_patches(self, changes: NamedTensors, version: WeightFiles) -> int:
-        """It returns the last one's number."""
+        """Writes the changes as patch files, and returns the last file's number."""
         version.patches.mkdir(exist_ok=True)
-        # vLLM reads them all, from the first. Those of earlier whole weights, which are sampled no more, must
-        # therefore be empty.
+        # vLLM reads all patches, from the first. Those for earlier full weights, which are no longer sampled,
+        # must therefore be empty.
         for earlier in range(self._num_emptied, version.first_patch):
             write_patches([], version.patches, earlier)
         self._num_emptied = version.first_patch
@@ -176,7 +176,7 @@ class WeightWriter:
         )
 
     def _on_main(self, write: Callable[[], int], gathers: Iterable[object] = ()) -> int:
-        """Every process runs through the `gathers`, even after a write has failed. All learn the result."""
+        """Runs `write` on rank 0 and broadcasts its result. All ranks exhaust `gathers`, even if it fails."""
         try:
             result = write() if self.world.is_main else 0
         except (OSError, SafetensorError) as error:
@@ -209,7 +209,7 @@ class _Patch(NamedTuple):
 
 
 def write_patches(tensors: NamedTensors, folder: Path, after: int) -> int:
-    """NaN marks a weight that is unchanged. It writes one file or more, and returns the last number."""
+    """Writes one or more patch files, and returns the last number. NaN marks an unchanged weight."""
     waiting: list[_Patch] = []
     for name, tensor in tensors:
         indices = tensor.isnan().logical_not_().flatten().nonzero().squeeze(1)
@@ -234,6 +234,6 @@ def _write_file(patches: list[_Patch], folder: Path, number: int) -> None:
         if patches
     }
     metadata = {"format": "sparse_disk/1", "patches": json.dumps(entries)}
-    # A server that is late may still be reading the file that this replaces.
+    # A slow server may still be reading the file that this replaces.
     save_file(tensors, folder / "partial", metadata)
     (folder / "partial").replace(folder / f"patch-{number:012d}.safetensors")
