@@ -17,7 +17,7 @@ from torchtune_judges.recipes.evaluate import EvaluateConfig
 from tests.runs import ROOT, write_jsonl
 from torchtune_judges import train
 from torchtune_judges.config import Config, OnlineConfig, parse_config, public_config, setting
-from torchtune_judges.config import loading as reading
+from torchtune_judges.config import loading
 from torchtune_judges.config.loading import load_config, read_config
 from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.errors import ConfigErrors, InputError
@@ -252,7 +252,7 @@ def test_evaluate_takes_any_forks_keys_but_none_of_its_own_misspelt(new_run, cap
 
 def test_a_dict_may_hold_paths_and_numpys_numbers():
     given = {"output_dir": Path("a"), "optimizer": {"lr": numpy.float64(0.5), "betas": numpy.array([0.5, 1])}}
-    assert reading.with_overrides(given, []) == {
+    assert loading.with_overrides(given, []) == {
         "output_dir": "a",
         "optimizer": {"lr": 0.5, "betas": [0.5, 1]},
     }
@@ -282,7 +282,7 @@ def test_overrides_mean_what_they_mean_to_torchtune(new_run, overrides):
     ],
 )
 def test_an_override_applies_to_a_default_block_and_a_new_component_replaces_it(new_run, overrides, loss):
-    assert parse_config(reading.with_overrides(new_run().config, overrides), Config).loss == loss
+    assert parse_config(loading.with_overrides(new_run().config, overrides), Config).loss == loss
 
 
 def test_a_block_given_to_train_replaces_the_configs(new_run):
@@ -319,8 +319,8 @@ REWARD = REWARD.replace("FN", "{_component_: tests.fakes.Counting}")
 )
 def test_the_advice_to_remove_a_key_works(new_run, block, key):
     run = new_run()
-    run.config = reading.with_overrides(run.config, [block, f"{key}=1"])
+    run.config = loading.with_overrides(run.config, [block, f"{key}=1"])
     with pytest.raises(InputError) as refusal:
         run.recipe()
-    run.config = reading.with_overrides(run.config, re.findall(r"add '(~\S+)'", str(refusal.value)))
+    run.config = loading.with_overrides(run.config, re.findall(r"add '(~\S+)'", str(refusal.value)))
     assert run.recipe().run.loader.last_step

@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from torchtune_judges.errors import RunError
-from torchtune_judges.processes import world as network
+from torchtune_judges.processes import world
 
 INTERFACES = {"lo": "127.0.0.1", "eth0": "192.0.2.7", "ib0": "198.51.100.7"}
 
@@ -27,7 +27,7 @@ def connect(monkeypatch):
         probe.return_value.__enter__.return_value.getsockname.return_value = (INTERFACES[route], 0)
         monkeypatch.setattr(socket, "socket", probe)
         monkeypatch.setattr(network.dist, "init_process_group", init)
-        network.connect("gloo", timedelta(seconds=1))
+        world.connect("gloo", timedelta(seconds=1))
         return os.environ.get("GLOO_SOCKET_IFNAME")
 
     return connect

@@ -36,7 +36,6 @@ def train(
     # Imported here, so that importing the package stays fast.
     from omegaconf import DictConfig
 
-    pass
     from torchtune_judges.config import Config
     from torchtune_judges.config.loading import load_config, with_overrides
 

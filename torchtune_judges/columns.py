@@ -14,7 +14,6 @@ MAX_DEPTH = 50
 # numpy, and so pandas and `datasets`, print a list of objects without commas.
 STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
 
-
 # {name} is a column, {name.part} a part of one, {{{name}}} a column in braces, and {{name}} is text. Other
 # braces, as in \boxed{}, are text too.
 NAME = r"[^\W\d][\w -]*"
@@ -23,7 +22,6 @@ PLACEHOLDER = re.compile(
     rf"\{{\{{\{{(?P<braced>{DOTTED})\}}\}}\}}|\{{\{{(?P<text>[^{{}}]*)\}}\}}|\{{(?P<name>{DOTTED})\}}"
 )
 LATEX_ARGUMENT = re.compile(rf"(\\(?:boxed|fbox|frac|sqrt|begin|end|text\w*|math\w+))\{{({NAME})\}}")
-
 
 PART_COLUMN = "dataset"  # where a mixture puts the name of a row's part
 

@@ -130,7 +130,7 @@ def test_template_system_prompt_examples_and_column_map(load):
         ("a.csv", "prompt,solution\ncafé,1".encode("cp1252"), "Save the file as UTF-8"),
         ("a.csv", table().encode("utf-16"), "Save the file as UTF-8"),
         ("a.parquet", "not parquet", "cannot be read"),
-        ("a.jsonl", '{"prompt": "\\ud83d", "solution": 1}', "row 1: .* half of a character"),
+        ("a.jsonl", '{"prompt": "\\ud83d", "solution": 1}', "row 1: .* a lone surrogate"),
         (
             "a.jsonl",
             '{"prompt": [{"role": "cat", "content": "m"}], "solution": 1}',

@@ -75,7 +75,7 @@ def test_functions_run_at_once_and_an_environments_methods_in_order():
         ({}, "needs tools, a factory or a user"),
         ({"tools": ["tests.agents.follow_up"]}, "follow_up cannot be a tool"),
         ({"tools": ["tests.agents.double"] * 2}, 'two tools are called "double"'),
-        ({"tools": ["tests.agents.Tally"]}, "is no function"),
+        ({"tools": ["tests.agents.Tally"]}, "is not a function"),
         ({"factory": "builtins.object"}, "has no method reset"),
         ({"factory": {"_component_": "tests.agents.Tracked", "fail": 1}}, 'Did you mean "fail_in"'),
     ],

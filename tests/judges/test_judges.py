@@ -126,7 +126,7 @@ def test_a_constructor_that_takes_rank_gets_it():
 
 
 def test_wrong_verdicts_and_non_judges_are_refused():
-    with pytest.raises(ValueError, match="is no judge"):
+    with pytest.raises(ValueError, match="is not a judge"):
         as_judge(object())
     for verdict, message in [(0, "must return Verdicts"), (Verdict("pair", 2), "index")]:
         with pytest.raises(ValueError, match=message):

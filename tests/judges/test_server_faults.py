@@ -18,7 +18,7 @@ def test_an_outage_is_waited_out(server, answer):
 
 def test_a_long_retry_after_is_kept_to_within_the_stated_limit(server, caplog):
     server.answer, server.retry_after = lambda question: (429, "{}"), ("Retry-After", "300")
-    with pytest.raises(RunError, match=r"was out for 3 s \(max_outage_seconds\).*429"):
+    with pytest.raises(RunError, match=r"was down for 3 s \(max_outage_seconds\).*429"):
         verdict(server, max_outage_seconds=3)
     assert "for up to 3 s more" in caplog.text and len(server.requests) <= 4
 

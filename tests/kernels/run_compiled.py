@@ -16,7 +16,7 @@ from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import REFERENCE_KERNELS
 from torchtune_judges.kernels.fused import fused_kernels
-from torchtune_judges.kernels.fused import sampling as cutoffs
+from torchtune_judges.kernels.fused import sampling
 from torchtune_judges.models.base import Attention, Projection
 from torchtune_judges.training.kernel_choice import KernelCases, largest_error
 
@@ -56,7 +56,7 @@ def with_a_block_past_the_end(name):
 
 if __name__ == "__main__":
     attention = importlib.import_module("torchtune_judges.kernels.fused.attention")
-    for constant in (cutoffs.PARTS, cutoffs.BLOCK, attention.PROGRAMS):
+    for constant in (sampling.PARTS, sampling.BLOCK, attention.PROGRAMS):
         constant["cpu"] = constant["cuda"]
     with session(cuda_is_cpu=False):
         names = [field.name for field in dataclasses.fields(FUSED) if not FUSED.is_reference(field.name)]

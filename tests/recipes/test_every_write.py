@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.runs import assert_same_run, assert_same_weights
 from torchtune_judges.errors import RunError
-from torchtune_judges.storage import atomic as files
+from torchtune_judges.storage import atomic
 
 MODELS = {"final": "model", "best": "model", "adapter": "adapter_model", "best/adapter": "adapter_model"}
 CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate", "safetensors")
@@ -71,9 +71,9 @@ def assert_whole(folder, versions, needs_all):
     assert not needs_all or found.keys() == MODELS.keys()
     for name, content in found.items():
         assert content in [version[name] for version in versions]
-        assert files.files_in(folder / name) >= files.files_in(folder.parent.parent / "first/out" / name) - {
-            "notes.txt"
-        }
+        assert atomic.files_in(folder / name) >= atomic.files_in(
+            folder.parent.parent / "first/out" / name
+        ) - {"notes.txt"}
 
 
 def assert_resumes(run, whole):
@@ -86,7 +86,7 @@ def assert_resumes(run, whole):
 def test_a_kill_before_any_write(lora_run, tmp_path, monkeypatch, can_exchange):
     """What a kill leaves is the folder as it is at that moment, so each moment is copied."""
     if not can_exchange:
-        monkeypatch.setattr(files, "_exchange", lambda *paths: False)
+        monkeypatch.setattr(atomic, "_exchange", lambda *paths: False)
     run, moments = lora_run("whole", 1), {}
 
     def copy_folder(event, path):
@@ -95,7 +95,7 @@ def test_a_kill_before_any_write(lora_run, tmp_path, monkeypatch, can_exchange):
             for one in run.output.rglob("*")
         ]
         # Of a draft, all that counts is whether it is complete, and what a user has in it.
-        marks = (files.LISTING, "notes.txt")
+        marks = (atomic.MANIFEST, "notes.txt")
         state = frozenset(
             one for one in entries if ".partial" not in str(one[0].parent) or one[0].name in marks
         )

@@ -52,7 +52,7 @@ def test_a_killed_process_ends_the_other_node_too(new_run):
     run = new_run(judge=scripted("die"))
     statuses, output = on_two_nodes(run, processes=1)
     assert all(statuses) and seconds_since_the_judge_acted(run) < 30
-    assert "process 1 ended without a word" in output
+    assert "rank 1 exited unexpectedly" in output
 
 
 def test_hybrid_sharding_on_two_nodes_matches_one_process(new_run):

@@ -216,7 +216,7 @@ def test_report_replaces_no_file_of_the_users(new_run, name):
 
 def test_a_config_alone_is_no_run_to_report_on(tmp_path):
     plant(tmp_path, ["config.yaml"])
-    with pytest.raises(SystemExit, match="is no run's folder"):
+    with pytest.raises(SystemExit, match="is not a run's folder"):
         main(["report", str(tmp_path)])
 
 

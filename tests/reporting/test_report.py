@@ -49,7 +49,7 @@ def test_a_crashed_run_and_one_without_steps_can_be_compared(new_run, tmp_path):
     main(["report", str(crashed.output), str(fresh.output)])
     page = (crashed.output / "comparison.html").read_text()
     assert "3 (not finished)" in page and "0 (not finished)" in page
-    with pytest.raises(SystemExit, match="no run's folder"):
+    with pytest.raises(SystemExit, match="not a run's folder"):
         main(["report", str(tmp_path)])
 
 

@@ -6,7 +6,7 @@ import torch
 
 from tests.tiny import random_ids
 from torchtune_judges.models.native import to_hf
-from torchtune_judges.models.weights import whole_weights
+from torchtune_judges.models.weights import full_weights
 from torchtune_judges.records import Completion
 from torchtune_judges.training import Pair
 
@@ -27,5 +27,5 @@ def as_ids(pairs):
 
 
 def hf_weights(recipe):
-    parts = (to_hf(*item, recipe.run.source.arch) for item in whole_weights(recipe.run.policy, torch.float32))
+    parts = (to_hf(*item, recipe.run.source.arch) for item in full_weights(recipe.run.policy, torch.float32))
     return {name: tensor for part in parts for name, tensor in part.items()}

@@ -74,7 +74,7 @@ def test_three_steps_on_a_gpu_give_the_cache_back_each_time(new_run):
     recipe.run.sampler.keep_cache, release, given_back = False, recipe.run.sampler.release_cache, []
 
     def measured_release():
-        cache = sum(layer.nbytes for layer in recipe.run.sampler._scheduler.slots.memory.layers)
+        cache = sum(layer.nbytes for layer in recipe.run.sampler._scheduler.slots.cache.layers)
         before = torch.cuda.memory_reserved()
         release()
         given_back.append((before - torch.cuda.memory_reserved()) / cache)

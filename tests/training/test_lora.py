@@ -24,7 +24,7 @@ from torchtune_judges.config import parse_config
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import REFERENCE_KERNELS
 from torchtune_judges.models.lora import FrozenLinear, count_parameters, split_adapters
-from torchtune_judges.models.weights import whole_weights
+from torchtune_judges.models.weights import full_weights
 from torchtune_judges.processes import World
 
 LORA = {"rank": 4, "alpha": 12}
@@ -37,7 +37,7 @@ def adapter_of(run):
 
 
 def peft_names(recipe):
-    parts = split_adapters(dict(whole_weights(recipe.run.policy, torch.float32)), recipe.run.source.arch)
+    parts = split_adapters(dict(full_weights(recipe.run.policy, torch.float32)), recipe.run.source.arch)
     return {f"base_model.model.{name}.weight": tensor for name, tensor in parts}
 
 

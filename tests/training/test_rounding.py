@@ -10,7 +10,7 @@ from tests.tiny import load_hf, write_tokenizer
 from torchtune_judges.cli import main
 from torchtune_judges.models.native import to_hf
 from torchtune_judges.training import rounding
-from torchtune_judges.training.rounding import scatter_within_bf16
+from torchtune_judges.training.rounding import dither_within_bf16
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def on_the_grid(model, tmp_path_factory):
 
 def scattered(values, seed=0):
     module = torch.nn.ParameterDict({"weight": values.float().clone()})
-    scatter_within_bf16(module, seed)
+    dither_within_bf16(module, seed)
     return module["weight"].detach()
 
 

@@ -1,7 +1,7 @@
 """Keeps a resumed or continued run in the dtype that it was trained in, whatever this machine's default.
 
 An fp32 run's small updates would round away in bf16. A bf16 run's fp32 weights carry the noise of
-`rounding.scatter_within_bf16`, which would change the results in fp32.
+`rounding.dither_within_bf16`, which would change the results in fp32.
 """
 
 import logging

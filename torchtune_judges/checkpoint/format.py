@@ -28,7 +28,7 @@ from torchtune_judges.models.source import DTYPES, dtype_name, dtype_note, tenso
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import redact, redact_all
 from torchtune_judges.storage.atomic import (
-    LISTING,
+    MANIFEST,
     crc32,
     discard,
     draft_of,
@@ -43,7 +43,6 @@ from torchtune_judges.training.learner import Learner
 from torchtune_judges.training.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)
-
 
 FORMAT = 4
 # An object is pickled by each rank as `<name>_<rank>.pt`, except for these two, which are JSON.
@@ -81,7 +80,9 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
         if not (path / "checkpoint.json").is_file():
-            raise InputError(f"{path} is incomplete: it has no checkpoint.json. {_way_back(path)}")
+            raise InputError(
+                f"{path} is incomplete: it has no checkpoint.json. {_older_checkpoint_hint(path)}"
+            )
         try:
             record = json.loads((path / "checkpoint.json").read_text(encoding="utf-8"))
             if (version := record.pop("format")) <= FORMAT:
@@ -178,7 +179,7 @@ class Checkpoint:
             model = source.arch.build_model(torch.device("cpu"), kind)
             tensors = model.as_stored(self._policy(kind), lambda: tensors_in([self.path / UNTRAINED]))
             source.save_tensors(tensors, kind, folder, note)
-        (folder / LISTING).unlink()  # the copy is the user's, and no run may replace it
+        (folder / MANIFEST).unlink()  # the copy is the user's, and no run may replace it
 
     def _policy(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields the policy's parameters, reading one at a time."""
@@ -204,10 +205,10 @@ class Checkpoint:
 
 
 def _damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is damaged ({cause}). {_way_back(path)}")
+    return InputError(f"{path} is damaged ({cause}). {_older_checkpoint_hint(path)}")
 
 
-def _way_back(path: Path) -> str:
+def _older_checkpoint_hint(path: Path) -> str:
     if older := [other for other in list_checkpoints(path.parent) if other.name < path.name]:
         return f"Move it away to use {older[-1]}."
     return "There is no older checkpoint beside it."
@@ -272,7 +273,7 @@ def _write_object(folder: Path, name: str, state: dict[str, Any], world: World) 
 
 def _describe(folder: Path, policy: Any, source: ModelSource, world: World) -> None:
     """Writes what an export needs besides the policy's parameters."""
-    source.save_description(folder / "model", source.export_dtype or world.dtype)
+    source.save_config_files(folder / "model", source.export_dtype or world.dtype)
     if policy.lora is not None:
         source.describe_adapter(folder / "adapter", policy.lora, dtype_name(world.dtype))
     elif untrained := policy.untrained(source.weights()):

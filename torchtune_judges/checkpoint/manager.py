@@ -91,7 +91,7 @@ class CheckpointManager:
             logged = 0 if self.cfg.save_at_end else self.folder.last_metrics().get("step", 0)
             reached = max(self.position.step, logged)
             if loader.finished or loader.last_step <= reached:
-                ConfigHistory(self.folder).check_describes(self.cfg, reached)
+                ConfigHistory(self.folder).check_unchanged(self.cfg, reached)
         if loader.finished:
             log.info(f"The run has taken all its {self.position.step} steps, so nothing more is trained.")
 

@@ -36,7 +36,6 @@ USUAL_NAMES = {
 }
 TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
-
 CHUNK = 32
 
 

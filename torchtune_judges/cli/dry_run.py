@@ -49,15 +49,15 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
     inputs = Inputs.read(cfg, world)
     Evaluator(cfg, world, RunFolder(cfg.output_dir), inputs)  # checks eval.keep_best
     source, split = inputs.source, inputs.split
-    kernels, imagined = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
+    kernels, planned_world = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
     capacity = device_capacity(world.device) / (processes if world.device.type == "cpu" else 1)
     errors = list(_folder_errors(cfg))
     needs = split.longest_prompt, has_reference, capacity, kernels, list(inputs.eval_judges.values())
     try:
-        plan = plan_memory(source.arch, cfg, imagined, *needs)
+        plan = plan_memory(source.arch, cfg, planned_world, *needs)
     except InputError as error:
         errors.append(f"{error} To plan for more processes, pass --nproc_per_node.")
-        plan = plan_memory(source.arch, cfg.model_copy(update={"check_memory": False}), imagined, *needs)
+        plan = plan_memory(source.arch, cfg.model_copy(update={"check_memory": False}), planned_world, *needs)
     loader = PromptLoader(split, cfg, 0, processes, Position())
     load_model = cache(partial(load_for_sampling, source, cfg, world, kernels, as_base=True))
     with stored_sampler(
@@ -70,7 +70,7 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
         inputs.episodes,
         is_served=True,
     ) as sampler:
-        judgements, prompt_seconds = _try(sampler, inputs, cfg, world, num_prompts)
+        judgements, prompt_seconds = _sample_and_judge(sampler, inputs, cfg, world, num_prompts)
     if cfg.sampling.server is None:  # with servers, the model may not fit in this process
         prompt_seconds += _training_seconds(load_model(), judgements, cfg, has_reference)
     step_seconds = prompt_seconds * loader.step_rows / processes
@@ -88,7 +88,7 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
     )
 
 
-def _try(
+def _sample_and_judge(
     sampler: BaseSampler, inputs: Inputs, cfg: OnlineConfig, world: World, count: int
 ) -> tuple[list[Judgement], float]:
     """Returns the judged prompts, and the seconds per prompt of the fastest batch."""

@@ -10,7 +10,7 @@ from torchtune_judges.config.secrets import public_config, without_credentials
 from torchtune_judges.redaction import MASK
 
 # Keys that do not change what a judge does: its address, API key, batching, time-outs and the like.
-PLUMBING = re.compile(
+OPERATIONAL_KEYS = re.compile(
     "url|api_key|seconds|timeout|concurren|device|batch_size|retries|workers|threads|consecutive_failures"
     "|cache|cuda_graphs|max_open|^server$"
 )
@@ -28,7 +28,7 @@ NOT_COMPARED |= {"eval.num_prompts", "eval.every_n_steps"}
 
 def comparable(block: Any, name: str = "") -> Any:
     """Returns a block's resolved values, without its operational keys and its credentials."""
-    return _without_plumbing(without_credentials(block), name)
+    return _without_operational_keys(without_credentials(block), name)
 
 
 def hidden_digests(cfg: Any) -> dict[str, str]:
@@ -43,7 +43,7 @@ def hidden_digests(cfg: Any) -> dict[str, str]:
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     """Yields a description of each setting that differs between two stored configs."""
-    return _changes(_without_plumbing(old), _without_plumbing(new), "", False)
+    return _changes(_without_operational_keys(old), _without_operational_keys(new), "", False)
 
 
 def _changes(
@@ -61,13 +61,13 @@ def _changes(
             yield f"{key} (was {before!r}, is {now!r})"
 
 
-def _without_plumbing(value: Any, name: str = "") -> Any:
-    """Drops `PLUMBING` keys, but not at the top level or where keys are names of rewards or judges."""
+def _without_operational_keys(value: Any, name: str = "") -> Any:
+    """Drops `OPERATIONAL_KEYS`, but not at the top level or where keys are names of rewards or judges."""
     if not isinstance(value, Mapping):
         return value
     has_settings = "_component_" in value or name in ("sampling", "environment")
-    kept = (key for key in value if not (has_settings and PLUMBING.search(str(key))))
-    return {str(key): _without_plumbing(value[key], key) for key in kept}
+    kept = (key for key in value if not (has_settings and OPERATIONAL_KEYS.search(str(key))))
+    return {str(key): _without_operational_keys(value[key], key) for key in kept}
 
 
 def flattened(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

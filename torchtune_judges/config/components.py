@@ -21,7 +21,6 @@ from torchtune_judges.errors import ConfigErrors, InputError, suggest
 
 Block = dict[Any, Any]  # YAML reads a key such as 1 as a number
 
-
 F = TypeVar("F", bound=Callable[..., Any])
 STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True, allow_inf_nan=False)
 

@@ -25,9 +25,7 @@ from torchtune_judges.errors import ConfigErrors, InputError
 
 log = logging.getLogger(__name__)
 
-
 T = TypeVar("T", bound=Settings)
-
 
 # For each block, what the run itself passes: the number of positional arguments, and the keywords.
 BLOCKS: dict[str, tuple[int, tuple[str, ...]]] = {

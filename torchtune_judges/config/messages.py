@@ -44,7 +44,6 @@ ADVICE = {
 }
 ADVICE_ON_NULL = {"seed": "Every draw derives from it, so give a number, such as 0."}
 
-
 UNKNOWN_KEY_ERRORS = ("extra_forbidden", "unexpected_keyword_argument")  # in a model, and in a dataclass
 EXAMPLES = {"judge": "judge: {_component_: torchtune_judges.judges.LengthPairwiseJudge}"}
 

@@ -43,7 +43,6 @@ PART_KEYS = {"_component_", "fn", "source"}  # a block with one is a component, 
 # What YAML can hold. A fork's field with any other default is left out.
 YAML_TYPES = (str, int, float, types.NoneType, dict, list, tuple, set, os.PathLike, enum.Enum)
 
-
 ENV_REFERENCE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
 WHOLE_REFERENCE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)\s*(?:,[^{}]*)?\}")
 MARK = re.compile(r"ENVxSTART(\w+?)ENVxEND")

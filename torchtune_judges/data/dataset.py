@@ -28,10 +28,6 @@ if TYPE_CHECKING:
     from torchtune_judges.models import ChatTokenizer
 
 
-if TYPE_CHECKING:
-    from torchtune_judges.models import ChatTokenizer
-
-
 @dataclass(frozen=True)
 class RunTokenizer:
     """The model's tokenizer, with the run's other settings that decide how a prompt is read and rendered.

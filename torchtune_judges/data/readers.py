@@ -28,14 +28,12 @@ MAX_ROW_CHARACTERS = 1_000_000
 # A row's number and the row: a dict, or a bare prompt. In a file of lines, the number is of its first line.
 Rows = Iterator[tuple[int, Any]]
 
-
 HEADER_SEARCH_LINES = 20
 QUOTING_RULE = (
     "A cell that holds {!r}, a line break or a quote must stand in quotes, with its own quotes doubled."
 )
 
 Reading = tuple[int, str, list[str]]  # a line's index, a delimiter, and the cells that it gives
-
 
 # A reader gets the columns that the config names.
 Reader = Callable[[Path, Collection[str]], Rows]

@@ -23,7 +23,6 @@ from torchtune_judges.records import Message
 # Origin, prompt (empty if the row has none), other columns.
 Entry = tuple[str, str | list[Message], dict[str, Any]]
 
-
 MEDIA_COLUMN = re.compile(r"(image|img|video|audio)s?([_ -](\d+|urls?|paths?))?", re.IGNORECASE)
 MEDIA_TEXT = re.compile(
     r"^(data:|https?://)|^[\w+/=]{200}|'bytes'|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)\b", re.I

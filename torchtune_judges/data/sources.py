@@ -22,11 +22,9 @@ from torchtune_judges.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
-
 # As in `load_dataset("csv", data_files=...)`.
 FORMAT_NAMES = {"json": ".json", "csv": ".csv", "parquet": ".parquet", "arrow": ".arrow", "text": ".txt"}
 MAX_LISTED_FILES = 20
-
 
 SPLIT_OF_WORD = {
     **dict.fromkeys(["train", "training"], "train"),

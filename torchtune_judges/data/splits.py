@@ -19,11 +19,9 @@ from torchtune_judges.storage.fingerprint_keys import Key
 
 log = logging.getLogger(__name__)
 
-
 # A data set up to this size is tokenized at the start. In a larger one, a prompt is measured when drawn.
 MAX_SCREENED_ROWS = 10_000
 NUM_MEASURED = 1000
-
 
 HUB_KEYS = ("split", "name", "revision", "data_dir", "data_files")  # they belong to one source
 
@@ -208,7 +206,7 @@ def validation_block(cfg: DataKeys) -> Block:
     """Merges `eval.dataset` over `dataset`. For a mixture, it keeps only the parts that it names, if any."""
     base, over = cfg.dataset, cfg.eval.dataset or {}
     if "parts" not in base or over.get("_component_", base["_component_"]) != base["_component_"]:
-        return _laid_over(base, over)
+        return _merge_blocks(base, over)
     shared = {key: value for key, value in base.items() if key != "parts"}
     if "source" in over:
         raise InputError(
@@ -220,13 +218,13 @@ def validation_block(cfg: DataKeys) -> Block:
     if not isinstance(named, Mapping):
         return shared | over  # for `mixture` to refuse
     parts = {
-        name: _laid_over(base["parts"].get(name) or {}, own | part) if isinstance(part, dict) else part
+        name: _merge_blocks(base["parts"].get(name) or {}, own | part) if isinstance(part, dict) else part
         for name, part in named.items()
     }
     return shared | {"parts": parts}
 
 
-def _laid_over(base: Block, over: Mapping[str, Any]) -> Block:
+def _merge_blocks(base: Block, over: Mapping[str, Any]) -> Block:
     if over.get("_component_", base.get("_component_")) != base.get("_component_"):
         return dict(over)
     has_moved = over.get("source", base.get("source")) != base.get("source")

@@ -13,7 +13,6 @@ AS_JSON = {"content": "json", "content_args": {"allow_non_json": True}}  # text 
 NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
 THINKING = "<think>"
 
-
 UNNAMED = "unknown"
 MALFORMED = "The call could not be read. It needs a tool's name, and its arguments as an object."
 # What the parser raises for text that breaks a template's rules

@@ -11,8 +11,8 @@ from typing import Any
 
 from torchtune_judges.environments.calls import UNNAMED, Call, CallReader
 from torchtune_judges.environments.spec import COLUMN, EnvironmentSpec, closes, methods_of
-from torchtune_judges.environments.threads import CallThread, finish, in_thread, taken_by
-from torchtune_judges.environments.tools import as_text, limited, run_calls
+from torchtune_judges.environments.threads import CallThread, accepted_kwargs, await_if_needed, in_thread
+from torchtune_judges.environments.tools import as_text, run_calls, sanitize_for_model
 from torchtune_judges.environments.turns import PROBE_CALL, PROBE_SCHEMA, TurnTokens, TurnWriter
 from torchtune_judges.errors import InputError, RunError, excerpt
 from torchtune_judges.models import ChatTokenizer
@@ -82,18 +82,20 @@ class EpisodeRunner:
             return
         row = {**self.prompt.columns, "prompt": self.prompt.content}
         row = {key: value for key, value in row.items() if key != COLUMN or None in self.spec.factories}
-        with self._while_opening, self._blaming("environment.factory"):
+        with self._while_opening, self._reporting_errors_as("environment.factory"):
             if self._is_abandoned:
                 return
             self.environment, self._is_open = self._thread.call("the factory", factory.make), True
             self.methods, reset = methods_of(self.environment), self.environment.reset
-            observation = self._thread.call("reset", partial(reset, **copy.deepcopy(taken_by(reset, row))))
+            observation = self._thread.call(
+                "reset", partial(reset, **copy.deepcopy(accepted_kwargs(reset, row)))
+            )
             if getattr(observation, "ndim", 0):
                 raise TypeError(
                     f"reset must return text or None, and returned an array: {excerpt(observation)}"
                 )
         if observation:
-            self._observe(limited(as_text(observation)))
+            self._observe(sanitize_for_model(as_text(observation)))
 
     def _observe(self, observation: str) -> None:
         tokenizer, (*earlier, last) = self.shared.tokenizer, self.prompt.messages
@@ -138,14 +140,14 @@ class EpisodeRunner:
         """Returns whether the turn ends with one of the model's own stop tokens, not the config's."""
         return turn.token_ids[-1] in self.shared.tokenizer.stop_ids
 
-    def _lacking(self) -> FinishReason | None:
+    def _limit_reached(self) -> FinishReason | None:
         """Returns the limit that has been reached, if any, so that the model cannot take another turn."""
         if len(self._turns) == self.spec.cfg.max_turns:
             return "turns"
         return "length" if self.num_sampled == self.max_new_tokens else None
 
     def _run(self, calls: list[Call]) -> FinishReason | None:
-        if reason := self._lacking():
+        if reason := self._limit_reached():
             return reason
         results = run_calls(calls, self.spec.tools, self.methods, self.spec.cfg)
         self._record.num_errors += sum(result.is_error for result in results)
@@ -169,10 +171,10 @@ class EpisodeRunner:
         if (user := self.spec.user) is None:
             return "stop"
         messages, columns = copy.deepcopy(([*self._opening, *self._record.messages], self.prompt.columns))
-        with self._blaming("environment.user"):
-            ask = partial(user, messages, **taken_by(user, columns, skip=1))
+        with self._reporting_errors_as("environment.user"):
+            ask = partial(user, messages, **accepted_kwargs(user, columns, skip=1))
             text = (
-                finish(ask())
+                await_if_needed(ask())
                 if getattr(user, "has_own_timeout", False)
                 else self._thread.call("the user", ask)
             )
@@ -180,9 +182,9 @@ class EpisodeRunner:
                 raise TypeError(f"it must return text or None, got {excerpt(text)}")
         if text is None:
             return "stop"
-        if reason := self._lacking():
+        if reason := self._limit_reached():
             return reason
-        message = {"role": "user", "content": limited(text, self.spec.cfg.max_result_characters)}
+        message = {"role": "user", "content": sanitize_for_model(text, self.spec.cfg.max_result_characters)}
         with self.shared.lock:
             answer = self.shared.writer.user(message, self.prompt.template_options)
         return self._append([message], answer)
@@ -216,7 +218,7 @@ class EpisodeRunner:
     def take_reward(self) -> dict[str, float | None]:
         """Returns the environment's reward under its class's name, and closes the environment."""
         rewards = {}
-        with self._blaming("environment.factory"):
+        with self._reporting_errors_as("environment.factory"):
             if hasattr(self.environment, "get_reward"):
                 value = self._thread.call("get_reward", self.environment.get_reward)
                 try:
@@ -242,7 +244,7 @@ class EpisodeRunner:
             self._thread.end()
 
     @contextmanager
-    def _blaming(self, key: str) -> Iterator[None]:
+    def _reporting_errors_as(self, key: str) -> Iterator[None]:
         """Re-raises an error as a `RunError` under `key`. Unlike a tool's error, it is not a result."""
         try:
             yield

@@ -11,7 +11,7 @@ from typing import Any
 from torchtune_judges.columns import RequiredColumns, Route
 from torchtune_judges.config.components import bind, build, locate
 from torchtune_judges.config.schema import EnvironmentConfig
-from torchtune_judges.environments.threads import finish, required_keywords
+from torchtune_judges.environments.threads import await_if_needed, required_keywords
 from torchtune_judges.errors import InputError
 
 Schema = dict[str, Any]
@@ -56,7 +56,7 @@ class Factory:
             )
         finally:
             with suppress(AttributeError):  # it may close what only `reset` opens
-                finish(probe.close() if closes(probe) else None)
+                await_if_needed(probe.close() if closes(probe) else None)
 
 
 class EnvironmentSpec:

@@ -27,7 +27,7 @@ def _settle(future: Future[T], function: Callable[[], T]) -> None:
         future.set_exception(error)
 
 
-def finish(value: Any, timeout: float | None = None) -> Any:
+def await_if_needed(value: Any, timeout: float | None = None) -> Any:
     """Returns the value, awaiting it first if it is awaitable. The wait is cancelled after `timeout`."""
     if not inspect.isawaitable(value):
         return value
@@ -51,7 +51,7 @@ class CallThread:
             in_thread(functools.partial(_serve, calls))
         future: Future[Any] = Future()
         # A little longer than the wait, so that it is always the wait that reports a time-out.
-        calls.put((future, lambda: finish(function(), self.seconds + 0.5)))
+        calls.put((future, lambda: await_if_needed(function(), self.seconds + 0.5)))
         self.is_busy = True
         is_done, self.is_busy = wait([future], self.seconds).done, False
         if not is_done:
@@ -88,7 +88,9 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def taken_by(function: Callable[..., Any], offered: Mapping[str, Any], skip: int = 0) -> dict[str, Any]:
+def accepted_kwargs(
+    function: Callable[..., Any], offered: Mapping[str, Any], skip: int = 0
+) -> dict[str, Any]:
     """Returns the `offered` keywords that the function accepts after its first `skip` arguments."""
     parameters = list(inspect.signature(function).parameters.values())
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):

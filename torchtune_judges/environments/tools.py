@@ -14,7 +14,7 @@ from typing import Any
 
 from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.environments.calls import MALFORMED, Call
-from torchtune_judges.environments.threads import finish, in_thread
+from torchtune_judges.environments.threads import await_if_needed, in_thread
 from torchtune_judges.redaction import redact
 
 Tools = Mapping[str, Callable[..., Any]]
@@ -22,7 +22,6 @@ CUT = "\n[The rest is cut off.]"
 ERROR_START, NO_SUCH_TOOL = "{'error': ", "There is no tool"
 # Prefixes of the error results that are the model's fault, not a tool's
 MODEL_ERRORS = (str({"error": MALFORMED})[:30], f"{ERROR_START}'{NO_SUCH_TOOL}")
-
 
 MAX_CHARACTERS = 500
 MAX_BITS = 1024  # of any numerator or denominator
@@ -62,7 +61,7 @@ def run_calls(
         if call.name in methods and not inspect.iscoroutinefunction(methods[call.name]):
             wait([future], cfg.timeout_seconds)
     results = (_within(future, deadline, cfg.timeout_seconds) for future, deadline in started)
-    return [Result(limited(one.text, cfg.max_result_characters), one.is_error) for one in results]
+    return [Result(sanitize_for_model(one.text, cfg.max_result_characters), one.is_error) for one in results]
 
 
 def _run(call: Call, tools: Tools, timeout: float) -> Result:
@@ -71,7 +70,7 @@ def _run(call: Call, tools: Tools, timeout: float) -> Result:
     if call.name not in tools:
         return Result.error(f"{NO_SUCH_TOOL} {call.name}. The tools are: {', '.join(tools)}.")
     # A little longer than the caller waits, so that it is always the caller who reports a time-out.
-    return Result(as_text(finish(tools[call.name](**copy.deepcopy(call.arguments)), timeout + 0.5)))
+    return Result(as_text(await_if_needed(tools[call.name](**copy.deepcopy(call.arguments)), timeout + 0.5)))
 
 
 def _within(future: Future[Result], deadline: float, timeout: float) -> Result:
@@ -90,7 +89,7 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
-def limited(text: str, most: int | None = None) -> str:
+def sanitize_for_model(text: str, most: int | None = None) -> str:
     """Redacts and truncates text for the model, and replaces unpaired surrogates, which break tokenizers."""
     text = redact(text)
     text = text if most is None or len(text) <= most else text[:most] + CUT

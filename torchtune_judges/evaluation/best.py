@@ -21,7 +21,6 @@ from torchtune_judges.training.export import write_model
 
 log = logging.getLogger(__name__)
 
-
 LOWER_IS_BETTER = re.compile(r"(?<!rewards)/(truncated_rate|abstain_rate|tool_errors)(_low|_high)?$")
 
 

@@ -129,14 +129,14 @@ def _sample_line(comparison: Comparison, side: int) -> Line:
         "finish_reason": completion.finish_reason,
         "rewards": rewards,
         "extra": {name: values[side] for name, values in comparison.verdicts[""][0].extra.items()},
-        "verdict": _in_a_word(comparison.share()) if side == NEW else None,
+        "verdict": _verdict_label(comparison.share()) if side == NEW else None,
         "part": prompt.part,
         **({"messages": completion.episode.messages} if completion.episode else {}),
     }
     return with_columns(line, prompt.columns, reserved=("step",))
 
 
-def _in_a_word(share: float | None) -> str:
+def _verdict_label(share: float | None) -> str:
     if share is None:
         return "abstain"
     return "tie" if share == 0.5 else "win" if share > 0.5 else "loss"

@@ -25,7 +25,6 @@ EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
 }
 BOUNDS = ("_low", "_high")
 
-
 Z_95 = 1.959964
 
 
@@ -90,13 +89,13 @@ def _judged(prefix: str, judge: str, prompts: Sequence[Samples]) -> Metrics:
         values = {value for side in sides for own in side for value in own if value is not None}
         new, old = ([mean(own) for own in side] for side in sides)
         metrics |= _compared(f"{prefix}rewards/{name}", new, old, is_rate=values <= {0, 1})
-        for k in pass_sizes(len(prompts[0])) if is_graded(values) else ():
+        for k in pass_sizes(len(prompts[0])) if is_in_unit_range(values) else ():
             new, old = ([_pass_at(k, own) for own in side] for side in sides)
             metrics |= _compared(f"{prefix}pass@{k}/{name}", new, old, is_rate=True)
     return metrics
 
 
-def is_graded(values: Collection[float]) -> bool:
+def is_in_unit_range(values: Collection[float]) -> bool:
     """Whether a reward's values all lie from 0 to 1. For pass@k, only 1 then counts as a pass."""
     return all(0 <= value <= 1 for value in values)
 

@@ -14,7 +14,6 @@ from torchtune_judges.errors import InputError
 
 MAX_THREADS = 32
 
-
 LONGEST_WAIT = 600  # seconds. A call that an earlier run in this process abandoned may never end.
 
 _changed = threading.Condition()

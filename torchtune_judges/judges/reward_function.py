@@ -17,7 +17,6 @@ from torchtune_judges.rewards.arguments import LARGEST_REWARD, as_reward
 
 log = logging.getLogger(__name__)
 
-
 Sample = tuple[Prompt, Completion]
 SPEC_KEYS = ("fn", "weight", "format")
 # Keywords that are not columns. The last two come from TRL's trainers, and are passed for compatibility.
@@ -31,7 +30,6 @@ KEYWORDS = (
     "log_metric",
     "trainer_state",
 )
-
 
 HINT = (
     "It seems to take each completion for text, but gets a list with one message. Set `format: trl` beside "

@@ -87,7 +87,7 @@ def row_attention(
     chunks = zip(*(x.split(max(1, CHUNK_SCORES // (heads * length**2))) for x in (q, k, v)), strict=True)
     return torch.cat(
         [
-            checkpoint(spelled_out_attention, *chunk, visible, softcap, sinks, use_reentrant=False)
+            checkpoint(materialized_attention, *chunk, visible, softcap, sinks, use_reentrant=False)
             for chunk in chunks
         ]
     )
@@ -108,7 +108,7 @@ def attention_at(
         entries = torch.arange(k.shape[2], device=q.device)
         visible = (entries <= last) & (entries > last - (window or k.shape[2]))
         if softcap is not None or sinks is not None:
-            outputs.append(spelled_out_attention(own, k, v, visible[:, None], softcap, sinks))
+            outputs.append(materialized_attention(own, k, v, visible[:, None], softcap, sinks))
         else:  # treat the heads that share a KV head as extra queries, so the cache is read once
             grouped = own.unflatten(1, (k.shape[1], -1)).flatten(2, 3)
             visible = visible.repeat(1, 1, q.shape[1] // k.shape[1], 1)
@@ -116,7 +116,7 @@ def attention_at(
     return torch.cat(outputs, dim=2)
 
 
-def spelled_out_attention(
+def materialized_attention(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
     """Computes attention with materialized scores. `softcap` bounds them with a tanh.

@@ -12,8 +12,8 @@ from torchtune_judges.kernels.attention import (
     CacheEntry,
     attention,
     gather_rows,
+    materialized_attention,
     row_attention,
-    spelled_out_attention,
 )
 
 
@@ -151,7 +151,7 @@ def decode_attention(
 ) -> Tensor:
     """Attends from each row's `q` [rows, heads, head_dim] to its cache, up to and including its position.
 
-    With a `window`, it sees only that many entries. `softcap` and `sinks` are as in `spelled_out_attention`.
+    With a `window`, it sees only that many entries. `softcap` and `sinks` are as in `materialized_attention`.
     """
     entries, last = torch.arange(entry.rows.span, device=q.device), entry.rows.positions[:, None, None, None]
     visible = entries <= last
@@ -161,7 +161,7 @@ def decode_attention(
     for rows, gathered in gather_rows(entry.cache, entry.rows.table, entry.rows.span):
         k, v = gathered.chunk(2, dim=1)
         if softcap is not None or sinks is not None:
-            out = spelled_out_attention(q[rows, :, None], k, v, visible[rows, None], softcap, sinks)
+            out = materialized_attention(q[rows, :, None], k, v, visible[rows, None], softcap, sinks)
         else:  # treat the heads that share a KV head as extra queries, so the cache is read once
             out = attention(q[rows].unflatten(1, (k.shape[1], -1)), k, v, visible[rows])
         outputs.append(out.flatten(1, 2))

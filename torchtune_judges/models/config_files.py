@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from torchtune_judges.storage.atomic import files_in
-from torchtune_judges.storage.ownership import DESCRIPTION_FILES
+from torchtune_judges.storage.ownership import CONFIG_FILES
 
 NOT_TOKENIZER = re.compile(r"config|generation_config|modeling_|\w*processor_")
 
 
-def copy_description(
+def copy_config_files(
     source: Path, folder: Path, changes: Mapping[str, Any], stop_ids: Collection[int]
 ) -> None:
     """Copies all but the weights. It applies `changes` to config.json, and adds `stop_ids` as EOS tokens."""
     # A model with code of its own may import any of the files beside it.
     code = ["*.py"] if "auto_map" in read_json(source / "config.json") else []
-    _copy(source, folder, DESCRIPTION_FILES + code)
+    _copy(source, folder, CONFIG_FILES + code)
 
     config = {**read_json(folder / "config.json"), **changes}
     # transformers 5 reads the first name, and most of version 4 the second.
@@ -41,7 +41,7 @@ def copy_description(
 
 def copy_tokenizer(source: Path, folder: Path, class_name: str) -> None:
     """Copies the tokenizer into an adapter's folder, and records its class, as there is no config.json."""
-    _copy(source, folder, [pattern for pattern in DESCRIPTION_FILES if not NOT_TOKENIZER.match(pattern)])
+    _copy(source, folder, [pattern for pattern in CONFIG_FILES if not NOT_TOKENIZER.match(pattern)])
     path = folder / "tokenizer_config.json"
     if not (config := read_json(path) if path.exists() else {}).get("tokenizer_class"):
         _write_json(path, config | {"tokenizer_class": class_name})
@@ -54,7 +54,7 @@ def _copy(source: Path, folder: Path, patterns: list[str]) -> None:
             shutil.copyfile(source / name, folder / name)
 
 
-def in_both_dialects(keys: Mapping[str, Any]) -> dict[str, Any]:
+def with_legacy_rope_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Adds the keys under which transformers 4 looks for what version 5 calls `rope_parameters`."""
     scaling = {key: value for key, value in keys["rope_parameters"].items() if key != "rope_theta"}
     is_scaled = scaling["rope_type"] != "default"

@@ -13,7 +13,7 @@ from torchtune_judges.errors import InputError
 _LOADING = threading.Lock()
 
 
-def open_judge_model(loader: Callable[..., Any], name: str, **options: Any) -> Any:
+def load_pretrained(loader: Callable[..., Any], name: str, **options: Any) -> Any:
     try:
         return loader(name, **options)
     except OSError as error:
@@ -44,7 +44,7 @@ def judge_model_bytes(
 def load_judge_model(auto_class: Any, name: str, device: str | None) -> Any:
     place, dtype = judge_model_place(device)
     with _LOADING:
-        model, report = open_judge_model(
+        model, report = load_pretrained(
             auto_class.from_pretrained, name, dtype=dtype, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):

@@ -36,9 +36,9 @@ class Head:
     bias: Tensor | None = None
     scaling: Scaling = Scaling()
 
-    def logits(self, hidden: Tensor, words: slice) -> Tensor:
-        bias = None if self.bias is None else self.bias[words]
-        return self.scaling(linear(hidden, self.weight[words], bias))
+    def logits(self, hidden: Tensor, vocab_slice: slice) -> Tensor:
+        bias = None if self.bias is None else self.bias[vocab_slice]
+        return self.scaling(linear(hidden, self.weight[vocab_slice], bias))
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, kernels: Kernels) -> Tensor:
         """Returns the fp32 log-probs of `targets` [tokens], given `hidden` [tokens, dim]."""
@@ -69,8 +69,10 @@ class _TokenLogprobs(torch.autograd.Function):
     ) -> Tensor:
         head = Head(weight, bias, scaling)
         parts = [
-            kernels.pick_and_normalize(head.logits(hidden, words), targets - words.start, temperature)
-            for words in _slices(hidden, weight)
+            kernels.pick_and_normalize(
+                head.logits(hidden, vocab_slice), targets - vocab_slice.start, temperature
+            )
+            for vocab_slice in _slices(hidden, weight)
         ]
         picked, normalizers = (torch.stack(values) for values in zip(*parts, strict=True))
         normalizer = normalizers.logsumexp(dim=0)
@@ -85,17 +87,17 @@ class _TokenLogprobs(torch.autograd.Function):
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for words in _slices(hidden, weight):
-            logits = head.logits(hidden, words)
+        for vocab_slice in _slices(hidden, weight):
+            logits = head.logits(hidden, vocab_slice)
             slope = head.scaling.slope(logits)  # first, as the kernel may overwrite the logits
             grad_logits = ctx.kernels.logit_gradient(
-                logits, targets - words.start, ctx.temperature, normalizer, grad
+                logits, targets - vocab_slice.start, ctx.temperature, normalizer, grad
             )
             if head.scaling != Scaling():
                 grad_logits.mul_(slope)
-            grad_hidden += linear(grad_logits, weight[words].T)
+            grad_hidden += linear(grad_logits, weight[vocab_slice].T)
             if grad_weight is not None:
-                grad_weight[words] = linear(grad_logits.T, hidden.T)
+                grad_weight[vocab_slice] = linear(grad_logits.T, hidden.T)
             if grad_bias is not None:
-                grad_bias[words] = grad_logits.sum(dim=0)
+                grad_bias[vocab_slice] = grad_logits.sum(dim=0)
         return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None, None

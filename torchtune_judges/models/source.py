@@ -19,7 +19,12 @@ from transformers.models.auto import modeling_auto
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import LazyWeights, ModelShape, NamedTensors
-from torchtune_judges.models.config_files import copy_description, copy_tokenizer, in_both_dialects, read_json
+from torchtune_judges.models.config_files import (
+    copy_config_files,
+    copy_tokenizer,
+    read_json,
+    with_legacy_rope_keys,
+)
 from torchtune_judges.models.hf import HFArchitecture, probe_model
 from torchtune_judges.models.native import Architecture, unsupported_reason
 from torchtune_judges.models.peft import ADAPTER_CONFIG, StoredAdapter, write_adapter_config
@@ -27,12 +32,11 @@ from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenize
 from torchtune_judges.models.weights import INDEX, combined_digest, tensor_digests, write_shards
 from torchtune_judges.processes import World
 from torchtune_judges.storage.atomic import publishing
-from torchtune_judges.storage.ownership import DESCRIPTION_FILES, DTYPE_RECORD, read_record
+from torchtune_judges.storage.ownership import CONFIG_FILES, DTYPE_RECORD, read_record
 
-SMALL_FILES = [*DESCRIPTION_FILES, INDEX]
+SMALL_FILES = [*CONFIG_FILES, INDEX]
 WEIGHT_FILES = ["model*.safetensors"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
 
 GENERATORS = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -95,15 +99,15 @@ class ModelSource:
     ) -> None:
         """Writes a copy of the source's folder with these weights. It appears only once it is complete."""
         with publishing(folder, notes) as draft:
-            self.save_description(draft, dtype)
+            self.save_config_files(draft, dtype)
             write_shards(tensors, draft)
 
-    def save_description(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    def save_config_files(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Writes all of a Hugging Face folder but its weights, which are to be in `dtype`."""
         changes = {**self.changes, "dtype": str(dtype).removeprefix("torch.")}
         if "rope_parameters" in changes:
-            changes = in_both_dialects(changes)
-        copy_description(self.folder, folder, changes, self.tokenizer.stop_ids | self.stop_ids)
+            changes = with_legacy_rope_keys(changes)
+        copy_config_files(self.folder, folder, changes, self.tokenizer.stop_ids | self.stop_ids)
 
 
 def open_pretrained(

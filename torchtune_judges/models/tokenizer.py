@@ -13,14 +13,13 @@ from transformers import AutoTokenizer
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.config_files import as_ids, read_json
-from torchtune_judges.models.judge_models import open_judge_model
+from torchtune_judges.models.judge_models import load_pretrained
 from torchtune_judges.records import Message
 
 # A Unicode noncharacter. These are reserved for a program's internal use, so real text does not contain it.
 BREAK = "\ufdd0"
 SPLIT = "\ufdd1"  # another noncharacter, at which a text is split before it is tokenized
 ANSWER_WORDS = re.compile(r"think|thought|reason|answer|solution|tool_?call|box", re.IGNORECASE)
-
 
 QUESTION, ANSWER = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}
 
@@ -83,14 +82,14 @@ class HuggingFaceTokenizer:
     ) -> None:
         if Path(name).is_dir() and not has_tokenizer(Path(name)):
             raise InputError(f"{name} has no tokenizer. Save one there with save_pretrained().")
-        self.inner = open_judge_model(
+        self.inner = load_pretrained(
             AutoTokenizer.from_pretrained, str(name), trust_remote_code=trust_remote_code
         )
         self.pad_id = self.inner.pad_token_id or 0
         self.embedding_rows = embedding_rows or sys.maxsize
         special = {i: token.content for i, token in self.inner.added_tokens_decoder.items() if token.special}
         self._special_ids = set(special)
-        self._guard = SpecialTokenEscaper(special.values())
+        self._escape = SpecialTokenEscaper(special.values())
         question, after_answer = self._turn_markers()
         # A base model's EOS ends a document, and is not what its template puts after an answer.
         end_of_turn = [token for token in after_answer[:1] if token in self.inner.added_tokens_decoder]
@@ -100,7 +99,7 @@ class HuggingFaceTokenizer:
         named = (self.inner.bos_token_id, self.inner.pad_token_id, self.inner.unk_token_id)
         self.answer_tags = answer_tags(special, {*named, *self.stop_ids, *question})
         self._hidden_ids = self._special_ids - self.answer_tags
-        self._answer_guard = SpecialTokenEscaper(special[token] for token in self._hidden_ids)
+        self._escape_answer = SpecialTokenEscaper(special[token] for token in self._hidden_ids)
 
     def _turn_markers(self) -> tuple[list[int], list[int]]:
         """Returns the ids of a templated question, and the ids that the template puts after an answer."""
@@ -127,11 +126,11 @@ class HuggingFaceTokenizer:
         """Applies the chat template, leaving in the escape marks that `encode_rendered` needs."""
         # Special-token text in a message or a tool's description must stay text.
         guarded = {
-            key: value if key == "chat_template" or key.endswith("_token") else self._guard(value)
+            key: value if key == "chat_template" or key.endswith("_token") else self._escape(value)
             for key, value in {"add_generation_prompt": True, **options}.items()
         }
         # In an answer, a tag such as <think> is the model's own token.
-        chat = [(self._answer_guard if m["role"] == "assistant" else self._guard)(m) for m in messages]
+        chat = [(self._escape_answer if m["role"] == "assistant" else self._escape)(m) for m in messages]
         try:
             return self.inner.apply_chat_template(chat, tokenize=False, **guarded)
         except (TemplateError, TypeError, ValueError) as error:
@@ -139,16 +138,16 @@ class HuggingFaceTokenizer:
 
     def encode_rendered(self, text: str) -> list[int]:
         pieces = (
-            self._encode_guarded(one) if BREAK in one else self.encode(one) for one in text.split(SPLIT)
+            self._encode_escaped(one) if BREAK in one else self.encode(one) for one in text.split(SPLIT)
         )
         return [token for piece in pieces for token in piece]
 
     def without_control_tokens(self, text: str) -> str:
         """Escapes, for `render`, the template's control tokens that are not marked as special."""
-        return self._control_guard(_unmarked(text))
+        return self._escape_control(_unmarked(text))
 
     @cached_property
-    def _control_guard(self) -> SpecialTokenEscaper:
+    def _escape_control(self) -> SpecialTokenEscaper:
         """Escapes tokens such as Qwen's and Granite's <tool_response>, and any that the embedding lacks."""
         template, rows = str(self.inner.chat_template), self.embedding_rows
         added = {i: one.content for i, one in self.inner.added_tokens_decoder.items() if not one.special}
@@ -159,7 +158,7 @@ class HuggingFaceTokenizer:
     def encode(self, text: str, **options: bool) -> list[int]:
         return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
 
-    def _encode_guarded(self, text: str) -> list[int]:
+    def _encode_escaped(self, text: str) -> list[int]:
         """Keeps the template's special tokens, and encodes each escaped stretch between them as text."""
         encoding = self.inner(text, add_special_tokens=False, return_offsets_mapping=True)
         ids: list[int] = []

@@ -62,7 +62,7 @@ def set_plain(model: LanguageModel, name: str, tensor: Tensor) -> None:
     vars(module)[kind] = tensor
 
 
-def whole_weights(
+def full_weights(
     model: LanguageModel | Mapping[str, Tensor], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields each parameter unsharded, one at a time. Every rank must exhaust the iterator."""

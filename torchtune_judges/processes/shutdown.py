@@ -25,7 +25,6 @@ from torchtune_judges.processes.world import Failed, Failure, Stopped, World
 
 POLL_SECONDS = 0.5
 
-
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 END = b"\0"  # no signal has this number
 
@@ -132,7 +131,7 @@ class StopSignal:
         self.clock = clock
         self._received = 0
         self._may_interrupt = False
-        self._patient = False
+        self._timeout_suspended = False
         self._agreed = threading.Event()
         self._store = open_store() if world.size > 1 else None
         self._failure = ""  # a rank's error, as read from the store
@@ -203,9 +202,9 @@ class StopSignal:
     @contextmanager
     def no_timeout(self) -> Iterator[None]:
         """Wraps work that all ranks do together, and that the stop time-out must not interrupt."""
-        self._patient = True
+        self._timeout_suspended = True
         yield
-        self._patient = False
+        self._timeout_suspended = False
 
     def check(self) -> None:
         """Raises `Stopped` on all ranks if any has received a signal. Every rank must call this."""
@@ -237,7 +236,7 @@ class StopSignal:
         with open(reader, "rb", buffering=0) as pipe:
             while (byte := pipe.read(1)) != END:
                 while byte[0] in SIGNALS and self.world.size > 1 and not agreed.wait(self.timeout_seconds):
-                    if not self._patient:
+                    if not self._timeout_suspended:
                         print(
                             f"\n{self._failure}\nNot all ranks answered within "
                             f"{self.timeout_seconds:g} s (stop_timeout_seconds), so the last checkpoint "

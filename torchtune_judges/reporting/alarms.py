@@ -13,9 +13,7 @@ from torchtune_judges.storage.run_folder import Line
 WINDOW = 5
 MOSTLY = 0.9
 
-
 COLLAPSED = 0.1  # as a share of the entropy in the run's first steps
-
 
 LEAST_CALLS = 4  # fewer calls may all fail through the model's own mistakes
 ANY_TOOL = ""
@@ -111,7 +109,7 @@ class ToolFailures:
             else:
                 self._errors.pop(name, None)
 
-    def standing(self) -> list[str]:
+    def active_warnings(self) -> list[str]:
         return list(map(self._warning, self._failing()))
 
     def _failing(self) -> list[str]:

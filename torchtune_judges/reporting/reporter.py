@@ -19,7 +19,7 @@ from torchtune_judges.evaluation.best import describe_best
 from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import MASK, redact
-from torchtune_judges.reporting import alarms as ties
+from torchtune_judges.reporting import alarms
 from torchtune_judges.reporting.alarms import ToolFailures, entropy_advice
 from torchtune_judges.reporting.pair_log import pair_line, step_metrics
 from torchtune_judges.reporting.summary import describe_change, describe_in_a_line
@@ -36,10 +36,10 @@ class Reporter:
         self.world = world
         self.logger: Any = None
         self.tools = ToolFailures()
-        self.since_warning: deque[Line] = deque(maxlen=ties.WINDOW)
+        self.since_warning: deque[Line] = deque(maxlen=alarms.WINDOW)
         self.first_and_last: list[Line] | None = []  # steps to check entropy on; None after the warning
         if world.is_main:
-            self.first_and_last = list(islice(read_lines(folder.metrics), ties.WINDOW))
+            self.first_and_last = list(islice(read_lines(folder.metrics), alarms.WINDOW))
             self.history, self.stage = ConfigHistory(folder), Stage.of(cfg)
             if first_step == 0:
                 folder.write_logs(lambda: self.history.note(self.stage, 1))
@@ -80,11 +80,11 @@ class Reporter:
         for warning in self.tools.watch(everyone):
             self.bar.write(printable(f"Warning: {warning}"), file=sys.stderr)
         self.since_warning.append(line)
-        if advice := ties.tie_advice(self.since_warning):
+        if advice := alarms.tie_advice(self.since_warning):
             self.bar.write(f"Warning: {advice}", file=sys.stderr)
             self.since_warning.clear()
         if (steps := self.first_and_last) is not None:
-            steps[ties.WINDOW :] = [*steps[ties.WINDOW :], line][-ties.WINDOW :]
+            steps[alarms.WINDOW :] = [*steps[alarms.WINDOW :], line][-alarms.WINDOW :]
             if advice := entropy_advice(steps):
                 self.bar.write(f"Warning: {advice}", file=sys.stderr)
                 self.first_and_last = None
@@ -115,10 +115,10 @@ class Reporter:
         steps = list(read_lines(self.folder.metrics))
         if steps and "eval/win_rate" in steps[-1]:
             print(f"\n{describe_change(self.folder, steps[-1])}\n")
-        report, reason = write_report([self.folder.path]), ties.why_untrained(steps)
+        report, reason = write_report([self.folder.path]), alarms.why_untrained(steps)
         if reason is None:
             print(f"The trained model is in {self.folder.result}")
-        elif ties.judge_never_answered(steps):
+        elif alarms.judge_never_answered(steps):
             raise RunError(
                 f"Nothing was trained, as the judge never answered. {reason}\nThe report is {report}"
             )
@@ -126,7 +126,7 @@ class Reporter:
             print(f"Nothing was trained, so {self.folder.result} is the starting model. {reason}")
         if best := describe_best(self.folder, steps):
             print(printable(f"The best model, {best}, is in {self.folder.best}"))
-        for warning in self.tools.standing():
+        for warning in self.tools.active_warnings():
             print(printable(f"Warning: {warning}"), file=sys.stderr)
         print(f"The report is {report}")
 

@@ -9,7 +9,7 @@ import torch
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.errors import printable
-from torchtune_judges.evaluation.metrics import is_graded, metric_names
+from torchtune_judges.evaluation.metrics import is_in_unit_range, metric_names
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.models import ModelSource
 from torchtune_judges.models.source import dtype_name
@@ -84,7 +84,7 @@ def read_examples(folder: RunFolder, step: int) -> list[Example]:
     for line in [*before.values(), *after]:
         for name, value in _rewards(line).items():
             values[name].add(value)
-    graded = {name for name, own in values.items() if is_graded(own)}
+    graded = {name for name, own in values.items() if is_in_unit_range(own)}
     return [
         Example(before[_place(line)], line, any(_rewards(line).get(name, 1) < 1 for name in graded))
         for line in after
@@ -128,23 +128,23 @@ def describe_start(
 def describe_in_a_line(step: int, metrics: Line) -> str:
     """Formats an evaluation as one line: each win rate, and the change in length and in each reward."""
     parts = []
-    for figure in read_metric_rows(metrics):
-        if figure.name.endswith("win_rate"):
-            parts.append(f"{figure.name} {figure.after} ({figure.interval})")
-        elif figure.name.startswith(("rewards/", "completion_tokens")):
-            parts.append(f"{figure.name} {figure.after} ({figure.change})")
+    for row in read_metric_rows(metrics):
+        if row.name.endswith("win_rate"):
+            parts.append(f"{row.name} {row.after} ({row.interval})")
+        elif row.name.startswith(("rewards/", "completion_tokens")):
+            parts.append(f"{row.name} {row.after} ({row.change})")
     return printable(f"Evaluation of step {step}: {', '.join(parts)}")
 
 
 def describe_change(folder: RunFolder, metrics: Line) -> str:
     """Formats the evaluation in `metrics` as a before-and-after table, followed by a few examples."""
-    examples, figures = read_examples(folder, metrics["step"]), read_metric_rows(metrics)
+    examples, metric_rows = read_examples(folder, metrics["step"]), read_metric_rows(metrics)
     title = f"On {len({example.after['row'] for example in examples})} held-out prompts"
-    width = max(len(title), *(len(figure.name) + 2 for figure in figures))
+    width = max(len(title), *(len(row.name) + 2 for row in metric_rows))
     text = [f"{title:<{width}}{'before':>9}{'after':>9}  {'95% interval':<20}{'change':>8}  95% interval"]
-    for one in figures:
-        row = f"{one.before:>9}{one.after:>9}  {one.interval:<20}{one.change:>8}  {one.change_interval}"
-        text.append(f"  {one.name:<{width - 2}}{row}".rstrip())
+    for one in metric_rows:
+        cells = f"{one.before:>9}{one.after:>9}  {one.interval:<20}{one.change:>8}  {one.change_interval}"
+        text.append(f"  {one.name:<{width - 2}}{cells}".rstrip())
     for example in _one_of_each_verdict(examples):
         before, after = example.before, example.after
         text.append("")

@@ -9,7 +9,6 @@ from torchtune_judges.errors import InputError
 LARGEST_REWARD = 1e100  # sums and variances of larger ones would overflow
 LogExtra = Callable[[str, list[Any]], None]
 
-
 F = TypeVar("F")
 
 

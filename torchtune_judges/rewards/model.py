@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, open_judge_model
+from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, load_pretrained
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import LogExtra, check_lists, completion_texts
@@ -31,7 +31,7 @@ class ModelReward:
         batch_size: int,
         device: str | None,
     ) -> None:
-        self.config = config = open_judge_model(AutoConfig.from_pretrained, model)
+        self.config = config = load_pretrained(AutoConfig.from_pretrained, model)
         self.name = model
         self.label = _label_index(label, config.id2label)
         self.include_prompt = include_prompt

@@ -1,6 +1,6 @@
 """Atomic writes that replace only what we wrote and the user has not changed.
 
-A published folder has a manifest (`LISTING`) of its files and their checksums, so a user's files there stay.
+A published folder has a manifest (`MANIFEST`) of its files and their checksums, so a user's files there stay.
 It is written as a draft and swapped in atomically, so a kill leaves either the old or the new one intact.
 """
 
@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 
 from torchtune_judges.errors import RunError
 
-LISTING = ".written.json"
+MANIFEST = ".written.json"
 INNER_DRAFT = ".draft.partial"
 # A folder counts as a model or a checkpoint once it has one of these.
 RECORDS = ("config.json", "adapter_config.json", "checkpoint.json", "best.json")
@@ -47,7 +47,7 @@ def files_in(folder: Path, patterns: Iterable[str] = ("*",)) -> set[str]:
     return {name for name in visible if any(fnmatchcase(name, pattern) for pattern in patterns)}
 
 
-def list_as_written(
+def write_manifest(
     folder: Path,
     names: Iterable[str],
     checksums: Mapping[str, str | None] | None = None,
@@ -56,18 +56,18 @@ def list_as_written(
     """Writes the manifest. `checksums` has those already known, and `link` identifies our symlink to it."""
     known = checksums or {}
     files = {name: [known.get(name) or crc32(folder / name), _stamp(folder / name)] for name in sorted(names)}
-    replace_text(folder / LISTING, json.dumps({"files": files, "link": link}))
+    replace_text(folder / MANIFEST, json.dumps({"files": files, "link": link}))
 
 
 def written_files(folder: Path) -> set[str]:
     """Returns the files in the folder's manifest, changed or not. It is empty without a readable one."""
-    listing = _listing(folder)
-    return {*listing["files"], LISTING} & files_in(folder) if listing else set()
+    listing = _read_manifest(folder)
+    return {*listing["files"], MANIFEST} & files_in(folder) if listing else set()
 
 
 def own_files(folder: Path) -> set[str]:
     """Returns the files that we may replace. Behind a symlink, they must have been written through it."""
-    listing = _listing(folder)
+    listing = _read_manifest(folder)
     if not listing or (folder.is_symlink() and not {*listing["link"]} & {*_link_ids(folder)}):
         return set()
 
@@ -92,10 +92,10 @@ def publish(path: Path, checksums: Mapping[str, str | None] | None = None) -> No
     if in_the_way := (files_in(path) & (names | written_files(path))) - own:
         raise FileExistsError(f"{path / min(in_the_way)} is in the way: this run did not write it as it is")
     sync(*draft.rglob("*"))
-    list_as_written(draft, names, checksums, _link_ids(path))
-    sync(draft / LISTING, draft)
+    write_manifest(draft, names, checksums, _link_ids(path))
+    sync(draft / MANIFEST, draft)
     if _is_users_folder(path):  # keep it, for its permissions and any shell that is in it
-        for name in [LISTING, *sorted(names, key=lambda name: name in RECORDS)]:
+        for name in [MANIFEST, *sorted(names, key=lambda name: name in RECORDS)]:
             _move(draft / name, target / name)
     elif target.exists():
         shutil.copymode(target, draft)
@@ -130,9 +130,9 @@ def recover(path: Path) -> None:
     """Finishes an interrupted replacement, and removes any other draft of this folder."""
     target, inner = path.resolve(), path.resolve() / INNER_DRAFT
     draft, old = _beside(path, "partial"), _beside(path, "old.partial")
-    if old.exists() and _listing(draft) and not target.exists():
+    if old.exists() and _read_manifest(draft) and not target.exists():
         draft.rename(target)
-    if inner.exists() and _listing(target):
+    if inner.exists() and _read_manifest(target):
         for name in sorted(files_in(inner), key=lambda name: name in RECORDS):
             _move(inner / name, target / name)
     for leftover in (draft, old):
@@ -152,7 +152,7 @@ def discard(path: Path) -> None:
         recover(path)
         shutil.rmtree(path.rename(_beside(path, "partial")))
     else:
-        for name in sorted(own, key=lambda name: (name == LISTING, name not in RECORDS)):
+        for name in sorted(own, key=lambda name: (name == MANIFEST, name not in RECORDS)):
             (path / name).unlink()
 
 
@@ -181,10 +181,10 @@ def sync(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def _listing(folder: Path) -> dict[str, Any]:
+def _read_manifest(folder: Path) -> dict[str, Any]:
     """Reads the folder's manifest. Up to format 3, that is only a list of names."""
     try:
-        stored = json.loads((folder / LISTING).read_bytes())
+        stored = json.loads((folder / MANIFEST).read_bytes())
         if isinstance(stored, list):
             return {"files": dict.fromkeys(stored), "link": []}
         return {"files": dict(stored["files"]), "link": list(stored["link"])}
@@ -193,7 +193,7 @@ def _listing(folder: Path) -> dict[str, Any]:
 
 
 def _is_users_folder(path: Path) -> bool:
-    return path.is_dir() and not _listing(path)
+    return path.is_dir() and not _read_manifest(path)
 
 
 def _stamp(path: Path) -> list[int]:

@@ -27,7 +27,7 @@ class Stage:
         return cls(1, config_text(cfg), digests=hidden_digests(cfg))
 
 
-def changed_unseen(old: Stage, new: Stage) -> list[str]:
+def changed_hidden_keys(old: Stage, new: Stage) -> list[str]:
     """Returns the keys whose value has changed behind a mask or an environment variable."""
     return [key for key, digest in old.digests.items() if new.digests.get(key, digest) != digest]
 
@@ -60,12 +60,12 @@ class ConfigHistory:
         if self.stages and self.stages[-1].step > step > 0:
             self._store([stage for stage in self.stages if stage.step <= step])
 
-    def check_describes(self, cfg: Any, step: int) -> None:
+    def check_unchanged(self, cfg: Any, step: int) -> None:
         """Refuses changed settings for a finished run, since they can no longer take effect."""
         new = Stage.of(cfg)
         old = self.stages[-1] if self.stages else new
         changes = list(changed_settings(yaml.safe_load(old.config) or {}, yaml.safe_load(new.config)))
-        if changes := changes or changed_unseen(old, new):
+        if changes := changes or changed_hidden_keys(old, new):
             raise InputError(
                 f"resume_from_checkpoint: the run in {self.folder.path} finished at step {step}, so this "
                 f"would change nothing: {'; '.join(changes)}. To train on, raise max_steps or epochs. To "

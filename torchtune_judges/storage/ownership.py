@@ -14,24 +14,24 @@ from typing import Any
 
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.storage.atomic import (
-    LISTING,
+    MANIFEST,
     files_in,
-    list_as_written,
     own_files,
     replace_bytes,
+    write_manifest,
     written_files,
 )
 from torchtune_judges.storage.fingerprint_keys import Key
 
 # The files of a Hugging Face model folder that loading needs, apart from the weights.
-DESCRIPTION_FILES = [
+CONFIG_FILES = [
     *["config.json", "generation_config.json", "special_tokens_map.json", "added_tokens.json"],
     *["tokenizer*.json", "tokenizer.model*", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"],
     *["chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja", "*.tiktoken"],
     *["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"],
     *["configuration_*.py", "modeling_*.py", "tokenization_*.py"],
 ]
-MODEL_FILES = [*DESCRIPTION_FILES, "model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+MODEL_FILES = [*CONFIG_FILES, "model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 MODEL_FOLDERS = ("final", "adapter", "best", "base")
 BEST_RECORD = "best.json"
@@ -48,7 +48,7 @@ CHECKPOINT_FILES = [
     "ties.json",
     "adapter/*",
 ]
-CHECKPOINT_FILES += [f"model/{pattern}" for pattern in DESCRIPTION_FILES]
+CHECKPOINT_FILES += [f"model/{pattern}" for pattern in CONFIG_FILES]
 LOGS = ["metrics.jsonl", "pairs/pairs.jsonl", "report.html", "identity.json", "config.yaml"]
 LOGS += ["config_history.json", "row_keys.npy"]
 PAGE_SEAL = re.compile(rb"<!-- torchtune-judges ([0-9a-f]{8}) -->\n")
@@ -96,7 +96,7 @@ def check_nothing_in_the_way(root: Path, writes: Collection[str] = (), resumes: 
     """
     holds_run = bool(stored_fingerprint(root) or list_checkpoints(root / "checkpoints"))
     logs = [*(root / name for name in LOGS), *by_step(root / "eval", ".jsonl").values()]
-    foreign = [path for path in logs if path.exists() and not (holds_run and _may_be_a_runs(path))]
+    foreign = [path for path in logs if path.exists() and not (holds_run and _may_belong_to_run(path))]
     foreign += [
         root / name for name in ("checkpoints", "eval", "pairs", "set_aside") if (root / name).is_file()
     ]
@@ -116,7 +116,7 @@ def check_nothing_in_the_way(root: Path, writes: Collection[str] = (), resumes: 
         if folder not in unlisted or folder.is_symlink():
             own = own_files(folder) if holds_run else set()
             others = (files_in(folder, names) | written_files(folder)) - own
-            foreign += [folder / name for name in sorted(others, key=lambda name: (name == LISTING, name))]
+            foreign += [folder / name for name in sorted(others, key=lambda name: (name == MANIFEST, name))]
     if foreign and (link := foreign[0].parent).is_symlink() and not own_files(link):
         raise InputError(
             f"output_dir: a run would replace {foreign[0]}, but {link} is a link to files that this run did "
@@ -151,7 +151,7 @@ def adopt_unlisted(root: Path) -> None:
     """Adds a manifest to each folder that a run wrote in format 1."""
     for folder, patterns in _unlisted_folders(root).items():
         if not folder.is_symlink():
-            list_as_written(folder, files_in(folder, patterns))
+            write_manifest(folder, files_in(folder, patterns))
 
 
 def _unlisted_folders(root: Path) -> dict[Path, list[str]]:
@@ -159,10 +159,12 @@ def _unlisted_folders(root: Path) -> dict[Path, list[str]]:
     fingerprint = read_record(root / "identity.json")
     if Key.WEIGHTS in fingerprint and Key.READING_RULES not in fingerprint:
         folders[root / "final"] = MODEL_FILES
-    return {path: names for path, names in folders.items() if path.is_dir() and not (path / LISTING).exists()}
+    return {
+        path: names for path, names in folders.items() if path.is_dir() and not (path / MANIFEST).exists()
+    }
 
 
-def _may_be_a_runs(path: Path) -> bool:
+def _may_belong_to_run(path: Path) -> bool:
     """Returns whether a run may have written this log. Unlike a user's, a run's config.yaml has every key."""
     if path.name == "report.html":
         return is_own_page(path)

@@ -24,7 +24,7 @@ from torchtune_judges.training.optimizers import state_bytes
 
 SMALL_TENSORS = 2**26
 NF4_BYTES = 0.52  # per weight, with its share of the scales
-NF4_UNPACKING_BYTES = 18  # per weight, while torchao dequantizes its matrix
+NF4_DEQUANTIZE_BYTES = 18  # per weight, while torchao dequantizes its matrix
 CHOICE_BYTES = 24  # per logit, while the reference implementation samples a token
 
 
@@ -43,10 +43,10 @@ class MemoryCosts:
     per_output_token: float = 1  # the saved activations
     backward_end: float = 0  # gradients, plus the embeddings' unsharded ones before they are reduced
     per_prefill_token: float = 0
-    unpacking: float = 0  # dequantizing one matrix
+    dequantize_bytes: float = 0  # dequantizing one matrix
     per_slot: float = 0  # recurrent state
     per_decoded_row: float = 0  # a decode step's temporary tensors, mostly logits
-    decode_unpacking: float = 0  # dequantizing one matrix, unless the matmul reads NF4 directly
+    decode_dequantize_bytes: float = 0  # dequantizing one matrix, unless the matmul reads NF4 directly
     gathered_share: float = 0  # share of the cache that the reference attention copies for one layer
     is_paged: bool = True
     padding_cost: float = 0  # one token of attention padding, as a share of `per_token`
@@ -89,7 +89,7 @@ class MemoryCosts:
         weights = (
             _with_lora(arch, cfg, cfg.lora, world, has_reference, is_fused("dequantize"))
             if cfg.lora
-            else _whole(arch, cfg, world, has_reference)
+            else _full_finetune(arch, cfg, world, has_reference)
         )
         # A CUDA graph is checked against the step that it captures, on two more copies of the state.
         state_copies = 3 if world.device.type == "cuda" and arch.has_static_decode else 1
@@ -100,15 +100,15 @@ class MemoryCosts:
             resident=weights.resident + SMALL_TENSORS,
             output_layer=weights.in_backward + logits,
             per_output_token=token.at_output,
-            backward=weights.in_backward + weights.layer_at_work + token.scores,
+            backward=weights.in_backward + weights.active_layer + token.scores,
             per_token=token.at_layers,
             backward_end=weights.backward_end,
-            unpacking=weights.layer_at_work if cfg.lora else 0,
+            dequantize_bytes=weights.active_layer if cfg.lora else 0,
             per_cache_entry=token.cache_entry,
             per_prefill_token=token.in_prefill,
             per_slot=state_copies * token.slot_state,
             per_decoded_row=arch.vocab_size * logit + token.in_prefill,
-            decode_unpacking=weights.layer_at_work if cfg.lora and not is_fused("nf4_linear") else 0,
+            decode_dequantize_bytes=weights.active_layer if cfg.lora and not is_fused("nf4_linear") else 0,
             gathered_share=2 * max(layers) / sum(layers) if layers and gathers else 0,
             is_paged=token.is_paged,
             padding_cost=token.in_padding / token.at_layers,
@@ -119,7 +119,7 @@ class MemoryCosts:
 class _WeightBytes:
     resident: float
     in_backward: float  # gradients and gathered weights
-    layer_at_work: float
+    active_layer: float
     backward_end: float
 
 
@@ -129,7 +129,7 @@ def _bytes_beside_weight(cfg: OnlineConfig, world: World, reference: int) -> int
     return state_bytes(cfg.optimizer) + reference + lagging
 
 
-def _whole(arch: ModelShape, cfg: OnlineConfig, world: World, has_reference: bool) -> _WeightBytes:
+def _full_finetune(arch: ModelShape, cfg: OnlineConfig, world: World, has_reference: bool) -> _WeightBytes:
     width, layer, embeddings = world.dtype.itemsize, arch.layer_parameters, arch.embedding_parameters
     head, shard = arch.vocab_size * arch.dim, arch.num_parameters / world.shards
     reference = (width if cfg.reference.sync_every_n_steps is None else 4) if has_reference else 0
@@ -156,8 +156,8 @@ def _with_lora(
     # The sampler holds the unsharded adapters, plus a zero-padded copy of their B matrices.
     resident = base + shard * (4 + _bytes_beside_weight(cfg, world, reference)) + 2.5 * width * adapters
     in_backward = 4 * shard + 3.5 * width * adapters
-    unpacking = (width if is_fused else NF4_UNPACKING_BYTES) * max(sizes) if lora.quantize_base else 0
-    return _WeightBytes(resident, in_backward, unpacking, 8 * shard + (2 * width + 4) * adapters)
+    dequantize_bytes = (width if is_fused else NF4_DEQUANTIZE_BYTES) * max(sizes) if lora.quantize_base else 0
+    return _WeightBytes(resident, in_backward, dequantize_bytes, 8 * shard + (2 * width + 4) * adapters)
 
 
 def _activations(

@@ -11,7 +11,7 @@ from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.models.lora import dense, merged_weights, starting_adapters
 from torchtune_judges.models.peft import write_adapter_weights
 from torchtune_judges.models.source import dtype_name, dtype_note
-from torchtune_judges.models.weights import whole_weights, write_shards
+from torchtune_judges.models.weights import full_weights, write_shards
 from torchtune_judges.processes import World
 from torchtune_judges.storage.atomic import discard, own_files, publishing
 
@@ -19,7 +19,7 @@ from torchtune_judges.storage.atomic import discard, own_files, publishing
 def export_model(policy: LanguageModel, source: ModelSource, folder: Path, world: World) -> None:
     """Writes a run's `final/`, and with LoRA its `adapter/` beside that. Every rank must call this."""
     if policy.lora is not None:
-        adapters = dict(whole_weights(policy, world.dtype))
+        adapters = dict(full_weights(policy, world.dtype))
         if world.is_main:
             with publishing(folder.with_name("adapter")) as draft:
                 _fill_with_adapter(draft, adapters, policy.lora, source, world)
@@ -48,7 +48,7 @@ def write_model(
     lora = policy.lora
     dtype = source.export_dtype or (world.dtype if lora is None else torch.float32)
     wanted = dtype if lora is None else world.dtype
-    tensors = whole_weights(policy, wanted)
+    tensors = full_weights(policy, wanted)
     if starting_seed is not None:
         tensors = _starting_weights(policy, source, starting_seed, wanted) if world.is_main else iter(())
     adapters = {} if lora is None else dict(tensors)
@@ -99,7 +99,7 @@ def _fill_with_model(
     dtype: torch.dtype,
     trained_in: torch.dtype,
 ) -> None:
-    source.save_description(draft, dtype)
+    source.save_config_files(draft, dtype)
     write_shards(policy.as_stored(tensors, source.weights), draft)
     for name, text in dtype_note(trained_in).items():
         (draft / name).write_text(text, encoding="utf-8")

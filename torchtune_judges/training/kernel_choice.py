@@ -24,10 +24,8 @@ from torchtune_judges.sampling.local.scheduler import GPU_SCHEDULING
 
 log = logging.getLogger(__name__)
 
-
 # The largest error, as a share of a result's largest value. A reference implementation rounds several times.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-
 
 Operation = Callable[..., Any]
 TOKENS = 37

@@ -58,7 +58,7 @@ class Learner:
         self.max_tokens = max_tokens
         self.padding_cost = padding_cost
         self.optimizer = build_optimizer(cfg.optimizer, policy)
-        self.watch = WeightMonitor(policy, world)
+        self.weight_monitor = WeightMonitor(policy, world)
         self.num_updates = 0  # the schedule's position, including any empty steps that it counts
         self.is_updating = False  # stays true after an error in an update
         self.scheduler = None
@@ -127,7 +127,7 @@ class Learner:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.advance_schedule(1)
-        return metrics | {"weights_moved": self.watch.share_moved()}
+        return metrics | {"weights_moved": self.weight_monitor.share_moved()}
 
 
 def split_examples(

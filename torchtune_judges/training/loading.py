@@ -14,7 +14,7 @@ from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.models.lora import check_quantizable, freeze, starting_adapters, with_adapters
 from torchtune_judges.models.weights import load_parameters, load_weights
 from torchtune_judges.processes import World
-from torchtune_judges.training.rounding import scatter_within_bf16
+from torchtune_judges.training.rounding import dither_within_bf16
 
 
 def check_lora(source: ModelSource, lora: LoraConfig | None) -> None:
@@ -103,7 +103,7 @@ def _shard_and_load(
         stored = source.adapter.weights() if source.adapter else {}
         load_parameters(model, starting_adapters(source.arch, model.lora.rank, cfg.seed, stored))
     if is_rounded:
-        scatter_within_bf16(model, cfg.seed)
+        dither_within_bf16(model, cfg.seed)
     return model
 
 

@@ -135,8 +135,10 @@ def _plan_sampler(
     # A paged row takes only the cache that it uses, so a slot's other costs may have half of the memory.
     per_slot = per_row + (1 + graphs) * costs.per_decoded_row
     per_slot += per_slot if costs.is_paged else length * per_entry
-    largest_prefill = max(scheduling.prefill_tokens, length) * costs.per_prefill_token + costs.unpacking
-    room = 0.9 * (free - largest_prefill - graphs * costs.decode_unpacking)
+    largest_prefill = (
+        max(scheduling.prefill_tokens, length) * costs.per_prefill_token + costs.dequantize_bytes
+    )
+    room = 0.9 * (free - largest_prefill - graphs * costs.decode_dequantize_bytes)
     most_rows = sampling.max_batch_size or min(MAX_SAMPLER_ROWS[world.device.type], int(room / per_slot))
     most_rows = max(most_rows, sampling.num_samples, evaluation.num_samples)
     wanted = max(step_prompts * sampling.num_samples, eval_prompts * evaluation.num_samples)
@@ -148,11 +150,11 @@ def _plan_sampler(
         tokens = max(length, min(tokens, sampling.cache_tokens or int((room - beside) / per_entry)))
     in_use = min(tokens, rows * length)
     cache = in_use * costs.per_cache_entry
-    decode = rows * costs.per_decoded_row + costs.decode_unpacking + cache * costs.gathered_share
+    decode = rows * costs.per_decoded_row + costs.decode_dequantize_bytes + cache * costs.gathered_share
     prefill = largest_prefill
     if in_use == rows * length and not added:  # no row is ever computed again, so only prompts are prefilled
         prompts = min(scheduling.prefill_tokens, max(step_prompts, eval_prompts) * longest_prompt)
-        prefill = max(prompts, longest_prompt) * costs.per_prefill_token + costs.unpacking
+        prefill = max(prompts, longest_prompt) * costs.per_prefill_token + costs.dequantize_bytes
     held = cache + rows * per_row + graphs * decode
     return _SamplerPlan(most_rows, tokens, held, held + max(prefill, decode))
 

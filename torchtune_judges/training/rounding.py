@@ -22,7 +22,7 @@ WATCHED_WEIGHTS = 2**20
 
 
 @torch.no_grad()
-def scatter_within_bf16(model: nn.Module, seed: int) -> None:
+def dither_within_bf16(model: nn.Module, seed: int) -> None:
     """Moves each fp32 weight within its own rounding interval, so that the bf16 model stays the same.
 
     A draw depends on the seed, the parameter's name and the weight's index in it, not on the sharding.

@@ -22,7 +22,7 @@ from torchtune_judges.cli.selfcheck.bench import Bench, Result, take_steps
 from torchtune_judges.cli.selfcheck.workloads import SHAPES, measure_floor
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.models.native import to_hf
-from torchtune_judges.models.weights import whole_weights
+from torchtune_judges.models.weights import full_weights
 from torchtune_judges.sampling.local.sampler import LocalSampler
 from torchtune_judges.training import Pair
 from torchtune_judges.training.kernel_choice import compare_with_reference, import_fused, wants_triton
@@ -33,7 +33,6 @@ LEARNING_RATE = 0.1
 LARGE_STEP = {"_component_": "torch.optim.SGD", "lr": LEARNING_RATE}
 MAX_UPDATE_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 MAX_SAMPLER_GAP = {torch.float32: 1e-4, torch.bfloat16: 0.05}
-
 
 # torch counts cuBLAS's workspaces, which are not our tensors. The plan's reserve is for such things.
 WORKSPACES = {"cuda": GIB / 4, "cpu": 0}
@@ -148,7 +147,7 @@ def _sample_pairs(recipe: Any) -> list[Pair]:
 
 
 def _weights(recipe: Any) -> dict[str, Tensor]:
-    parts = (to_hf(*item, recipe.run.source.arch) for item in whole_weights(recipe.run.policy, torch.float32))
+    parts = (to_hf(*item, recipe.run.source.arch) for item in full_weights(recipe.run.policy, torch.float32))
     return {name: tensor for part in parts for name, tensor in part.items()}
 
 
@@ -156,7 +155,7 @@ def _state(recipe: Any) -> dict[str, Tensor]:
     """Returns the weights and the optimizer's state, unsharded."""
     moments = recipe.run.learner.optimizer.state_dict()["state"]
     state = {f"{index}.{key}": value for index, values in moments.items() for key, value in values.items()}
-    return dict(whole_weights(recipe.run.policy.state_dict() | dict(sorted(state.items())), torch.float32))
+    return dict(full_weights(recipe.run.policy.state_dict() | dict(sorted(state.items())), torch.float32))
 
 
 def _flat(tensors: Mapping[str, Tensor]) -> Tensor:

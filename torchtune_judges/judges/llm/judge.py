@@ -16,7 +16,6 @@ from torchtune_judges.records import Message, Prompt, Rollout
 
 log = logging.getLogger(__name__)
 
-
 LABELS = ("A", "B")
 INSTRUCTIONS = (
     "You compare two responses to the same prompt. {rubric}\n"
@@ -29,7 +28,6 @@ VERDICT_LINE = re.compile(
     r"(A|B|tie)(?:\W+is\W+(?:the\W+)?(?:better|best)(?:\W+(?:one|response))?)?\W*",
     re.IGNORECASE,
 )
-
 
 DEFAULT_RUBRIC = "The better one does what the prompt asks, and is correct and clear. Length is no merit."
 
@@ -60,14 +58,14 @@ def write_question(rubric: str, prompt: Prompt, first: str, second: str) -> list
     return [{"role": "user", "content": f"{INSTRUCTIONS.format(rubric=rubric)}\n\n{material}{ask}"}]
 
 
-def read_reply(text: str, is_cut_off: bool = False) -> Reply:
+def read_reply(text: str, is_truncated: bool = False) -> Reply:
     """Parses the verdict on the reply's first or last line. A label inside a sentence is ignored."""
     answer = text.rpartition("</think>")[2]
     lines = [] if "<think>" in answer else [line for line in answer.splitlines() if line.strip()]
     # The last line of a truncated reply may be the start of a sentence, such as "A".
-    ends = lines[:1] if is_cut_off else lines[:1] + lines[-1:]
+    ends = lines[:1] if is_truncated else lines[:1] + lines[-1:]
     verdicts = {match[1].lower() for line in ends if (match := VERDICT_LINE.fullmatch(line))}
-    if not verdicts and is_cut_off:
+    if not verdicts and is_truncated:
         advice = "raise max_tokens, or a reasoning model's max_completion_tokens, in the judge's `request`"
         return Reply(None, f"the reply was cut off before its verdict; {advice}: {text[-100:]!r}")
     if len(verdicts) != 1:

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from torchtune_judges.config.components import Options, PositiveCount, check_arguments
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.llm.judge import LABELS, Reply
-from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, open_judge_model
+from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, load_pretrained
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.records import Message
 
@@ -28,7 +28,7 @@ class LocalBackend:
         batch_size: PositiveCount = 4,
         chat_template_kwargs: Options | None = None,
     ) -> None:
-        self.config = open_judge_model(AutoConfig.from_pretrained, model)
+        self.config = load_pretrained(AutoConfig.from_pretrained, model)
         self.context = self.config.max_position_embeddings
         self.name = model
         self.device = device

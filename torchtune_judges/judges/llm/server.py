@@ -19,12 +19,10 @@ from torchtune_judges.records import Message, Prompt
 
 log = logging.getLogger(__name__)
 
-
 LONGEST_PAUSE_SECONDS = 10.0
 NOTICE_SECONDS = 30.0
 # An address at which nothing has ever answered is more likely wrong than down.
 FIRST_CONTACT_SECONDS = 60.0
-
 
 PROBE = write_question(
     "The shorter one is better.", Prompt("Hi", [{"role": "user", "content": "Hi"}]), "Hi", "Hello"
@@ -47,7 +45,7 @@ class Outage:
                 log.warning(f"The LLM judge's server is back after {time.monotonic() - self._start:.0f} s.")
             self._has_contact, self._start, self._next_notice = True, None, 0.0
 
-    def pause_after(self, failure: HostedModelUnavailable, attempt: int) -> float:
+    def retry_delay(self, failure: HostedModelUnavailable, attempt: int) -> float:
         """Returns the seconds to wait before the next try, or raises once the limit has passed."""
         now = time.monotonic()
         with self._lock:
@@ -114,7 +112,7 @@ class ServerBackend:
                     return Reply(None, str(failure))
                 if attempt >= self.max_retries and failure.status != 429:
                     served_meanwhile = served_meanwhile + 1 if self._is_serving() else 0
-                if abandoned.wait(self.outage.pause_after(failure, attempt)):
+                if abandoned.wait(self.outage.retry_delay(failure, attempt)):
                     break
         raise CancelledError
 
@@ -145,7 +143,7 @@ def _request_body(logprobs: bool, request: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_text(choice: Any) -> Reply:
-    return read_reply(reply_text(choice), is_cut_off=choice.get("finish_reason") == "length")
+    return read_reply(reply_text(choice), is_truncated=choice.get("finish_reason") == "length")
 
 
 def _read_logprobs(choice: Any) -> Reply:

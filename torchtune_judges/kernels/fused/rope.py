@@ -82,7 +82,7 @@ def _store_halves(pointers, low, high, inside, HALF: tl.constexpr):
 
 
 @triton.jit
-def _load_waves(cos_ptr, sin_ptr, tokens, columns, turns, HALF: tl.constexpr):
+def _load_cos_sin(cos_ptr, sin_ptr, tokens, columns, turns, HALF: tl.constexpr):
     """Loads the second halves of cos and sin, where sin is not negated. Unrotated heads get the angle 0."""
     at = tokens * 2 * HALF + HALF + columns
     return tl.load(cos_ptr + at, turns, 1.0), tl.load(sin_ptr + at, turns, 0.0)
@@ -118,7 +118,7 @@ def _rotate(
         scale = tl.rsqrt(_row_mean(low * low, high * high, HALF) + eps)
         low = tl.where(turns, low * scale * weight_low, low)
         high = tl.where(turns, high * scale * weight_high, high)
-    cos, sin = _load_waves(cos_ptr, sin_ptr, tokens, columns, inside & turns, HALF)
+    cos, sin = _load_cos_sin(cos_ptr, sin_ptr, tokens, columns, inside & turns, HALF)
     out_low, out_high = low * cos - high * sin, high * cos + low * sin
     _store_halves(out_ptr + at, out_low, out_high, inside, HALF)
 
@@ -150,7 +150,7 @@ def _rotate_backward(
         is_query, turns = heads < QUERIES, heads < QUERIES + KEYS
 
         out_low, out_high = _load_halves(grad_out_ptr + at, inside, HALF)
-        cos, sin = _load_waves(cos_ptr, sin_ptr, tokens, columns, inside & turns, HALF)
+        cos, sin = _load_cos_sin(cos_ptr, sin_ptr, tokens, columns, inside & turns, HALF)
         grad_low, grad_high = out_low * cos + out_high * sin, out_high * cos - out_low * sin
         if q_weight_ptr is not None:
             low, high = _load_halves(heads_ptr + at, inside & turns, HALF)

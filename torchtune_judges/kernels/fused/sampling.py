@@ -24,9 +24,7 @@ from torchtune_judges.kernels.reference import DecodeBuffers
 LOWEST = tl.constexpr(-1e30)  # stands in for -inf, whose difference with itself is NaN
 NO_FILTERS = (None, None, None, None, None)
 
-
 ROWS = 128
-
 
 PARTS = {"cuda": 16, "cpu": 1}  # programs that share a row
 BLOCK = {"cuda": 512, "cpu": 8192}

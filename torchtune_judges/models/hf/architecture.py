@@ -91,7 +91,7 @@ class HFArchitecture:
             own_heads = getattr(self.config.get_text_config(), "num_attention_heads", 0)
             scores = (4 + width) * own_heads * settings.row_length
             layer, whole = layer + scores, whole + self.num_layers * scores
-        is_spelled_out = any(one.softcap or one.has_sinks for one in self.attention)
+        is_materialized = any(one.softcap or one.has_sinks for one in self.attention)
         heads = max((one.heads for one in self.attention), default=0)
 
         # Whatever is computed on padded rows holds each prompt twice, and the padding.
@@ -102,7 +102,7 @@ class HFArchitecture:
             in_rows = max(rows) if recomputes else sum(rows)
         checkpoints = width * self.num_layers * self.dim * (1 if self.is_packed else 1 + prompt_share)
         saved = (checkpoints + layer if recomputes else whole) + prompt_share * in_rows
-        is_padded = self.has_mixers or is_spelled_out or not (self.is_packed and settings.has_flash)
+        is_padded = self.has_mixers or is_materialized or not (self.is_packed and settings.has_flash)
         return Activations(
             at_output=(checkpoints if recomputes else saved) + 24 * self.dim,
             at_layers=saved + layer / 2 + scores,  # the current layer also holds its scores' gradients
@@ -110,7 +110,7 @@ class HFArchitecture:
             in_prefill=layer,
             cache_entry=self.cache_entry_bytes(width),
             slot_state=self.footprint.slot_state,
-            scores=SCORE_BYTES * max(CHUNK_SCORES, heads * settings.row_length**2) if is_spelled_out else 0,
+            scores=SCORE_BYTES * max(CHUNK_SCORES, heads * settings.row_length**2) if is_materialized else 0,
             per_logit=0 if self.scaling.cap is None else 12,
             is_paged=self.is_packed,
         )

@@ -27,22 +27,18 @@ from torchtune_judges.models.packing import PackedTokens
 
 log = logging.getLogger(__name__)
 
-
 SMALL = 2**16  # a tensor of up to this size gets its own values, and not a view of the pool
 ALIGNMENT = 16  # in elements. Grouped matmul on a GPU needs each expert's matrix aligned to this.
 SHIFTS = 2**12  # the number of offsets in the pool at which a large tensor may start
-
 
 LENGTHS = torch.tensor([16, 12, 7])
 SHARED = 9  # the first two rows start with the same tokens
 PROMPTS, STEPS = torch.tensor([13, 4]), 3  # prompt lengths of the first and last rows, and decode steps
 BLOCKS = [[3, 1, 8, 5], [2, 7, 4, 6]]  # those two rows' cache blocks, of 4 tokens each
 
-
 TOLERANCE = 5e-4  # for the logits' error, relative to the largest logit
 RECURRENT_GPU_TOLERANCE = 1e-2  # the kernel packages for such layers multiply fp32 as TF32
 SEEDS = (0, 1)  # rounding can route a token to another expert, but hardly with both seeds
-
 
 # Row lengths for measuring memory. Recurrent layers pad to whole chunks, which would inflate a short row.
 ROW, RECURRENT_ROW = 32, 256
@@ -76,11 +72,11 @@ class DummyWeights:
             shape, (step, *row.stride()), ALIGNMENT * (zlib.crc32(name.encode()) % SHIFTS)
         )
 
-    def ours(self, arch: HFArchitecture) -> HFDecoder:
+    def decoder(self, arch: HFArchitecture) -> HFDecoder:
         model = HFDecoder(arch, self.device, self.dtype)
         return _filled(model, lambda name, shape: model.read(self.read, name, shape))
 
-    def plain(self, arch: HFArchitecture) -> Any:
+    def hf_model(self, arch: HFArchitecture) -> Any:
         """Builds the unmodified transformers model with these weights."""
         return _filled(arch.skeleton(self.dtype), self.read).to(self.device)
 
@@ -178,40 +174,40 @@ def _compared(arch: HFArchitecture, device: torch.device) -> HFArchitecture:
     tolerance = RECURRENT_GPU_TOLERANCE if arch.has_mixers and device.type == "cuda" else TOLERANCE
     for seed in SEEDS:
         dummy, batch = DummyWeights(arch, device, torch.float32, seed), ProbeBatch.draw(arch.vocab_size, seed)
-        row, model, plain = batch.rows[0][None].to(device), dummy.ours(arch), dummy.plain(arch)
+        row, model, hf_model = batch.rows[0][None].to(device), dummy.decoder(arch), dummy.hf_model(arch)
         model.arch = found = replace(
-            arch, scaling=_scaling(plain, row), attention=_attention_shapes(model, row)
+            arch, scaling=_scaling(hf_model, row), attention=_attention_shapes(model, row)
         )
-        errors = dict(_errors(model, plain, batch))
+        errors = dict(_errors(model, hf_model, batch))
         if all(error <= tolerance for error in errors.values()):
             return found
     name = next(name for name, error in errors.items() if not error <= tolerance)
     raise InputError(f"its logits in {name} are off by {errors[name]:.1e}")
 
 
-def _errors(model: Any, plain: Any, batch: ProbeBatch) -> Iterator[tuple[str, float]]:
+def _errors(model: Any, hf_model: Any, batch: ProbeBatch) -> Iterator[tuple[str, float]]:
     expected = torch.cat(
-        [plain(input_ids=row[None].to(model.device), use_cache=False).logits[0] for row in batch.rows]
+        [hf_model(input_ids=row[None].to(model.device), use_cache=False).logits[0] for row in batch.rows]
     )
 
     def error(hidden: Tensor, logits: Tensor) -> float:
-        ours = model.head.scaling(nn.functional.linear(hidden, model.head.weight, model.head.bias))
-        return float((ours - logits).abs().max() / expected.abs().max())
+        actual = model.head.scaling(nn.functional.linear(hidden, model.head.weight, model.head.bias))
+        return float((actual - logits).abs().max() / expected.abs().max())
 
     yield "training", error(batch.packed(model), expected)
     hidden, places = batch.cached(model)
     yield "sampling", error(hidden, expected[places])
 
 
-def _scaling(plain: Any, row: Tensor) -> Scaling:
+def _scaling(hf_model: Any, row: Tensor) -> Scaling:
     """Finds the logit scale and soft cap, by making the output layer return a tiny value and a huge one."""
     tiny, huge = 2.0**-20, 2.0**40
 
     def plant(module: nn.Module, inputs: Any, logits: Tensor) -> None:
         logits[..., 0], logits[..., 1] = tiny, huge
 
-    with plain.get_output_embeddings().register_forward_hook(plant):
-        low, high = plain(input_ids=row[:, :1], use_cache=False).logits[0, 0, :2].tolist()
+    with hf_model.get_output_embeddings().register_forward_hook(plant):
+        low, high = hf_model(input_ids=row[:, :1], use_cache=False).logits[0, 0, :2].tolist()
     factor = float(f"{low / tiny:.6g}")  # removes the rounding error of a cap's division and product
     return Scaling(factor, high if high < factor * huge / 2 else None)
 
@@ -227,7 +223,7 @@ def _attention_shapes(model: Any, row: Tensor) -> tuple[Attention, ...]:
 
 
 def measure(arch: HFArchitecture, dummy: DummyWeights) -> HFArchitecture:
-    model, batch = dummy.ours(arch), ProbeBatch.draw(arch.vocab_size, 0)
+    model, batch = dummy.decoder(arch), ProbeBatch.draw(arch.vocab_size, 0)
     with _calls(model) as in_training:
         layers, total = _saved_bytes(model, min(RECURRENT_ROW if arch.has_mixers else ROW, arch.max_length))
     with torch.no_grad():

@@ -19,7 +19,7 @@ from torchtune_judges.evaluation.best import describe_best
 from torchtune_judges.reporting.alarms import ToolFailures, find_alarms, part_names
 from torchtune_judges.reporting.report.charts import draw_charts
 from torchtune_judges.reporting.summary import Example, MetricRow, read_examples, read_metric_rows
-from torchtune_judges.storage.config_history import ConfigHistory, Stage, changed_unseen
+from torchtune_judges.storage.config_history import ConfigHistory, Stage, changed_hidden_keys
 from torchtune_judges.storage.ownership import stored_fingerprint, write_page
 from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
 
@@ -47,7 +47,7 @@ class RunView:
     steps: list[Line]
     evaluation: Line  # the last one, or empty
     warnings: list[str]
-    figures: list[MetricRow]
+    metric_rows: list[MetricRow]
     examples: list[Example]
     num_examples: int
     best: str | None
@@ -81,8 +81,8 @@ class RunView:
             finished=folder.result.exists() and not folder.unfinished.exists(),
             steps=steps,
             evaluation=evaluation,
-            warnings=find_alarms(steps) + tools.standing(),
-            figures=read_metric_rows(evaluation),
+            warnings=find_alarms(steps) + tools.active_warnings(),
+            metric_rows=read_metric_rows(evaluation),
             examples=_evenly_drawn(examples, room),
             num_examples=len(examples),
             best=describe_best(folder, steps),
@@ -112,7 +112,7 @@ def write_evaluation_report(folder: RunFolder) -> Path:
     line = folder.last_metrics()
     examples, config = read_examples(folder, line["step"]), folder.config.read_text(encoding="utf-8")
     shown = {
-        "figures": read_metric_rows(line),
+        "metric_rows": read_metric_rows(line),
         "examples": _evenly_drawn(examples, MAX_TABLE_CHARACTERS),
         "num_examples": len(examples),
     }
@@ -169,7 +169,7 @@ def config_changes(stages: Sequence[Stage]) -> list[tuple[str, dict[str, list[An
     """Lists each config change within a run: when it took effect, and each key's old and new value."""
     changes = []
     for old, new in pairwise(stages):
-        unseen = {key: ["a hidden value", "another"] for key in changed_unseen(old, new)}
+        unseen = {key: ["a hidden value", "another"] for key in changed_hidden_keys(old, new)}
         keys = unseen | config_differences([old.config, new.config])
         if keys := {key: keys[key] for key in keys if key not in ("overwrite", "resume_from_checkpoint")}:
             changes.append((f"{'the evaluation of ' if new.is_evaluation else ''}step {new.step}", keys))

@@ -46,7 +46,6 @@ NUMBER = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?")
 NAMED_VALUE = re.compile(r"([^=:]*[a-zA-Z][^=:]*)[=:]([^=]+)")
 FRACTION = re.compile(r"(-?)\\frac\{(\d+)\}\{(0*[1-9]\d*)\}")
 
-
 NUM_POINTS = 3
 TERMS = 12  # of a series
 UNEVALUATED = (sympy.Integral, sympy.Limit, sympy.Derivative, sympy.Product)

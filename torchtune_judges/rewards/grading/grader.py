@@ -33,7 +33,6 @@ STATEMENT = re.compile(
 
 Span = tuple[int, int, str]  # start, end, content
 
-
 # What data sets write where a problem has no answer to check.
 PLACEHOLDERS = {"proof", "notfound", "n/a", "nan", "null", "unknown"}
 COUNTED = re.compile(r"\s*(\$?-?[\d.,/]+) \((\$|%|°[CF]?|[mglsLh]|[a-zA-Z][a-zA-Z ./'-]+\d?)\)\s*")
@@ -57,7 +56,7 @@ def boxes(text: str) -> list[Span]:
     return found
 
 
-def is_cut_off(text: str, last: Span) -> bool:
+def is_truncated(text: str, last: Span) -> bool:
     """Returns whether the text is truncated inside another answer that does not just repeat `last`."""
     rest = text[last[1] :]
     # A tag that prose only mentions is followed by a word.
@@ -141,7 +140,7 @@ def grade(gold: str, completion: str) -> tuple[bool, str | None]:
     if boxed := boxes(completion):
         # A box is withdrawn by a later statement of another answer, but not by "the answer is right".
         spans = [span for span in stated if span[0] >= boxed[-1][1] and _is_value(span[2])] or boxed
-    if spans and is_cut_off(completion, spans[-1]):
+    if spans and is_truncated(completion, spans[-1]):
         return False, None
     texts = final_group(completion, spans) if spans else [completion]
     expected, answer = read_gold(gold), _read_group(texts, bool(spans))

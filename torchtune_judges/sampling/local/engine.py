@@ -14,7 +14,7 @@ from torchtune_judges.models.base import LanguageModel, ModelShape
 from torchtune_judges.models.cache import CacheLayout
 from torchtune_judges.models.linear import has_onednn, onednn_linear, prepack
 from torchtune_judges.models.lora import AdaptedLinear, with_adapters
-from torchtune_judges.models.weights import whole_weights
+from torchtune_judges.models.weights import full_weights
 
 
 class BatchState:
@@ -34,7 +34,7 @@ class BatchState:
     ) -> None:
         self.layout, self.max_new_tokens = layout, max_new_tokens
         self.size, self.length = size, _ = layout.slots, layout.length
-        self.memory = arch.build_cache(layout, like)
+        self.cache = arch.build_cache(layout, like)
         # Every dtype is explicit, as a judge's thread changes the default while transformers loads a model.
         with like.device:
             self.last_token = torch.zeros(size, 1, dtype=torch.long)
@@ -78,7 +78,7 @@ class BatchState:
 
     def move(self, source: int, target: int) -> None:
         """Moves a sequence to another slot."""
-        self.memory.move(source, target)
+        self.cache.move(source, target)
         for state in (*self.buffers, self.noise):
             state[target] = state[source]
 
@@ -134,7 +134,7 @@ class Engine:
             self.model.copy_constants(policy)
         if any(parameter.is_meta for parameter in self.model.parameters()):
             self.model.to_empty(device=self.device)
-        for name, weight in whole_weights(policy, self.dtype):
+        for name, weight in full_weights(policy, self.dtype):
             self._store(name, weight)
         for module in self.model.modules():
             if isinstance(module, AdaptedLinear):
@@ -155,7 +155,7 @@ class Engine:
     @torch.inference_mode()
     def prefill(self, slots: BatchState, rows: slice, tokens: Tensor, lengths: Tensor) -> None:
         """Runs each prompt of `tokens` [prompts, length] once, and starts all of its samples in `rows`."""
-        hidden = slots.memory.prefill(self.model, rows, tokens, lengths)
+        hidden = slots.cache.prefill(self.model, rows, tokens, lengths)
         samples = (rows.stop - rows.start) // len(tokens)
         self._emit(slots, rows, self._logits(hidden).repeat_interleave(samples, dim=0))
 
@@ -163,7 +163,7 @@ class Engine:
     def decode(self, slots: BatchState, num_rows: int, span: int) -> None:
         """Adds one token to each of the first `num_rows` slots. Our own code here makes no host sync."""
         rows = slice(num_rows)
-        hidden = slots.memory.decode(self.model, slots.last_token[rows, 0], slots.position[rows, 0], span)
+        hidden = slots.cache.decode(self.model, slots.last_token[rows, 0], slots.position[rows, 0], span)
         self._emit(slots, rows, self._logits(hidden))
 
     @torch.inference_mode()
@@ -177,8 +177,8 @@ class Engine:
     ) -> None:
         """Puts saved sequences of the lengths `starts` into `rows`, and continues them with `ids`."""
         for slot, past in enumerate(pasts, rows.start):
-            slots.memory.restore(slot, past)
-        self._emit(slots, rows, self._logits(slots.memory.extend(self.model, rows, starts, ids)))
+            slots.cache.restore(slot, past)
+        self._emit(slots, rows, self._logits(slots.cache.extend(self.model, rows, starts, ids)))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         head = self.model.head

@@ -82,11 +82,13 @@ class EpisodeSchedule:
             self._open_more()
         if answered := self._take_answered():
             self._resume(answered)
-        elif count := scheduler.room(len(self.waiting), self.samples, self.longest_prompt, len(self.parked)):
+        elif count := scheduler.num_schedulable(
+            len(self.waiting), self.samples, self.longest_prompt, len(self.parked)
+        ):
             self._start([self.waiting.popleft() for _ in range(count)])
         elif scheduler.has_work:
             # Decoding a sequence past its end would corrupt its recurrent state.
-            scheduler.advance(1 if scheduler.slots.memory.states else None)
+            scheduler.advance(1 if scheduler.slots.cache.states else None)
         else:
             wait([one.answered for one in self.parked], return_when=FIRST_COMPLETED)
         for row, turn in scheduler.retire(park=True):

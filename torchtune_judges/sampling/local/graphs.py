@@ -11,7 +11,6 @@ from torchtune_judges.judges.batching import judges_paused
 
 log = logging.getLogger(__name__)
 
-
 Step = Callable[[], None]
 # Before this version, a failed capture leaves torch's allocator in capture mode.
 SURVIVES_A_FAILED_CAPTURE = torch.__version__ >= "2.13"

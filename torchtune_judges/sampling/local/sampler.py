@@ -118,7 +118,7 @@ def _single_turns(
     ended: list[dict[int, Completion]] = [{} for _ in batch.prompts]
     started = 0
     while scheduler.has_work or started < len(batch.prompts):
-        if count := scheduler.room(len(batch.prompts) - started, samples, batch.tokens.shape[1]):
+        if count := scheduler.num_schedulable(len(batch.prompts) - started, samples, batch.tokens.shape[1]):
             scheduler.start([_rows(batch, index, samples, seed) for index in range(started, started + count)])
             started += count
         else:

@@ -95,7 +95,7 @@ class BlockPool:
 class SequenceState:
     prompt: int  # index in the batch
     sample: int
-    draws: Sequence[int]  # the seed of its random draws
+    seed: Sequence[int]  # the seed of its random draws
     context: Sequence[int]  # all its tokens before this turn
     count: int = 0  # the number of tokens sampled, as of the last check
     turn_start: int = 0  # how many of those belong to earlier turns
@@ -135,7 +135,7 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.live or self.waiting)
 
-    def room(self, waiting: int, samples: int, prompt_length: int, reserved: int = 0) -> int:
+    def num_schedulable(self, waiting: int, samples: int, prompt_length: int, reserved: int = 0) -> int:
         """Returns how many of the `waiting` prompts to start now, leaving `reserved` slots free."""
         if self.waiting:
             return 0
@@ -153,7 +153,7 @@ class Scheduler:
         """Prefills groups of equal size. A group's sequences have one context, and share its full blocks."""
         started = []
         for group in groups:
-            if self._allot(group):
+            if self._allocate(group):
                 started.append(group)
             else:
                 self.waiting += group
@@ -209,7 +209,7 @@ class Scheduler:
             if done:
                 ended.append((row, self.stops.completion(*self._turn(slot))))
                 if park:
-                    row.past = slots.memory.save(slot, row.length - 1)
+                    row.past = slots.cache.save(slot, row.length - 1)
                     self.parked.append(row)
                 else:
                     self.release(row)
@@ -223,7 +223,7 @@ class Scheduler:
         wanted = sum(self.pool.missing(row.blocks, self._with_headroom(row.length)) for row in self.live)
         return self.pool.num_free - wanted
 
-    def _allot(self, group: list[SequenceState]) -> bool:
+    def _allocate(self, group: list[SequenceState]) -> bool:
         """Allocates blocks for a group's tokens so far. Returns False if there are too few."""
         pool, length = self.pool, group[0].length
         shared = length // pool.block_tokens
@@ -254,7 +254,7 @@ class Scheduler:
 
     def _open(self, new: list[SequenceState]) -> slice:
         shape = (self.slots.max_new_tokens, 2)
-        noise = np.stack([np.random.default_rng(row.draws).random(shape, dtype=np.float32) for row in new])
+        noise = np.stack([np.random.default_rng(row.seed).random(shape, dtype=np.float32) for row in new])
         rows = slice(len(self.live), len(self.live) + len(new))
         lengths, counts = torch.tensor([(row.length, row.count) for row in new]).unbind(1)
         self.slots.open(rows, lengths, counts, torch.from_numpy(noise))
@@ -263,13 +263,13 @@ class Scheduler:
                 self.slots.write(slot, row.turn_start, row.token_ids, row.logprobs)
                 row.token_ids, row.logprobs = [], []
         self.live += new
-        self.slots.memory.assign([row.blocks for row in self.live])
+        self.slots.cache.assign([row.blocks for row in self.live])
         return rows
 
     def _decode(self, most_steps: int) -> None:
         slots, live, scheduling = self.slots, self.live, self.scheduling
         if self.uses_graphs and self._graphs is None:  # a prefill must first create the cache's states
-            self._graphs = CudaGraphRunner([*slots.buffers, *slots.memory.states], self.engine.capture_stream)
+            self._graphs = CudaGraphRunner([*slots.buffers, *slots.cache.states], self.engine.capture_stream)
         steps = min(most_steps, slots.max_new_tokens - min(row.count for row in live))
         self._grow(steps)
         num_rows, filled = min(scheduling.rows(len(live)), slots.size), max(row.length for row in live)
@@ -297,7 +297,7 @@ class Scheduler:
                 self._preempt(min(self.live, key=lambda row: row.length))
         for row in self.live:
             self.pool.grow(row.blocks, tokens(row))
-        self.slots.memory.assign([row.blocks for row in self.live])
+        self.slots.cache.assign([row.blocks for row in self.live])
 
     def _preempt(self, row: SequenceState) -> None:
         slot = self.live.index(row)

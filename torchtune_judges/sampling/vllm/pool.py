@@ -47,7 +47,7 @@ def request_for(
     }
 
 
-def ask(
+def request_completions(
     server: Server, request: dict[str, Any], version: WeightFiles, stops: StopConditions
 ) -> tuple[Completion, ...]:
     """Sends a request. Raises `ServerUnavailable` unless this weight version sampled every token."""
@@ -78,12 +78,12 @@ class ServerPool:
         self._lock = threading.Lock()
         self._load: Counter[Server] = Counter()
         self._ready: dict[Server, str] = {}  # each server's last seen weight version
-        self._next_look: dict[Server, float] = dict.fromkeys(servers, 0.0)
+        self._next_poll: dict[Server, float] = dict.fromkeys(servers, 0.0)
         self._errors: dict[Server, str] = {}
         self._down: set[Server] = set()
         self._grace = "", 0.0  # the newest weight version, and the deadline for all servers to have it
-        self._last_life = time.monotonic()
-        self.next_home = itertools.count().__next__
+        self._last_progress = time.monotonic()
+        self.next_affinity = itertools.count().__next__
 
     def sample(
         self,
@@ -91,20 +91,20 @@ class ServerPool:
         request: dict[str, Any],
         version: WeightFiles,
         stops: StopConditions,
-        home: int | None = None,
+        affinity: int | None = None,
     ) -> Rollout:
-        """Samples a prompt. Requests with one `home` go to one server, while the same servers are ready."""
+        """Samples a prompt. Requests with one `affinity` go to one server, unless one comes or goes."""
         asked = time.monotonic()
         for _ in range(MAX_FAILURES):
-            server = self._take(version.name, asked, home)
+            server = self._take(version.name, asked, affinity)
             try:
-                return Rollout(prompt, ask(server, request, version, stops))
+                return Rollout(prompt, request_completions(server, request, version, stops))
             except ServerUnavailable as failure:
                 if failure.status == 400:
                     raise RunError(f"{prompt.origin} was refused: {failure}") from None
                 self._ready.pop(server, None)
                 self._down.add(server)
-                self._next_look[server] = time.monotonic() + REST_SECONDS
+                self._next_poll[server] = time.monotonic() + REST_SECONDS
                 self._errors[server] = cause = str(failure)
                 asked = time.monotonic()
             finally:
@@ -112,22 +112,24 @@ class ServerPool:
                     self._load[server] -= 1
         raise RunError(f"{prompt.origin} failed {MAX_FAILURES} times. The last time, {cause}")
 
-    def _take(self, name: str, asked: float, home: int | None) -> Server:
+    def _take(self, name: str, asked: float, affinity: int | None) -> Server:
         while not self.closed.is_set():
             with self._lock:
                 now = time.monotonic()
                 for server in self.servers:
-                    if self._ready.get(server) != name and now >= self._next_look[server]:
-                        self._next_look[server] = float("inf")
-                        threading.Thread(target=self._look_at, args=[server], daemon=True).start()
+                    if self._ready.get(server) != name and now >= self._next_poll[server]:
+                        self._next_poll[server] = float("inf")
+                        threading.Thread(target=self._poll, args=[server], daemon=True).start()
                 ready = [server for server in self.servers if self._ready.get(server) == name]
                 if ready and not self._waits_for_others(ready, name, now - asked):
                     server = (
-                        min(ready, key=self._load.__getitem__) if home is None else ready[home % len(ready)]
+                        min(ready, key=self._load.__getitem__)
+                        if affinity is None
+                        else ready[affinity % len(ready)]
                     )
                     self._load[server] += 1
                     return server
-            if not ready and now - max(asked, self._last_life) > self.cfg.max_outage_seconds:
+            if not ready and now - max(asked, self._last_progress) > self.cfg.max_outage_seconds:
                 causes = " ".join(self.updater_errors() or self._errors.values())
                 raise RunError(
                     f"No server has had this run's weights for {self.cfg.max_outage_seconds:g} s "
@@ -142,13 +144,13 @@ class ServerPool:
             self._grace = name, time.monotonic() + GRACE_SECONDS + waited / 2
         return len({*ready, *self._down}) < len(self.servers) and time.monotonic() < self._grace[1]
 
-    def _look_at(self, server: Server) -> None:
+    def _poll(self, server: Server) -> None:
         """Polls a server's weight version. It runs in its own thread, so a hung server delays no prompt."""
         pause = PAUSE_SECONDS
         try:
             self._ready[server] = server.weight_version().name
             if self._ready[server] == UPDATING:
-                self._last_life = time.monotonic()
+                self._last_progress = time.monotonic()
             if self._ready[server] == FAILED:
                 self._down.add(server)
             else:
@@ -157,4 +159,4 @@ class ServerPool:
             self._down.add(server)
             self._errors[server], pause = str(failure), REST_SECONDS
         finally:
-            self._next_look[server] = time.monotonic() + pause
+            self._next_poll[server] = time.monotonic() + pause

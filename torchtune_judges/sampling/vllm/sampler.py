@@ -23,7 +23,7 @@ from torchtune_judges.models.packing import CompletionBatch
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout
 from torchtune_judges.sampling.base import BaseSampler, Interruptible, StopConditions
-from torchtune_judges.sampling.vllm.pool import PAUSE_SECONDS, ServerPool, ask, request_for
+from torchtune_judges.sampling.vllm.pool import PAUSE_SECONDS, ServerPool, request_completions, request_for
 from torchtune_judges.sampling.vllm.server import Server, ServerRequirements, ServerUnavailable
 from torchtune_judges.sampling.vllm.updater import ServerUpdater
 from torchtune_judges.sampling.vllm.weights import WeightFiles, WeightWriter
@@ -203,7 +203,15 @@ class VLLMSampler(BaseSampler):
     ) -> Callable[[], Rollout]:
         if self.episodes is not None:
             return partial(
-                play, self.episodes, self.pool, self._open_episodes, prompt, seed, cfg, version, self.stops
+                run_episodes,
+                self.episodes,
+                self.pool,
+                self._open_episodes,
+                prompt,
+                seed,
+                cfg,
+                version,
+                self.stops,
             )
         return partial(
             self.pool.sample, prompt, request_for(prompt, seed, cfg, self.stops), version, self.stops
@@ -232,7 +240,10 @@ class VLLMSampler(BaseSampler):
             try:
                 if updater.error is not None:
                     raise updater.error
-                yield updater.server, Rollout(prompt, ask(updater.server, request, self.version, self.stops))
+                yield (
+                    updater.server,
+                    Rollout(prompt, request_completions(updater.server, request, self.version, self.stops)),
+                )
             except ServerUnavailable as failure:
                 if failure.status is not None:
                     cause = f"{failure}. It must serve this model, and see {self.writer.folder} by that path"
@@ -277,31 +288,31 @@ class OpenEpisodes:
                 self._changed.notify_all()
 
 
-def play(
+def run_episodes(
     shared: EpisodeSetup,
     pool: ServerPool,
-    playing: OpenEpisodes,
+    open_episodes: OpenEpisodes,
     prompt: Prompt,
     seed: Sequence[int],
     cfg: SamplingConfig,
     version: WeightFiles,
     stops: StopConditions,
 ) -> Rollout:
-    """Runs all of a prompt's episodes concurrently on one server. `playing` tracks them while they run."""
-    home = pool.next_home()
+    """Runs all of a prompt's episodes concurrently on one server. `open_episodes` tracks them."""
+    affinity = pool.next_affinity()
 
-    def play_one(sample: int, episode: EpisodeRunner) -> Completion:
+    def run_one(sample: int, episode: EpisodeRunner) -> Completion:
         episode.open()
         while episode.completion is None:
             so_far, done = replace(prompt, token_ids=episode.token_ids), episode.num_sampled
             rest = cfg.model_copy(update={"num_samples": 1, "max_new_tokens": cfg.max_new_tokens - done})
             request = request_for(so_far, (*seed, sample, done), rest, stops)
-            episode.answer(*pool.sample(prompt, request, version, stops, home).completions)
+            episode.answer(*pool.sample(prompt, request, version, stops, affinity).completions)
         return episode.completion
 
     episodes = [EpisodeRunner(shared, prompt, cfg.max_new_tokens) for _ in range(cfg.num_samples)]
-    with playing.admit(episodes):
+    with open_episodes.admit(episodes):
         if pool.closed.is_set():
             raise RunError("The run has ended.")
-        futures = [in_thread(partial(play_one, *numbered)) for numbered in enumerate(episodes)]
+        futures = [in_thread(partial(run_one, *numbered)) for numbered in enumerate(episodes)]
         return Rollout(prompt, tuple(future.result() for future in futures))

@@ -14,10 +14,9 @@ from torchtune_judges.models import ModelSource
 from torchtune_judges.models.peft import TEXT_HALF
 from torchtune_judges.redaction import redact
 
-GLANCE_SECONDS = 10.0  # the timeout of a request that computes nothing
+STATUS_TIMEOUT_SECONDS = 10.0  # the timeout of a request that computes nothing
 VERSION_PREFIX = "torchtune-judges-"  # starts the name of each of our weight versions
 UPDATING, FAILED = f"{VERSION_PREFIX}updating", f"{VERSION_PREFIX}failed"
-
 
 LOGPROBS_MODE = "processed_logprobs"  # at the sampling temperature, as training scores them
 PATCH_BACKEND = "sparse_disk"
@@ -62,11 +61,11 @@ class Server:
 
     def weight_version(self) -> WeightVersion:
         return WeightVersion.parse(
-            self.get("/weight_info", min(self.timeout, GLANCE_SECONDS))["weight_version"]
+            self.get("/weight_info", min(self.timeout, STATUS_TIMEOUT_SECONDS))["weight_version"]
         )
 
-    def set_weight_version(self, label: WeightVersion) -> None:
-        self.post("/update_weight_version", new_version=str(label))
+    def set_weight_version(self, version: WeightVersion) -> None:
+        self.post("/update_weight_version", new_version=str(version))
 
     def get(self, route: str, timeout: float | None = None) -> Any:
         return self._call(route, None, timeout or self.timeout)

@@ -18,7 +18,6 @@ from torchtune_judges.sampling.vllm.weights import WeightFiles
 
 log = logging.getLogger(__name__)
 
-
 POLL_SECONDS = 1.0
 
 
@@ -41,9 +40,9 @@ class ServerUpdater:
         """Checks the set-up of a server that may have restarted, and returns its weight version."""
         self.info = self.requirements.check(self.server)
         self.takes_patches &= self.info.has_patch_backend
-        label = self.server.weight_version()
-        self.last_patch = label.last_patch
-        return label
+        reported = self.server.weight_version()
+        self.last_patch = reported.last_patch
+        return reported
 
     def set_target(self, version: WeightFiles) -> None:
         is_first, self._target = self._target is None, version
@@ -73,40 +72,40 @@ class ServerUpdater:
             self._wake.clear()
 
     def _keep_at(self, target: WeightFiles) -> None:
-        label = self.server.weight_version()
-        if label.name == target.name:
+        reported = self.server.weight_version()
+        if reported.name == target.name:
             return
         held, self._held = self._held, None
-        if held is None or label.name != held.name:  # it has restarted, or another run has used it
-            held, label = None, self.connect()
-        changes_model = target.whole is not None or not label.is_as_started
-        self.last_patch = max(label.last_patch, target.last_patch)
+        if held is None or reported.name != held.name:  # it has restarted, or another run has used it
+            held, reported = None, self.connect()
+        changes_model = target.full is not None or not reported.is_as_started
+        self.last_patch = max(reported.last_patch, target.last_patch)
         # From here on, samples carry a weight version that no rank accepts. The ranks wait for an update
         # however long it takes, unless it has failed before.
-        state = FAILED if label.name == FAILED else UPDATING
+        state = FAILED if reported.name == FAILED else UPDATING
         self.server.set_weight_version(WeightVersion(state, not changes_model, self.last_patch))
         try:
             if changes_model:
-                self._load_model(target, held, label)
+                self._load_model(target, held, reported)
             self._load_adapter(target)
         except Exception:
             with suppress(ServerUnavailable):
                 self.server.set_weight_version(WeightVersion(FAILED, not changes_model, self.last_patch))
             raise
-        self.server.set_weight_version(WeightVersion(target.name, target.whole is None, self.last_patch))
+        self.server.set_weight_version(WeightVersion(target.name, target.full is None, self.last_patch))
         self._held = target
 
-    def _load_model(self, target: WeightFiles, held: WeightFiles | None, label: WeightVersion) -> None:
+    def _load_model(self, target: WeightFiles, held: WeightFiles | None, reported: WeightVersion) -> None:
         server, info = self.server, self.info
         assert info is not None
         server.post("/pause?mode=keep")
-        if label.name in (UPDATING, FAILED) and info.has_patch_backend:
+        if reported.name in (UPDATING, FAILED) and info.has_patch_backend:
             with suppress(ServerUnavailable):  # an interrupted update may still be open
                 server.post("/finish_weight_update")
-        if held is None or held.whole != target.whole:
-            path = str(target.whole or info.started_with)
+        if held is None or held.full != target.full:
+            path = str(target.full or info.started_with)
             server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
-            if target.whole is not None and info.has_patch_backend:
+            if target.full is not None and info.has_patch_backend:
                 self._prepare_for_patches(target)
         if target.last_patch > target.first_patch:
             server.post("/start_weight_update")

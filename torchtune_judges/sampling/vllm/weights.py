@@ -21,7 +21,7 @@ from torchtune_judges.errors import RunError
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.models.base import NamedTensors
 from torchtune_judges.models.peft import write_adapter_config, write_adapter_weights
-from torchtune_judges.models.weights import whole_weights, write_shards
+from torchtune_judges.models.weights import full_weights, write_shards
 from torchtune_judges.processes import World
 from torchtune_judges.sampling.vllm.server import VERSION_PREFIX
 
@@ -32,15 +32,15 @@ FILE_BYTES = 10**9  # start a new patch file past this size, since writer and se
 @dataclass(frozen=True)
 class WeightFiles:
     name: str
-    whole: Path | None = None  # the full weights. None means the model that the server was started with.
+    full: Path | None = None  # the full weights. None means the model that the server was started with.
     first_patch: int = 0  # the patches up to this number are empty
     last_patch: int = 0
     adapter: Path | None = None
 
     @property
     def patches(self) -> Path:
-        assert self.whole is not None
-        return self.whole.with_name("patches")
+        assert self.full is not None
+        return self.full.with_name("patches")
 
 
 class WeightWriter:
@@ -70,11 +70,11 @@ class WeightWriter:
         if self.source.adapter is not None:
             return self.as_started()
         name, tensors = self._next_name(), ((key, read()) for key, read in self.source.weights().items())
-        self._on_main(lambda: self._write_whole(tensors, self.folder / name))
+        self._on_main(lambda: self._write_full(tensors, self.folder / name))
         return WeightFiles(name, self.folder / name)
 
     def adapters(self, state: Mapping[str, Tensor], lora: LoraConfig) -> WeightFiles:
-        name, adapters = self._next_name(), dict(whole_weights(state, self.world.dtype))
+        name, adapters = self._next_name(), dict(full_weights(state, self.world.dtype))
 
         def write() -> int:
             write_adapter_config(self.folder / name, self.source.arch, lora, *self.source.origin)
@@ -105,12 +105,12 @@ class WeightWriter:
 
         self._sent = {key: _shard(state[key]).to("cpu", dtype, copy=True) for key in state if may_patch}
         tensors, folder, number = (
-            whole_weights(state, dtype),
+            full_weights(state, dtype),
             self.folder / name,
             max(last_patch, newest.last_patch),
         )
         size = self._on_main(
-            lambda: self._write_whole(self._as_stored(tensors, with_untrained=True), folder), tensors
+            lambda: self._write_full(self._as_stored(tensors, with_untrained=True), folder), tensors
         )
         self._bytes_written += size
         self._patch_bytes = 0
@@ -123,7 +123,7 @@ class WeightWriter:
         return count
 
     def remove_all_but(self, *versions: WeightFiles) -> None:
-        kept = [path for one in versions for path in (one.adapter, one.whole)]
+        kept = [path for one in versions for path in (one.adapter, one.full)]
         for path in self.folder.glob(f"{VERSION_PREFIX}*"):
             if path not in kept:
                 shutil.rmtree(path, ignore_errors=True)
@@ -158,8 +158,8 @@ class WeightWriter:
     def _skeleton(self) -> LanguageModel:
         return self.source.arch.build_model(torch.device("cpu"), self.world.dtype)
 
-    def _write_whole(self, tensors: NamedTensors, folder: Path) -> int:
-        self.source.save_description(folder, self.world.dtype)
+    def _write_full(self, tensors: NamedTensors, folder: Path) -> int:
+        self.source.save_config_files(folder, self.world.dtype)
         write_shards(tensors, folder)
         return _size(folder)
 
