@@ -16,8 +16,7 @@ from torchtune_judges.recipes.evaluate import EvaluateConfig
 
 from tests.runs import ROOT, write_jsonl
 from torchtune_judges import train
-from torchtune_judges.config import Config, OnlineConfig, parse_config, public_config, setting
-from torchtune_judges.config import loading
+from torchtune_judges.config import Config, OnlineConfig, loading, parse_config, public_config, setting
 from torchtune_judges.config.loading import load_config, read_config
 from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.errors import ConfigErrors, InputError

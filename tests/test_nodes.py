@@ -22,11 +22,11 @@ def connect(monkeypatch):
         node = {"GROUP_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
         monkeypatch.setattr(os, "environ", node | variables)
         addresses = {name: [SimpleNamespace(address=address)] for name, address in INTERFACES.items()}
-        monkeypatch.setattr(network.psutil, "net_if_addrs", lambda: addresses)
+        monkeypatch.setattr(world.psutil, "net_if_addrs", lambda: addresses)
         probe = MagicMock()
         probe.return_value.__enter__.return_value.getsockname.return_value = (INTERFACES[route], 0)
         monkeypatch.setattr(socket, "socket", probe)
-        monkeypatch.setattr(network.dist, "init_process_group", init)
+        monkeypatch.setattr(world.dist, "init_process_group", init)
         world.connect("gloo", timedelta(seconds=1))
         return os.environ.get("GLOO_SOCKET_IFNAME")
 

@@ -15,8 +15,7 @@ from ttsem.sanitize import KernelFault, session
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import REFERENCE_KERNELS
-from torchtune_judges.kernels.fused import fused_kernels
-from torchtune_judges.kernels.fused import sampling
+from torchtune_judges.kernels.fused import fused_kernels, sampling
 from torchtune_judges.models.base import Attention, Projection
 from torchtune_judges.training.kernel_choice import KernelCases, largest_error
 
