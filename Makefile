@@ -2,17 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test benchmark gpu
+.PHONY: quickstart test test-all benchmark gpu
 
 quickstart: .venv/installed
 	$(BIN)/tune run torchtune_judges/recipes/online_dpo_distributed \
 		--config configs/smollm2_135m_length.yaml overwrite=true
 
-test: .venv/installed-dev .venv/installed-ttsem
+test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Adds the tests marked `slow`: whole runs, several processes, outside programs and downloads.
+test-all: test .venv/installed-ttsem
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --tier=slow
 
 benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks.step $(ARGS)

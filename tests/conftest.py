@@ -24,7 +24,7 @@ from torchtune_judges.models import open_pretrained
 
 torch.set_num_threads(1)
 
-pytest_plugins = ["pytester", "tests.skips"]
+pytest_plugins = ["pytester", "tests.skips", "tests.tiers"]
 
 
 def pytest_collection_finish():
