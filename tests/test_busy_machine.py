@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.runs import ENV
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import resource, time, torch

@@ -280,6 +280,7 @@ def test_an_override_applies_to_a_default_block_and_a_new_component_replaces_it(
     assert parse_config(reading.with_overrides(new_run().config, overrides), Config).loss == loss
 
 
+@pytest.mark.slow
 def test_a_block_given_to_train_replaces_the_configs(new_run):
     run = new_run(max_steps=1)
     train(run.config, "loss.beta=0.3", judge={"_component_": "tests.fakes.ByColumn"})

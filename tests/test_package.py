@@ -59,6 +59,7 @@ def made_tiny(model_of, agent, classifier, server, tmp_path):
     return shrink
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in FOR_A_CPU])
 def test_each_gpu_config_takes_a_step_with_a_tiny_model(name, made_tiny):
     run = made_tiny(ROOT / "configs" / f"{name}.yaml")
@@ -68,6 +69,7 @@ def test_each_gpu_config_takes_a_step_with_a_tiny_model(name, made_tiny):
         assert run.train().metrics[0]["num_prompts"] == 2
 
 
+@pytest.mark.slow
 def test_from_the_wheel_in_an_empty_folder_each_cpu_config_takes_a_step(model, made_tiny, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True

@@ -12,6 +12,7 @@ MATH = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"lora": {"quantize_base": True}}])
 def test_it_shows_the_runs_own_first_samples_with_no_optimizer_and_writes_nothing(
     new_run, capsys, monkeypatch, keys
@@ -34,6 +35,7 @@ def test_it_shows_the_runs_own_first_samples_with_no_optimizer_and_writes_nothin
     assert result["num_steps"] == 3 and "holds another run's" in result["advice"][0]
 
 
+@pytest.mark.slow
 def test_it_says_that_all_prompts_tie_and_why(new_run, capsys):
     run = new_run(
         rows=[{"prompt": f"Q{i}", "solution": 987654} for i in range(20)],

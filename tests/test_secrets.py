@@ -90,6 +90,7 @@ def dataset(tokenizer, source, **given):
 KINDS = ("judge", "tool", "factory", "user", "metric_logger", "dataset", "server")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_planted_secret_is_found_nowhere(new_run, agent, server, monkeypatch, capfd, seed):
     """Each seed but the last has one kind of component fail."""
@@ -226,6 +227,7 @@ def test_a_path_from_the_environment_is_no_secret(new_run, monkeypatch, tmp_path
     assert f"{tmp_path}/scratch/run/final" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", [{"key": "answer"}, {"auth": ["a", "b"]}, {"url": "http://me:pw@h/"}])
 def test_a_masked_value_is_never_used_as_a_value(new_run, setting):
     run = new_run(judge={"_component_": "tests.fakes.TakesAnything", **setting}, max_steps=1).train()

@@ -9,6 +9,8 @@ import pytest
 
 from tests.runs import ROOT
 
+pytestmark = pytest.mark.slow
+
 COMMANDS = {
     "scontrol": '[ "$1" != show ] || printf "node1\\nnode2\\n"',
     "srun": 'case "$*" in *tune*) echo $$ >step; [ -n "$STATUS" ] && exit $STATUS;; esac; exec sleep 20',

@@ -28,5 +28,5 @@ def test_slow_tests_run_when_they_are_asked_for(pytester, words, expected):
         def test_gpu(): pass
     """
     pytester.makepyfile(**{FILE: source})
-    items, _ = pytester.inline_genitems("-p", "tests.tiers", *words)
-    assert [item.name.removeprefix("test_") for item in items] == expected.split()
+    passed, _, _ = pytester.inline_run("-p", "tests.tiers", *words).listoutcomes()
+    assert [report.nodeid.partition("::test_")[2] for report in passed] == expected.split()

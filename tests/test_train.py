@@ -22,6 +22,7 @@ class Alphabetical:
         return candidates.index(min(candidates))
 
 
+@pytest.mark.slow
 def test_it_trains_as_tune_run_does(new_run):
     run = new_run("called")
     result = train(OmegaConf.to_container(run.config), "max_steps=2", judge=Alphabetical())
@@ -31,6 +32,7 @@ def test_it_trains_as_tune_run_does(new_run):
     )
 
 
+@pytest.mark.slow
 def test_it_takes_a_forks_class_a_file_and_any_thread(new_run):
     run = new_run(clip=0.1)
     run.command()
@@ -39,6 +41,7 @@ def test_it_takes_a_forks_class_a_file_and_any_thread(new_run):
     assert len(result.metrics) == 3 and "margin" not in result.metrics[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("act", "error"),
     [
@@ -129,6 +132,7 @@ assert not sys.modules["torch"].distributed.is_initialized()
 """
 
 
+@pytest.mark.slow
 def test_in_a_jupyter_kernel_it_runs_twice_after_an_error_and_leaves_nothing_behind(new_run, tmp_path):
     run = new_run(rows=[{"prompt": f"Q{i}", "solution": i} for i in range(20)])
     clean = {key: value for key, value in ENV.items() if "CACHE_CAPACITY" not in key}

@@ -3,6 +3,8 @@
 Without --tier, the slow ones are left out, unless their file is named or -m chooses the tests.
 """
 
+import pytest
+
 
 def pytest_addoption(parser):
     parser.addoption("--tier", choices=["quick", "slow", "all"], help="which tests to run (default: quick)")
@@ -20,3 +22,9 @@ def pytest_collection_modifyitems(config, items):
         (kept if is_named or own_tier == (tier or "quick") else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept
+
+
+def slow_except(values, *quick):
+    """The values of one parameter, for a sweep of which the quick tier takes a sample."""
+    assert set(quick) <= set(values)
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]

@@ -8,6 +8,7 @@ from tests.runs import assert_same_run, assert_same_weights, read_jsonl, write_j
 from tests.support.blocks import LENGTH, mixed, routed
 from tests.support.loading import TEMPLATE_TOKENS, steps
 from tests.support.resuming import KEYS, crashed_copy
+from tests.tiers import slow_except
 from torchtune_judges import LengthPairwiseJudge, RoutedPairwiseJudge
 from torchtune_judges.data import mixture, split_prompts
 from torchtune_judges.errors import InputError
@@ -33,7 +34,7 @@ def drawn(split, processes, **keys):
     ]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", slow_except(range(12), 0, 1))
 def test_parts_keep_their_shares_in_any_stretch_and_repeat_a_row_only_after_all_others(source, part, seed):
     rng = random.Random(seed)
     weights = dict(zip("abcd", [3, 1] if seed < 4 else [rng.uniform(0.2, 9) for _ in range(4)], strict=False))
@@ -85,6 +86,7 @@ def test_no_prompt_reaches_another_parts_judge_even_after_a_tie(new_run, part):
         assert {text.split()[0] for text in judge.seen} == {name}
 
 
+@pytest.mark.slow
 def test_a_mixture_is_logged_by_part_is_the_same_on_two_processes_and_resumes_exactly(new_run, part):
     keys = KEYS | {"dataset": mixed(a=part("a", 3, weight=3), b=part("b", 20)), "epochs": 1}
     keys |= {

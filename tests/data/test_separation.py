@@ -9,6 +9,7 @@ import pytest
 
 from tests.runs import read_jsonl, write_jsonl
 from tests.support.evaluations import evaluated
+from tests.tiers import slow_except
 from torchtune_judges.config import Config, parse_config
 from torchtune_judges.data.validation import read_prompts
 from torchtune_judges.errors import InputError
@@ -42,7 +43,7 @@ def write_rows(rng, path, numbers):
     return str(path.with_suffix(".csv"))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", slow_except(range(60), *range(8)))
 def test_no_row_is_on_both_sides_and_no_other_is_lost(new_run, source, tmp_path, seed):
     rng = random.Random(seed)
     numbers = [rng.choices(range(60), k=40) for _ in range(3)]
@@ -82,6 +83,7 @@ def rows():
     return [{"prompt": f"Question {n}", "other": f"Frage {n}", "n": n} for n in range(16)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("over", [{"template": "{prompt} Be brief."}, {"template": "{other}"}])
 def test_a_run_trains_on_all_but_the_rows_that_it_evaluates(new_run, rows, over):
     run = new_run(rows=rows, eval={"num_prompts": 4, "dataset": over}, batch_size=2, max_steps=None)
@@ -105,6 +107,7 @@ def test_evaluate_leaves_out_trained_rows_under_any_template(new_run, rows, has_
     assert rows_of(read_jsonl(folder / "eval/step_000001.jsonl")) == set(range(16)) - rows_of(run.pairs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_older", [False, True])
 def test_a_resumed_run_keeps_its_training_rows_and_evaluates_none_of_them(new_run, rows, tmp_path, is_older):
     fresh = [{"prompt": "New", "n": 99}]
@@ -202,6 +205,7 @@ def test_an_id_makes_no_other_task_of_a_prompt_that_has_only_one(new_run, agent,
     assert new_run(model=agent, rows=tasks, **keys).recipe().run.loader.split.left_out == [2, 3]
 
 
+@pytest.mark.slow
 def test_an_older_run_keeps_its_32_validation_rows(new_run, tmp_path):
     source = write_jsonl(tmp_path / "validation.jsonl", [{"prompt": f"V{i}"} for i in range(50)])
     run = new_run(eval={"dataset": {"source": source}}, resume_from_checkpoint=True, max_steps=1).train()

@@ -17,6 +17,8 @@ from tests.support.servers import PATCHES, SHAPE, Served
 from torchtune_judges import InputError, RewardPairwiseJudge, RunError
 from torchtune_judges.environments import calculate
 
+pytestmark = pytest.mark.slow
+
 HERE = "tests.environments.test_limits"
 ROWS = [{"prompt": f"Q{i}", "goal": i} for i in range(40)]
 REWARDS = {"_component_": "torchtune_judges.RewardPairwiseJudge"}

@@ -45,6 +45,7 @@ def assert_in_step(run):
     assert fmean(line["turns"] for line in run.metrics) > 1.2 and abs(run.metrics[-1]["kl"]) > 0.01
 
 
+@pytest.mark.slow
 def test_it_learns_from_the_environments_reward_alone(agent_run):
     keys = {"batch_size": 12, "max_steps": 10, "epochs": 10, "rows": [row | {"goal": 500} for row in ROWS]}
     run = agent_run(judge={"_component_": REWARDS}, environment={"factory": "tests.agents.Tally"}, **keys)
@@ -78,6 +79,7 @@ def test_the_logs_the_report_evaluation_and_preview_show_the_turns(agent_run, ca
     assert (run.output / "best/config.json").exists()
 
 
+@pytest.mark.slow
 def test_each_kind_of_judge_sees_the_episode(agent_run, server):
     seen = {}
 
@@ -106,6 +108,7 @@ def test_each_kind_of_judge_sees_the_episode(agent_run, server):
     assert any(f"\ntool: {result['content']}\n" in one["messages"][0]["content"] for one in server.requests)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ahead", [0, 2])
 def test_it_resumes_exactly(agent_run, ahead):
     keys = KEYS | {"rows": ROWS, "judge": TOTALS}
@@ -113,6 +116,7 @@ def test_it_resumes_exactly(agent_run, ahead):
     assert_same_run(crashed_copy(whole.train(), resumed, 3).train(), whole)
 
 
+@pytest.mark.slow
 def test_everything_at_once_on_two_processes_is_killed_and_resumes_exactly(agent_run, tmp_path):
     """LoRA, a hybrid family, a mixture whose parts have their own environments, and sampling ahead."""
     model = agents.write_agent(tmp_path / "hybrid", "lfm2")
@@ -148,6 +152,7 @@ def test_everything_at_once_on_two_processes_is_killed_and_resumes_exactly(agent
     assert sum(line["plain/tool_calls"] for line in whole.metrics) > 0
 
 
+@pytest.mark.slow
 def test_episodes_run_on_a_server(agent_run, tmp_path):
     model = agents.write_agent(tmp_path / "served", "llama3", **SHAPE)
     with Served(model, *PATCHES) as served:
@@ -161,6 +166,7 @@ def test_episodes_run_on_a_server(agent_run, tmp_path):
     assert ahead.pairs[:4] == plain.pairs[:4] and ahead.metrics[-1]["lag"] == 1
 
 
+@pytest.mark.slow
 def test_a_run_on_a_server_that_ends_closes_the_environments_in_play(agent_run, tmp_path, monkeypatch):
     model, release = agents.write_agent(tmp_path / "served", "llama3", **SHAPE), threading.Event()
     monkeypatch.setattr(agents.Tracked, "made", [])
@@ -178,6 +184,7 @@ def test_a_run_on_a_server_that_ends_closes_the_environments_in_play(agent_run, 
     assert closings == [1] * 8
 
 
+@pytest.mark.slow
 def test_a_fork_and_a_user_on_a_server_need_no_change(agent_run, server):
     server.answer = lambda _: chat("Go on.")
     user = {"_component_": "torchtune_judges.environments.LLMUser", "model": "m", "base_url": server.url}
@@ -219,6 +226,7 @@ def test_what_cannot_work_is_refused_before_weights_load(agent_run, monkeypatch,
         agent_run(**keys).set(*overrides).recipe()
 
 
+@pytest.mark.slow
 def test_the_same_environment_runs_in_trls_grpo_trainer(agent, tmp_path, monkeypatch):
     from transformers import AutoTokenizer
     from trl import GRPOConfig, GRPOTrainer

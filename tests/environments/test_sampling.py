@@ -11,6 +11,7 @@ from tests import agents
 from tests.stock import load_stock
 from tests.support.episodes import EVERYTHING, Stage
 from tests.support.samplers import COARSE
+from tests.tiers import slow_except
 from tests.tiny import CPU
 from torchtune_judges.errors import RunError
 from torchtune_judges.losses import DPOLoss
@@ -66,7 +67,10 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop_with_a_mask_made_by_hand(a
 
 @pytest.mark.parametrize("pace", [None, COARSE], ids=["cpu-pace", "gpu-pace"])
 @pytest.mark.parametrize(
-    "family", ["qwen3", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2", "mamba2", "bloom"]
+    "family",
+    slow_except(
+        ["qwen3", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2", "mamba2", "bloom"], "qwen3"
+    ),
 )
 def test_later_turns_are_sampled_as_a_plain_pass_would(model_of, tmp_path, family, pace):
     """There are too few slots for all, and turns end at the config's tokens and strings."""

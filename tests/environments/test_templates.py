@@ -97,6 +97,7 @@ def compare_with_full_renderings(tokenizer):
     return kept
 
 
+@pytest.mark.slow
 def test_appended_ids_equal_a_full_rendering_wherever_the_template_keeps_earlier_turns(tmp_path):
     kept, failures = {}, {}
     for name in NAMES:
@@ -220,6 +221,7 @@ PIECES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FORMATS, "glm4moe", "gptoss", "gemma4"])
 def test_no_text_crashes_or_hangs_the_reading_of_calls(tmp_path, name):
     tokenizer, rng = trl_tokenizer("qwen2_5" if name in FORMATS else name, tmp_path).inner, random.Random(0)

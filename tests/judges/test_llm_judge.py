@@ -157,6 +157,7 @@ def test_the_local_back_end_reads_the_labels_probabilities(model):
     assert judge.compare([Rollout.from_texts("x" * 1024, ["a", "b"], {})])[0].outcome == "abstain"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's llama-server")
 def test_a_real_server_agrees_with_the_same_model_in_this_process(smollm2, tmp_path):
     subprocess.run([sys.executable, ROOT / "examples/smollm2_to_gguf.py", tmp_path / "m.gguf"], check=True)

@@ -9,6 +9,7 @@ from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.records import Rollout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", [(503, "{}"), (429, "{}"), (None, "")])
 def test_an_outage_is_waited_out(server, answer):
     end = time.monotonic() + 1
@@ -16,6 +17,7 @@ def test_an_outage_is_waited_out(server, answer):
     assert verdict(server, max_retries=1).winner == 1
 
 
+@pytest.mark.slow
 def test_a_long_retry_after_is_kept_to_within_the_stated_limit(server, caplog):
     server.answer, server.retry_after = lambda question: (429, "{}"), ("Retry-After", "300")
     with pytest.raises(RunError, match=r"was out for 3 s \(max_outage_seconds\).*429"):
@@ -28,6 +30,7 @@ def test_a_question_that_alone_breaks_the_server_is_an_abstention(server):
     assert verdict(server).outcome == "abstain"
 
 
+@pytest.mark.slow
 def test_a_reply_that_trickles_times_out(server):
     server.answer = lambda question: (200, (time.sleep(0.05) or " " for _ in range(600)))
     result = verdict(server, timeout=0.3, max_retries=1)
@@ -45,6 +48,7 @@ def test_a_reply_that_was_cut_off_says_so(server, text):
     assert all("cut off" in reply for reply in verdict(server).extra["reply"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", range(0, 330, 15))
 def test_no_part_of_the_key_survives_in_a_long_reply(server, monkeypatch, padding):
     monkeypatch.setenv("OPENAI_API_KEY", key := "sk-" + "Z" * 20)

@@ -17,6 +17,8 @@ from torchtune_judges.kernels import PLAIN
 from torchtune_judges.sampling.decoding import Decoding
 from torchtune_judges.training import kernel_choice
 
+pytestmark = pytest.mark.slow
+
 fused = pytest.importorskip("torchtune_judges.kernels.fused")
 
 DEVICES = [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.tiers import slow_except
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import PLAIN
 from torchtune_judges.kernels.paged import CacheEntry, PagedRows
@@ -53,7 +54,7 @@ def assert_agrees(name, arch, place, **keywords):
     assert largest_error(actual, expected) <= TOLERANCE[place[1]]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", slow_except(SHAPES, "odd"))
 @pytest.mark.parametrize("name", [f.name for f in dataclasses.fields(PLAIN) if f.name != "packed_attention"])
 def test_results_and_gradients_agree_at_odd_sizes(source, place, name, shape):
     assert_agrees(name, dataclasses.replace(source.arch, **SHAPES[shape]), place)
@@ -84,6 +85,7 @@ def test_nf4_is_unpacked_to_exactly_torchaos_weights(place, shape):
     torch.testing.assert_close(fused.nf4_linear(identity, weight, None), expected.T, **limits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["add_norm", "rotate"])
 def test_a_program_sums_the_weights_gradient_over_many_tiles(source, place, name, monkeypatch):
     monkeypatch.setattr("torchtune_judges.kernels.fused.tiles.MAX_SUMMING_PROGRAMS", 3)
@@ -98,6 +100,7 @@ def paged(cache, positions, block_tokens):
     return CacheEntry(blocks[order].contiguous(), rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -133,6 +136,7 @@ def test_decode_attention_matches_a_loop_and_reads_no_other_entry(place, keys, p
         assert largest_error([actual], [expected]) <= TOLERANCE[place[1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", FILTERS, ids=str)
 def test_the_same_noise_chooses_the_same_token(place, keys, monkeypatch):
     """bf16 logits are only loaded, which the interpreter does rightly. Many of them are equal."""
@@ -149,6 +153,7 @@ def test_the_same_noise_chooses_the_same_token(place, keys, monkeypatch):
     torch.testing.assert_close(fused.choose_tokens(*arguments), PLAIN.choose_tokens(*arguments))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("keys", [{}, {"temperature": 0.0}, {"top_k": 9, "top_p": 0.9}], ids=str)
 def test_broken_logits_give_a_real_token_and_a_logprob_that_shows_it(place, keys):

@@ -27,6 +27,7 @@ launches = pytest.importorskip("benchmarks.launches")
 LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_no_new_length_compiles_again(capability):
     env = {key: value for key, value in ENV.items() if key != "TRITON_INTERPRET"}
@@ -113,6 +114,7 @@ def test_qlora_decodes_with_fewer_bytes_than_lora():
     assert qlora < lora - 0.7 * matrices
 
 
+@pytest.mark.slow
 def test_the_compiled_kernels_agree_in_bf16_and_stay_within_their_tensors():
     pytest.importorskip("ttsem")
     pytest.importorskip("triton", minversion="3.7")  # ttsem cannot read what older ones print

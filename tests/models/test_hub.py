@@ -10,6 +10,8 @@ import pytest
 
 from tests.runs import ENV, assert_same_weights
 
+pytestmark = pytest.mark.slow
+
 OLD, NEW = "a" * 40, "b" * 40
 
 

@@ -13,10 +13,11 @@ from tests.support.parity import (
     load,
 )
 from tests.support.samplers import COARSE
+from tests.tiers import slow_except
 from torchtune_judges.models import open_pretrained
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=slow_except(FAMILIES, "gemma2", "lfm2"))
 def family(request):
     return request.param
 
@@ -60,6 +61,7 @@ def test_the_export_of_an_untrained_model_is_its_files(opened):
     assert_same_weights(stored, load_file(opened.folder / "model.safetensors"))
 
 
+@pytest.mark.slow
 def test_with_lora_in_bf16_the_adapter_loads_in_peft_with_the_logits_of_final(
     family, model_of, new_run, tmp_path
 ):

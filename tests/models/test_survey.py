@@ -102,6 +102,7 @@ def test_what_is_no_trainable_causal_model_is_refused_by_name(tmp_path, config, 
         open_pretrained(str(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
 def test_a_decode_step_can_be_replayed_without_the_host(model_of, monkeypatch, plain_linear, family):
     source, traced = open_pretrained(str(model_of(family))), TracedSteps()
@@ -129,6 +130,7 @@ class OwnForCausalLM(Olmo2ForCausalLM):
 """
 
 
+@pytest.mark.slow
 def test_a_models_own_code_runs_only_under_its_key(new_run, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder, marker = write_stock(tmp_path / "model", "olmo2"), tmp_path / "it_ran"
@@ -165,6 +167,7 @@ def test_stand_ins_for_large_experts_overlap_and_stay_aligned(tmp_path):
     assert all(expert.data_ptr() % 16 == 0 for expert in experts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", ["olmo2", "qwen3_moe", "gemma3_text", "lfm2", "bloom"])
 def test_the_planned_activations_cover_a_measured_micro_batch(new_run, tmp_path, family, checkpointing):

@@ -37,6 +37,7 @@ def with_blocks(new_run, keys):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "builder", "model_type", "keys"),
     [

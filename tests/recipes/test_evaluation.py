@@ -21,6 +21,7 @@ def last_evaluation(run):
     return read_jsonl(path)[-1]
 
 
+@pytest.mark.slow
 def test_the_win_rate_by_two_judges_in_training_and_from_the_recipe(new_run):
     run = learning_run(new_run, rows=ROWS, eval={"num_prompts": 40, "judge": LONGER}).train(report=True)
     last = run.metrics[-1]
@@ -60,6 +61,7 @@ def test_a_liking_for_one_position_wins_nothing(new_run):
     assert run.metrics[-1]["eval/win_rate"] == 0.5
 
 
+@pytest.mark.slow
 def test_no_prompt_that_was_trained_on_counts_as_held_out(new_run, tmp_path):
     run = new_run(eval={"num_prompts": 6}, max_steps=8).train()
     held_out = {line["prompt"] for line in read_jsonl(run.output / "eval/step_000000.jsonl")}

@@ -15,6 +15,8 @@ from tests.runs import assert_same_run, assert_same_weights
 from torchtune_judges import files
 from torchtune_judges.errors import RunError
 
+pytestmark = pytest.mark.slow
+
 MODELS = {"final": "model", "best": "model", "adapter": "adapter_model", "best/adapter": "adapter_model"}
 CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate", "safetensors")
 watchers = []

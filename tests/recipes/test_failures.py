@@ -12,6 +12,8 @@ from tests.runs import ENV, assert_same_run, assert_same_weights
 from tests.soak import soak
 from tests.support.blocks import BY_COLUMN
 
+pytestmark = pytest.mark.slow
+
 
 def scripted(action, on_rank=1):
     return {"_component_": "tests.fakes.Scripted", "action": action, "on_rank": on_rank}

@@ -23,6 +23,7 @@ def test_the_walk_through_shows_the_forks_own_code():
     assert len(blocks) >= 3 and all(line.strip() in fork for block in blocks for line in block.splitlines())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [None, 2])
 def test_a_copy_of_the_recipe_trains_as_the_shipped_one_does(new_run, processes):
     keys = {"max_steps": 2, "eval": {"num_prompts": 2}}
@@ -84,6 +85,7 @@ def test_grpos_loss_and_gradient_match_a_plain_loop(new_run, model):
     assert any(clipped)
 
 
+@pytest.mark.slow
 def test_rejection_samplings_loss_and_gradient_match_a_plain_loop(new_run, model):
     def losses(policy, reference, rollout):
         best = min(rollout.completions, key=lambda completion: len(completion.token_ids))
@@ -94,6 +96,7 @@ def test_rejection_samplings_loss_and_gradient_match_a_plain_loop(new_run, model
     )
 
 
+@pytest.mark.slow
 def test_rejection_sampling_learns_on_two_processes_and_is_evaluated_from_its_config(new_run):
     run = learning_run(new_run, eval={"num_prompts": 4}).set("batch_size=8", "sampling.num_samples=4")
     shutil.copy(ROOT / "examples/rejection_sampling.py", run.folder / "fork.py")

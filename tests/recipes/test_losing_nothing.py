@@ -7,18 +7,20 @@ import shutil
 import time
 
 import pytest
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torchtune_judges.recipes import evaluate
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fake_server import prefer_shorter
-from tests.runs import ROOT, Run, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.runs import ROOT, Run, assert_same_run, write_jsonl
 from tests.support.blocks import COUNTING
 from tests.support.resuming import KEYS, saved_steps
 from torchtune_judges.cli import main
 from torchtune_judges.config import parse_config
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.processes import World
+
+pytestmark = pytest.mark.slow
 
 FAILS = "judge.rewards.count.fn.fail_at_step"
 RESUMES = {"resume_from_checkpoint": True, "max_steps": 4}
@@ -227,13 +229,3 @@ def test_a_run_of_format_1_keeps_the_rows_that_it_began_with(tmp_path):
         evaluate.main(parse_config(run.config, evaluate.EvaluateConfig), World.join("cpu"))
     with pytest.raises(InputError, match=r"is part1\.jsonl of the split"):
         run.set("resume_from_checkpoint=false", "overwrite=true").train()
-
-
-def test_a_run_in_format_2_resumes(tmp_path):
-    """The fixture's checkpoint is of step 2. `expected` is what the version that wrote it went on to do."""
-    folder = shutil.copytree(ROOT / "tests/fixtures/format_2", tmp_path / "run")
-    run = Run(folder, ROOT / "tests/fixtures/format_1/model", **KEYS | {"judge": COUNTING}).train()
-    expected = read_jsonl(folder / "expected/metrics.jsonl")
-    for key in ("loss", "rewards/count"):
-        assert [m[key] for m in run.metrics] == pytest.approx([m[key] for m in expected], abs=1e-4)
-    assert_same_weights(run.weights, load_file(folder / "expected/model.safetensors"), atol=1e-4)

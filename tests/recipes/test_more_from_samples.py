@@ -82,6 +82,7 @@ def test_scores_within_the_margin_make_no_pair_beside_a_cut_off_completion():
     assert {loser for _, loser in judgement.pairs} == {3}
 
 
+@pytest.mark.slow
 def test_overlong_prompts_of_a_large_data_set_are_drawn_less_too(new_run, monkeypatch):
     monkeypatch.setattr("torchtune_judges.data.splits.MAX_SCREENED_ROWS", 0)
     rows = [
@@ -92,6 +93,7 @@ def test_overlong_prompts_of_a_large_data_set_are_drawn_less_too(new_run, monkey
     assert metrics[0]["dropped_prompts"] == 4 and metrics[-1]["dropped_prompts"] in (2, 3)
 
 
+@pytest.mark.slow
 def test_tied_prompts_are_drawn_less_but_not_never_and_a_mixture_keeps_its_shares(new_run, tmp_path):
     parts = {
         name: {"source": write_jsonl(tmp_path / f"{name}.jsonl", rows)}
@@ -110,6 +112,7 @@ def test_tied_prompts_are_drawn_less_but_not_never_and_a_mixture_keeps_its_share
     assert len({pair["row"] for pair in late}) > 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ahead", [0, 2])
 @pytest.mark.parametrize("step", [3, 4, 6])
 def test_skipping_resumes_exactly(new_run, ahead, step):
@@ -134,6 +137,7 @@ def test_two_processes_draw_and_train_as_one_does(new_run):
     assert_same_weights(two.weights, one.weights, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("counts", "last"), [("updates", 1 - 1 / 8), ("steps", 1 - 4 / 8)])
 def test_a_schedule_may_count_the_steps_that_tie(new_run, counts, last):
     schedule = {
@@ -168,6 +172,7 @@ def test_the_entropy_is_that_of_the_policy(new_run, model):
     assert new_run().metrics[0]["entropy"] == pytest.approx(exact, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_run_warns_once_when_its_entropy_collapses(new_run, capsys):
     run = learning_run(new_run).set(
         "optimizer.lr=0.05",

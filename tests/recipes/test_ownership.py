@@ -96,6 +96,7 @@ def test_a_finished_run_of_format_1_can_be_overwritten(tmp_path):
     assert (run.output / "final/README.md").exists() and len(run.metrics) == 1
 
 
+@pytest.mark.slow
 def test_a_value_from_the_environment_is_stored_as_its_reference(new_run, monkeypatch, tmp_path):
     monkeypatch.setenv("MY_KEY", "hunter2")
     monkeypatch.setenv("MY_HOST", "example")
@@ -112,6 +113,7 @@ def test_a_value_from_the_environment_is_stored_as_its_reference(new_run, monkey
     assert (stored.openai_key, stored.headers, stored.text) == ("hunter2", ["Bearer hunter2"], "${kept}")
 
 
+@pytest.mark.slow
 def test_nothing_is_deleted_through_a_link(new_run):
     other, run = new_run("other", max_steps=2).train(), new_run(max_steps=5, save_every_n_steps=1)
     (run.output / "checkpoints").mkdir(parents=True)
@@ -137,6 +139,7 @@ def test_checkpoints_that_were_moved_away_are_missed(new_run, tmp_path):
 KEEPS_BEST = {"lora": {}, "max_steps": 1, "eval": {"num_prompts": 1, "keep_best": "eval/win_rate"}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["best", "adapter", "final"])
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_model_that_another_run_wrote_is_refused(new_run, name, overwrite):
@@ -148,6 +151,7 @@ def test_a_model_that_another_run_wrote_is_refused(new_run, name, overwrite):
     assert snapshot(run.output) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["final/generation_config.json", "adapter/adapter_config.json", "best/config.json", "report.html"]
 )
@@ -168,6 +172,7 @@ def test_a_copy_of_a_run_with_new_times_is_still_a_runs(new_run):
     assert len(run.set("max_steps=2").train().metrics) == 2
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_the_user_has_edited_is_not_pruned(new_run):
     run = new_run(save_every_n_steps=1, max_steps=2, resume_from_checkpoint=True).train()
     (run.output / "checkpoints/step_000001/model/generation_config.json").write_text("{}")
@@ -179,6 +184,7 @@ def test_a_checkpoint_that_the_user_has_edited_is_not_pruned(new_run):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["final", "best", "adapter", "checkpoints", "metrics.jsonl", "report.html"])
 def test_a_link_to_another_disk_stays_and_is_written_through(new_run, tmp_path, monkeypatch, name):
     monkeypatch.setattr("torchtune_judges.reporting.report.page.draw_charts", lambda runs: [])
@@ -204,6 +210,7 @@ def test_export_fills_the_working_folder(new_run, tmp_path, monkeypatch):
     assert load_hf(".") and (tmp_path / "mine").stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["report.html", "comparison.html", "notes.txt"])
 def test_report_replaces_no_file_of_the_users(new_run, name):
     run = new_run(max_steps=1).train()

@@ -6,6 +6,8 @@ from safetensors.torch import load_file
 from tests.runs import assert_same_weights
 from tests.support.blocks import BY_COLUMN
 
+pytestmark = pytest.mark.slow
+
 P, T = "pair", "tie"
 
 

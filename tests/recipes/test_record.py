@@ -21,6 +21,8 @@ from torchtune_judges.cli import main
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import open_pretrained
 
+pytestmark = pytest.mark.slow
+
 RESUMES = {"resume_from_checkpoint": True}
 IDS = torch.tensor([[1, 40, 50, 60, 70]])
 

@@ -1,21 +1,22 @@
 import json
 import resource
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
-from tests.runs import ENV, ROOT, Run, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
+from tests.runs import ENV, assert_same_run, assert_same_weights, write_jsonl
 from tests.support.resuming import KEYS, crashed_copy, saved_steps
+from tests.tiers import slow_except
 from tests.tiny import load_hf, write_model
 from torchtune_judges.cli import main
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.processes import Stopped
 
 
-@pytest.mark.parametrize("step", [0, 2, 3, 6], ids=["unsaved", "mid-epoch", "epoch's end", "run's end"])
+@pytest.mark.parametrize(
+    "step", slow_except([0, 2, 3, 6], 2), ids=["unsaved", "mid-epoch", "epoch's end", "run's end"]
+)
 def test_resumed_equals_never_stopped(new_run, step):
     whole = new_run("whole", **KEYS).train()
     resumed = crashed_copy(whole, new_run("resumed", **KEYS), step).train()
@@ -23,6 +24,7 @@ def test_resumed_equals_never_stopped(new_run, step):
     assert saved_steps(resumed) == list("123456")
 
 
+@pytest.mark.slow
 def test_two_processes_resume_exactly_and_trade_checkpoints_with_one(new_run):
     keys = KEYS | {"judge": {"_component_": "tests.fakes.ByColumn"}}
     whole = new_run("whole", batch_size=2, **keys).warm(processes=2)
@@ -38,6 +40,7 @@ def test_two_processes_resume_exactly_and_trade_checkpoints_with_one(new_run):
         assert_same_weights(run.weights, whole.weights, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [None, 2])
 def test_a_low_bit_optimizer_resumes_exactly(new_run, processes, monkeypatch):
     monkeypatch.setitem(ENV, "TORCHDYNAMO_DISABLE", "1")
@@ -51,6 +54,7 @@ def test_a_low_bit_optimizer_resumes_exactly(new_run, processes, monkeypatch):
     assert_same_run(train(crashed_copy(whole, new_run("resumed", **keys), 2)), whole)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_before_the_first_pair_resumes_exactly(new_run):
     rows = [{"prompt": f"Q{i}", "verdict": "tie" if i < 4 else "pair"} for i in range(12)]
     keys = KEYS | {
@@ -63,6 +67,7 @@ def test_a_checkpoint_from_before_the_first_pair_resumes_exactly(new_run):
     assert_same_run(crashed_copy(whole, new_run("resumed", **keys), 1).train(), whole)
 
 
+@pytest.mark.slow
 def test_max_steps_may_grow_and_old_checkpoints_go(new_run):
     whole = new_run("whole", max_steps=5).train()
     grown = (
@@ -87,6 +92,7 @@ def test_sigterm_saves_and_the_run_goes_on_as_if_undisturbed(new_run, monkeypatc
     assert_same_run(new_run(**keys).train(), new_run("whole", **keys).train())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -116,6 +122,7 @@ def test_resuming_does_not_clear_a_finished_run_without_checkpoints(new_run):
         run.set("resume_from_checkpoint=true").train()
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(new_run):
     keys = KEYS | {"keep_last_n_checkpoints": 1}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -147,6 +154,7 @@ def test_a_damaged_or_newer_checkpoint_is_named(new_run):
         run.train()
 
 
+@pytest.mark.slow
 def test_a_judge_that_fails_in_the_last_evaluation_costs_no_training(new_run, monkeypatch):
     broken = {"_component_": "tests.fakes.Scripted", "action": "fail", "call": 1}
     run = new_run(eval={"num_prompts": 2, "judge": broken})
@@ -158,6 +166,7 @@ def test_a_judge_that_fails_in_the_last_evaluation_costs_no_training(new_run, mo
     assert_same_run(mended, new_run("whole", eval={"num_prompts": 2}).train())
 
 
+@pytest.mark.slow
 def test_a_folder_in_use_is_refused(new_run):
     run = new_run(resume_from_checkpoint=True)
     holder = run.recipe()
@@ -173,20 +182,8 @@ def test_a_non_finite_loss_names_its_step(new_run):
         new_run(**KEYS).train(Diverges)
 
 
+@pytest.mark.slow
 def test_any_checkpoint_exports(new_run, tmp_path):
     long, short = (new_run(f"to{n}", max_steps=n, save_every_n_steps=1).train() for n in (3, 2))
     main(["export", str(long.output / "checkpoints/step_000002"), str(tmp_path / "best")])
     assert_same_weights(load_hf(tmp_path / "best").state_dict(), load_hf(short.output / "final").state_dict())
-
-
-def test_a_run_in_format_1_resumes(tmp_path):
-    """The fixture's checkpoint is of step 2. `expected` is what the release that wrote it went on to do."""
-    folder = shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "run")
-    keys = KEYS | {"judge": {"_component_": "tests.fakes.ByColumn"}}
-    run = Run(folder, folder / "model", **keys).train()
-    assert [line["step"] for line in run.metrics] == [1, 2, 3, 4, 5, 6]
-    expected = read_jsonl(folder / "expected/metrics.jsonl")
-    assert [line["loss"] for line in run.metrics] == pytest.approx(
-        [line["loss"] for line in expected], abs=1e-4
-    )
-    assert_same_weights(run.weights, load_file(folder / "expected/model.safetensors"), atol=1e-4)

@@ -41,6 +41,7 @@ def test_a_missing_column_is_reported_before_the_model_loads(new_run, monkeypatc
         new_run(judge=reward_judge(correct="torchtune_judges.rewards.accuracy_reward")).recipe()
 
 
+@pytest.mark.slow
 def test_a_run_of_ties_says_what_to_try(new_run, capsys):
     rows = [{"prompt": f"Q{n}", "solution": 123456} for n in range(20)]
     new_run(

@@ -7,6 +7,7 @@ import torch
 from torchtune_judges.recipes import selfcheck
 
 from tests.runs import ENV, TUNE
+from tests.tiers import slow_except
 from torchtune_judges.errors import RunError
 from torchtune_judges.models import Decoder
 from torchtune_judges.processes import World
@@ -17,6 +18,7 @@ def results(output):
     return dict(re.findall(r"^\| (\w[\w ]*?) +\| (ok|FAILED|skipped|figure) ", output, re.M))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("launcher", "keys"), [([], []), (["--nproc_per_node", "2"], ["dtype=bf16"])])
 def test_a_sound_machine_passes_and_nothing_is_left(tmp_path, launcher, keys):
     command = [
@@ -72,7 +74,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", slow_except(FAULTS, "weight sync"))
 def test_each_check_notices_a_fault(name, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(*FAULTS[name])
     monkeypatch.setattr(selfcheck, "CHECKS", {name: selfcheck.CHECKS[name]})
@@ -81,6 +83,7 @@ def test_each_check_notices_a_fault(name, tmp_path, monkeypatch, capsys):
     assert "FAILED" in results(output := capsys.readouterr().out).values() and "Error" not in output
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_each_kernel_gets_a_row(tmp_path, monkeypatch, capsys):
     fused = pytest.importorskip("torchtune_judges.kernels.fused")
@@ -91,6 +94,7 @@ def test_each_kernel_gets_a_row(tmp_path, monkeypatch, capsys):
     assert list(results(capsys.readouterr().out).values()).count("ok") == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["--nproc_per_node", "2"]])
 def test_it_is_a_command_too_and_opens_with_no_notice(tmp_path, more):
     command = [sys.executable, "-c", "from torchtune_judges.cli import main; main()", "selfcheck", *more]

@@ -18,6 +18,7 @@ from torchtune_judges.judges import Verdict, judge_rollouts
 from torchtune_judges.training import Preferences, export_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ahead", "every", "versions"), [(1, 1, [0, 0, 1, 2, 3, 4]), (2, 2, [0, 0, 0, 0, 2, 2])]
 )
@@ -75,6 +76,7 @@ def test_the_next_step_is_judged_while_this_one_trains_and_each_prompt_once(new_
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"judge": COUNTING, "lora": {"rank": 2}}])
 @pytest.mark.parametrize("step", [1, 2, 5])
 def test_it_resumes_exactly(new_run, keys, step):
@@ -84,6 +86,7 @@ def test_it_resumes_exactly(new_run, keys, step):
     assert_same_run(crashed_copy(whole.train(), resumed, step).train(), whole)
 
 
+@pytest.mark.slow
 def test_a_judge_that_fails_on_a_later_step_costs_no_step_and_no_prompt(new_run):
     whole, failing = (
         new_run(name, **KEYS | {"judge": COUNTING}).set("sampling.steps_ahead=2") for name in "ab"
@@ -93,6 +96,7 @@ def test_a_judge_that_fails_on_a_later_step_costs_no_step_and_no_prompt(new_run)
     assert_same_run(failing.set("judge.rewards.count.fn.fail_at_step=null").train(), whole.train())
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_either_resumes_the_other(new_run):
     keys = KEYS | {"judge": BY_COLUMN, "optimizer": {"_component_": "torch.optim.SGD", "lr": 0.3}}
     one, two, moved = (
@@ -106,6 +110,7 @@ def test_two_processes_match_one_and_either_resumes_the_other(new_run):
         assert_same_weights(run.weights, one.weights, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_it_learns_and_a_fork_gets_it_unchanged(new_run):
     assert_learns_to_be_brief(learning_run(new_run).set("sampling.steps_ahead=1").train())
     metrics = train(

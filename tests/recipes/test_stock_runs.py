@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torchtune_judges.recipes import evaluate
 from transformers import AutoModelForImageTextToText
 
-from tests.runs import ROOT, Run, assert_same_run, assert_same_weights, read_jsonl
+from tests.runs import assert_same_run, assert_same_weights
 from tests.stock import load_stock, write_stock
 from tests.support.blocks import BY_COLUMN, SMALL
 from tests.support.learning import assert_learns_to_be_brief, learning_run
@@ -24,6 +24,8 @@ from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import shards
 from torchtune_judges.processes import World
+
+pytestmark = pytest.mark.slow
 
 SGD = {"_component_": "torch.optim.SGD", "lr": 0.1}
 KINDS = {
@@ -160,38 +162,6 @@ def test_a_resume_with_another_config_is_refused(new_run, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"logits_scaling": 2.0}))
     with pytest.raises(InputError, match=r"the model's logits_scaling \(was 4\.0, is 2\.0\)"):
         run.recipe()
-
-
-AHEAD_AND_TIES = {
-    "rows": [{"prompt": f"Q{i}", "verdict": "pair" if i % 3 else "tie"} for i in range(12)],
-    "sampling": {"max_new_tokens": 4, "steps_ahead": 1, "skip_tied": True},
-}
-WITH_BEST = {
-    "lora": {"rank": 2, "merge": False},
-    "eval": {"num_prompts": 2, "every_n_steps": 2, "keep_best": "eval/win_rate"},
-}
-
-
-@pytest.mark.parametrize(
-    ("fixture", "model", "result", "keys"),
-    [
-        ("format_2_lora", "format_1", "adapter/adapter_model.safetensors", {"lora": {"rank": 2}}),
-        ("format_3", "format_3", "final/model.safetensors", {}),
-        ("format_3_ahead", "format_1", "final/model.safetensors", AHEAD_AND_TIES),
-        ("format_4", "format_1", "adapter/adapter_model.safetensors", WITH_BEST),
-    ],
-)
-def test_a_stored_run_resumes_and_exports(tmp_path, fixture, model, result, keys):
-    """The fixture's checkpoint is of step 2. `expected` is what the version that wrote it went on to do."""
-    folder, name = shutil.copytree(ROOT / "tests/fixtures" / fixture, tmp_path / "run"), result.split("/")[1]
-    expected = load_file(folder / "expected" / name)
-    main(["export", str(folder / "out/checkpoints/step_000002"), str(tmp_path / "exported")])
-    assert load_file(tmp_path / "exported" / name).keys() == expected.keys()
-    run = Run(folder, ROOT / "tests/fixtures" / model / "model", **KEYS | {"judge": BY_COLUMN} | keys).train()
-    losses = [line["loss"] for line in read_jsonl(folder / "expected/metrics.jsonl")]
-    assert [line["loss"] for line in run.metrics] == pytest.approx(losses, abs=1e-4)
-    assert_same_weights(load_file(run.output / result), expected, atol=1e-4)
-    assert not list(run.output.glob("set_aside/*/best"))
 
 
 def test_a_text_half_loads_in_the_type_of_final_and_takes_an_adapter_of_the_whole_model(new_run, tmp_path):

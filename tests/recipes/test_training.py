@@ -22,6 +22,7 @@ def test_the_length_judge_shortens_completions(new_run):
     assert run.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize("processes", [None, 1])
 def test_a_gpu_learns_through_graphs_and_bf16(new_run, processes):
@@ -129,6 +130,7 @@ def test_another_runs_folder_is_kept_unless_told(new_run):
     assert (run.output / "notes.txt").exists()
 
 
+@pytest.mark.slow
 def test_a_one_method_judge_in_the_working_folder_trains(new_run):
     run = new_run(judge={"_component_": "my_judge.Alphabetical"})
     (run.folder / "my_judge.py").write_text(

@@ -76,6 +76,7 @@ def test_an_unchanged_model_scores_the_same_at_every_evaluation(new_run):
     assert run.metrics[0]["eval/change/rewards/short_low"] < 0 == run.metrics[0]["eval/change/rewards/short"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "sampling"),
     [
@@ -103,6 +104,7 @@ def test_evaluation_settings_leave_training_as_it_is(new_run, validation):
     assert_same_weights(new_run("with", eval=own).train().weights, new_run("without").train().weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "step", "folder"),
     [
@@ -119,6 +121,7 @@ def test_best_is_the_model_of_the_first_best_evaluation(new_run, keys, step, fol
     assert_same_weights(weights, load_file(short.output / folder / name))
 
 
+@pytest.mark.slow
 def test_best_survives_a_resume_and_a_kill_while_it_is_replaced(new_run):
     whole = best_run(new_run, "whole", batch_size=2, export_dtype="bf16").warm(processes=2)
     later, torn = (
@@ -138,6 +141,7 @@ def test_best_survives_a_resume_and_a_kill_while_it_is_replaced(new_run):
     assert str(load_hf(whole.output / "best", "auto").dtype) == "torch.bfloat16"
 
 
+@pytest.mark.slow
 def test_best_is_a_runs_own_to_replace_and_nobody_elses(new_run, model):
     run = best_run(new_run, "run", max_steps=2)
     shutil.copytree(model, run.output / "best")

@@ -8,6 +8,8 @@ from tests.support.blocks import BY_COLUMN
 from tests.support.learning import assert_learns_to_be_brief, learning_run
 from tests.support.resuming import KEYS, crashed_copy
 
+pytestmark = pytest.mark.slow
+
 DIALS = ["sampling.sync_every_n_steps=3", "reference.sync_every_n_steps=2", "reference.mix=0.5"]
 
 

@@ -68,6 +68,7 @@ def test_text_is_escaped(hostile_run):
     assert "<img src=x" not in page and "&lt;img src=x" in page
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_works_offline_in_a_browser(hostile_run):
     from playwright.sync_api import sync_playwright
@@ -106,12 +107,14 @@ def test_the_page_works_offline_in_a_browser(hostile_run):
         assert expected["fails"] and not errors
 
 
+@pytest.mark.slow
 def test_only_a_pair_has_a_chosen_and_a_rejected_side(hostile_run):
     page = (hostile_run.output / "report.html").read_text()
     outcomes = [pair["outcome"] for pair in hostile_run.pairs]
     assert page.count(">chosen<") == page.count(">rejected<") == outcomes.count("pair") < len(outcomes)
 
 
+@pytest.mark.slow
 def test_a_comparison_shows_the_keys_that_differ_and_charts_a_forks_metric(new_run):
     logger = {"_component_": "torchtune.training.metric_logging.DiskLogger", "log_dir": "${output_dir}/logs"}
     first, second = (new_run(name, metric_logger=logger) for name in "ab")

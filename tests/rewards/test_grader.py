@@ -230,6 +230,7 @@ def test_what_was_extracted_is_logged():
     }
 
 
+@pytest.mark.slow
 def test_a_power_tower_scores_0_with_a_counted_warning_and_grading_goes_on(monkeypatch, caplog):
     accuracy_reward([r"\boxed{\sqrt4}"], [2])
     monkeypatch.setattr(pool, "TIMEOUT_SECONDS", 2.0)
@@ -256,6 +257,7 @@ def test_grading_works_from_threads_that_end():
         assert list(results) == [[1.0, 0.0]] * 8
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a busy worker ends at its time-out")
 def test_an_unguarded_script_grades_without_torch_and_no_worker_outlives_it(tmp_path):
     (tmp_path / "script.py").write_text(
@@ -280,6 +282,7 @@ def test_an_unguarded_script_grades_without_torch_and_no_worker_outlives_it(tmp_
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gold", "other"),
     [

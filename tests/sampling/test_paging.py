@@ -9,6 +9,7 @@ import torch
 from tests.support.episodes import EVERYTHING, Stage
 from tests.support.parity import load
 from tests.support.samplers import COARSE, PROMPTS, STOPS, make_sampler, sample_ids
+from tests.tiers import slow_except
 from tests.tiny import CPU, load_hf, plain_logprobs, prompt_batch
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.models import open_pretrained
@@ -40,6 +41,7 @@ def assert_same_samples(actual, expected):
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-4)
 
 
+@pytest.mark.slow
 def test_smollm2_samples_the_same_paged_and_unpaged_also_when_blocks_run_out(smollm2, preempted):
     source = open_pretrained(smollm2)
     prompts = [source.tokenizer.encode(text) for text in ["Once upon a time", 6 * "One, two, three. ", "Why"]]
@@ -54,7 +56,7 @@ def test_smollm2_samples_the_same_paged_and_unpaged_also_when_blocks_run_out(smo
     assert unpaged[2].logprobs == pytest.approx(expected.tolist(), abs=2e-4)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", slow_except(range(12), 0, 1, 2))
 def test_any_blocks_slots_and_pace_give_the_same_samples_and_lose_no_block(source, seed):
     rng = random.Random(seed)
     keys = {"num_samples": rng.choice([2, 3, 5]), "stop_strings": rng.choice([[], ["a", "Z"]])}
@@ -65,6 +67,7 @@ def test_any_blocks_slots_and_pace_give_the_same_samples_and_lose_no_block(sourc
     assert sampler._decoding.pool.num_free == sampler._decoding.slots.layout.num_blocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pace", PACES)
 @pytest.mark.parametrize(
     "family", ["gemma2", "gpt_oss", "deepseek_v3", "gemma4_text", "qwen3_5_text", "lfm2"]
@@ -82,6 +85,7 @@ def test_a_preempted_row_goes_on_as_it_would_have_in_other_families(model_of, fa
     assert preempted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pace", PACES)
 @pytest.mark.parametrize("family", ["agent", "qwen3_5_text"])
 def test_episodes_are_the_same_when_blocks_run_out(agent, model_of, tmp_path, family, pace, preempted):
@@ -108,6 +112,7 @@ def test_a_prompts_samples_share_its_blocks(source, preempted):
     assert passes == [40] + 7 * [8] and not preempted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [None, 2])
 def test_a_run_with_a_small_cache_trains_on_the_same_pairs(new_run, processes):
     def train(name, *overrides):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support.samplers import COARSE, PROMPTS, STOPS, TracedSteps, make_sampler, sample_ids
+from tests.tiers import slow_except
 from tests.tiny import (
     EOS,
     FAMILIES,
@@ -29,7 +30,7 @@ def assert_greedy_matches_transformers(folder, **options):
         assert samples == [expected, expected]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "qwen3"))
 @pytest.mark.parametrize("prepacked", [True, False])
 def test_greedy_sampling_matches_transformers_on_a_ragged_batch(model_of, family, prepacked, request):
     if not prepacked:
@@ -72,6 +73,7 @@ def test_each_completion_says_why_it_ended_and_its_text_is_clean(source):
         assert c.finish_reason == "stop" or len(c.token_ids) == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pace", [CPU_PACE, COARSE])
 @pytest.mark.parametrize("slots", [2, 5, 64])
 def test_samples_do_not_depend_on_slots_order_or_pace(source, pace, slots):

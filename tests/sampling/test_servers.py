@@ -19,6 +19,7 @@ from tests.support.learning import assert_learns_to_be_brief, learning_run
 from tests.support.preview import preview
 from tests.support.resuming import crashed_copy
 from tests.support.servers import COMMAND, PATCHES, SHAPE, Served
+from tests.tiers import slow_except
 from tests.tiny import load_hf, write_model
 from torchtune_judges import train
 from torchtune_judges.config import Config, parse_config
@@ -90,7 +91,7 @@ def assert_sent_as(kind, run):
     assert all(size < first / 4 if kind.startswith("changed") else size == first for size in later)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_except(KINDS, "changed"))
 def test_the_server_stays_in_step_though_it_held_another_runs_weights(server_run, kind, monkeypatch):
     monkeypatch.setattr(patches, "FILE_BYTES", 5000)
     run = server_run(**KINDS[kind]).train()
@@ -98,6 +99,7 @@ def test_the_server_stays_in_step_though_it_held_another_runs_weights(server_run
     assert_sent_as(kind, run)
 
 
+@pytest.mark.slow
 def test_it_stays_in_step_with_two_processes(server_run):
     runs = [server_run(kind, batch_size=2, **keys).warm(processes=2) for kind, keys in KINDS.items()]
     for kind, run in zip(KINDS, runs, strict=True):
@@ -105,12 +107,14 @@ def test_it_stays_in_step_with_two_processes(server_run):
         assert_sent_as(kind, run)
 
 
+@pytest.mark.slow
 def test_a_server_that_refuses_patches_gets_whole_weights(server_run, with_lora):
     run = server_run(urls=with_lora.url, **KINDS["changed"]).train()
     assert_in_step(run)
     assert_sent_as("whole", run)
 
 
+@pytest.mark.slow
 def test_patches_give_way_to_whole_weights_and_old_files_are_removed(server_run):
     folders = []
 
@@ -131,6 +135,7 @@ def test_patches_give_way_to_whole_weights_and_old_files_are_removed(server_run)
     assert 3 <= sum(is_whole) <= 5 and max(folders) == 2 and min(folders[4:]) == 1
 
 
+@pytest.mark.slow
 def test_a_stale_prefix_cache_would_show(server_run, monkeypatch):
     post = Server.post
 
@@ -147,6 +152,7 @@ def test_a_stale_prefix_cache_would_show(server_run, monkeypatch):
     assert list(run.output.glob("checkpoints/step_*"))
 
 
+@pytest.mark.slow
 def test_it_learns_a_step_ahead(new_run, model, served):
     run = learning_run(new_run, model=model).set(
         f"sampling.server.urls=[{served.url}]", "sampling.steps_ahead=1"
@@ -169,6 +175,7 @@ if COMMAND:  # it downloads the model, and takes minutes
         assert metrics[-1]["eval/completion_tokens"] < 0.8 * metrics[-1]["eval/start/completion_tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"lora": {"rank": 8}}])
 def test_evaluation_resuming_and_preview_work_through_it(server_run, capsys, keys):
     own = {"num_prompts": 4, "every_n_steps": 2, "sampling": {"temperature": 0}}
@@ -200,6 +207,7 @@ def test_evaluation_resuming_and_preview_work_through_it(server_run, capsys, key
     assert not fresh.output.exists()
 
 
+@pytest.mark.slow
 def test_one_of_two_servers_is_killed_within_a_step_and_comes_back(server_run, model, served, monkeypatch):
     answered, post = [], Server.post
     with Served(model, *PATCHES) as other:
@@ -237,6 +245,7 @@ def test_one_of_two_servers_is_killed_within_a_step_and_comes_back(server_run, m
     assert all(line["num_prompts"] == 8 for line in run.metrics)
 
 
+@pytest.mark.slow
 @only_fake
 def test_a_server_that_syncs_a_little_later_still_gets_its_share(server_run, model, served):
     with Served(model, *PATCHES) as slower:
@@ -248,6 +257,7 @@ def test_a_server_that_syncs_a_little_later_still_gets_its_share(server_run, mod
     assert len(asked) >= 6  # of 16
 
 
+@pytest.mark.slow
 @only_fake
 def test_an_answer_of_an_unknown_shape_to_a_sync_stops_the_run(server_run, model):
     with Served(model, *PATCHES) as odd:
@@ -257,6 +267,7 @@ def test_an_answer_of_an_unknown_shape_to_a_sync_stops_the_run(server_run, model
             recipe.train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["kill", "freeze", pytest.param("fail_updates", marks=only_fake)])
 def test_with_no_server_left_the_run_saves_and_stops(server_run, model, fate):
     with Served(model) as only:
@@ -274,6 +285,7 @@ def test_with_no_server_left_the_run_saves_and_stops(server_run, model, fate):
     assert (run.output / "checkpoints/step_000002").exists()
 
 
+@pytest.mark.slow
 @only_fake
 def test_a_server_that_hangs_within_a_request_is_left_for_another(server_run, model, served):
     with Served(model) as other:
@@ -289,6 +301,7 @@ def test_a_server_that_hangs_within_a_request_is_left_for_another(server_run, mo
     assert hung and [line["num_prompts"] for line in run.metrics] == [4, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "changes", "keys", "cause"),
     [
@@ -311,6 +324,7 @@ def test_a_wrong_set_up_is_refused_with_the_command_to_use(
     )
 
 
+@pytest.mark.slow
 @only_fake
 @pytest.mark.parametrize(
     ("route", "answer", "cause"),
@@ -326,6 +340,7 @@ def test_a_server_that_cannot_serve_this_run_is_named(server_run, model, route, 
         server_run(urls=wrong.url).recipe()
 
 
+@pytest.mark.slow
 def test_an_address_at_which_nothing_answers_is_refused(new_run):
     with socket.socket() as unused:  # bound by this test, and never listening
         unused.bind(("127.0.0.1", 0))
@@ -336,6 +351,7 @@ def test_an_address_at_which_nothing_answers_is_refused(new_run):
             run.recipe()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -350,6 +366,7 @@ def test_keys_that_cannot_work_are_refused_as_the_config_is_read(new_run, overri
         parse_config(new_run().set(*overrides).config, Config)
 
 
+@pytest.mark.slow
 @only_fake
 @pytest.mark.parametrize("key", ["top_p=0.9", "top_k=20", "min_p=0.01", "steps_ahead=1"])
 def test_a_server_that_ignores_new_weights_is_noticed_under_any_setting(server_run, model, key):
@@ -360,6 +377,7 @@ def test_a_server_that_ignores_new_weights_is_noticed_under_any_setting(server_r
             run.train()
 
 
+@pytest.mark.slow
 def test_evaluate_and_preview_check_the_base_under_an_adapter(server_run, model, tmp_path, capsys):
     run = server_run(lora={"rank": 8}, max_steps=1, eval={"num_prompts": 1}).train()
     other = Run(tmp_path / "other", model).set("optimizer.lr=0.05").train().output / "final"
@@ -371,6 +389,7 @@ def test_evaluate_and_preview_check_the_base_under_an_adapter(server_run, model,
             preview(run, capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["preview", "evaluate"])
 def test_another_command_leaves_a_live_runs_weights_alone(server_run, model, capsys, command):
     run = server_run(max_steps=1, eval={"num_prompts": 1}, resume_from_checkpoint=True).train()
@@ -384,6 +403,7 @@ def test_another_command_leaves_a_live_runs_weights_alone(server_run, model, cap
     live.run.finish()
 
 
+@pytest.mark.slow
 def test_no_patch_is_emptied_twice(server_run, model, monkeypatch):
     emptied = []
 

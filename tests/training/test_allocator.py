@@ -33,6 +33,7 @@ def outcome_of(name, gigabytes):
     return outcome(imagine(name, gigabytes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "gigabytes", "expected"),
     [
@@ -58,6 +59,7 @@ def with_each_cache_in_one_segment(events, num_layers=28):
     return [one._replace(size=num_layers * one.size) if one.tensor in first else one for one in kept]
 
 
+@pytest.mark.slow
 def test_a_released_cache_goes_back_to_the_driver_so_that_step_2_fits():
     events, capacity = call_warm(reasoning_events), (CARDS[40] - CONTEXT_GIB) * GIB
     assert replay(events, capacity) <= capacity
@@ -67,6 +69,7 @@ def test_a_released_cache_goes_back_to_the_driver_so_that_step_2_fits():
         replay([event for event in worst if event.tensor is not None], capacity)  # without `empty_cache`
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_three_steps_on_a_gpu_give_the_cache_back_each_time(new_run):
     keys = {"max_new_tokens": 600, "stop_tokens": list(range(3, 33))}

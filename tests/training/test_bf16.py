@@ -81,6 +81,7 @@ def test_emulated_products_are_rounded_once():
     check_products()
 
 
+@pytest.mark.slow
 def test_this_cpu_as_it_is_defaults_by_its_flags_and_trains(new_run):
     with open("/proc/cpuinfo") as file:
         has_bf16 = bool({"avx512_bf16", "amx_bf16"} & set(file.read().split()))
@@ -116,6 +117,7 @@ def test_by_default_every_product_is_in_bf16_and_the_weights_stay_in_fp32(
     assert {weight.dtype for weight in recipe.run.policy.parameters()} == {FP32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
 @pytest.mark.parametrize(("first", "second"), [(BF16, FP32), (FP32, BF16)], ids=str)
 def test_a_run_resumes_exactly_on_a_machine_with_another_default(new_run, default_to, first, second, lora):
@@ -131,6 +133,7 @@ def test_a_run_resumes_exactly_on_a_machine_with_another_default(new_run, defaul
     assert_same_weights(*states)
 
 
+@pytest.mark.slow
 def test_two_processes_resume_a_bf16_run_where_the_default_is_fp32(new_run):
     keys = KEYS | {"judge": BY_COLUMN, "batch_size": 2, "max_steps": 3}
     whole = new_run("whole", dtype="bf16", **keys).warm(processes=2)
@@ -153,6 +156,7 @@ def test_a_run_that_recorded_no_type_stays_in_fp32(tmp_path, default_to):
     assert_same_weights(run.weights, load_file(folder / "expected/model.safetensors"), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"rank": 2, "merge": False}], ids=["whole", "lora"])
 @pytest.mark.parametrize(("dtype", "name"), [(FP32, "fp32"), (BF16, "bf16")], ids=["fp32", "bf16"])
 def test_a_model_keeps_its_type_wherever_it_goes(new_run, default_to, tmp_path, dtype, name, lora):
@@ -181,6 +185,7 @@ def test_a_model_keeps_its_type_wherever_it_goes(new_run, default_to, tmp_path, 
             assert read_jsonl(path)[-1][key] == run.metrics[-1][key]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"lora": {"rank": 2}}, {"dtype": "bf16"}], ids=str)
 def test_training_ignores_the_default_dtype_which_a_loading_judge_changes(new_run, keys):
     expected, run = new_run("plain", **keys).train(), new_run(**keys)

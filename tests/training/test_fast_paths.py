@@ -15,6 +15,7 @@ from torchtune_judges.training.kernel_choice import import_fused
 SGD = {"_component_": "torch.optim.SGD", "lr": 0.5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_compiled_layers_match_and_do_not_recompile_for_new_lengths(
     new_run, monkeypatch, plain_linear, device
@@ -56,6 +57,7 @@ def test_in_bf16_the_sampler_gap_is_no_worse_than_transformers_own(model, source
     assert ours <= max(torch.stack(gaps).mean(), 0.01 if device.type == "cuda" else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit", "AdamWFp8"])
 def test_torchaos_low_bit_optimizers_train(new_run, model, name):
     optimizer = {"_component_": f"torchao.optim.{name}", "lr": 1e-3, "block_size": 32}

@@ -77,6 +77,7 @@ def test_the_adapter_loads_in_peft_with_the_logits_of_final(new_run, model_of, t
     assert_same_weights(load_file(tmp_path / "exported/adapter_model.safetensors"), adapter_of(run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"quantize_base": True}])
 def test_it_learns(new_run, keys):
     run = learning_run(new_run, lora=LORA | keys).train()
@@ -84,6 +85,7 @@ def test_it_learns(new_run, keys):
     assert max(line.get("sampler_gap") or 0 for line in run.metrics) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_quantized_runs_final_is_the_model_that_was_sampled(new_run, model):
     run = new_run(lora=LORA | {"quantize_base": True}, judge=BY_COLUMN)
     recipe = run.recipe()
@@ -118,6 +120,7 @@ def test_in_bf16_an_update_far_below_the_outputs_rounding_still_counts():
     assert moved.mean() == pytest.approx(1e-3, rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"dtype": "bf16", "lora": LORA | {"quantize_base": True}}])
 def test_with_a_moving_reference_and_a_lagging_sampler_it_resumes_exactly(new_run, keys):
     keys = KEYS | {"lora": LORA, "reference": {"sync_every_n_steps": 2, "mix": 0.5}} | keys
@@ -136,6 +139,7 @@ def test_a_reference_that_follows_wholly_is_the_policy(new_run):
     assert [line["kl"] == 0 for line in run.metrics] == [True, False, True]
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_resume_exactly(new_run):
     keys = KEYS | {
         "lora": LORA,
@@ -149,6 +153,7 @@ def test_two_processes_match_one_and_resume_exactly(new_run):
     assert_same_run(crashed_copy(two, new_run("resumed", batch_size=2, **keys), 3).warm(processes=2), two)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "device",
     [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.cuda)],
@@ -159,6 +164,7 @@ def test_it_is_the_same_with_triton(new_run, model_of, device):
     assert_same_weights(adapter_of(fast), adapter_of(plain), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_an_adapter_which_is_then_its_reference(new_run, model):
     first = new_run("first", lora=LORA | {"merge": False}, judge=BY_COLUMN, eval={"num_prompts": 2})
     result = train(first.config, "optimizer.lr=1e-2")
@@ -191,6 +197,7 @@ def test_pefts_own_adapter_is_read_or_refused_by_name(new_run, model, tmp_path):
             saved(message[-4:], target_modules=["v_proj"], use_rslora=True, **keys)[1].recipe()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(None, LORA), (LORA, None), (LORA, LORA | {"alpha": 1})])
 def test_a_resume_with_other_adapters_is_refused(new_run, before, after):
     new_run(lora=before).train()
@@ -198,6 +205,7 @@ def test_a_resume_with_other_adapters_is_refused(new_run, before, after):
         new_run(lora=after, resume_from_checkpoint=True).recipe()
 
 
+@pytest.mark.slow
 def test_a_fork_and_a_copy_of_the_recipe_train_adapters(new_run):
     assert train(new_run(lora=LORA, kl_weight=0.1).config, recipe=grpo.Recipe).metrics[0]["grad_norm"] > 0
     run = new_run("copy")

@@ -46,6 +46,7 @@ def test_a_run_that_cannot_fit_is_refused_with_what_would_help():
     assert plan("3b", gib=40, check_memory=False).peak_bytes > 40 * GIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [
@@ -94,6 +95,7 @@ def print_growth_over_200_steps(folder, model):
     print(resident[200] - resident[40], objects[200] - objects[39])
 
 
+@pytest.mark.slow
 def test_resident_memory_is_flat_over_200_steps(tmp_path, model):
     # In a process of its own: here, it would touch more and more of the heap that earlier tests have freed.
     script = f"import sys, {__name__} as test; test.print_growth_over_200_steps(*sys.argv[1:])"
@@ -104,6 +106,7 @@ def test_resident_memory_is_flat_over_200_steps(tmp_path, model):
     assert objects < 160
 
 
+@pytest.mark.slow
 def test_products_of_ever_new_shapes_do_not_pile_up_memory():
     script = """
 import psutil, torch
@@ -124,6 +127,7 @@ for rows in range(700, 100, -1):
     assert after - before < 4 * 2**20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["reward model", "llm", "eval.judge", "own module"])
 def test_a_judges_model_is_planned_for(new_run, model, classifier, monkeypatch, kind):
     reward = {

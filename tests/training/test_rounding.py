@@ -53,6 +53,7 @@ def test_rounded_weights_follow_an_update_far_below_the_grids_step(start, steps)
     assert followed == pytest.approx(update, rel=0.04)
 
 
+@pytest.mark.slow
 def test_the_draw_does_not_depend_on_the_sharding(new_run, on_the_grid):
     keys = {"model": on_the_grid, "dtype": "bf16", "export_dtype": "fp32", "max_steps": 1}
     one = new_run("one", **keys).set("optimizer.lr=0").train()
@@ -114,6 +115,7 @@ def test_a_larger_models_share_is_estimated_closely(new_run, on_the_grid, monkey
     assert 0 < abs(run.metrics[-1]["weights_moved"] - moved) < 0.03
 
 
+@pytest.mark.slow
 def test_bf16_with_a_moving_reference_resumes_exactly(new_run, on_the_grid):
     keys = KEYS | {"model": on_the_grid, "dtype": "bf16", "reference": {"sync_every_n_steps": 3, "mix": 0.5}}
     whole = new_run("whole", **keys)

@@ -37,6 +37,7 @@ def test_loss_and_update_match_a_plain_loop_over_unpadded_pairs(model_of, new_ru
     assert_same_weights(hf_weights(recipe), dict(policy.named_parameters()), atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 @pytest.mark.parametrize("override", ["batch_size=2", "enable_activation_checkpointing=true"])
 def test_the_update_is_the_same_with_every_product_in_onednn(
