@@ -15,7 +15,7 @@ from torchtune_judges.config import Config, parse_config
 from torchtune_judges.processes import World
 
 CONFIGS = Path(__file__).parent.parent / "configs"
-FIGURES = {"smollm2_135m_length": "completion_tokens", "smollm2_135m_math": "rewards/correct"}
+METRICS = {"smollm2_135m_length": "completion_tokens", "smollm2_135m_math": "rewards/correct"}
 
 
 def before_and_after(name: str, dtype: str, seed: int) -> tuple[float, float]:
@@ -25,7 +25,7 @@ def before_and_after(name: str, dtype: str, seed: int) -> tuple[float, float]:
         recipe = Recipe(cfg, World.join(cfg.device, cfg.dtype))
         recipe.train()
         last = recipe.run.folder.last_metrics()
-    return last[f"eval/start/{FIGURES[name]}"], last[f"eval/{FIGURES[name]}"]
+    return last[f"eval/start/{METRICS[name]}"], last[f"eval/{METRICS[name]}"]
 
 
 if __name__ == "__main__":
@@ -33,6 +33,6 @@ if __name__ == "__main__":
     parser.add_argument("--dtypes", nargs="+", default=["bf16", "fp32"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     args = parser.parse_args()
-    for name, dtype, seed in product(FIGURES, args.dtypes, args.seeds):
+    for name, dtype, seed in product(METRICS, args.dtypes, args.seeds):
         before, after = before_and_after(name, dtype, seed)
-        print(f"{name} in {dtype}, seed {seed}: {FIGURES[name]} from {before:.3f} to {after:.3f}", flush=True)
+        print(f"{name} in {dtype}, seed {seed}: {METRICS[name]} from {before:.3f} to {after:.3f}", flush=True)

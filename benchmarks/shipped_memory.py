@@ -26,7 +26,7 @@ from torchtune_judges.training.memory import GIB
 CONFIGS = Path(__file__).parent.parent / "configs"
 CARDS = {24: 23.6, 40: 39.4, 80: 79.2}  # the GiB that torch reports
 CONTEXT_GIB = 0.6  # of CUDA and NCCL, which the allocator never gets
-STOCK_SHAPES = ("gemma3-4b", "qwen3.5-4b")
+HF_SHAPES = ("gemma3-4b", "qwen3.5-4b")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ JOBS = {
 
 @cache
 def architecture(shape: str) -> ModelShape:
-    if shape not in STOCK_SHAPES:
+    if shape not in HF_SHAPES:
         return SHAPES[shape].arch
     arch = HFArchitecture.from_config(SHAPES[shape].config, {}, trust_remote_code=False)
     return probe_model(arch, torch.device("cpu"), torch.bfloat16)

@@ -7,7 +7,7 @@ import time
 
 from transformers import AutoTokenizer, GenerationConfig
 
-from tests.stock import write_stock
+from tests.support.families import write_family
 from tests.tiny import EOS, FAMILIES, VOCAB, write_model
 
 HERMES = (
@@ -32,7 +32,7 @@ STOPS = [f"<|stop{n}|>" for n in range(80)]
 def write_agent(folder, family="llama", **overrides):
     """Each of `CALLS` is one token, so a random model makes many calls."""
     size = VOCAB + len(CALLS) + len(STOPS)
-    (write_model if family in FAMILIES else write_stock)(folder, family, vocab_size=size, **overrides)
+    (write_model if family in FAMILIES else write_family)(folder, family, vocab_size=size, **overrides)
     tokenizer = AutoTokenizer.from_pretrained(folder, chat_template=HERMES)
     tokenizer.add_tokens(CALLS)
     tokenizer.add_tokens(STOPS, special_tokens=True)

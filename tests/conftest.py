@@ -17,7 +17,7 @@ if not torch.cuda.is_available():
 from tests.agents import write_agent
 from tests.fake_server import FakeServer
 from tests.runs import SMOLLM2, Run
-from tests.stock import write_stock
+from tests.support.families import write_family
 from tests.tiny import FAMILIES, write_classifier, write_model
 from torchtune_judges import redaction
 from torchtune_judges.models import open_pretrained
@@ -37,7 +37,7 @@ def model_of(tmp_path_factory):
 
     @functools.cache
     def folder(family):
-        return (write_model if family in FAMILIES else write_stock)(tmp_path_factory.mktemp(family), family)
+        return (write_model if family in FAMILIES else write_family)(tmp_path_factory.mktemp(family), family)
 
     return folder
 

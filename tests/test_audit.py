@@ -47,7 +47,7 @@ def audit(tmp_path, capsys):
         ),
     ],
 )
-def test_the_figures_of_a_known_case(audit, rows, overrides):
+def test_the_metrics_of_a_known_case(audit, rows, overrides):
     result = audit(rows, *overrides.split())
     expected = {"num_pairs": 5, "accuracy": 0.7, "tie_rate": 0.2, "abstain_rate": 0, "flip_rate": 0}
     expected |= {"judge_longer_rate": 0, "label_longer_rate": 0.25}

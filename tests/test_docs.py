@@ -6,6 +6,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from benchmarks.memory_table import table
 from tests.runs import ENV, ROOT, SMOLLM2, TUNE, write_jsonl
 from torchtune_judges import train
@@ -21,6 +23,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")

@@ -43,8 +43,8 @@ def made_tiny(model_of, agent, classifier, server, tmp_path):
 
     def shrink(path):
         text = path.read_text()
-        for real, dummy in stand_ins.items():
-            text = text.replace(real, dummy)
+        for real, stand_in in stand_ins.items():
+            text = text.replace(real, stand_in)
         shipped = OmegaConf.create(text)
         known = ("qwen2", "qwen3_5", "qwen3", "llama3", "gemma3", "granite")
         family = next((family for family in known if path.name.startswith(family)), "llama")

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from tests import agents
-from tests.stock import load_stock
 from tests.support.episodes import EVERYTHING, Stage
+from tests.support.families import load_family
 from tests.support.samplers import COARSE
 from tests.tiers import slow_except
 from tests.tiny import CPU
@@ -45,7 +45,7 @@ def masked_logprobs(plain, ids, mask):
 
 def test_the_loss_and_its_gradient_equal_a_plain_loop_with_a_mask_made_by_hand(agent, tmp_path):
     stage = Stage(agent, tmp_path, EVERYTHING | {"factory": "tests.agents.Tracked"})
-    played, plain = stage.play(), load_stock(agent)
+    played, plain = stage.play(), load_family(agent)
     roles = {message["role"] for _, completion in played for message in completion.episode.messages}
     assert roles == {"assistant", "tool", "user"}
     sums = [masked_logprobs(plain, *by_hand(*one, stage.source.tokenizer)).sum() for one in played]
@@ -78,7 +78,7 @@ def test_later_turns_are_sampled_as_a_plain_pass_would(model_of, tmp_path, famil
     stage = Stage(
         model_of(family), tmp_path, {"user": "tests.agents.follow_up"}, scheduling=scheduling, **stops
     )
-    played, plain = stage.play(), load_stock(model_of(family))
+    played, plain = stage.play(), load_family(model_of(family))
     assert max(completion.episode.num_turns for _, completion in played) > 2
     for prompt, completion in played:
         ids, labels = ids_and_labels(prompt.token_ids, completion)

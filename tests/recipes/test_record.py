@@ -13,7 +13,7 @@ from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.fakes import IS_SHORT
 from tests.runs import assert_same_run, assert_same_weights, read_jsonl, write_jsonl
-from tests.support.evaluations import best_of, best_run, evaluated, figures
+from tests.support.evaluations import best_of, best_run, eval_metrics, evaluated
 from tests.support.resuming import crashed_copy, saved_steps
 from tests.tiny import load_hf
 from torchtune_judges.cli import main
@@ -245,7 +245,7 @@ def test_every_adapter_loads_in_peft_as_the_model_that_was_evaluated(new_run, tm
 
 
 @pytest.mark.parametrize("name", ["best", "best/adapter", "final"])
-def test_evaluate_gives_a_bf16_lora_model_its_figures(new_run, name):
+def test_evaluate_gives_a_bf16_lora_model_its_metrics(new_run, name):
     run = best_run(new_run, "run", max_steps=2, lora={}, dtype="bf16", judge=IS_SHORT)
     run.set("eval.num_prompts=20", "optimizer.lr=1e-4").train()
     _, folder = evaluated(run, f"eval.model={run.output / name}", "eval.judge=null")
@@ -254,7 +254,7 @@ def test_evaluate_gives_a_bf16_lora_model_its_figures(new_run, name):
         strict=True,
     ):
         assert line["text"] == own["text"]
-    assert figures(read_jsonl(folder / "metrics.jsonl")[0])
+    assert eval_metrics(read_jsonl(folder / "metrics.jsonl")[0])
 
 
 def test_an_adapter_knows_its_base_by_content(new_run, model, tmp_path):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.fakes import IS_SHORT
 from tests.runs import assert_same_weights, read_jsonl, untimed, write_jsonl
-from tests.support.evaluations import best_of, best_run, evaluated, figures
+from tests.support.evaluations import best_of, best_run, eval_metrics, evaluated
 from tests.support.resuming import crashed_copy
 from tests.tiny import load_hf
 from torchtune_judges.errors import InputError, RunError
@@ -25,7 +25,7 @@ def validation(tmp_path):
     }
 
 
-def test_figures_intervals_and_pass_at_k_follow_from_the_samples(new_run, validation, capsys):
+def test_metrics_intervals_and_pass_at_k_follow_from_the_samples(new_run, validation, capsys):
     keys = {"dataset": validation, "sampling": {"num_samples": 3, "max_new_tokens": 14}, "every_n_steps": 5}
     run = new_run(judge=IS_SHORT, eval=keys, max_steps=10).set(
         "optimizer.lr=0.02", "dataset.template='{prompt}?'"
@@ -54,7 +54,7 @@ def test_figures_intervals_and_pass_at_k_follow_from_the_samples(new_run, valida
     changes = [b - a for a, b in zip(old, new, strict=True)]
     high = fmean(changes) + 2.262 * stdev(changes) / 10**0.5  # Student's t for 9 degrees of freedom
     assert last["eval/change/completion_tokens_high"] == pytest.approx(high, abs=1e-2)
-    names = [key for key in figures(last) if not key.endswith(("_low", "_high"))]
+    names = [key for key in eval_metrics(last) if not key.endswith(("_low", "_high"))]
     assert all(last[f"{name}_low"] - 1e-9 <= last[name] <= last[f"{name}_high"] + 1e-9 for name in names)
 
     printed = capsys.readouterr().out
@@ -72,7 +72,7 @@ def test_the_interval_is_students(count, quantile):
 
 def test_an_unchanged_model_scores_the_same_at_every_evaluation(new_run):
     run = new_run(judge=IS_SHORT, eval={"num_prompts": 12, "every_n_steps": 1}).set("optimizer.lr=0").train()
-    assert figures(run.metrics[0]) == figures(run.metrics[1]) == figures(run.metrics[2])
+    assert eval_metrics(run.metrics[0]) == eval_metrics(run.metrics[1]) == eval_metrics(run.metrics[2])
     assert run.metrics[0]["eval/change/rewards/short_low"] < 0 == run.metrics[0]["eval/change/rewards/short"]
 
 
@@ -85,7 +85,7 @@ def test_an_unchanged_model_scores_the_same_at_every_evaluation(new_run):
         ({"lora": {"quantize_base": True, "merge": False}}, {"num_samples": 2}),
     ],
 )
-def test_evaluate_gives_a_model_the_figures_of_its_run(new_run, validation, keys, sampling):
+def test_evaluate_gives_a_model_the_metrics_of_its_run(new_run, validation, keys, sampling):
     own = {"dataset": validation, "sampling": sampling, "num_prompts": 7, "every_n_steps": 2}
     run = (
         new_run(judge=IS_SHORT, eval=own, seed=3, save_every_n_steps=2, **keys)
@@ -94,9 +94,11 @@ def test_evaluate_gives_a_model_the_figures_of_its_run(new_run, validation, keys
     )
     for step, overrides in [(3, []), (2, [f"eval.model={run.output}/checkpoints/step_000002", "seed=0"])]:
         _, folder = evaluated(run, *overrides)
-        assert figures(read_jsonl(folder / "metrics.jsonl")[0]) == figures(run.metrics[step - 1])
+        assert eval_metrics(read_jsonl(folder / "metrics.jsonl")[0]) == eval_metrics(run.metrics[step - 1])
         assert "Before and after" in (folder / "report.html").read_text()
-    assert figures(run.metrics[1]) != figures(run.metrics[2]) and not list(run.output.glob(".export*"))
+    assert eval_metrics(run.metrics[1]) != eval_metrics(run.metrics[2]) and not list(
+        run.output.glob(".export*")
+    )
 
 
 def test_evaluation_settings_leave_training_as_it_is(new_run, validation):
@@ -133,7 +135,7 @@ def test_best_survives_a_resume_and_a_kill_while_it_is_replaced(new_run):
     (torn.output / "best").rename(torn.output / ".best.partial")
     write_jsonl(
         torn.output / "metrics.jsonl",
-        [whole.metrics[0], dict(whole.metrics[1].items() - figures(whole.metrics[1]).items())],
+        [whole.metrics[0], dict(whole.metrics[1].items() - eval_metrics(whole.metrics[1]).items())],
     )
     for run in (later.warm(processes=2), torn.warm(processes=2)):
         assert best_of(run)[0] == 2 and untimed(run.metrics) == untimed(whole.metrics)

@@ -35,7 +35,7 @@ def win_rates(training, evaluation):
         (win_rates(0.9, 0.5), "may be gamed"),
     ],
 )
-def test_each_symptom_gets_its_own_warning(change, warning):
+def test_each_alarm_gets_its_own_warning(change, warning):
     found = find_alarms([HEALTHY | {"step": step} | (change if step > 5 else {}) for step in range(1, 11)])
     assert [warning in text for text in found] == ([True] if warning else [])
 

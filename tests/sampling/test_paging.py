@@ -18,7 +18,7 @@ from torchtune_judges.sampling.local.scheduler import CPU_SCHEDULING, Scheduler
 
 UNPAGED = dataclasses.replace(CPU_SCHEDULING, block_tokens=512)  # one block holds a whole row
 SMALL_BLOCKS = dataclasses.replace(CPU_SCHEDULING, block_tokens=4)
-PACES = {"cpu": SMALL_BLOCKS, "gpu": dataclasses.replace(COARSE, block_tokens=4)}
+SCHEDULINGS = {"cpu": SMALL_BLOCKS, "gpu": dataclasses.replace(COARSE, block_tokens=4)}
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_smollm2_samples_the_same_paged_and_unpaged_also_when_blocks_run_out(smo
 
 
 @pytest.mark.parametrize("seed", slow_except(range(12), 0, 1, 2))
-def test_any_blocks_slots_and_pace_give_the_same_samples_and_lose_no_block(source, seed):
+def test_any_blocks_slots_and_scheduling_give_the_same_samples_and_lose_no_block(source, seed):
     rng = random.Random(seed)
     keys = {"num_samples": rng.choice([2, 3, 5]), "stop_strings": rng.choice([[], ["a", "Z"]])}
     scheduling = dataclasses.replace(
@@ -69,7 +69,7 @@ def test_any_blocks_slots_and_pace_give_the_same_samples_and_lose_no_block(sourc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheduling", PACES)
+@pytest.mark.parametrize("scheduling", SCHEDULINGS)
 @pytest.mark.parametrize(
     "family", ["gemma2", "gpt_oss", "deepseek_v3", "gemma4_text", "qwen3_5_text", "lfm2"]
 )
@@ -82,12 +82,12 @@ def test_a_preempted_row_goes_on_as_it_would_have_in_other_families(model_of, fa
         sampler.load_weights(load(source))
         return completions(sampler, PROMPTS[:5])
 
-    assert_same_samples(sample(PACES[scheduling], 80), sample(UNPAGED, None))
+    assert_same_samples(sample(SCHEDULINGS[scheduling], 80), sample(UNPAGED, None))
     assert preempted
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheduling", PACES)
+@pytest.mark.parametrize("scheduling", SCHEDULINGS)
 @pytest.mark.parametrize("family", ["agent", "qwen3_5_text"])
 def test_episodes_are_the_same_when_blocks_run_out(agent, model_of, tmp_path, family, scheduling, preempted):
     def play(scheduling, **keys):
@@ -99,7 +99,7 @@ def test_episodes_are_the_same_when_blocks_run_out(agent, model_of, tmp_path, fa
             one for _, one in Stage(folder, tmp_path, environment, 8, scheduling=scheduling, **keys).play()
         ]
 
-    tight, roomy = play(PACES[scheduling], cache_tokens=1), play(UNPAGED)
+    tight, roomy = play(SCHEDULINGS[scheduling], cache_tokens=1), play(UNPAGED)
     assert_same_samples(tight, roomy)
     assert [one.episode.messages for one in tight] == [one.episode.messages for one in roomy]
     assert preempted and max(one.episode.num_turns for one in tight) > 1

@@ -75,7 +75,7 @@ def test_each_completion_says_why_it_ended_and_its_text_is_clean(source):
 @pytest.mark.slow
 @pytest.mark.parametrize("scheduling", [CPU_SCHEDULING, COARSE])
 @pytest.mark.parametrize("slots", [2, 5, 64])
-def test_samples_do_not_depend_on_slots_order_or_pace(source, scheduling, slots):
+def test_samples_do_not_depend_on_slots_order_or_scheduling(source, scheduling, slots):
     alone = [sample_ids(make_sampler(source), [p], rows=[row])[0] for row, p in enumerate(PROMPTS)]
     sampler = make_sampler(source, scheduling, max_batch_size=slots)
     assert sample_ids(sampler) == alone

@@ -14,7 +14,7 @@ REWARDS = "torchtune_judges.RewardPairwiseJudge"
 BY_STEP = {"_component_": REWARDS, "rewards": {"peak": "tests.fakes.by_step"}}
 
 
-def figures(line):
+def eval_metrics(line):
     return {key: value for key, value in line.items() if key.startswith("eval/")}
 
 

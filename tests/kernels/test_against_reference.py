@@ -1,4 +1,4 @@
-"""Each Triton kernel against its plain twin: on a GPU, or else in Triton's interpreter."""
+"""Each Triton kernel against its reference implementation: on a GPU, or else in Triton's interpreter."""
 
 import dataclasses
 from functools import partial

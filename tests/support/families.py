@@ -139,7 +139,7 @@ def auto_class(config):
     )
 
 
-def write_stock(folder, family, dtype=torch.float32, **overrides):
+def write_family(folder, family, dtype=torch.float32, **overrides):
     config = CONFIG_MAPPING[family](**tiny_keys(family) | overrides)
     torch.manual_seed(0)
     is_multimodal = hasattr(config, "vision_config")
@@ -152,7 +152,7 @@ def write_stock(folder, family, dtype=torch.float32, **overrides):
     return folder
 
 
-def load_stock(folder, **keys):
+def load_family(folder, **keys):
     """With eager attention, since transformers' default one leaves out a cap on the scores."""
     keys = {"dtype": torch.float32, "attn_implementation": "eager"} | keys
     return auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **keys).eval()

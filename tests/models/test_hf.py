@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.runs import assert_same_weights
-from tests.stock import FAMILIES, PADDED, load_stock, write_stock
+from tests.support.families import FAMILIES, PADDED, load_family, write_family
 from tests.support.parity import (
     assert_samples_as_transformers,
     assert_trains_as_transformers,
@@ -30,7 +30,7 @@ def opened(family, model_of):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_packed_logprobs_and_gradients_match(family, opened, checkpointing):
     assert opened.arch.is_packed == (family not in PADDED)
-    model, plain = load(opened), load_stock(opened.folder)
+    model, plain = load(opened), load_family(opened.folder)
     if checkpointing:
         model.checkpoint_layers()
     assert_trains_as_transformers(model, plain)
@@ -44,13 +44,13 @@ def test_packed_logprobs_and_gradients_match(family, opened, checkpointing):
 
 @pytest.mark.parametrize("scheduling", [None, COARSE], ids=["cpu", "gpu-scheduling"])
 def test_cached_decoding_matches(opened, scheduling):
-    assert_samples_as_transformers(opened, load(opened), load_stock(opened.folder), scheduling)
+    assert_samples_as_transformers(opened, load(opened), load_family(opened.folder), scheduling)
 
 
 @pytest.mark.cuda
 def test_cached_decoding_matches_in_graphs(opened):
     sampler = assert_samples_as_transformers(
-        opened, load(opened, torch.device("cuda")), load_stock(opened.folder)
+        opened, load(opened, torch.device("cuda")), load_family(opened.folder)
     )
     assert sampler.arch.has_static_decode or not sampler.uses_graphs
 
@@ -65,12 +65,14 @@ def test_the_export_of_an_untrained_model_is_its_files(opened):
 def test_with_lora_in_bf16_the_adapter_loads_in_peft_with_the_logits_of_final(
     family, model_of, new_run, tmp_path
 ):
-    folder = write_stock(tmp_path / "model", family, torch.bfloat16)
+    folder = write_family(tmp_path / "model", family, torch.bfloat16)
     keys = {"lora": {"rank": 2}, "judge": {"_component_": "tests.fakes.ByColumn"}, "dtype": "bf16"}
     run = new_run(model=folder, max_steps=2, **keys).set("optimizer.lr=1e-2").train()
     assert max(line["sampler_gap"] for line in run.metrics) < 0.05
     ids = torch.arange(3, 40)[None]
-    start, merged = load_stock(folder)(ids).logits, load_stock(run.output / "final")(ids).logits
-    adapted = peft.PeftModel.from_pretrained(load_stock(folder), run.output / "adapter")(input_ids=ids).logits
+    start, merged = load_family(folder)(ids).logits, load_family(run.output / "final")(ids).logits
+    adapted = peft.PeftModel.from_pretrained(load_family(folder), run.output / "adapter")(
+        input_ids=ids
+    ).logits
     torch.testing.assert_close(adapted, merged, atol=1e-4, rtol=0)
     assert (merged - start).abs().max() > 0.01

@@ -12,8 +12,8 @@ from torchtune_judges.recipes import evaluate
 from transformers import AutoModelForImageTextToText
 
 from tests.runs import assert_same_run, assert_same_weights
-from tests.stock import load_stock, write_stock
 from tests.support.blocks import BY_COLUMN, SMALL
+from tests.support.families import load_family, write_family
 from tests.support.learning import assert_learns_to_be_brief, learning_run
 from tests.support.resuming import KEYS, crashed_copy
 from tests.support.updates import as_ids, random_pairs
@@ -57,7 +57,7 @@ def test_each_kind_trains_on_two_processes_as_on_one_and_resumes_exactly(new_run
 def test_final_is_what_a_plain_loop_trains_and_a_checkpoint_exports(new_run, model_of, tmp_path, family):
     folder = shutil.copytree(model_of(family), tmp_path / "model")
     run = new_run(model=folder, optimizer=SGD, judge=BY_COLUMN, max_steps=1)
-    recipe, policy, reference = run.recipe(), load_stock(folder), load_stock(folder)
+    recipe, policy, reference = run.recipe(), load_family(folder), load_family(folder)
     for step in range(2):
         pairs = random_pairs(step, 3)
         recipe.run.learner.update(pairs, recipe.loss_step)
@@ -68,7 +68,7 @@ def test_final_is_what_a_plain_loop_trains_and_a_checkpoint_exports(new_run, mod
     recipe.run.checkpoints.save()
     recipe.run.reporter.summarize = lambda: None
     recipe.run.finish()
-    assert_same_weights(load_stock(run.output / "final").state_dict(), policy.state_dict(), atol=1e-5)
+    assert_same_weights(load_family(run.output / "final").state_dict(), policy.state_dict(), atol=1e-5)
     assert run.weights.keys() == load_file(folder / "model.safetensors").keys()
 
     shutil.rmtree(folder)
@@ -157,7 +157,7 @@ def test_a_copy_of_the_recipe_trains_another_family(new_run, model_of):
 
 
 def test_a_resume_with_another_config_is_refused(new_run, tmp_path):
-    path = write_stock(tmp_path / "model", "granite") / "config.json"
+    path = write_family(tmp_path / "model", "granite") / "config.json"
     run = new_run(model=path.parent, resume_from_checkpoint=True).train()
     path.write_text(json.dumps(json.loads(path.read_text()) | {"logits_scaling": 2.0}))
     with pytest.raises(InputError, match=r"the model's logits_scaling \(was 4\.0, is 2\.0\)"):
@@ -165,7 +165,7 @@ def test_a_resume_with_another_config_is_refused(new_run, tmp_path):
 
 
 def test_a_text_half_loads_in_the_type_of_final_and_takes_an_adapter_of_the_whole_model(new_run, tmp_path):
-    path = write_stock(tmp_path / "model", "qwen3_5", torch.bfloat16) / "config.json"
+    path = write_family(tmp_path / "model", "qwen3_5", torch.bfloat16) / "config.json"
     config = json.loads(path.read_text())
     path.write_text(json.dumps(config | {"text_config": config["text_config"] | {"dtype": "bfloat16"}}))
     whole = AutoModelForImageTextToText.from_pretrained(path.parent, dtype=torch.float32)

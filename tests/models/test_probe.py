@@ -8,7 +8,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import AutoModelForCausalLM, BertConfig, T5Config
 from transformers.models.olmo2 import modeling_olmo2
 
-from tests.stock import load_stock, write_stock
+from tests.support.families import load_family, write_family
 from tests.support.parity import assert_samples_as_transformers, assert_trains_as_transformers, load
 from tests.support.samplers import COARSE, TracedSteps
 from tests.tiny import CPU, VOCAB, write_model
@@ -25,7 +25,7 @@ LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] *
 
 
 def assert_runs_as_transformers(folder):
-    source, plain = open_pretrained(str(folder)), load_stock(folder)
+    source, plain = open_pretrained(str(folder)), load_family(folder)
     assert_trains_as_transformers(load(source), plain)
     assert_samples_as_transformers(source, load(source), plain, COARSE)
     return source.arch
@@ -50,7 +50,7 @@ def test_a_llama_that_our_decoder_cannot_compute_is_left_to_transformers(tmp_pat
 
 
 def test_long_rope_ends_the_context_where_its_keys_would_change(tmp_path):
-    folder = write_stock(tmp_path, "phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=64)
+    folder = write_family(tmp_path, "phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=64)
     assert assert_runs_as_transformers(folder).max_length == 64
 
 
@@ -65,7 +65,7 @@ def test_a_model_that_reads_a_tensor_on_the_host_gets_no_graphs(model_of, monkey
 
 def test_a_model_that_counts_its_own_positions_takes_the_slow_way(tmp_path, caplog):
     """Llama 4 scales its queries by their index, which in a short trial would never matter."""
-    folder = write_stock(tmp_path, "llama4_text", no_rope_layers=[1, 0], num_experts_per_tok=1)
+    folder = write_family(tmp_path, "llama4_text", no_rope_layers=[1, 0], num_experts_per_tok=1)
     assert not assert_runs_as_transformers(folder).is_packed
     assert "llama4_text cannot share prompts or use our cache (its logits in sampling are off" in caplog.text
 
@@ -107,7 +107,7 @@ def test_what_is_no_trainable_causal_model_is_refused_by_name(tmp_path, config, 
 def test_a_decode_step_can_be_replayed_without_the_host(model_of, monkeypatch, plain_linear, family):
     source, traced = open_pretrained(str(model_of(family))), TracedSteps()
     monkeypatch.setattr(Scheduler, "_graphs", property(lambda _: traced, lambda *_: None), raising=False)
-    assert_samples_as_transformers(source, load(source), load_stock(source.folder), COARSE)
+    assert_samples_as_transformers(source, load(source), load_family(source.folder), COARSE)
     assert source.arch.has_static_decode and traced.replays > 10
 
 
@@ -133,7 +133,7 @@ class OwnForCausalLM(Olmo2ForCausalLM):
 @pytest.mark.slow
 def test_a_models_own_code_runs_only_under_its_key(new_run, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder, marker = write_stock(tmp_path / "model", "olmo2"), tmp_path / "it_ran"
+    folder, marker = write_family(tmp_path / "model", "olmo2"), tmp_path / "it_ran"
     (folder / "own.py").write_text(REMOTE_CODE.format(marker=str(marker)))
     (folder / "shift.py").write_text("SHIFT = 0.5")
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
@@ -155,8 +155,8 @@ def test_a_models_own_code_runs_only_under_its_key(new_run, tmp_path, monkeypatc
     assert_trains_as_transformers(recipe.run.policy, exported)
 
 
-def test_stand_ins_for_large_experts_overlap_and_stay_aligned(tmp_path):
-    folder = write_stock(
+def test_dummy_weights_for_large_experts_overlap_and_stay_aligned(tmp_path):
+    folder = write_family(
         tmp_path, "qwen3_moe", hidden_size=64, moe_intermediate_size=120, num_experts=7, num_local_experts=7
     )
     arch = open_pretrained(str(folder)).arch
@@ -174,7 +174,7 @@ def test_stand_ins_for_large_experts_overlap_and_stay_aligned(tmp_path):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", ["olmo2", "qwen3_moe", "gemma3_text", "lfm2", "bloom"])
 def test_the_planned_activations_cover_a_measured_micro_batch(new_run, tmp_path, family, checkpointing):
-    folder = write_stock(tmp_path / "model", family, hidden_size=64)
+    folder = write_family(tmp_path / "model", family, hidden_size=64)
     recipe = new_run(model=folder, enable_activation_checkpointing=checkpointing).recipe()
     ids = torch.randint(VOCAB, (8, 3, 64), generator=torch.Generator().manual_seed(0)).tolist()
     pairs = [Pair(p, *(Completion("", side[:32], "stop", [0.0] * 32) for side in sides)) for p, *sides in ids]
