@@ -119,24 +119,24 @@ class ImaginedRun:
         """Has the real sampler reserve and release its cache, around the largest passes that it makes."""
 
         def largest_passes(decoding: Any, batch: PromptBatch, samples: int, seed: Any) -> list[Any]:
-            slots, rng = decoding.slots, random.Random(0)
+            slots, rng = scheduler.slots, random.Random(0)
             # Recurrent layers prefill one prompt at a time.
             count = 1 if getattr(self.arch, "has_mixers", False) else prompts
             contexts = (_ids(rng, self.prompt_tokens) for _ in range(count))
             groups = [[SequenceState(0, 0, [0], context) for _ in range(samples)] for context in contexts]
-            decoding.start(groups[: decoding.room(count, samples, self.prompt_tokens)])
+            scheduler.start(groups[: scheduler.num_schedulable(count, samples, self.prompt_tokens)])
             if not hasattr(decoding, "is_captured"):  # a graph's warm-up has a stream of its own
                 for trace.pool in ("warm-up", GRAPH_POOL):
-                    decoding.engine.decode(slots, slots.size, slots.length)
+                    scheduler.engine.decode(slots, slots.size, slots.length)
                     torch.cuda.empty_cache()
-                decoding.is_captured, trace.pool = True, None
+                scheduler.is_captured, trace.pool = True, None
             if slots.layout.num_blocks < slots.size * slots.layout.row_blocks:  # rows may be preempted
-                decoding.clear()
+                scheduler.clear()
                 length = self.prompt_tokens + cfg.max_new_tokens - 1
-                decoding.waiting = [
+                scheduler.waiting = [
                     SequenceState(0, 0, [0], _ids(rng, length)) for _ in range(count * samples)
                 ]
-                decoding.advance()
+                scheduler.advance()
             return []
 
         if sampler is not None and prompts:

@@ -3,8 +3,9 @@ import random
 import pytest
 
 from tests.support.loading import TEMPLATE_TOKENS, steps
+from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data import prompt_dataset
-from torchtune_judges.data.splits import split_prompts
+from torchtune_judges.data.splits import check_enough_prompts, split_prompts
 from torchtune_judges.errors import InputError
 
 
@@ -78,4 +79,5 @@ def test_overlong_prompts_are_dropped_and_counted_never_cut(dataset, monkeypatch
 )
 def test_a_split_that_cannot_work_names_the_key(dataset, limit, held_out, new_tokens, message):
     with pytest.raises(InputError, match=message):
-        steps(split_prompts(dataset(["a", "bb"], max_prompt_tokens=limit), held_out, 0, 100, new_tokens), 1)
+        split = split_prompts(dataset(["a", "bb"], max_prompt_tokens=limit), held_out, 0, 100, new_tokens)
+        check_enough_prompts(split, DataKeys(dataset={}))

@@ -84,8 +84,8 @@ def test_no_prompt_reaches_another_parts_judge_even_after_a_tie(new_run, part):
         new_run(dataset=dataset, judge=judge, eval={"num_prompts": 4}).set("sampling.num_samples=3").recipe()
     )
     recipe.train()
-    for name, judge in recipe.run.judge.judges.items():
-        assert {text.split()[0] for text in judge.seen} == {name}
+    for name, judge in recipe.run.judge.source.judges.items():
+        assert {text.split()[0] for text in judge.source.seen} == {name}
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from tests.runs import read_jsonl, write_jsonl
 from tests.support.evaluations import evaluated
 from tests.tiers import slow_except
 from torchtune_judges.config import Config, parse_config
+from torchtune_judges.data.dataset import RunTokenizer
 from torchtune_judges.data.splits import read_prompts
 from torchtune_judges.errors import InputError
 from torchtune_judges.storage.fingerprint_keys import Key
@@ -66,7 +67,7 @@ def test_no_row_is_on_both_sides_and_no_other_is_lost(new_run, source, tmp_path,
         )
     evaluation = {"num_prompts": 8, "dataset": rng.choice([None, own])}
     cfg = parse_config(new_run(dataset=dataset, eval=evaluation, seed=seed).config, Config)
-    split = read_prompts(cfg, source.tokenizer, 1024, {}, {})
+    split = read_prompts(cfg, RunTokenizer(source.tokenizer), 1024, {}, {})
 
     everything = [int(split.dataset[row].columns["n"]) for row in range(len(split.dataset))]
     held_out = {int(prompt.columns["n"]) for prompt in split.held_out}
@@ -193,7 +194,7 @@ def test_what_counts_as_the_same_row(new_run, source, tmp_path, template, train,
     run = new_run(rows=[train], eval={"dataset": own})
     run.config.dataset.template = template
     assert (
-        read_prompts(parse_config(run.config, Config), source.tokenizer, 1024, {}, {}).left_out
+        read_prompts(parse_config(run.config, Config), RunTokenizer(source.tokenizer), 1024, {}, {}).left_out
         == [0] * is_same
     )
 

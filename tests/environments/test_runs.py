@@ -176,7 +176,7 @@ def test_a_run_on_a_server_that_ends_closes_the_environments_in_play(agent_run, 
         earlier, waiting = len(agents.Tracked.made), threading.Semaphore(0)
         monkeypatch.setattr(recipe.run.sampler.pool, "sample", lambda *_: waiting.release() or release.wait())
         with pytest.raises(KeyError), recipe.run.saving_on_stop():
-            recipe.run.sampler.begin(next(next(iter(recipe.run.loader))[1]), (0, 1))
+            recipe.run.sampler._submit(next(next(iter(recipe.run.loader))[1]), (0, 1), 2)
             assert all(waiting.acquire(timeout=30) for _ in range(8))
             raise KeyError
         closings = [environment.closings for environment in agents.Tracked.made[earlier:]]

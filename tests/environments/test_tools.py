@@ -7,10 +7,12 @@ import threading
 from fractions import Fraction
 
 import pytest
+from omegaconf import OmegaConf
 
 from tests import agents
 from tests.fake_server import chat
-from torchtune_judges.config.schema import EnvironmentConfig
+from torchtune_judges.config.loading import parse_config
+from torchtune_judges.config.schema import EnvironmentConfig, StepKeys
 from torchtune_judges.data.bundled import BUNDLED
 from torchtune_judges.environments import EnvironmentSpec, LLMUser, calculate
 from torchtune_judges.environments.calls import Call
@@ -82,7 +84,7 @@ def test_functions_run_at_once_and_an_environments_methods_in_order():
 )
 def test_what_breaks_the_contract_is_refused(keys, message):
     with pytest.raises(InputError, match=message):
-        EnvironmentSpec(EnvironmentConfig(**keys))
+        EnvironmentSpec(parse_config(OmegaConf.create({"environment": keys}), StepKeys).environment)
 
 
 def test_no_text_poses_as_a_turn_in_a_transcript():

@@ -122,7 +122,7 @@ def test_a_subclass_that_overrides_judge_is_obeyed():
 
 
 def test_a_constructor_that_takes_rank_gets_it():
-    assert build_judge({"_component_": "torchtune_judges.LengthPairwiseJudge"}, rank=3).rank == 3
+    assert build_judge({"_component_": "torchtune_judges.LengthPairwiseJudge"}, rank=3).source.rank == 3
 
 
 def test_wrong_verdicts_and_non_judges_are_refused():

@@ -162,7 +162,7 @@ def test_dummy_weights_for_large_experts_overlap_and_stay_aligned(tmp_path):
     arch = open_pretrained(str(folder)).arch
     experts = (
         DummyWeights(arch, torch.device("cpu"), torch.bfloat16, 0)
-        .ours(arch)
+        .decoder(arch)
         .layers[0]
         .mlp.experts.gate_up_proj
     )

@@ -113,6 +113,8 @@ def test_a_sentencepiece_tokenizer_encodes_a_chat_as_torchtune_does(model, tmp_p
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=texts, minloglevel=2, **options)
     inner = locate(f"torchtune.models.{family}.{family}_tokenizer", "")(str(tmp_path / "pieces.model"))
     turns = [("user", "one"), ("assistant", "two"), ("user", "three")]
-    ids, _ = TorchtuneTokenizer(inner, model).encode_chat([{"role": r, "content": c} for r, c in turns], {})
+    ids, _ = TorchtuneTokenizer(inner, model, inner.vocab_size).encode_chat(
+        [{"role": r, "content": c} for r, c in turns], {}
+    )
     answered, _ = inner.tokenize_messages([Message(*turn) for turn in [*turns, ("assistant", "one")]])
     assert ids == answered[: len(ids)] and ids.count(inner.eos_id) == 1

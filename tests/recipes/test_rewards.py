@@ -3,7 +3,6 @@ from statistics import fmean
 import pytest
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.source import ModelSource
 
 
 def reward_judge(**rewards):
@@ -34,9 +33,7 @@ def test_rewards_get_clean_completions_and_reach_the_logs(new_run):
 
 
 def test_a_missing_column_is_reported_before_the_model_loads(new_run, monkeypatch):
-    monkeypatch.setattr(
-        ModelSource, "weights", property(lambda _: pytest.fail("read"), lambda *_: None), raising=False
-    )
+    monkeypatch.setattr("torchtune_judges.models.source._open_weights", lambda _: pytest.fail("read"))
     with pytest.raises(InputError, match=r'row 1: no column "solution", which reward "correct" needs'):
         new_run(judge=reward_judge(correct="torchtune_judges.rewards.accuracy_reward")).recipe()
 

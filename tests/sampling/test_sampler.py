@@ -111,7 +111,7 @@ def test_the_decode_step_can_be_replayed_without_the_host(source, monkeypatch, p
 
 
 def test_stop_tokens_may_be_text(source):
-    assert make_sampler(source, stop_tokens=["<|endoftext|>", "!"]).stop_ids == {0, EOS, 3}
+    assert make_sampler(source, stop_tokens=["<|endoftext|>", "!"]).stops.ids == {0, EOS, 3}
     with pytest.raises(InputError, match="'two' is not one token"):
         make_sampler(source, stop_tokens=["two"])
 

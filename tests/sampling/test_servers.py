@@ -228,7 +228,7 @@ def test_one_of_two_servers_is_killed_within_a_step_and_comes_back(server_run, m
                 if step == 4:
                     other.start()
                     assert other.wait() is not None
-                    while other.client.label().name != self.run.sampler.version.name:
+                    while other.client.weight_version().name != self.run.sampler.version.name:
                         time.sleep(0.1)
 
         recipe = None

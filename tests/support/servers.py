@@ -44,7 +44,7 @@ class Served:
     def wait(self):
         for _ in range(600):
             with suppress(ServerUnavailable):
-                return self.client.label()
+                return self.client.weight_version()
             time.sleep(0.5)
         raise TimeoutError(self.url)
 

@@ -50,19 +50,19 @@ def export_checkpoint(args: argparse.Namespace) -> None:
     print(f"The model is in {args.destination}")
 
 
-def report(args: argparse.Namespace) -> None:
+def report_command(args: argparse.Namespace) -> None:
     from torchtune_judges.reporting.report import write_report
 
     print(f"The report is {write_report(args.runs, args.output)}")
 
 
-def audit(args: argparse.Namespace) -> None:
+def audit_command(args: argparse.Namespace) -> None:
     from torchtune_judges.cli.audit import run_audit
 
     run_audit(args.config, args.pairs, args.overrides, args.json)
 
 
-def preview(args: argparse.Namespace) -> None:
+def preview_command(args: argparse.Namespace) -> None:
     from torchtune_judges.cli.preview import run_preview
 
     if min(args.prompts, args.nproc_per_node) < 1:
@@ -70,7 +70,7 @@ def preview(args: argparse.Namespace) -> None:
     run_preview(args.config, args.overrides, args.json, args.prompts, args.nproc_per_node)
 
 
-def selfcheck(args: argparse.Namespace) -> None:
+def selfcheck_command(args: argparse.Namespace) -> None:
     launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", args.nproc_per_node]
     module = ["-m", "torchtune_judges.recipes.selfcheck", *args.overrides]
     os.execv(sys.executable, [sys.executable, *(launcher if args.nproc_per_node != "1" else []), *module])
@@ -96,7 +96,7 @@ def main(argv: list[str] | None = None) -> None:
     look.add_argument("--prompts", type=int, default=16, help="how many to sample (16)")
     look.add_argument("--nproc_per_node", type=int, default=1, help="the processes to plan for (1)")
     look.add_argument("overrides", nargs="*", metavar="key=value")
-    look.set_defaults(run=preview)
+    look.set_defaults(run=preview_command)
 
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="such as RUN_DIR/checkpoints/step_000100")
@@ -110,25 +110,25 @@ def main(argv: list[str] | None = None) -> None:
     page.add_argument(
         "--output", type=Path, help="the file to write; by default it is in the first run's folder"
     )
-    page.set_defaults(run=report)
+    page.set_defaults(run=report_command)
 
     test = commands.add_parser("audit", help="test a config's judge on labelled pairs")
     test.add_argument("--config", required=True, help="a YAML file with a judge block")
     test.add_argument("--json", action="store_true", help="print only JSON, with rates from 0 to 1")
     test.add_argument("pairs", metavar="PAIRS_FILE")
     test.add_argument("overrides", nargs="*", metavar="key=value")
-    test.set_defaults(run=audit)
+    test.set_defaults(run=audit_command)
 
     check = commands.add_parser(
         "selfcheck", help="test this machine's kernels, collectives, memory and speed"
     )
     check.add_argument("--nproc_per_node", default="1", help="the processes to start, or gpu for all (1)")
     check.add_argument("overrides", nargs="*", metavar="key=value")
-    check.set_defaults(run=selfcheck)
+    check.set_defaults(run=selfcheck_command)
 
     # argparse cannot place overrides that follow a flag, as in `audit PAIRS --config C key=value`.
     args, rest = parser.parse_known_args(argv)
-    if rest and (args.run not in (audit, preview, selfcheck) or any(word.startswith("-") for word in rest)):
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.overrides = getattr(args, "overrides", []) + rest
     try:
