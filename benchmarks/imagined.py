@@ -118,14 +118,14 @@ class ImaginedRun:
     def _sample(self, sampler: LocalSampler | None, prompts: int, cfg: SamplingConfig, trace: Trace) -> None:
         """Has the real sampler reserve and release its cache, around the largest passes that it makes."""
 
-        def largest_passes(decoding: Any, batch: PromptBatch, samples: int, seed: Any) -> list[Any]:
+        def largest_passes(scheduler: Any, batch: PromptBatch, samples: int, seed: Any) -> list[Any]:
             slots, rng = scheduler.slots, random.Random(0)
             # Recurrent layers prefill one prompt at a time.
             count = 1 if getattr(self.arch, "has_mixers", False) else prompts
             contexts = (_ids(rng, self.prompt_tokens) for _ in range(count))
             groups = [[SequenceState(0, 0, [0], context) for _ in range(samples)] for context in contexts]
             scheduler.start(groups[: scheduler.num_schedulable(count, samples, self.prompt_tokens)])
-            if not hasattr(decoding, "is_captured"):  # a graph's warm-up has a stream of its own
+            if not hasattr(scheduler, "is_captured"):  # a graph's warm-up has a stream of its own
                 for trace.pool in ("warm-up", GRAPH_POOL):
                     scheduler.engine.decode(slots, slots.size, slots.length)
                     torch.cuda.empty_cache()
