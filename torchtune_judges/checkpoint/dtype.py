@@ -13,6 +13,7 @@ import torch
 from omegaconf import OmegaConf
 
 from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config.schema import MachineKeys
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.linear import product_dtype
 from torchtune_judges.models.source import DTYPES, dtype_name, noted_dtype
@@ -46,7 +47,7 @@ def with_run_dtype(cfg: OnlineConfig, world: World) -> World:
     return world
 
 
-def _resumed_dtype(cfg: OnlineConfig, folder: RunFolder, world: World) -> torch.dtype:
+def _resumed_dtype(cfg: MachineKeys, folder: RunFolder, world: World) -> torch.dtype:
     dtype = _run_dtype(folder)
     if dtype is None:  # such a run dates from when a CPU's default was fp32
         return torch.float32 if cfg.dtype is None and world.device.type == "cpu" else world.dtype

@@ -9,6 +9,7 @@ from functools import cache, partial
 import torch
 
 from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config.schema import DataKeys, MachineKeys, StepKeys
 from torchtune_judges.data import Position, PromptBatch, PromptLoader
 from torchtune_judges.data.splits import PromptSplit
 from torchtune_judges.errors import InputError
@@ -89,7 +90,7 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
 
 
 def _sample_and_judge(
-    sampler: BaseSampler, inputs: Inputs, cfg: OnlineConfig, world: World, count: int
+    sampler: BaseSampler, inputs: Inputs, cfg: StepKeys, world: World, count: int
 ) -> tuple[list[Judgement], float]:
     """Returns the judged prompts, and the seconds per prompt of the fastest batch."""
     judgements: list[Judgement] = []
@@ -105,7 +106,7 @@ def _sample_and_judge(
     return judgements, min(seconds)  # the first batch also starts the judge and builds kernels
 
 
-def _first_steps(split: PromptSplit, cfg: OnlineConfig, count: int) -> Iterator[tuple[int, Sequence[Prompt]]]:
+def _first_steps(split: PromptSplit, cfg: DataKeys, count: int) -> Iterator[tuple[int, Sequence[Prompt]]]:
     """Yields one rank's steps until `count` prompts are drawn, even past `max_steps`, but none twice."""
     one_epoch = cfg.model_copy(
         update={"epochs": 1, "max_steps": len(split.train_rows), "max_steps_per_epoch": None}
@@ -119,7 +120,7 @@ def _first_steps(split: PromptSplit, cfg: OnlineConfig, count: int) -> Iterator[
 
 @torch.no_grad()
 def _training_seconds(
-    model: LanguageModel, judgements: list[Judgement], cfg: OnlineConfig, has_reference: bool
+    model: LanguageModel, judgements: list[Judgement], cfg: MachineKeys, has_reference: bool
 ) -> float:
     """Estimates training time per prompt from a forward pass. A backward pass costs two, or one with LoRA."""
     pairs = [

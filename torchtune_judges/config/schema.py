@@ -183,6 +183,10 @@ class MachineKeys(StepKeys):
     collective_timeout_seconds: float = Field(default=3600.0, gt=0)
 
 
+class TrainingKeys(MachineKeys, UpdateKeys):
+    """The keys that decide how much memory the weights, the optimizer and a training pass take."""
+
+
 class OutputKeys(Settings):
     output_dir: str
     overwrite: bool = False
@@ -196,7 +200,7 @@ class OutputKeys(Settings):
     log_every_n_steps: int = Field(default=1, ge=1)
 
 
-class OnlineConfig(MachineKeys, UpdateKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
+class OnlineConfig(TrainingKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
     """The keys that any online trainer needs. A fork with its own loss adds its keys in a subclass."""
 
     @model_validator(mode="after")

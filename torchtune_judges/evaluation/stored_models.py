@@ -14,6 +14,7 @@ import torch
 
 from torchtune_judges.checkpoint.format import Checkpoint
 from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.data.reading_rules import rules_for_run
 from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.environments.spec import EnvironmentSpec
@@ -162,7 +163,7 @@ def compare_stored(
     return folder, record_comparisons(own, 1, folder, world)
 
 
-def _new_evaluation_folder(model: StoredModel, baseline: StoredModel, cfg: OnlineConfig) -> Path:
+def _new_evaluation_folder(model: StoredModel, baseline: StoredModel, cfg: OutputKeys) -> Path:
     names = ("_".join(Path(one.name).parts[-2:]) for one in (model, baseline))
     label = re.sub(r"[^\w.-]", "_", "_vs_".join(names))
     parent = RunFolder(cfg.output_dir).path / "evaluations"

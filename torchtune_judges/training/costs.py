@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from torchtune_judges.config import OnlineConfig
-from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.config.schema import LoraConfig, TrainingKeys
 from torchtune_judges.judges.state import all_parts
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.kernels.attention import ATTENTION_DTYPES
@@ -64,7 +63,7 @@ class MemoryCosts:
     def estimate(
         cls,
         arch: ModelShape,
-        cfg: OnlineConfig,
+        cfg: TrainingKeys,
         world: World,
         has_reference: bool = True,
         kernels: Kernels | None = None,
@@ -123,13 +122,13 @@ class _WeightBytes:
     backward_end: float
 
 
-def _bytes_beside_weight(cfg: OnlineConfig, world: World, reference: int) -> int:
+def _bytes_beside_weight(cfg: TrainingKeys, world: World, reference: int) -> int:
     """Returns the extra bytes per trainable weight: optimizer state, reference and lagging sampler."""
     lagging = 0 if cfg.sampling.sync_every_n_steps == 1 else world.dtype.itemsize
     return state_bytes(cfg.optimizer) + reference + lagging
 
 
-def _full_finetune(arch: ModelShape, cfg: OnlineConfig, world: World, has_reference: bool) -> _WeightBytes:
+def _full_finetune(arch: ModelShape, cfg: TrainingKeys, world: World, has_reference: bool) -> _WeightBytes:
     width, layer, embeddings = world.dtype.itemsize, arch.layer_parameters, arch.embedding_parameters
     head, shard = arch.vocab_size * arch.dim, arch.num_parameters / world.shards
     reference = (width if cfg.reference.sync_every_n_steps is None else 4) if has_reference else 0
@@ -145,7 +144,7 @@ def _full_finetune(arch: ModelShape, cfg: OnlineConfig, world: World, has_refere
 
 
 def _with_lora(
-    arch: ModelShape, cfg: OnlineConfig, lora: LoraConfig, world: World, has_reference: bool, is_fused: bool
+    arch: ModelShape, cfg: TrainingKeys, lora: LoraConfig, world: World, has_reference: bool, is_fused: bool
 ) -> _WeightBytes:
     width, adapters = world.dtype.itemsize, count_parameters(arch, lora.rank)
     sizes = [matrix.inputs * matrix.outputs for matrix in arch.projections.values()]

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config.schema import DataKeys, MachineKeys, TrainingKeys
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
@@ -111,7 +112,7 @@ class _SamplerPlan:
 
 
 def _plan_sampler(
-    cfg: OnlineConfig, world: World, costs: MemoryCosts, longest_prompt: int, added: int, free: float
+    cfg: DataKeys, world: World, costs: MemoryCosts, longest_prompt: int, added: int, free: float
 ) -> _SamplerPlan:
     """Plans as many rows as a step or an evaluation needs, and as much cache as they fill or as fits."""
     if cfg.sampling.server:
@@ -159,7 +160,7 @@ def _plan_sampler(
     return _SamplerPlan(most_rows, tokens, held, held + max(prefill, decode))
 
 
-def cache_tokens_without_training(arch: ModelShape, cfg: OnlineConfig, world: World) -> int | None:
+def cache_tokens_without_training(arch: ModelShape, cfg: MachineKeys, world: World) -> int | None:
     """Returns how many cache tokens fill half of the memory that a lone sampler's weights leave."""
     width = world.dtype.itemsize
     per_entry = arch.cache_entry_bytes(width)
@@ -168,7 +169,7 @@ def cache_tokens_without_training(arch: ModelShape, cfg: OnlineConfig, world: Wo
     return max(1, int(room / per_entry)) if per_entry else None
 
 
-def _remedies(cfg: OnlineConfig, world: World) -> list[str]:
+def _remedies(cfg: TrainingKeys, world: World) -> list[str]:
     remedies = {
         "more GPUs (--nproc_per_node)": True,
         "sampling.server": cfg.lora is None and cfg.sampling.server is None,
