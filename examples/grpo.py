@@ -43,7 +43,8 @@ class Recipe:
         judged, examples = [], []
         for batch in batches:  # just one, unless `sampling.min_pairs` asks for more examples
             with self.run.interruptible():  # a stop signal may cut this short
-                # With `sampling.steps_ahead`, the call for this batch was made that many steps ago.
+                # Calls the method. With `sampling.steps_ahead`, it calls it for a later step instead, and
+                # returns the result of the earlier call for this one.
                 preferences = self.run.prefetched(self.prompts_to_preferences, batch, step)
                 examples += self.examples(preferences)
             judged.append(preferences)
@@ -54,7 +55,8 @@ class Recipe:
         self.run.end_step(step, judged, update)  # logs the step, which a checkpoint may now hold
 
     def prompts_to_preferences(self, batch: PromptBatch, step: int) -> Preferences:
-        """Samples completions for each prompt, and judges them as they finish. The clock only times this."""
+        """Samples each prompt's completions, and returns their verdicts in the order of the data's rows."""
+        # A lazy stream of groups of rollouts, so that judging can overlap sampling. The clock only times it.
         rollouts = self.run.clock.each("sample", self.run.sampler.stream(batch, seed=(self.cfg.seed, step)))
         with self.run.clock.phase("judge"):
             return Preferences(judge_stream(self.run.judge, rollouts, self.cfg.judge_while_sampling))

@@ -37,8 +37,8 @@ class EvaluateConfig(Config):
     optimizer: Block = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        """Training's checks do not apply: here, greedy sampling is fine."""
+    def _check_online_keys(self) -> Self:
+        """Replaces training's checks: here, greedy sampling is fine."""
         if self.eval.num_prompts == 0:
             raise InputError("eval.num_prompts: must be at least 1 to evaluate.")
         if errors := self.eval_sampling_errors():

@@ -9,7 +9,7 @@ import numpy
 import pytest
 import torchtune
 from omegaconf import OmegaConf
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 from torchtune.config._parse import TuneRecipeArgumentParser
 from torchtune.config._utils import _merge_yaml_and_cli_args
 from torchtune_judges.recipes.evaluate import EvaluateConfig
@@ -239,6 +239,52 @@ def test_a_forks_class_may_have_any_fields_and_each_mistake_names_its_key(new_ru
         "stages.two: expected a block of keys, got 3.",
         "lr: rename it to optimizer.lr.",
     ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranged:
+    widths: tuple[float, ...] = setting((1.0,), above=0)
+    count: int = setting(1, at_least=0.5)
+    later: "list[int] | None" = setting(None, at_most=3)  # noqa: RUF009
+
+
+class WithRanges(Config):
+    block: Ranged = Ranged()
+    sizes: list[int] | None = setting(None, at_least=1)
+    rate: "float | None" = setting(None, above=0.5)
+
+
+def test_a_range_applies_to_optional_lists_and_within_a_dataclass(new_run):
+    assert dataclasses.astuple(Ranged()) == ((1.0,), 1, None)
+    cfg = parse_config(new_run(sizes=[1, 2], rate=1, block={"later": [3]}).config, WithRanges)
+    assert (cfg.sizes, cfg.rate, cfg.block) == ([1, 2], 1.0, Ranged(later=[3]))
+    wrong = {"sizes": [1, 0], "rate": 0.5, "block": {"widths": [0], "count": 0, "later": [4]}}
+    assert list(refusal(new_run(**wrong).config, WithRanges).values()) == [
+        "block.widths: must be above 0, got (0.0,).",
+        "block.count: must be at least 0.5, got 0.",
+        "block.later: must be at most 3, got [4].",
+        "sizes: must be at least 1, got [1, 0].",
+        "rate: must be above 0.5, got 0.5.",
+    ]
+
+
+class ScheduledLoss:
+    def __init__(self, beta): ...
+
+
+def test_the_ranges_of_our_losses_do_not_bind_a_users_own(new_run):
+    loss = {"_component_": f"{__name__}.ScheduledLoss", "beta": [0.0, 0.1]}
+    assert load_config(new_run(loss=loss).config, Config).loss == loss
+
+
+def test_a_forks_validator_adds_to_the_usual_checks(new_run):
+    class Mine(Config):
+        @model_validator(mode="after")
+        def _check(self):
+            return self
+
+    with pytest.raises(InputError, match="a judge needs at least 2"):
+        parse_config(new_run().set("sampling.num_samples=1").config, Mine)
 
 
 def test_evaluate_takes_any_forks_keys_but_none_of_its_own_misspelt(new_run, caplog):

@@ -74,3 +74,14 @@ def test_a_loss_matches_its_formula(name, keys, formula):
 def test_a_wrong_value_is_refused(keys):
     with pytest.raises(InputError, match=f"loss: {next(iter(keys))} must be"):
         build_loss({"_component_": OURS + "DPOLoss", **keys})
+
+
+class Forgetful:
+    def __call__(self, pairs):
+        return -pairs.margin(), pairs.margin()
+
+
+@pytest.mark.parametrize("name", [f"{__name__}.Forgetful", "torch.nn.MSELoss"])
+def test_a_loss_of_neither_form_is_refused_when_it_is_built(name):
+    with pytest.raises(InputError, match="must set needs_reference"):
+        build_loss({"_component_": name})

@@ -4,6 +4,7 @@ To add one, write a class that follows `PreferenceLoss`, here or in a file of yo
 config's `loss` block.
 """
 
+import inspect
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Protocol
 
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtune_judges.config.components import Block, NonNegative, build, check_value
+from torchtune_judges.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -119,4 +121,13 @@ class TorchtuneLossAdapter:
 
 def build_loss(block: Block) -> PreferenceLoss:
     loss = build(block, "loss")
-    return loss if hasattr(loss, "needs_reference") else TorchtuneLossAdapter(loss)
+    if hasattr(loss, "needs_reference"):
+        return loss
+    try:
+        inspect.signature(getattr(loss, "forward", loss)).bind(*[None] * 4)
+    except TypeError:
+        raise InputError(
+            f"loss: {type(loss).__name__} must set needs_reference to true or false, and take ScoredPairs. "
+            "Without that, it must take four tensors of log-probs, as torchtune's DPOLoss does."
+        ) from None
+    return TorchtuneLossAdapter(loss)

@@ -102,13 +102,8 @@ class Run:
         objects: dict[str, Stateful] = {"judge": self.judge_state}
         if self.loader.ties is not None:
             objects[TIES] = self.loader.ties
-        self.prefetcher = None
-        if cfg.sampling.steps_ahead:
-            self.prefetcher = RolloutPrefetcher(
-                cfg, world, self.loader, self.sampler, self.judge_state, self.clock
-            )
-            self._cleanup.callback(self.prefetcher.close)
-            self.judge = replace(self.judge, submit=self.prefetcher.submit)
+        self.prefetcher = self._start_prefetcher() if cfg.sampling.steps_ahead else None
+        if self.prefetcher is not None:
             objects[AHEAD] = self.prefetcher
         state = TrainingState(self.learner, self.weight_sync, objects, state_classes(self.judge))
         self.checkpoints.restore(state, self.prefetcher.wait_for_verdicts if self.prefetcher else None)
@@ -117,6 +112,15 @@ class Run:
         self.reporter = Reporter(
             self.folder, cfg, world, self.checkpoints.position.step, self.loader.last_step
         )
+
+    def _start_prefetcher(self) -> RolloutPrefetcher:
+        """From here on, the recipe's `judge` works in the prefetcher's thread."""
+        prefetcher = RolloutPrefetcher(
+            self.cfg, self.world, self.loader, self.sampler, self.judge_state, self.clock
+        )
+        self._cleanup.callback(prefetcher.close)
+        self.judge = replace(self.judge, submit=prefetcher.submit)
+        return prefetcher
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:

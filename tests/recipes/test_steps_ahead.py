@@ -1,13 +1,15 @@
 """Sampling and judging ahead, with the built-in sampler."""
 
+import re
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from examples import grpo
-from tests.runs import assert_same_run, assert_same_weights
+from tests.runs import ROOT, assert_same_run, assert_same_weights
 from tests.support.blocks import BY_COLUMN, COUNTING
 from tests.support.learning import assert_learns_to_be_brief, learning_run
 from tests.support.resuming import KEYS, crashed_copy
@@ -201,6 +203,59 @@ def test_a_fork_that_samples_ahead_resumes_exactly(new_run, method):
     )
     fork = fork_with(method)
     assert_same_run(crashed_copy(whole.train(fork), resumed, 2).train(fork), whole)
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_a_stream_keeps_its_settings_when_it_is_read_after_the_block(new_run, ahead):
+    lengths = {"short": set(), "usual": set()}
+
+    def short_then_usual(run, batch, step):
+        with run.sampler.using(run.sampler.cfg.model_copy(update={"max_new_tokens": 2})):
+            short = run.sampler.stream(batch, (0, step))
+        for name, stream in {"short": short, "usual": run.sampler.stream(batch, (1, step))}.items():
+            judged = judge_stream(run.judge, stream)
+            lengths[name] |= {len(c.token_ids) for one in judged for c in one.rollout.completions}
+        return judged
+
+    new_run(max_steps=2).set(f"sampling.steps_ahead={ahead}").train(fork_with(short_then_usual))
+    assert max(lengths["short"]) == 2 < max(lengths["usual"])
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_a_forks_changed_copy_of_the_judge_is_the_one_that_judges(new_run, ahead):
+    def more_pairs(run, batch, step):
+        return judge_stream(replace(run.judge, pairs_per_prompt=3), run.sampler.stream(batch, (0, step), 6))
+
+    run = new_run(max_steps=1).set(f"sampling.steps_ahead={ahead}").train(fork_with(more_pairs))
+    assert run.metrics[0]["num_pairs"] > run.metrics[0]["num_prompts"]
+
+
+def test_a_judge_with_state_is_refused_outside_the_method(new_run):
+    class Fork(Recipe):
+        def examples(self, preferences):
+            judge_rollouts(self.run.judge, [one.rollout for one in preferences.judgements])
+            return preferences.pairs
+
+    assert len(new_run("stateless", max_steps=2).set("sampling.steps_ahead=1").train(Fork).metrics) == 2
+    with pytest.raises(InputError, match="Call the judge only from prompts_to_preferences"):
+        new_run(judge=COUNTING).set("sampling.steps_ahead=1").train(Fork)
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_the_guides_fork_gives_tied_prompts_a_second_try(new_run, ahead):
+    guide = (ROOT / "docs/forking.md").read_text()
+    scope = {"PromptBatch": PromptBatch, "Preferences": Preferences, "judge_stream": judge_stream}
+    exec(re.search(r"```python\n(def prompts_to_preferences.*?)```", guide, re.S)[1], scope)
+    fork = type("Fork", (Recipe,), {"prompts_to_preferences": scope["prompts_to_preferences"]})
+    plain, retried = (
+        new_run(name, max_steps=1, batch_size=16)
+        .set(f"sampling.steps_ahead={ahead}")
+        .train(recipe)
+        .metrics[0]
+        for name, recipe in (("plain", Recipe), ("retried", fork))
+    )
+    assert plain["num_prompts"] == retried["num_prompts"]
+    assert plain["num_pairs"] < retried["num_pairs"]
 
 
 def test_a_recipe_that_does_not_prefetch_trains_on_policy_and_is_told(new_run, caplog, monkeypatch):

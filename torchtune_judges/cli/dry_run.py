@@ -9,7 +9,7 @@ from functools import cache, partial
 import torch
 
 from torchtune_judges.config import OnlineConfig
-from torchtune_judges.config.schema import DataKeys, MachineKeys, StepKeys
+from torchtune_judges.config.schema import DataKeys, MachineKeys
 from torchtune_judges.data import Position, PromptBatch, PromptLoader
 from torchtune_judges.data.splits import PromptSplit
 from torchtune_judges.errors import InputError
@@ -90,7 +90,7 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
 
 
 def _sample_and_judge(
-    sampler: BaseSampler, inputs: Inputs, cfg: StepKeys, world: World, count: int
+    sampler: BaseSampler, inputs: Inputs, cfg: DataKeys, world: World, count: int
 ) -> tuple[list[Judgement], float]:
     """Returns the judged prompts, and the seconds per prompt of the fastest batch."""
     judgements: list[Judgement] = []

@@ -259,8 +259,10 @@ def load_config(raw: DictConfig, schema: type[T], given: tuple[str, ...] = ()) -
 
 
 def out_of_range(values: Mapping[str, Any]) -> Iterator[str]:
+    """A user's own loss may mean something else by the same names, so it is left to check them itself."""
+    is_known_loss = str(_at(values, "loss._component_")).startswith(("torchtune.", "torchtune_judges."))
     for key, (allowed, holds) in RANGES.items():
-        value = _at(values, key)
+        value = _at(values, key) if is_known_loss or not key.startswith("loss.") else None
         if value is not None and not (isinstance(value, int | float) and holds(value)):
             yield f"{key}: must be a number {allowed}, got {value!r}."
 

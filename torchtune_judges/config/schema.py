@@ -26,7 +26,7 @@ class ServerConfig(Settings):
     max_outage_seconds: float = Field(default=600.0, gt=0)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_urls(self) -> Self:
         if not self.urls or not all(re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url) for url in self.urls):
             raise ConfigErrors(
                 [f"sampling.server.urls: expected addresses such as http://node1:8000, got {self.urls}."]
@@ -104,7 +104,7 @@ class EnvironmentConfig(Settings):
     patience_seconds: float = Field(default=0.5, ge=0, le=86400)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_has_turns(self) -> Self:
         if not (self.tools or self.factory or self.user):
             raise ConfigErrors(["environment: needs tools, a factory or a user. For one turn, leave it out."])
         return self
@@ -204,7 +204,7 @@ class OnlineConfig(TrainingKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
     """The keys that any online trainer needs. A fork with its own loss adds its keys in a subclass."""
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_online_keys(self) -> Self:
         sampling = self.sampling
         errors = []
         if sampling.num_samples < 2:

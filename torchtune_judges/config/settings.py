@@ -6,7 +6,6 @@ import operator
 import types
 import typing
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,6 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
-    Field,
     ValidatorFunctionWrapHandler,
     field_validator,
 )
@@ -60,23 +58,29 @@ def setting(
     default: Any, *, at_least: float | None = None, above: float | None = None, at_most: float | None = None
 ) -> Any:
     """Declares a key with a range, for a fork's config or for a dataclass within it."""
-    bounds: Any = {
-        name: one for name, one in zip(BOUNDS, (at_least, above, at_most), strict=True) if one is not None
-    }
-    is_whole = all(isinstance(bound, int) for bound in bounds.values())
-    if isinstance(default, float) or (is_whole and not isinstance(default, list | tuple)):
-        return dataclasses.field(default=default, metadata=bounds)
-    # pydantic's own bounds apply neither to each item of a list, nor as fractions to a whole number.
-    field = Field(default)
-    field.metadata.append(AfterValidator(partial(_check_range, bounds)))
-    return field
+    given = zip(BOUNDS, (at_least, above, at_most), strict=True)
+    return _Setting(default, {name: bound for name, bound in given if bound is not None})
 
 
-def _check_range(bounds: Mapping[str, float], value: Any) -> Any:
-    numbers = [] if value is None else value if isinstance(value, list | tuple) else [value]
-    if not all(getattr(operator, name)(one, bound) for one in numbers for name, bound in bounds.items()):
-        raise ValueError(describe_range(bounds, value))
-    return value
+@dataclasses.dataclass(frozen=True)
+class _Setting:
+    """Rewrites its field as `name: Annotated[type, check] = default`, which dataclasses and pydantic share.
+
+    pydantic's own bounds apply neither to each item of a list, nor as fractions to a whole number.
+    """
+
+    default: Any
+    bounds: Mapping[str, float]
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        owner.__annotations__[name] = Annotated[owner.__annotations__[name], AfterValidator(self.check)]
+        setattr(owner, name, self.default)
+
+    def check(self, value: Any) -> Any:
+        numbers = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        if not all(getattr(operator, name)(x, bound) for x in numbers for name, bound in self.bounds.items()):
+            raise ValueError(describe_range(self.bounds, value))
+        return value
 
 
 def describe_range(bounds: Mapping[str, float], value: Any) -> str:

@@ -44,7 +44,7 @@ class Judge:
     prefer_finished: bool = False
     pairs_per_prompt: int = 1
     # With `sampling.steps_ahead`, this queues rollouts for the thread that judges in the background.
-    submit: Callable[[Iterable[Rollout]], Future[list[Judgement]]] | None = None
+    submit: Callable[["Judge", Iterable[Rollout]], Future[list[Judgement]]] | None = None
 
     @property
     def named_parts(self) -> dict[str, Any]:
@@ -53,7 +53,7 @@ class Judge:
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         """Returns one checked verdict per rollout. A pairwise judge ranks more than two by a knockout."""
         if self.submit is not None:
-            return [judgement.verdict for judgement in self.submit(rollouts).result()]
+            return [judgement.verdict for judgement in self.submit(self, rollouts).result()]
         if not rollouts:
             return []
         needs_knockout = not self.ranks_many and any(len(one.completions) > 2 for one in rollouts)
@@ -177,7 +177,7 @@ def judge_stream(
     """
     judge = as_judge(judge)
     if judge.submit is not None:
-        return _PendingJudgements(judge.submit(_in_row_order(stream)))
+        return _PendingJudgements(judge.submit(judge, _in_row_order(stream)))
     if not (judge.thread_safe if overlap is None else overlap):
         return judge_rollouts(judge, list(_in_row_order(stream)))
     pool = thread_pool()

@@ -98,14 +98,18 @@ class BaseSampler(ABC):
     def load_weights(self, policy: LanguageModel | Mapping[str, torch.Tensor]) -> None:
         """Takes the policy's weights, which must then stay unchanged until `wait_for_weights` returns.
 
-        Every rank must call both methods, since either may gather the shards.
+        Every rank must call both methods, since either may gather the shards. The policy's parameters may be
+        fused and have our own names: `policy.as_stored(full_weights(policy, dtype), source.weights)` gives
+        them whole, as a checkpoint names them. With LoRA, only the adapters change. A mapping is an earlier
+        policy's weights, which a resume restores.
         """
 
     @abstractmethod
     def _generate(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> Iterator[list[Rollout]]:
         """Yields one rollout per prompt, in groups as they finish. It must make no collective call.
 
-        Seed each sample with `sample_seed`, and turn its tokens into a `Completion` with `self.stops`.
+        Seed each sample with `sample_seed`, and turn its tokens and their log-probs into a `Completion` with
+        `self.stops`. A rollout must hold the batch's own `Prompt` object.
         """
 
     def _submit(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> list[Future[Rollout]]:
@@ -157,10 +161,17 @@ class BaseSampler(ABC):
             return iter(())
         samples = num_samples or self.cfg.num_samples
         if self._recorder is None:
-            return self._generate(batch, seed, samples)
+            return self._generate_using(self.cfg, batch, seed, samples)
         submit = partial(self._submit, batch, seed, samples)
         futures = self._recorder(batch.prompts, self.cfg.model_copy(update={"num_samples": samples}), submit)
         return ([future.result()] for future in futures)
+
+    def _generate_using(
+        self, cfg: SamplingConfig, batch: PromptBatch, seed: Sequence[int], samples: int
+    ) -> Iterator[list[Rollout]]:
+        """Keeps the settings of the call to `stream`, whose `using` block may end before it is read."""
+        with nullcontext() if cfg is self.cfg else self.using(cfg):
+            yield from self._generate(batch, seed, samples)
 
     def sample(
         self, batch: PromptBatch, seed: Sequence[int], num_samples: int | None = None

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -25,11 +25,11 @@ from torchtune_judges.config.comparison import comparable
 from torchtune_judges.config.schema import OnlineConfig, SamplingConfig
 from torchtune_judges.data.loader import PromptBatch, PromptLoader
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges.adapter import judge_rollouts
+from torchtune_judges.judges.adapter import Judge, judge_rollouts
 from torchtune_judges.judges.batching import judging, thread_pool
 from torchtune_judges.judges.pairs import Judgement
 from torchtune_judges.judges.protocol import Verdict
-from torchtune_judges.judges.state import JudgeState
+from torchtune_judges.judges.state import JudgeState, stateful_parts
 from torchtune_judges.models.weights import digest
 from torchtune_judges.processes.timing import PhaseTimer
 from torchtune_judges.processes.world import World
@@ -152,12 +152,17 @@ class RolloutPrefetcher:
         step.rollouts |= zip(keys, futures, strict=True)
         return futures
 
-    def submit(self, rollouts: Iterable[Rollout]) -> Future[list[Judgement]]:
+    def submit(self, judge: Judge, rollouts: Iterable[Rollout]) -> Future[list[Judgement]]:
         """Queues rollouts for the judge's thread. They may be lazy, and still being sampled by servers."""
         step = self._in_method
+        if step is None and self.is_used and stateful_parts(judge):
+            raise InputError(
+                "sampling.steps_ahead: a judge that keeps state has already seen later steps, so a resume "
+                "could not repeat this call. Call the judge only from prompts_to_preferences."
+            )
         if step is None or all(future.done() for future in step.rollouts.values()):
             rollouts = list(rollouts)  # if this samples, it must do so now
-        future = self._thread.submit(self._judge, rollouts, step)
+        future = self._thread.submit(self._judge, replace(judge, submit=None), rollouts, step)
         if step is not None:
             step.judge_calls.append(future)
         return future
@@ -168,8 +173,8 @@ class RolloutPrefetcher:
         random.seed(seed)
         np.random.seed(seed)
 
-    def _judge(self, lazy_rollouts: Iterable[Rollout], step: _Step | None) -> list[Judgement]:
-        rollouts, judge = list(lazy_rollouts), self.judge_state.judge
+    def _judge(self, judge: Judge, lazy_rollouts: Iterable[Rollout], step: _Step | None) -> list[Judgement]:
+        rollouts = list(lazy_rollouts)
         if step is None or not self._stores_verdicts:
             return judge_rollouts(judge, rollouts)
         keys = step.keys((rollout.prompt for rollout in rollouts), self.cfg.sampling, step.verdicts)
