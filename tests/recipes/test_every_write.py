@@ -51,7 +51,7 @@ def lora_run(new_run, monkeypatch):
         audit("safetensors", [path])
         save_file(tensors, path, *more)
 
-    for module in ("shards", "adapter_folder"):
+    for module in ("weights", "peft"):
         monkeypatch.setattr(f"torchtune_judges.models.{module}.save_file", audited)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     judge = {"_component_": "torchtune_judges.RewardPairwiseJudge", "rewards": {"r": "tests.fakes.by_step"}}

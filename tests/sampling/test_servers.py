@@ -405,11 +405,11 @@ def test_another_command_leaves_a_live_runs_weights_alone(server_run, model, cap
 
 @pytest.mark.slow
 def test_no_patch_is_emptied_twice(server_run, model, monkeypatch):
-    emptied = []
+    emptied, write_patches = [], patches.write_patches
 
     def noting(changes, folder, after):
         emptied.extend([after] * (changes == []))
-        return patches.write_patches(changes, folder, after)
+        return write_patches(changes, folder, after)
 
     monkeypatch.setattr("torchtune_judges.sampling.vllm.weights.write_patches", noting)
     optimizer = KINDS["changed"]["optimizer"] | {"every": 5}
