@@ -19,7 +19,8 @@ SGD = {"_component_": "torch.optim.SGD", "lr": 0.1}
 
 def test_the_walk_through_shows_the_forks_own_code():
     fork = (ROOT / "examples/grpo.py").read_text()
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S)
+    walk_through, _ = (ROOT / "docs/forking.md").read_text().split("## Sampling your own way")
+    blocks = re.findall(r"```python\n(.*?)```", walk_through, re.S)
     assert len(blocks) >= 3 and all(line.strip() in fork for block in blocks for line in block.splitlines())
 
 
