@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchtune_judges.checkpoint.fingerprint import check_same_run, run_fingerprint, storable, template_digest
 from torchtune_judges.checkpoint.format import Checkpoint, TrainingState, save_checkpoint
-from torchtune_judges.config.schema import OnlineConfig
+from torchtune_judges.config.schema import OnlineConfig, is_due
 from torchtune_judges.data.loader import Position, PromptLoader
 from torchtune_judges.data.separation import save_row_keys
 from torchtune_judges.data.splits import PromptSplit
@@ -22,7 +22,6 @@ from torchtune_judges.storage.config_history import ConfigHistory
 from torchtune_judges.storage.fingerprint_keys import Key
 from torchtune_judges.storage.ownership import list_checkpoints, stored_fingerprint
 from torchtune_judges.storage.run_folder import RunFolder
-from torchtune_judges.training.weight_sync import is_due
 
 log = logging.getLogger(__name__)
 

@@ -124,3 +124,10 @@ def _refusal(name: str, value: Any, hint: Any) -> InputError:
     is_choice = typing.get_origin(hint) is Literal
     expected = " or ".join(map(json.dumps, typing.get_args(hint))) if is_choice else describe_type(hint)
     return InputError(f"{name} must be {expected.removesuffix(' or null')}, got {value!r}.")
+
+
+def required_keywords(function: Callable[..., Any], skip: int = 0) -> list[str]:
+    """Returns the names of the arguments without a default, after the first `skip`."""
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
+    named = (one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL))
+    return [one.name for one in named if one.default is one.empty]

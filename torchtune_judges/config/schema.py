@@ -244,3 +244,8 @@ class Config(OnlineConfig):
     """Online DPO's keys. A fork that keeps `loss` adds its own in a subclass of this."""
 
     loss: Block = Field(default_factory=lambda: {"_component_": "torchtune.rlhf.loss.DPOLoss"})
+
+
+def is_due(step: int, every: int | None) -> bool:
+    """Reads an `every_n_steps` key, where null means never."""
+    return every is not None and step % every == 0

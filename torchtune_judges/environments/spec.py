@@ -9,9 +9,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from torchtune_judges.columns import RequiredColumns, Route
-from torchtune_judges.config.components import bind, build, locate
+from torchtune_judges.config.components import bind, build, locate, required_keywords
 from torchtune_judges.config.schema import EnvironmentConfig
-from torchtune_judges.environments.threads import await_if_needed, required_keywords
+from torchtune_judges.environments.threads import await_if_needed
 from torchtune_judges.errors import InputError
 
 Schema = dict[str, Any]

@@ -97,9 +97,3 @@ def accepted_kwargs(
         given = [one.name for one in parameters[:skip] if one.kind is not one.POSITIONAL_ONLY]
         return {name: value for name, value in offered.items() if name not in given}
     return {one.name: offered[one.name] for one in parameters[skip:] if one.name in offered}
-
-
-def required_keywords(function: Callable[..., Any], skip: int = 0) -> list[str]:
-    parameters = list(inspect.signature(function).parameters.values())[skip:]
-    named = (one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL))
-    return [one.name for one in named if one.default is one.empty]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.config.schema import OnlineConfig
+from torchtune_judges.config.schema import OnlineConfig, is_due
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.evaluation.best import BestModel
 from torchtune_judges.evaluation.metrics import NEW, OLD, Comparison, Metrics, evaluation_metrics
@@ -18,7 +18,6 @@ from torchtune_judges.records import Completion, Prompt, Rollout, TrainerState
 from torchtune_judges.sampling.base import BaseSampler, Interruptible
 from torchtune_judges.storage.run_folder import Line, RunFolder, with_columns, write_lines
 from torchtune_judges.training.inputs import Inputs
-from torchtune_judges.training.weight_sync import is_due
 
 HeldOutSamples = Sequence[Sequence[Completion]]  # for each prompt
 

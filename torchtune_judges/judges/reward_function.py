@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchtune_judges.config.components import Number, build, check_value, locate
+from torchtune_judges.config.components import Number, build, check_value, locate, required_keywords
 from torchtune_judges.errors import InputError, RunError, excerpt, suggest
 from torchtune_judges.judges.batching import thread_pool
 from torchtune_judges.records import Completion, Message, Prompt
@@ -76,14 +76,17 @@ class Reward:
         return reward
 
     @property
+    def _declared(self) -> Callable[..., Any]:
+        """The function whose signature names the arguments. A torch module hides its own."""
+        return getattr(self.fn, "forward", self.fn)
+
+    @property
     def parameters(self) -> list[inspect.Parameter]:
-        fn = self.fn.forward if hasattr(self.fn, "forward") else self.fn  # a torch module hides its own
-        return list(inspect.signature(fn).parameters.values())
+        return list(inspect.signature(self._declared).parameters.values())
 
     @property
     def required(self) -> list[str]:
-        named = (p for p in self.parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
-        return [p.name for p in named if p.default is p.empty]
+        return required_keywords(self._declared)
 
     def score(self, samples: Sequence[Sample]) -> tuple[list[float | None], dict[str, list[Any]]]:
         """Returns a value per sample, and the columns that the function logged."""

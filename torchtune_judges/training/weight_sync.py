@@ -5,15 +5,11 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from torchtune_judges.config.schema import StepKeys
+from torchtune_judges.config.schema import StepKeys, is_due
 from torchtune_judges.models import LanguageModel
 from torchtune_judges.sampling.base import BaseSampler
 
 Weights = dict[str, Tensor]
-
-
-def is_due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
 
 
 class WeightSync:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from torchtune_judges.config import OnlineConfig, SamplingConfig
+from torchtune_judges.config.schema import is_due
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.environments.episode import EpisodeRunner, EpisodeSetup, abandon
 from torchtune_judges.environments.threads import in_thread
@@ -140,7 +141,7 @@ class VLLMSampler(BaseSampler):
             self._check_servers(policy, probe())
             return
         every, ahead = self.cfg.sync_every_n_steps, self.cfg.steps_ahead
-        has_new_weights = step > 1 and every is not None and (step - 1) % every == 0
+        has_new_weights = step > 1 and is_due(step - 1, every)
         if not has_new_weights or not (_is_filtered(self.cfg) or ahead):
             return
         if self.world.from_main((start := time.monotonic()) >= self._next_check_time):
