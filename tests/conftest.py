@@ -27,6 +27,13 @@ torch.set_num_threads(1)
 pytest_plugins = ["pytester", "tests.skips", "tests.tiers"]
 
 
+def pytest_ignore_collect(collection_path):
+    """Keeps --doctest-modules from importing this folder's scripts, which need processes of their own."""
+    if collection_path.is_file() and not collection_path.name.startswith("test_"):
+        return True
+    return None  # False would overrule --ignore
+
+
 def pytest_collection_finish():
     gc.freeze()  # what the imports made is never garbage, and would slow each collection
 
