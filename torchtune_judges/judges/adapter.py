@@ -66,6 +66,10 @@ class Judge:
             results.append(verdict)
         return results
 
+    def judgements(self, rollouts: Sequence[Rollout], verdicts: Sequence[Verdict]) -> list[Judgement]:
+        """Joins each rollout to its verdict, which may be a stored one."""
+        return [Judgement(*both, self.pairs_per_prompt) for both in zip(rollouts, verdicts, strict=True)]
+
     def _ask(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         try:
             with judging(), no_grad():
@@ -154,8 +158,7 @@ def build_judge(block: Any, key: str = "judge", rank: int = 0) -> Judge:
 def judge_rollouts(judge: Any, rollouts: Sequence[Rollout]) -> list[Judgement]:
     """Returns each rollout with its checked verdict."""
     judge = as_judge(judge)
-    verdicts = judge.compare(rollouts)
-    return [Judgement(*both, judge.pairs_per_prompt) for both in zip(rollouts, verdicts, strict=True)]
+    return judge.judgements(rollouts, judge.compare(rollouts))
 
 
 def judge_both_orders(judge: Any, rollouts: Sequence[Rollout]) -> list[tuple[Verdict, Verdict]]:

@@ -184,7 +184,7 @@ class RolloutPrefetcher:
         else:
             verdicts = judge.compare(rollouts)
         step.verdicts |= zip(keys, verdicts, strict=True)
-        return [Judgement(*both, judge.pairs_per_prompt) for both in zip(rollouts, verdicts, strict=True)]
+        return judge.judgements(rollouts, verdicts)
 
     def _finish(self, step: _Step) -> float:
         for call in step.judge_calls:
