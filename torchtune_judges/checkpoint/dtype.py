@@ -39,8 +39,7 @@ def _run_dtype(folder: RunFolder) -> torch.dtype | None:
 def with_run_dtype(cfg: OnlineConfig, world: World) -> World:
     """Returns the world to train in. A resume keeps its dtype, and a CPU keeps an fp32-trained model's."""
     folder, is_cpu = RunFolder(cfg.output_dir), world.device.type == "cpu"
-    starts_afresh = cfg.overwrite and not list_checkpoints(folder.checkpoints)
-    if cfg.resume_from_checkpoint and not starts_afresh and stored_fingerprint(folder.path):
+    if folder.is_continued_by(cfg) and stored_fingerprint(folder.path):
         return replace(world, dtype=_resumed_dtype(cfg, folder, world))
     if cfg.dtype is None and is_cpu and _was_trained_in_fp32(Path(cfg.pretrained or "").expanduser()):
         return replace(world, dtype=torch.float32)

@@ -20,7 +20,7 @@ from torchtune_judges.processes.world import Failed, Stopped, World
 from torchtune_judges.storage.atomic import replace_text, sync, written_files
 from torchtune_judges.storage.config_history import ConfigHistory
 from torchtune_judges.storage.fingerprint_keys import Key
-from torchtune_judges.storage.ownership import list_checkpoints, stored_fingerprint
+from torchtune_judges.storage.ownership import stored_fingerprint
 from torchtune_judges.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,8 @@ class CheckpointManager:
             folder.lock()
             folder.recover()
         world.barrier()
-        saved = list_checkpoints(folder.checkpoints) if cfg.resume_from_checkpoint else []
-        self.checkpoint = Checkpoint.open(saved[-1]) if saved else None  # the one to resume from
+        saved = folder.checkpoint_to_resume(cfg)
+        self.checkpoint = Checkpoint.open(saved) if saved else None  # the one to resume from
         self.position = self.checkpoint.position if self.checkpoint else Position()  # as last committed
         self._saved_step = self._tried_step = self.position.step
         self._check_folder()

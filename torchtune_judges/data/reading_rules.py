@@ -12,7 +12,8 @@ from torchtune_judges.columns import NAME, PLACEHOLDER
 from torchtune_judges.config.components import Block
 from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.storage.fingerprint_keys import Key
-from torchtune_judges.storage.ownership import list_checkpoints, stored_fingerprint
+from torchtune_judges.storage.ownership import stored_fingerprint
+from torchtune_judges.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,9 @@ FORMAT_1_RULES = ReadingRules(
 
 def rules_for_run(cfg: OutputKeys) -> ReadingRules:
     """Returns format 1's rules if this config resumes a run that began under them."""
-    root = Path(cfg.output_dir).expanduser()
-    starts_afresh = cfg.overwrite and not list_checkpoints(root / "checkpoints")
-    resumes = cfg.resume_from_checkpoint and not starts_afresh
-    return FORMAT_1_RULES if resumes and _began_in_format_1(root) else CURRENT_RULES
+    folder = RunFolder(cfg.output_dir)
+    resumes = folder.is_continued_by(cfg)
+    return FORMAT_1_RULES if resumes and _began_in_format_1(folder.path) else CURRENT_RULES
 
 
 def rules_for_evaluation(runs: Iterable[Path], dataset: Block) -> ReadingRules:

@@ -61,9 +61,17 @@ class RunFolder:
         """Returns the file of held-out samples after a step. Step 0 is the starting model."""
         return self.eval / f"step_{step:06d}.jsonl"
 
+    def checkpoint_to_resume(self, cfg: Any) -> Path | None:
+        saved = list_checkpoints(self.checkpoints) if cfg.resume_from_checkpoint else []
+        return saved[-1] if saved else None
+
+    def is_continued_by(self, cfg: Any) -> bool:
+        """Whether this config goes on with any run here, even one that has no checkpoint yet."""
+        return cfg.resume_from_checkpoint and (not cfg.overwrite or bool(self.checkpoint_to_resume(cfg)))
+
     def check_usable(self, cfg: Any) -> None:
         """Refuses a folder in which this config's run would destroy something."""
-        resumes = cfg.resume_from_checkpoint and bool(list_checkpoints(self.checkpoints))
+        resumes = self.checkpoint_to_resume(cfg) is not None
         if resumes and cfg.overwrite:
             raise InputError(
                 f"overwrite: would delete the run in {self.path}, which resume_from_checkpoint would "

@@ -16,7 +16,7 @@ from torchtune_judges.judges.reward import check_environment_rewards
 from torchtune_judges.models import ModelSource, open_model
 from torchtune_judges.processes import World
 from torchtune_judges.sampling.base import StopConditions
-from torchtune_judges.storage.ownership import list_checkpoints, stored_fingerprint
+from torchtune_judges.storage.ownership import stored_fingerprint
 from torchtune_judges.storage.run_folder import RunFolder
 from torchtune_judges.training.loading import check_lora
 
@@ -60,8 +60,7 @@ class Inputs:
             RequiredColumns.of_all(one.required_columns for one in eval_judges.values()),
         )
         folder = RunFolder(cfg.output_dir)
-        resumes = cfg.resume_from_checkpoint and list_checkpoints(folder.checkpoints)
-        resumed = stored_fingerprint(folder.path) if resumes else None
+        resumed = stored_fingerprint(folder.path) if folder.checkpoint_to_resume(cfg) else None
         tokenizer = RunTokenizer(source.tokenizer, rules, environment)
         split = read_prompts(cfg, tokenizer, context, *needs, resumed)
         check_enough_prompts(split, cfg)
