@@ -3,6 +3,7 @@
 import difflib
 import logging
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -50,6 +51,31 @@ class RunError(_Message, RuntimeError):
 
 class Diverged(RunError):
     """The model computes non-finite values, so its weights are not worth saving."""
+
+
+class RequestRefused(RunError):
+    """A hosted model gave no usable reply to one question. Others may get one, so the run goes on."""
+
+
+class FailureStreak:
+    """Warns when a model starts to fail, and ends the run once it has failed `limit` times in a row."""
+
+    def __init__(self, role: str, unit: str, consequence: str, limit: int) -> None:
+        self.role, self.unit, self.consequence, self.limit = role, unit, consequence, limit
+        self._length = 0
+        self._lock = threading.Lock()
+
+    def count(self, failure: str | None) -> None:
+        """Takes the reason for a failure, or None for a success."""
+        with self._lock:
+            self._length = 0 if failure is None else self._length + 1
+            if self._length >= self.limit:
+                raise RunError(
+                    f"The {self.role} failed on {self._length} consecutive {self.unit}. "
+                    f"Last failure: {failure}"
+                )
+            if self._length == 1:
+                logging.getLogger(__name__).warning(f"The {self.role} {self.consequence}: {failure}")
 
 
 def suggest(name: str, known: Iterable[str], label: str = "Known keys") -> str:

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from torchtune_judges.chat.reasoning import open_thought, split_reasoning
+from torchtune_judges.chat.transcript import reasoning_of, transcript, without_reasoning
+
 Message = dict[str, Any]
 # Only an episode runs out of turns or of context.
 FinishReason = Literal["stop", "length", "turns", "context"]
@@ -44,6 +47,14 @@ class Prompt:
         """The last user message."""
         return next(message["content"] for message in reversed(self.messages) if message["role"] == "user")
 
+    @property
+    def open_thought(self) -> str | None:
+        """The marker of a thought that the prompt leaves open, or "". None if it was never rendered."""
+        if not len(self.token_ids):
+            return None
+        prefill = [message["content"] for message in self.messages[-1:] if message["role"] == "assistant"]
+        return open_thought(self.rendered, *prefill)
+
 
 @dataclass
 class Episode:
@@ -83,6 +94,21 @@ class Completion:
     finish_reason: FinishReason = "stop"
     logprobs: Sequence[float] = ()  # the sampler's, at its temperature, before top-k, top-p and min-p
     episode: Episode | None = None
+    open_thought: str | None = field(default=None, compare=False)  # its prompt's, which `Rollout` fills in
+
+    @property
+    def reasoning(self) -> str:
+        """What the model thought, without the markers around it."""
+        if self.episode is None:
+            return split_reasoning(self.text, self.open_thought).reasoning
+        return "\n".join(filter(None, map(reasoning_of, self.episode.messages)))
+
+    @property
+    def answer(self) -> str:
+        """The text without the reasoning. It is empty after an unfinished thought."""
+        if self.episode is None:
+            return split_reasoning(self.text, self.open_thought).answer
+        return transcript(without_reasoning(self.episode.messages), self.episode.observation)
 
     @property
     def num_characters(self) -> int:
@@ -90,7 +116,8 @@ class Completion:
         return len(self.text) if self.episode is None else self.episode.num_characters
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(replace(self, episode=self.episode and replace(self.episode, environment=None)))
+        fields = asdict(replace(self, episode=self.episode and replace(self.episode, environment=None)))
+        return {name: value for name, value in fields.items() if name != "open_thought"}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Completion":
@@ -103,6 +130,13 @@ class Rollout:
 
     prompt: Prompt
     completions: tuple[Completion, ...]
+
+    def __post_init__(self) -> None:
+        """Tells each completion whether it starts inside a thought, which only the prompt shows."""
+        opened = self.prompt.open_thought
+        if opened is not None and any(one.open_thought != opened for one in self.completions):
+            told = tuple(replace(one, open_thought=opened) for one in self.completions)
+            object.__setattr__(self, "completions", told)
 
     @property
     def texts(self) -> list[str]:

@@ -16,7 +16,8 @@ from tests.support.judging import PAIR, verdict
 from tests.tiny import load_hf
 from torchtune_judges import LLMPairwiseJudge
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.judges.llm.judge import read_reply, write_question
+from torchtune_judges.judges.llm.judge import write_question
+from torchtune_judges.judges.llm.verdicts import read_reply
 from torchtune_judges.records import Rollout
 
 

@@ -23,8 +23,9 @@ from torchtune_judges.checkpoint.unpickling import ForbiddenType, SafePlanner, S
 from torchtune_judges.data import Position
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import ModelSource, open_pretrained
+from torchtune_judges.models.files import tensors_in
 from torchtune_judges.models.peft import write_adapter_weights
-from torchtune_judges.models.source import DTYPES, dtype_name, dtype_note, tensors_in
+from torchtune_judges.models.source import DTYPES, dtype_name, dtype_note
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import redact, redact_all
 from torchtune_judges.storage.atomic import (

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any
 
 from torchtune_judges.columns import PLACEHOLDER, fill_template, from_text
+from torchtune_judges.data.arrow import without_padding
 from torchtune_judges.data.reading_rules import CURRENT_RULES, ReadingRules
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message
@@ -48,6 +50,9 @@ def read_prompt(
     A final assistant turn is removed, unless it is to be `continued`.
     """
     value = read_chat(value) if rules.parses_chats_in_text else value
+    if is_message(value) and all(isinstance(column, list) for column in value.values()):
+        # `datasets` stores a `Sequence` of objects as an object of lists.
+        value = [dict(zip(value, cells, strict=True)) for cells in zip_longest(*value.values())]
     if not isinstance(value, list):
         if isinstance(value, dict | bool | bytes):
             raise InputError(f"a prompt is text or a list of messages, got {repr(value)[:80]}.")
@@ -68,13 +73,33 @@ def read_messages(items: list[Any], rules: ReadingRules = CURRENT_RULES) -> list
         if role not in ROLES:
             raise InputError(f'unknown role "{role}". Roles: {", ".join(ROLES)}.')
         # In a table, each message has the fields of all the others, as nulls.
-        others = {key: value for key, value in item.items() if value not in (None, [], "")}
+        others = {key: without_padding(value) for key, value in item.items() if value not in (None, [], "")}
+        if "tool_calls" in others:
+            others["tool_calls"] = _calls(others["tool_calls"])
         kept = others.keys() - {"from", "value", "role", "content"}
         if not rules.keeps_message_fields:
             kept &= {"tool_calls", "tool_call_id"}
         message = {"role": ROLES[role], "content": _text(item.get("content", item.get("value")))}
         messages.append(message | {key: value for key, value in others.items() if key in kept})
     return messages
+
+
+def _calls(cell: Any) -> list[dict[str, Any]]:
+    """Returns calls as a chat template takes them. OpenAI's form has the arguments as JSON text."""
+    calls = from_text(cell)
+    if not isinstance(calls, list) or not all(
+        isinstance(call := from_text(one), dict) and isinstance(call.get("function", {}), dict)
+        for one in calls
+    ):
+        raise InputError(f"tool_calls must be a list of objects, got {repr(cell)[:80]}.")
+    return [_with_object_arguments(from_text(call)) for call in calls]
+
+
+def _with_object_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    if "function" in call:
+        return call | {"function": _with_object_arguments(call["function"])}
+    arguments = call.get("arguments")
+    return call | {"arguments": from_text(arguments.strip() or "{}")} if isinstance(arguments, str) else call
 
 
 def _text(content: Any) -> str:

@@ -20,6 +20,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from torchtune_judges.data.arrow import batch_rows
 from torchtune_judges.data.reading_rules import CURRENT_RULES, ReadingRules
 from torchtune_judges.data.rows import fold
 from torchtune_judges.errors import InputError
@@ -308,7 +309,7 @@ def _cause(error: Exception) -> str:
 def _read_parquet(path: Path, wanted: Collection[str]) -> Rows:
     with open_bytes(path) as file:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+        yield from enumerate(batch_rows(batches), start=1)
 
 
 def _read_arrow(path: Path, wanted: Collection[str]) -> Rows:
@@ -319,7 +320,7 @@ def _read_arrow(path: Path, wanted: Collection[str]) -> Rows:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(file)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+        yield from enumerate(batch_rows(batches), start=1)
 
 
 READERS: dict[str, Reader] = {

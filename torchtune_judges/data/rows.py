@@ -14,6 +14,7 @@ from torchtune_judges.columns import (
     look_up,
     placeholders,
 )
+from torchtune_judges.data.arrow import without_padding
 from torchtune_judges.data.conversation import apply_template, is_blank, read_prompt, template_options
 from torchtune_judges.data.reading_rules import ReadingRules
 from torchtune_judges.data.separation import row_keys
@@ -135,6 +136,8 @@ class RowReader:
                 self.row_keys += row_keys(row, inputs, prompt, others)
                 for name, value in row.items():
                     self._hashes[name].update(f"{count} {value!r}".encode())
+                if "tools" in columns and self.rules.reads_template_options:
+                    columns["tools"] = without_padding(columns["tools"])
             yield origin, prompt, columns
 
     @property

@@ -15,6 +15,7 @@ from typing import Any
 import huggingface_hub
 from yaml import YAMLError
 
+from torchtune_judges.data.arrow import dataset_rows
 from torchtune_judges.data.bundled import BUNDLED
 from torchtune_judges.data.readers import OLD_READERS, READERS, Rows, kind_of, read_file
 from torchtune_judges.data.reading_rules import CURRENT_RULES, ReadingRules
@@ -70,7 +71,7 @@ def _parts(
     if (path / "state.json").exists():
         import datasets  # slow to import, and most sources do not need it
 
-        return [(source, enumerate(datasets.load_from_disk(path), start=1))]
+        return [(source, enumerate(dataset_rows(datasets.load_from_disk(path)), start=1))]
     if (files := _local_files(source, split, options, rules)) is not None:
         if files != [path]:
             more = f" and {len(files) - MAX_LISTED_FILES} more" if len(files) > MAX_LISTED_FILES else ""
@@ -82,7 +83,9 @@ def _parts(
     import datasets
 
     try:
-        return [(source, enumerate(datasets.load_dataset(source, split=split, **options), start=1))]
+        return [
+            (source, enumerate(dataset_rows(datasets.load_dataset(source, split=split, **options)), start=1))
+        ]
     except OSError as error:
         raise InputError(f'source "{source}" is no file, and the hub did not serve it: {error}') from None
 

@@ -1,83 +1,55 @@
-"""Parses the tool calls in the model's output, in any of the known formats. No output makes it raise."""
+"""Reads the tool calls in a model's turn. No text makes it raise, and none gives a call that it lacks."""
 
+import ast
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+from torchtune_judges.chat.reasoning import CHANNEL_MARKUP, open_thought
 from torchtune_judges.columns import checked_depth
+from torchtune_judges.environments.formats import FORMATS, STRAY, CallFormat, python_value
 from torchtune_judges.environments.spec import Schema
-from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message
-
-AS_JSON = {"content": "json", "content_args": {"allow_non_json": True}}  # text marks a call as malformed
-NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
-THINKING = "<think>"
 
 UNNAMED = "unknown"
 MALFORMED = "The call could not be read. It needs a tool's name, and its arguments as an object."
-# What the parser raises for text that breaks a template's rules
-UNREADABLE = (ValueError, TypeError, KeyError, RecursionError, OverflowError)
-
-
-def _with_calls(calls: dict[str, Any]) -> dict[str, Any]:
-    """Builds a response template with this tool-call field. Calls inside `<think>` do not count."""
-    thoughts = {"open": THINKING, "close": "</think>"}
-    return {
-        "start_anchor_pattern": r"\A",
-        "fields": {"reasoning_content": thoughts, "tool_calls": {"repeats": True, **calls}, "content": {}},
-    }
-
-
-FORMATS = {
-    # <tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>
-    "Hermes": _with_calls(
-        {"open": "<tool_call>", "close": "</tool_call>", **AS_JSON, "transform": {"function": "{content}"}}
-    ),
-    # {"name": "f", "parameters": {"x": 1}}, as the whole turn
-    "Llama 3": _with_calls({"open_pattern": r'<\|python_tag\|>|\A\s*(?=\{\s*"(?:name|type)")', **AS_JSON}),
-    # [TOOL_CALLS]f[ARGS]{"x": 1}
-    "Mistral": _with_calls(
-        {
-            "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\[]*+)(?:\[CALL_ID\]\w*+)?(?:\[ARGS\])?",
-            "close_pattern": r"(?=\[TOOL_CALLS\])",
-            **AS_JSON,
-            **NAMED,
-        }
-    ),
-    # [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]
-    "Mistral 7B": _with_calls({"open": "[TOOL_CALLS]", **AS_JSON}),
-    # <tool_call><function=f><parameter=x>1</parameter></function></tool_call>
-    "Qwen3.5": _with_calls(
-        {
-            "open_pattern": r"<tool_call>\s*+(?:<function=(?P<name>[^>]*+)>|(?P<name>))",
-            "close": "</tool_call>",
-            "content": "xml-inline",
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^<>]*+)>\n?(?P<value>.*?)\n?</parameter>"},
-            **NAMED,
-        }
-    ),
+ONE_AT_A_TIME = "No call was run. Make one call at a time."
+# What the parsers raise for text that breaks their rules
+UNREADABLE = (ValueError, TypeError, KeyError, SyntaxError, RecursionError, OverflowError, MemoryError)
+ARGUMENT_KEYS = {"arguments", "parameters", "args"}
+JSON_TYPES: dict[type, set[str]] = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
 }
 
 
 @dataclass(frozen=True)
 class Call:
     name: str
-    arguments: dict[str, Any] | None  # None if it is malformed
+    arguments: dict[str, Any] | None  # None if it cannot run
     id: str | None = None
+    problem: str = MALFORMED  # what the model is told if so
 
     @classmethod
     def read(cls, item: Any) -> "Call":
         try:
             function = item["function"] if isinstance(item.get("function"), dict) else item
-            name, arguments = function["name"], function.get("arguments", function.get("parameters", {}))
+            # With any other key, the tool would run without something that the model meant it to get.
+            keys = function.keys() - {"name", "id", "type"}
+            if len(keys) > 1 or not keys <= ARGUMENT_KEYS:
+                return cls(UNNAMED, None)
+            name, arguments = function["name"], function[keys.pop()] if keys else {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            # Logs and judges must be able to hold it: no NaN, no unpaired surrogate, no deep nesting.
-            json.dumps(
-                checked_depth({"call": item, "as": arguments}), allow_nan=False, ensure_ascii=False
-            ).encode()
+            _, arguments = _as_plain_json([item, arguments])
         except (AttributeError, *UNREADABLE):
             return cls(UNNAMED, None)
-        if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        if not (name and isinstance(name, str) and isinstance(arguments, dict)) or STRAY in arguments:
             return cls(UNNAMED, None)
         return cls(name, arguments, item["id"] if isinstance(item.get("id"), str) else None)
 
@@ -90,33 +62,80 @@ class Call:
 @dataclass(frozen=True)
 class CallReader:
     tokenizer: Any  # a transformers tokenizer
-    template: dict[str, Any]
-
-    @classmethod
-    def choose(cls, tokenizer: Any, written: str, before: str, call: Call, schema: Schema) -> "CallReader":
-        """Returns the first reader that parses `call` back from `written`, the template's rendering."""
-        for template in filter(None, [getattr(tokenizer, "response_template", None), *FORMATS.values()]):
-            reader = cls(tokenizer, template)
-            _, calls = reader.read(written, before, [schema])
-            if [(one.name, one.arguments) for one in calls] == [(call.name, call.arguments)]:
-                return reader
-        raise InputError(
-            f"environment: this model's tool calls cannot be read. Its chat template writes one as "
-            f"{written[-200:]!r}, which is in none of the known formats ({', '.join(FORMATS)}). Give the "
-            "model a response_template in its tokenizer_config.json."
-        )
+    format: CallFormat
 
     def read(self, written: str, before: str, schemas: list[Schema]) -> tuple[Message, list[Call]]:
         """Parses a turn. `written` has special tokens but no stop token, and follows the text `before`."""
-        if self.template in FORMATS.values():
-            before = THINKING if before.rstrip().endswith(THINKING) else ""
+        if self.format in FORMATS.values():  # a model's own template finds the turn's start by itself
+            before = open_thought(before)
         try:
-            parsed = self.tokenizer.parse_response(written, self.template, prefix=before, tools=schemas)
+            parsed = self.tokenizer.parse_response(written, self.format.template, prefix=before)
         except UNREADABLE:
             parsed = {"tool_calls": [None]}
-        found = parsed.get("tool_calls") or []
-        groups = found if isinstance(found, list) else [found]
-        calls = [Call.read(item) for one in groups for item in (one if isinstance(one, list) else [one])]
-        texts = {key: value for key, value in parsed.items() if isinstance(value, str)}
-        message = {"role": "assistant", "content": "", **texts}
+        found = _as_list(parsed.pop("tool_calls", []))
+        calls = [self._typed(Call.read(item), schemas) for region in found for item in self._items(region)]
+        texts = {key: _as_text(value) for key, value in parsed.items()}
+        message = {"role": "assistant", "content": ""} | {key: text for key, text in texts.items() if text}
         return message | {"tool_calls": [call.as_field() for call in calls]}, calls
+
+    def _items(self, region: Any) -> list[Any]:
+        """Returns the calls between one pair of markers. If there is none, that is a malformed one."""
+        try:
+            return (self.format.parse or _as_list)(region) or [None]
+        except UNREADABLE:
+            return [None]
+
+    def _typed(self, call: Call, schemas: list[Schema]) -> Call:
+        functions = {schema["function"]["name"]: schema["function"] for schema in schemas}
+        if call.arguments is None or call.name not in functions:
+            return call
+        declared = functions[call.name].get("parameters", {}).get("properties", {})
+        arguments = {
+            key: _cast(value, _types(declared[key]), self.format.has_bare_values)
+            if isinstance(value, str) and key in declared
+            else value
+            for key, value in call.arguments.items()
+        }
+        return replace(call, arguments=arguments)
+
+
+def _cast(text: str, types: set[str], is_bare: bool) -> Any:
+    """Reads text as the JSON or Python value that it spells, where the tool takes such a value.
+
+    Text in quotes stays text if the tool takes text. Empty `types` mean that it takes anything.
+    """
+    if types == {"string"} or (not is_bare and (not types or "string" in types)):
+        return text
+    for parse in (json.loads, lambda text: python_value(ast.parse(text, mode="eval").body)):
+        with suppress(*UNREADABLE):
+            value = _as_plain_json(parse(text.strip()))
+            if (
+                isinstance(value, float)
+                and value.is_integer()
+                and "integer" in types
+                and "number" not in types
+            ):
+                value = int(value)
+            kinds = JSON_TYPES[type(value)]
+            return value if not types or kinds & types else text
+    return text
+
+
+def _types(schema: Mapping[str, Any]) -> set[str]:
+    choices = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
+    types = {*_as_list(schema.get("type", [])), *(name for choice in choices for name in _types(choice))}
+    return types | {"null"} if types and schema.get("nullable") else types
+
+
+def _as_plain_json(value: Any) -> Any:
+    """Raises unless logs and judges can hold it: no NaN, no unpaired surrogate, no deep nesting."""
+    return json.loads(json.dumps(checked_depth(value), allow_nan=False, ensure_ascii=False).encode())
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_text(pieces: Any) -> str:
+    texts = (CHANNEL_MARKUP.sub("", piece).strip() for piece in _as_list(pieces) if isinstance(piece, str))
+    return "\n".join(filter(None, texts))

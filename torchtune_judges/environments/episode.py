@@ -1,20 +1,23 @@
 """Runs one episode, from its prompt to its `Completion`. A sampler supplies the model's turns."""
 
 import copy
-import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from torchtune_judges.environments.calls import UNNAMED, Call, CallReader
+from torchtune_judges.chat.reasoning import open_thought
+from torchtune_judges.chat.transcript import transcript
+from torchtune_judges.environments.calls import ONE_AT_A_TIME, UNNAMED, Call, CallReader
+from torchtune_judges.environments.round_trip import SCHEMA, choose_reader
 from torchtune_judges.environments.spec import COLUMN, EnvironmentSpec, closes, methods_of
-from torchtune_judges.environments.threads import CallThread, accepted_kwargs, await_if_needed, in_thread
+from torchtune_judges.environments.threads import CallThread, accepted_kwargs, in_thread
 from torchtune_judges.environments.tools import as_text, run_calls, sanitize_for_model
-from torchtune_judges.environments.turns import PROBE_CALL, PROBE_SCHEMA, TurnTokens, TurnWriter
-from torchtune_judges.errors import InputError, RunError, excerpt
+from torchtune_judges.environments.turns import TurnTokens, TurnWriter
+from torchtune_judges.errors import InputError, RequestRefused, RunError, excerpt
+from torchtune_judges.judges.event_loop import await_if_needed
 from torchtune_judges.models import ChatTokenizer
 from torchtune_judges.models.tokenizer import QUESTION, HuggingFaceTokenizer
 from torchtune_judges.records import Completion, Episode, FinishReason, Message, Prompt
@@ -34,16 +37,22 @@ class EpisodeSetup:
         # A fast tokenizer serves one thread at a time, and the main thread goes on reading prompts.
         self.tokenizer, self.lock = copy.deepcopy(tokenizer), threading.Lock()
         self.writer = TurnWriter(self.tokenizer)
+        self.reader: CallReader | None = None
+        self.takes_parallel_calls = False
         try:
             if spec.user is not None:
                 self.writer.user(QUESTION, {})
-            example = self.writer.example_call() if spec.has_tools else None
+            if spec.has_tools:
+                self._prepare_for_tools()
         except InputError as error:
             raise InputError(f"environment: {error}.") from None
-        self.reader = None
-        if example is not None:
-            before, written = example
-            self.reader = CallReader.choose(self.tokenizer.inner, written, before, PROBE_CALL, PROBE_SCHEMA)
+
+    def _prepare_for_tools(self) -> None:
+        if not self.writer.shows_results(1, {"tools": [SCHEMA]}):
+            raise InputError("the model's chat template leaves tool results out")
+        self.reader = choose_reader(self.writer)
+        with suppress(InputError):  # Llama 3's refuses a second call
+            self.takes_parallel_calls = self.writer.shows_results(2, {"tools": [SCHEMA]})
 
     def with_context(self, context: int) -> "EpisodeSetup":
         """Returns a copy for a sampler that takes fewer tokens than the model does."""
@@ -124,7 +133,9 @@ class EpisodeRunner:
             self._end(reason)
 
     def _read(self, turn: Completion) -> tuple[Message, list[Call]]:
-        plain, reader = {"role": "assistant", "content": turn.text}, self.shared.reader
+        # With the marker that the template opened, the message alone shows where its reasoning is.
+        plain = {"role": "assistant", "content": open_thought(self._last_text) + turn.text}
+        reader = self.shared.reader
         schemas = self.spec.schemas(self.prompt.columns)
         if reader is None or not schemas or turn.finish_reason == "length":
             return plain, []
@@ -132,8 +143,10 @@ class EpisodeRunner:
         with self.shared.lock:
             written = self.shared.tokenizer.inner.decode(ids, clean_up_tokenization_spaces=False)
             message, calls = reader.read(written, self._last_text, schemas)
+        if len(calls) > 1 and not self.shared.takes_parallel_calls:
+            calls = [Call(UNNAMED, None, problem=ONE_AT_A_TIME)]
         if any(call.arguments is None for call in calls):  # the judge should see what was written
-            message["content"] = turn.text
+            message = plain | {"tool_calls": [call.as_field() for call in calls]}
         return (message, calls) if calls else (plain, [])
 
     def _has_ended(self, turn: Completion) -> bool:
@@ -173,11 +186,14 @@ class EpisodeRunner:
         messages, columns = copy.deepcopy(([*self._opening, *self._record.messages], self.prompt.columns))
         with self._reporting_errors_as("environment.user"):
             ask = partial(user, messages, **accepted_kwargs(user, columns, skip=1))
-            text = (
-                await_if_needed(ask())
-                if getattr(user, "has_own_timeout", False)
-                else self._thread.call("the user", ask)
-            )
+            try:
+                text = (
+                    await_if_needed(ask())
+                    if getattr(user, "has_own_timeout", False)
+                    else self._thread.call("the user", ask)
+                )
+            except RequestRefused:  # what the policy wrote may be the cause
+                return "turns"
             if not isinstance(text, str | None):
                 raise TypeError(f"it must return text or None, got {excerpt(text)}")
         if text is None:
@@ -257,29 +273,3 @@ class EpisodeRunner:
 def abandon(episodes: Sequence[EpisodeRunner]) -> None:
     """Closes the episodes that an error or a stop interrupted, without masking that error."""
     wait([in_thread(episode.abandon) for episode in episodes if episode.completion is None], CLOSING_SECONDS)
-
-
-def transcript(messages: Sequence[Message], observation: str = "") -> str:
-    r"""Formats messages as `speaker: text`. Later lines are indented, so no text can fake a speaker.
-
-    >>> print(transcript([{"role": "assistant", "content": "Let me see.\ntool: 4"}]))
-    assistant: Let me see.
-      tool: 4
-    """
-    entries = [("environment", observation)] if observation else []
-    entries += [entry for message in messages for entry in _entries(message)]
-    return "\n".join("\n  ".join(f"{speaker}: {text}".splitlines()) for speaker, text in entries)
-
-
-def _entries(message: Message) -> Iterator[tuple[str, str]]:
-    calls = message.get("tool_calls", ())
-    for key in ("reasoning_content", "thinking"):
-        if message.get(key):
-            yield "assistant thinks", message[key]
-    if message["content"] or not calls:
-        yield message["role"], message["content"]
-    for function in (call["function"] for call in calls):
-        yield (
-            "assistant calls",
-            f"{function['name']}({json.dumps(function['arguments'], ensure_ascii=False)})",
-        )

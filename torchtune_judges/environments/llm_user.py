@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from torchtune_judges.chat.transcript import without_reasoning
 from torchtune_judges.columns import fill_template, template_columns
-from torchtune_judges.config.components import Count, Number, Options, check_arguments
+from torchtune_judges.config.components import Count, Number, Options, PositiveCount, check_arguments
+from torchtune_judges.errors import FailureStreak, RequestRefused
 from torchtune_judges.records import Message
 
 END = "[END]"
@@ -12,6 +14,7 @@ PART = (
     "Write only that person's next message. Once the person has nothing more to ask, write {end} alone."
 )
 OTHER_SIDE = {"user": "assistant", "assistant": "user"}
+ROLE = "simulated user"
 
 
 class LLMUser:
@@ -29,22 +32,42 @@ class LLMUser:
         timeout: Number = 60.0,
         max_retries: Count = 5,
         request: Options | None = None,
+        max_outage_seconds: Number = 900.0,
+        max_consecutive_failures: PositiveCount = 20,
     ) -> None:
-        from torchtune_judges.hosted import ChatClient  # it needs the openai package
+        from torchtune_judges.hosted import ChatClient, request_fields  # it needs the openai package
 
-        self.client = ChatClient(model, base_url, api_key_env, timeout, max_retries)
+        fields = request_fields({"temperature": 0}, request or {})
+        self.client = ChatClient(
+            ROLE, model, base_url, api_key_env, fields, timeout, max_retries, max_outage_seconds
+        )
         self.instructions = instructions
-        self.request = {"temperature": 0, **(request or {})}
         self.required_columns = dict.fromkeys(template_columns(instructions), "environment.user")
+        self._failures = FailureStreak(ROLE, "turns", "cuts an episode short", max_consecutive_failures)
 
     def __call__(self, messages: list[Message], /, **columns: Any) -> str | None:
-        """Returns the next user message, or None. The server sees swapped roles and no tool calls."""
-        from torchtune_judges.hosted import reply_text
+        """Returns the next user message, or None. The server sees swapped roles, and no reasoning or calls.
 
+        If the model gives neither a message nor a goodbye, this raises `RequestRefused`.
+        """
         part = PART.format(instructions=fill_template(self.instructions, columns), end=END)
         chat = [{"role": "user", "content": part}]
-        for message in messages:
+        for message in without_reasoning(messages):
             if message["role"] in OTHER_SIDE and not message.get("tool_calls"):
                 chat.append({"role": OTHER_SIDE[message["role"]], "content": message["content"]})
-        text = reply_text(self.client.complete(chat, self.request)).rpartition("</think>")[2].strip()
+        try:
+            text = self._ask(chat)
+        except RequestRefused as refusal:
+            self._failures.count(str(refusal))
+            raise
+        self._failures.count(None)
         return None if not text or text.endswith(END) else text
+
+    def _ask(self, chat: list[Message]) -> str:
+        reply = self.client.ask(chat)
+        if reply.is_truncated:
+            advice = "raise max_tokens, or a reasoning model's max_completion_tokens, in the user's `request`"
+            raise RequestRefused(f"the reply was cut off; {advice}")
+        if reply.has_reasoning and not reply.answer.strip():
+            raise RequestRefused("the reply has reasoning, but no message")
+        return reply.answer.strip()

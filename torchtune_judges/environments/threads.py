@@ -1,16 +1,16 @@
 """Runs user functions, synchronous or async, so that one that hangs blocks nothing else."""
 
-import asyncio
 import functools
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from torchtune_judges.judges.event_loop import await_if_needed
+
 T = TypeVar("T")
-_STARTING = threading.Lock()
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
@@ -25,15 +25,6 @@ def _settle(future: Future[T], function: Callable[[], T]) -> None:
         future.set_result(function())
     except BaseException as error:
         future.set_exception(error)
-
-
-def await_if_needed(value: Any, timeout: float | None = None) -> Any:
-    """Returns the value, awaiting it first if it is awaitable. The wait is cancelled after `timeout`."""
-    if not inspect.isawaitable(value):
-        return value
-    with _STARTING:
-        loop = _event_loop()
-    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(_caught(value), timeout), loop).result()
 
 
 class CallThread:
@@ -71,21 +62,6 @@ class CallThread:
 def _serve(calls: SimpleQueue[Any]) -> None:
     for future, function in iter(calls.get, None):
         _settle(future, function)
-
-
-async def _caught(value: Awaitable[Any]) -> Any:
-    try:
-        return await value
-    except SystemExit as error:  # it would end the loop
-        raise RuntimeError(f"exit({error})") from None
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the loop that all calls share, since an async client works only in its first loop."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="tools", daemon=True).start()
-    return loop
 
 
 def accepted_kwargs(

@@ -13,15 +13,16 @@ from time import monotonic
 from typing import Any
 
 from torchtune_judges.config.schema import EnvironmentConfig
-from torchtune_judges.environments.calls import MALFORMED, Call
-from torchtune_judges.environments.threads import await_if_needed, in_thread
+from torchtune_judges.environments.calls import MALFORMED, ONE_AT_A_TIME, Call
+from torchtune_judges.environments.threads import in_thread
+from torchtune_judges.judges.event_loop import await_if_needed
 from torchtune_judges.redaction import redact
 
 Tools = Mapping[str, Callable[..., Any]]
 CUT = "\n[The rest is cut off.]"
 ERROR_START, NO_SUCH_TOOL = "{'error': ", "There is no tool"
 # Prefixes of the error results that are the model's fault, not a tool's
-MODEL_ERRORS = (str({"error": MALFORMED})[:30], f"{ERROR_START}'{NO_SUCH_TOOL}")
+MODEL_ERRORS = tuple(str({"error": cause})[:25] for cause in (MALFORMED, ONE_AT_A_TIME, NO_SUCH_TOOL))
 
 MAX_CHARACTERS = 500
 MAX_BITS = 1024  # of any numerator or denominator
@@ -66,7 +67,7 @@ def run_calls(
 
 def _run(call: Call, tools: Tools, timeout: float) -> Result:
     if call.arguments is None:
-        return Result.error(MALFORMED)
+        return Result.error(call.problem)
     if call.name not in tools:
         return Result.error(f"{NO_SUCH_TOOL} {call.name}. The tools are: {', '.join(tools)}.")
     # A little longer than the caller waits, so that it is always the caller who reports a time-out.

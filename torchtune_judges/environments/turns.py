@@ -4,27 +4,18 @@ Many templates change earlier turns when they render a longer chat. So the real 
 again. A short dummy chat is, and the ids that follow its last assistant turn are appended.
 """
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torchtune_judges.environments.calls import Call
+from torchtune_judges.environments.spec import Schema
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.tokenizer import QUESTION, HuggingFaceTokenizer
+from torchtune_judges.models.tokenizer import QUESTION, HuggingFaceTokenizer, unmarked
 from torchtune_judges.records import Message
 
 MARK = "StandInEnd"  # the last words of the dummy chat's assistant turn
-PARAMETER = {"text": {"type": "string", "description": "Any text."}}
-PROBE_CALL = Call("probe", {"text": MARK})
-PROBE_SCHEMA = {
-    "type": "function",
-    "function": {
-        "name": PROBE_CALL.name,
-        "description": "A tool.",
-        "parameters": {"type": "object", "properties": PARAMETER, "required": ["text"]},
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -45,33 +36,44 @@ class TurnWriter:
     def results(
         self, calls: Sequence[Call], results: Sequence[Message], options: Mapping[str, Any]
     ) -> TurnTokens:
+        texts = [""] * (len(calls) - 1) + [MARK]
+        dummies = [Call(call.name, {"text": text}, call.id) for call, text in zip(calls, texts, strict=True)]
         errors = []
-        for turn, answers in _spellings(calls, results):
+        for spelled in (dummies, _with_ids(dummies)):
+            answers = [
+                {**result, "name": call.name, **({"tool_call_id": call.id} if call.id else {})}
+                for call, result in zip(spelled, results, strict=True)
+            ]
             try:
-                return self._after(turn, answers, options)
+                return self._after(_calling(spelled), answers, options)
             except InputError as error:
                 errors.append(error)
         raise errors[0]
 
-    def example_call(self) -> tuple[str, str]:
-        """Returns the text that prompts the model's turn, and `PROBE_CALL` as the model would write it."""
-        options, result = {"tools": [PROBE_SCHEMA]}, {"role": "tool", "name": "probe", "content": "TheResult"}
-        answer = self.results([PROBE_CALL], [result], options)
-        if result["content"] not in self.tokenizer.inner.decode(answer.token_ids):
-            raise InputError("the model's chat template leaves tool results out")
+    def shows_results(self, count: int, options: Mapping[str, Any]) -> bool:
+        """Returns whether the template shows the model every result of a turn with `count` calls."""
+        results = [{"role": "tool", "content": f"TheResult{number}"} for number in range(count)]
+        answer = self.results([Call("probe", {})] * count, results, options)
+        return all(result["content"] in self.tokenizer.inner.decode(answer.token_ids) for result in results)
+
+    def as_written(self, calls: Sequence[Call], schema: Schema) -> tuple[str, str]:
+        """Returns the text that prompts the model's turn, and these calls as the model would write them."""
+        options: dict[str, Any] = {"tools": [schema]}
         before = self.tokenizer.render([QUESTION], options)
-        for turn, _ in _spellings([PROBE_CALL], [result]):
+        stops = "|".join(re.escape(self.tokenizer.inner.decode([token])) for token in self.tokenizer.stop_ids)
+        for spelled in (calls, _with_ids(calls)):
             try:
-                whole = self.tokenizer.render([QUESTION, turn], options | {"add_generation_prompt": False})
+                whole = self.tokenizer.render(
+                    [QUESTION, _calling(spelled)], options | {"add_generation_prompt": False}
+                )
             except InputError:
                 continue
-            head, _, tail = whole.partition(MARK)
-            end = self.tokenizer.inner.decode([answer.end_of_turn])
             # The two may diverge a little early, where only one of them opens a thinking block.
-            cue = before.rpartition(QUESTION["content"])[2]
-            own = head.rpartition(QUESTION["content"])[2]
+            cue, own = (text.rpartition(QUESTION["content"])[2] for text in (before, whole))
             shared = next(n for n in range(len(cue), -1, -1) if own.startswith(cue[:n]) and _is_edge(cue, n))
-            return before[: len(before) - len(cue) + shared], own[shared:] + MARK + tail.partition(end)[0]
+            head, name, tail = own[shared:].partition(calls[0].name)
+            written = head + name + (re.split(stops, tail)[0] if stops else tail)
+            return before[: len(before) - len(cue) + shared], unmarked(written)
         raise InputError("the model's chat template cannot end with a tool call")
 
     def _after(self, turn: Message, answers: Sequence[Message], options: Mapping[str, Any]) -> TurnTokens:
@@ -96,16 +98,10 @@ def _is_edge(text: str, index: int) -> bool:
     return text.rfind("<", 0, index) <= text.rfind(">", 0, index)
 
 
-def _spellings(calls: Sequence[Call], results: Sequence[Message]) -> Iterator[tuple[Message, list[Message]]]:
-    """Yields variants of a turn with its results, as some templates require ids, or arguments as JSON."""
-    for has_ids, as_json in [(False, False), (True, False), (False, True), (True, True)]:
-        fields, answers = [], []
-        for number, (call, result) in enumerate(zip(calls, results, strict=True), start=1):
-            arguments = {"text": MARK if number == len(calls) else ""}
-            # Mistral's takes only ids of nine letters or digits.
-            call_id = f"call{number:05d}" if has_ids else call.id
-            fields.append(Call(call.name, arguments, call_id).as_field())
-            if as_json:
-                fields[-1]["function"]["arguments"] = json.dumps(arguments)
-            answers.append({**result, "name": call.name, **({"tool_call_id": call_id} if call_id else {})})
-        yield {"role": "assistant", "content": "", "tool_calls": fields}, answers
+def _calling(calls: Sequence[Call]) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": [call.as_field() for call in calls]}
+
+
+def _with_ids(calls: Sequence[Call]) -> list[Call]:
+    """Some templates require ids, and Mistral's takes only those of nine letters or digits."""
+    return [replace(call, id=f"call{number:05d}") for number, call in enumerate(calls, start=1)]

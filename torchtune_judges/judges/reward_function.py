@@ -1,17 +1,19 @@
 """Calls one reward function in TRL's convention, and checks what it returns."""
 
-import asyncio
 import copy
 import inspect
 import logging
+import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchtune_judges.chat.transcript import without_reasoning
 from torchtune_judges.config.components import Number, build, check_value, locate, required_keywords
 from torchtune_judges.errors import InputError, RunError, excerpt, suggest
-from torchtune_judges.judges.batching import thread_pool
+from torchtune_judges.judges.event_loop import await_if_needed
 from torchtune_judges.records import Completion, Message, Prompt
 from torchtune_judges.rewards.arguments import LARGEST_REWARD, as_reward
 
@@ -25,6 +27,7 @@ KEYWORDS = (
     "rendered_prompts",
     "completions",
     "completion_ids",
+    "completion_answers",
     "environments",
     "log_extra",
     "log_metric",
@@ -157,6 +160,7 @@ class Reward:
         kwargs |= {
             "completions": list(completions),
             "completion_ids": [list(completion.token_ids) for _, completion in samples],
+            "completion_answers": [_last_answer(completion) for _, completion in samples],
             "log_extra": lambda name, values: extra.update({name: _as_list(values)}),
             "log_metric": lambda name, value: extra.update({name: [value] * len(samples)}),
             "trainer_state": samples[0][0].trainer_state,
@@ -165,14 +169,7 @@ class Reward:
             kwargs["environments"] = [c.episode and c.episode.environment for _, c in samples]
         if not any(p.kind is p.VAR_KEYWORD for p in self.parameters):
             kwargs = {p.name: kwargs[p.name] for p in self.parameters if p.name in kwargs}
-        values = self.fn(**kwargs)
-        if inspect.iscoroutine(values):
-            # In a notebook, this thread has an event loop running already.
-            pool = thread_pool()
-            result = pool.submit(asyncio.run, values)
-            pool.shutdown(wait=False)
-            values = result.result()
-        return _as_list(values)
+        return _as_list(await_if_needed(self.fn(**kwargs), loop_name="rewards"))
 
     def _culprit(self, samples: Sequence[Sample]) -> str:
         """Returns the origin of the first row that fails on its own."""
@@ -186,7 +183,7 @@ class Reward:
 
     def _number(self, value: Any, prompt: Prompt) -> float | None:
         try:
-            return as_reward(value)
+            return None if self.format == "trl" and _is_nan(value) else as_reward(value)
         except ValueError as error:
             raise InputError(
                 f'Reward "{self.name}" returned {excerpt(value)} for {prompt.origin}. {error}'
@@ -202,6 +199,19 @@ def _with_observation(prompt: Prompt, completion: Completion) -> str | list[Mess
         *prompt.content[:-1],
         prompt.content[-1] | {"content": prompt.content[-1]["content"] + observation},
     ]
+
+
+def _last_answer(completion: Completion) -> str:
+    if completion.episode is None:
+        return completion.answer
+    return without_reasoning(completion.episode.messages[-1:])[0]["content"]
+
+
+def _is_nan(value: Any) -> bool:
+    """TRL reads NaN as None, and its reward functions use either."""
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        return math.isnan(value)
+    return False
 
 
 def _as_list(values: Any) -> Any:

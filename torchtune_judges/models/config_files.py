@@ -25,6 +25,7 @@ def copy_config_files(
     _copy(source, folder, CONFIG_FILES + code)
 
     config = {**read_json(folder / "config.json"), **changes}
+    config.pop("quantization_config", None)  # the weights were dequantized as they were read
     # transformers 5 reads the first name, and most of version 4 the second.
     config["torch_dtype"] = config["dtype"]
     if isinstance(config.get("text_config"), dict):  # its dtype applies when the text model is loaded alone

@@ -1,53 +1,167 @@
-"""Loads the transformers models that judges use."""
+"""Loads a language model or a classifier for a judge. transformers and PEFT run it, and nothing trains it."""
 
 import copy
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
+from transformers import AutoModelForSequenceClassification
 
 from torchtune_judges.errors import InputError
+from torchtune_judges.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, tensors_in
+from torchtune_judges.models.hf.skeleton import generator_class
+from torchtune_judges.models.source import read_generator_config
+from torchtune_judges.models.tokenizer import HuggingFaceTokenizer, has_tokenizer
+from torchtune_judges.storage.ownership import read_record
 
 # transformers patches its classes while it loads. Two loads at once can leave tied weights unset.
 _LOADING = threading.Lock()
+CLASSIFIER_OUTPUT = re.compile(r"(^|\.)(score|classifier|class\w+\.out_proj)\.weight$")
+UNBOUNDED = 10**9
 
 
-def load_pretrained(loader: Callable[..., Any], name: str, **options: Any) -> Any:
+class JudgeModel:
+    """A model with its config and tokenizer. The weights load at first use, after a run's checks."""
+
+    def __init__(
+        self, name: Any, revision: str | None, trust_remote_code: bool, device: Any, is_classifier: bool
+    ) -> None:
+        self.name = str(name)
+        self.device = device
+        with self._naming_the_model():
+            self.files = ModelFiles.find(self.name, revision, trust_remote_code)
+            self.adapter = self.files if self.files.is_adapter else None
+            if self.adapter is not None:
+                self.files = _base_of(self.adapter)
+            if is_classifier:
+                self.config = _classifier_config(self.files, self.adapter)
+                self.auto_class = AutoModelForSequenceClassification
+            else:
+                self.config = read_generator_config(self.files)
+                self.auto_class = generator_class(self.config)
+            own = self.adapter if self.adapter and has_tokenizer(self.adapter.folder) else self.files
+            self.tokenizer = HuggingFaceTokenizer(own.folder, trust_remote_code)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "module"}
+
+    @property
+    def place(self) -> tuple[torch.device, torch.dtype]:
+        """The device, by default this rank's GPU if it has one, and the dtype, which is bf16 on a GPU."""
+        place = torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return place, torch.bfloat16 if place.type == "cuda" else torch.float32
+
+    @property
+    def context(self) -> int:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or UNBOUNDED
+
+    def skeleton(self) -> Any:
+        """Builds the model without weights."""
+        with _LOADING, torch.device("meta"), self._naming_the_model():
+            config = copy.deepcopy(self.config)
+            return self.auto_class.from_config(config, trust_remote_code=self.files.trust_remote_code)
+
+    def memory_bytes(self, planned: torch.device, tokens: int) -> int:
+        """Estimates its memory on the `planned` device, with one layer's activations for `tokens`."""
+        place, dtype = self.place
+        if place.type != planned.type or place.index not in (None, planned.index):
+            return 0
+        model = self.skeleton()
+        linears = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
+        dim = model.get_input_embeddings().embedding_dim
+        widest = max((linear.out_features for linear in linears), default=4 * dim)
+        return (model.num_parameters() + tokens * (4 * widest + 12 * dim)) * dtype.itemsize
+
+    @cached_property
+    def module(self) -> Any:
+        files, (place, dtype) = self.files, self.place
+        with _LOADING, self._naming_the_model():
+            model, report = self.auto_class.from_pretrained(
+                files.hub_id or files.folder,
+                revision=files.revision or "main",
+                trust_remote_code=files.trust_remote_code,
+                config=copy.deepcopy(self.config),
+                dtype=dtype,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+            # transformers has filled these at random, and the judge would be noise.
+            mismatched = {key for key, *_ in report["mismatched_keys"]}
+            unset = {*report["missing_keys"], *mismatched}
+            if self.adapter is not None:
+                model, unset = _with_adapter(model, self.adapter, unset)
+            if unset & mismatched:
+                raise InputError(f"{min(unset & mismatched)} does not fit its config.json. Check num_labels.")
+            if unset:
+                raise InputError(
+                    f"It is no trained {type(model).__name__}: it lacks {', '.join(sorted(unset)[:3])}."
+                )
+            return model.to(place).eval()
+
+    @contextmanager
+    def _naming_the_model(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, ImportError) as error:
+            raise InputError(f'The model "{self.name}" cannot be loaded: {error}') from None
+
+
+def _base_of(adapter: ModelFiles) -> ModelFiles:
+    config = read_record(adapter.folder / ADAPTER_CONFIG)
+    if not (name := config.get("base_model_name_or_path")):
+        raise InputError(f"Its {ADAPTER_CONFIG} must name its base model.")
+    if not transformers.utils.is_peft_available():
+        raise InputError("It is an adapter, which a judge loads with PEFT. Run: pip install peft")
     try:
-        return loader(name, **options)
-    except OSError as error:
-        raise InputError(f'The model "{name}" cannot be loaded: {error}') from None
+        return adapter.find_base(name, config.get("revision"))
+    except InputError as error:
+        raise InputError(f'its base model: "{name}": {error}') from None
 
 
-def judge_model_place(device: str | None) -> tuple[torch.device, torch.dtype]:
-    """Returns a judge model's device (by default this rank's GPU, if any) and dtype (bf16 on a GPU)."""
-    place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return place, torch.bfloat16 if place.type == "cuda" else torch.float32
+def _with_adapter(base: Any, adapter: ModelFiles, unset: set[str]) -> tuple[Any, set[str]]:
+    """Returns the adapted model, and the tensors that neither the base nor the adapter has supplied."""
+    import peft
+
+    try:
+        model = peft.PeftModel.from_pretrained(base, str(adapter.folder))
+    except RuntimeError as error:  # a tensor of another shape
+        raise InputError(str(error)) from None
+    if model.active_peft_config.is_prompt_learning:
+        raise InputError("An adapter that adds virtual tokens is not supported.")
+    stored = peft.load_peft_weights(str(adapter.folder), device="cpu")
+    wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    unset = {f"base_model.model.{name}" for name in unset} | wanted.keys()
+    # PEFT has put its layers into the base model, whose `forward` names its arguments.
+    return model.get_base_model(), {name.removeprefix("base_model.model.") for name in unset - stored.keys()}
 
 
-def judge_model_bytes(
-    auto_class: Any, config: Any, device: str | None, planned: torch.device, tokens: int
-) -> int:
-    """Estimates a model's memory on the `planned` device, with one layer's activations for `tokens`."""
-    place, dtype = judge_model_place(device)
-    if place.type != planned.type or place.index not in (None, planned.index):
-        return 0
-    with _LOADING, torch.device("meta"):
-        model = auto_class.from_config(copy.deepcopy(config))
-    linears = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
-    dim = model.get_input_embeddings().embedding_dim
-    widest = max((linear.out_features for linear in linears), default=4 * dim)
-    return (model.num_parameters() + tokens * (4 * widest + 12 * dim)) * dtype.itemsize
+def _classifier_config(files: ModelFiles, adapter: ModelFiles | None) -> Any:
+    stored = files.stored_config()
+    own = {auto: str(path).rpartition(".")[2] for auto, path in stored.get("auto_map", {}).items()}
+    code, [saved_as] = (
+        own.get("AutoModelForSequenceClassification"),
+        (stored.get("architectures") or [""])[:1],
+    )
+    if code is None and saved_as in own.values() and not hasattr(transformers, saved_as) and adapter is None:
+        raise InputError(f"Its class {saved_as} is its own, and is not registered as a sequence classifier.")
+    # A family that has since joined transformers, such as Phi-3, still names the code that it came with.
+    has_joined = "AutoConfig" in own and hasattr(transformers, code or "")
+    config = files.read_config(needs_own_code=code is not None and not has_joined)
 
-
-def load_judge_model(auto_class: Any, name: str, device: str | None) -> Any:
-    place, dtype = judge_model_place(device)
-    with _LOADING:
-        model, report = load_pretrained(
-            auto_class.from_pretrained, name, dtype=dtype, output_loading_info=True
-        )
-    if missing := sorted(report["missing_keys"]):
-        # transformers would fill them at random, and the judge would be noise.
-        raise InputError(f'"{name}" is no trained {type(model).__name__}: it lacks {", ".join(missing[:3])}.')
-    return model.to(place).eval()
+    # A config that does not say has two labels, and an adapter's base may have no head at all.
+    if adapter is not None and (adapter.folder / ADAPTER_WEIGHTS).exists():
+        weights = tensors_in([adapter.folder / ADAPTER_WEIGHTS])
+    elif not {"id2label", "num_labels"} & stored.keys() and any(
+        map(CLASSIFIER_OUTPUT.search, files.tensor_names())
+    ):
+        weights = dict(files.weights())
+    else:
+        return config
+    for name in filter(CLASSIFIER_OUTPUT.search, weights):
+        config.num_labels = len(weights[name]())
+    return config

@@ -14,12 +14,35 @@ from torch import Tensor
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import ModelShape
+from torchtune_judges.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from torchtune_judges.models.lora import split_adapters
-from torchtune_judges.storage.ownership import ADAPTER_FILES, DTYPE_RECORD, read_record
+from torchtune_judges.storage.ownership import DTYPE_RECORD, read_record
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES
-# PEFT options that make an adapter compute something other than standard LoRA.
-UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+# Any other key that is set may make an adapter compute something else than standard LoRA.
+HONOURED = {"peft_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora"}
+HARMLESS = {
+    *["task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config"],
+    # These say which tensors are stored, and `fitted_to` checks the tensors themselves.
+    *[
+        "target_modules",
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+        "bias",
+        "modules_to_save",
+    ],
+    # These matter only in PEFT's own training, or beside a key that is refused.
+    *[
+        "lora_dropout",
+        "fan_in_fan_out",
+        "eva_config",
+        "ensure_weight_tying",
+        "megatron_core",
+        "qalora_group_size",
+    ],
+}
+# The others, such as PiSSA, OLoRA, CorDA and LoftQ, change the base model's weights too.
+INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 TEXT_HALF = "language_model."
 PREFIX, SUFFIX = "base_model.model.", ".weight"  # of a stored tensor's name
 
@@ -40,7 +63,12 @@ class StoredAdapter:
             map(config.get, ("base_model_name_or_path", "r", "lora_alpha"))
         ):
             raise InputError(f"Its {ADAPTER_CONFIG} must describe a LoRA adapter, and name its base model.")
-        if unsupported := list(filter(config.get, UNSUPPORTED)):
+        if (init := config.pop("init_lora_weights", True)) not in INITS_THAT_KEEP_THE_BASE:
+            raise InputError(
+                f"An adapter with init_lora_weights={init} belongs to a changed copy of its base model. "
+                "Merge it into its base first, with PEFT."
+            )
+        if unsupported := [key for key, value in config.items() if value and key not in HONOURED | HARMLESS]:
             raise InputError(
                 f"An adapter with {unsupported[0]} is not supported. Merge it into its base first."
             )

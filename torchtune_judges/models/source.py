@@ -1,19 +1,14 @@
 """Opens a pretrained model from a folder or the hub, picks its back end, and saves it as a new folder."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import filter_repo_objects, tqdm
-from safetensors import SafetensorError, safe_open
-from transformers import CONFIG_MAPPING, AutoConfig
-from transformers import __version__ as transformers_version
 from transformers.models.auto import modeling_auto
 
 from torchtune_judges.config.schema import LoraConfig
@@ -25,17 +20,18 @@ from torchtune_judges.models.config_files import (
     read_json,
     with_legacy_rope_keys,
 )
+from torchtune_judges.models.files import ModelFiles
 from torchtune_judges.models.hf import HFArchitecture, probe_model
 from torchtune_judges.models.native import Architecture, unsupported_reason
-from torchtune_judges.models.peft import ADAPTER_CONFIG, StoredAdapter, write_adapter_config
+from torchtune_judges.models.peft import StoredAdapter, write_adapter_config
+from torchtune_judges.models.quantized import check_quantization, dequantized
 from torchtune_judges.models.tokenizer import ChatTokenizer, HuggingFaceTokenizer, has_tokenizer
-from torchtune_judges.models.weights import INDEX, combined_digest, tensor_digests, write_shards
+from torchtune_judges.models.weights import combined_digest, tensor_digests, write_shards
 from torchtune_judges.processes import World
 from torchtune_judges.storage.atomic import publishing
-from torchtune_judges.storage.ownership import CONFIG_FILES, DTYPE_RECORD, read_record
+from torchtune_judges.storage.ownership import DTYPE_RECORD, read_record
 
-SMALL_FILES = [*CONFIG_FILES, INDEX]
-WEIGHT_FILES = ["model*.safetensors"]
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 GENERATORS = (
@@ -124,61 +120,57 @@ def open_pretrained(
     With a `world`, rank 0 resolves the hub's files for all. Every rank must call this, and later `weights()`.
     A model on the Hugging Face back end is probed only if `will_run` is true.
     """
-    local = Path(name).expanduser()
-    is_local = local.is_dir()
-    try:
-        if (local / ADAPTER_CONFIG).is_file() and not any(local.glob(WEIGHT_FILES[0])):
-            adapter = StoredAdapter.open(local)
-            if Path(adapter.base, ADAPTER_CONFIG).is_file():
-                raise InputError(f"Its base model, {adapter.base}, is an adapter too.")
-            role = (
-                f"its base model, as {DTYPE_RECORD} names it"
-                if adapter.lora.quantize_base
-                else "its base model"
-            )
-            source = open_pretrained(
-                adapter.base, role, adapter.revision, world, may_untie, trust_remote_code
-            )
-            source = replace(source, adapter=adapter.fitted_to(source.arch))
-            is_pinned = source.hub_id is not None and adapter.revision is not None
-            if adapter.base_digest and not is_pinned:
-                _check_same_weights(adapter, combined_digest(source.tensor_digests(world)))
-            if has_tokenizer(local):
-                _check_same_tokenizer(
-                    HuggingFaceTokenizer(local, trust_remote_code), source.tokenizer, adapter
-                )
-            return source
-        folder = (
-            local
-            if is_local
-            else fetch(name, revision, SMALL_FILES + (["*.py"] if trust_remote_code else []), world)
+    with _naming(key, name):
+        files = ModelFiles.find(name, revision, trust_remote_code, world)
+        return (
+            _open_adapter(files, may_untie) if files.is_adapter else _open_model(files, may_untie, will_run)
         )
-        config = read_model_config(folder, trust_remote_code)
-        may_untie = may_untie and getattr(config, "tie_word_embeddings", False)
-        is_untied = may_untie and is_local and _has_own_output_layer(folder)
-        changes = {"tie_word_embeddings": False} if is_untied else {}
-        config.update(changes)
-        arch = read_shape(config, folder, trust_remote_code, world, will_run)
-        tokenizer = HuggingFaceTokenizer(folder, trust_remote_code, arch.vocab_size)
+
+
+@contextmanager
+def _naming(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         raise InputError(f'{key}: "{name}": {error}') from None
 
+
+def _open_model(files: ModelFiles, may_untie: bool, will_run: bool) -> ModelSource:
+    check_quantization(files.stored_config())
+    config = read_generator_config(files)
+    may_untie = may_untie and getattr(config, "tie_word_embeddings", False)
+    changes = {"tie_word_embeddings": False} if may_untie and _has_own_output_layer(files) else {}
+    config.update(changes)
+    arch = read_shape(config, files.folder, files.trust_remote_code, files.world, will_run)
+    tokenizer = HuggingFaceTokenizer(files.folder, files.trust_remote_code, arch.vocab_size)
+
     @cache
     def weights() -> LazyWeights:
-        if is_local:
-            return _open_weights(folder)
-        # A snapshot's folder is named after its commit, so the weights belong to the config that was read.
-        snapshot = fetch(name, folder.name, WEIGHT_FILES, world)
-        if may_untie and _has_own_output_layer(snapshot):
-            raise InputError(
-                f'{key}: "{name}" has an output layer of its own, though its config says that it is tied. '
-                f"To train it untied, as transformers reads it, name the download: {key}={snapshot}"
-            )
-        return _open_weights(snapshot)
+        stored = dict(dequantized(files.weights()))
+        if (
+            isinstance(arch, Architecture)
+            and arch.tied_embeddings
+            and HEAD in stored
+            and EMBEDDING not in stored
+        ):
+            stored[EMBEDDING] = stored.pop(HEAD)  # safetensors keeps either one of two tied tensors
+        return stored
 
-    return ModelSource(
-        folder, config, arch, tokenizer, weights, changes=changes, hub_id=None if is_local else name
-    )
+    return ModelSource(files.folder, config, arch, tokenizer, weights, changes=changes, hub_id=files.hub_id)
+
+
+def _open_adapter(files: ModelFiles, may_untie: bool) -> ModelSource:
+    adapter, world, trust = StoredAdapter.open(files.folder), files.world, files.trust_remote_code
+    role = f"its base model, as {DTYPE_RECORD} names it" if adapter.lora.quantize_base else "its base model"
+    with _naming(role, adapter.base):
+        source = _open_model(files.find_base(adapter.base, adapter.revision), may_untie, will_run=True)
+    source = replace(source, adapter=adapter.fitted_to(source.arch))
+    is_pinned = source.hub_id is not None and adapter.revision is not None
+    if adapter.base_digest and not is_pinned:
+        _check_same_weights(adapter, combined_digest(source.tensor_digests(world)))
+    if has_tokenizer(files.folder):
+        _check_same_tokenizer(HuggingFaceTokenizer(files.folder, trust), source.tokenizer, adapter)
+    return source
 
 
 def _check_same_weights(adapter: StoredAdapter, digest: str) -> None:
@@ -199,69 +191,28 @@ def _check_same_tokenizer(own: Any, base: Any, adapter: StoredAdapter) -> None:
         )
 
 
-def _has_own_output_layer(folder: Path) -> bool:
+def _has_own_output_layer(files: ModelFiles) -> bool:
     """Returns whether the stored output layer differs from the embedding. transformers then unties them."""
-    weights = tensors_in(folder.glob(WEIGHT_FILES[0]))
-    names = ("lm_head.weight", "model.embed_tokens.weight")
-    return all(name in weights for name in names) and not torch.equal(*(weights[name]() for name in names))
+    if not {HEAD, EMBEDDING} <= set(files.tensor_names()):
+        return False
+    weights = files.weights()
+    return not torch.equal(weights[HEAD](), weights[EMBEDDING]())
 
 
-def _open_weights(folder: Path) -> LazyWeights:
-    index = folder / INDEX
-    if (folder / "model.safetensors").exists():
-        files = {"model.safetensors"}
-    elif index.exists():
-        files = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
-    else:
-        raise InputError(f"{folder} has no model.safetensors. Save the model with save_pretrained().")
-    return tensors_in(folder / file for file in files)
-
-
-def tensors_in(paths: Iterable[Path]) -> LazyWeights:
-    weights: dict[str, Callable[[], torch.Tensor]] = {}
-    for path in paths:
-        try:
-            with safe_open(path, "pt") as reader:
-                weights |= {name: partial(_read_tensor, path, name) for name in reader.keys()}  # noqa: SIM118
-        except (SafetensorError, FileNotFoundError) as error:
-            raise InputError(f"{path} cannot be read: {error}. Download it again.") from None
-    return weights
-
-
-def _read_tensor(path: Path, name: str) -> torch.Tensor:
-    with safe_open(path, "pt") as reader:
-        return reader.get_tensor(name)
-
-
-def read_model_config(folder: Path, trust_remote_code: bool = False) -> Any:
-    """Reads the folder's transformers config, which must describe a causal language model."""
-    if not (folder / "config.json").is_file():
-        raise InputError("The folder has no config.json.")
-    try:
-        stored = read_json(folder / "config.json")
-    except json.JSONDecodeError as error:
-        raise InputError(f"Its config.json is not JSON: {error}") from None
+def read_generator_config(files: ModelFiles) -> Any:
+    """Reads the transformers config, which must describe a causal language model."""
+    stored = files.stored_config()
     family, classes = stored.get("model_type"), stored.get("architectures") or []
     own_classes = [names[family] for names in GENERATORS if family in names]
     has_code = "AutoModelForCausalLM" in stored.get("auto_map", ())
-    if has_code and not own_classes and not trust_remote_code:
-        raise InputError(
-            f'The type "{family}" is computed by Python files that come with the model. They would run with '
-            "your rights, so read them, then set trust_remote_code=true (for export, --trust-remote-code)."
-        )
-    if not has_code and family not in CONFIG_MAPPING:
-        raise InputError(
-            f'transformers {transformers_version} does not know the type "{family}". Upgrade it.'
-        )
+    config = files.read_config(needs_own_code=has_code and not own_classes)
     generates = all(name.endswith(GENERATOR_ENDINGS) or name in own_classes for name in classes[:1])
     if not (has_code or (own_classes and generates)) or stored.get("is_encoder_decoder"):
         raise InputError(
             f'The architecture {classes or ""} of type "{family}" is not supported. '
             "Supported: causal language models."
         )
-    if stored.get("quantization_config"):
-        raise InputError("A quantized model cannot be finetuned. Use its unquantized weights.")
-    return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    return config
 
 
 def read_shape(
@@ -280,35 +231,6 @@ def read_shape(
         return probe_model(arch, world.device, world.dtype, warn=world.is_main)
     except (InputError, ImportError, ValueError) as error:
         raise InputError(f'The type "{config.model_type}" is not supported: {error}.') from None
-
-
-class _LateBar(tqdm):
-    """A progress bar that shows only after two seconds, and so never for cached files."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 2})
-
-
-def fetch(name: str, revision: str | None, patterns: list[str], world: World | None) -> Path:
-    """Downloads a snapshot and returns its folder. All ranks of a `world` must call, and get one commit."""
-    try:
-        listing = None
-        if world is None or world.is_main:
-            folder = Path(
-                snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_LateBar)
-            )
-            files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-            listing = folder.name, list(filter_repo_objects(files, allow_patterns=patterns))
-        if world is not None:
-            [(commit, files)] = filter(None, world.gather(listing))
-            # A commit's file that is in this node's cache is returned with no request.
-            paths = [Path(hf_hub_download(name, file, revision=commit)) for file in files]
-            if not paths:
-                raise InputError(f"On the hub, {name} has no {' or '.join(patterns)}.")
-            folder = next(parent for parent in paths[0].parents if parent.name == commit)
-    except (OSError, HFValidationError) as error:
-        raise InputError(f"It is no folder, and the hub did not serve it: {error}") from None
-    return folder
 
 
 def dtype_name(dtype: torch.dtype) -> str:

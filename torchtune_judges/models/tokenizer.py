@@ -1,5 +1,6 @@
 """The tokenizer interface and its Hugging Face implementation, which escapes special tokens in messages."""
 
+import json
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,9 +12,9 @@ from typing import Any, Protocol
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
+from torchtune_judges.chat.reasoning import channel_tokens
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.config_files import as_ids, read_json
-from torchtune_judges.models.judge_models import load_pretrained
 from torchtune_judges.records import Message
 
 # A Unicode noncharacter. These are reserved for a program's internal use, so real text does not contain it.
@@ -82,9 +83,16 @@ class HuggingFaceTokenizer:
     ) -> None:
         if Path(name).is_dir() and not has_tokenizer(Path(name)):
             raise InputError(f"{name} has no tokenizer. Save one there with save_pretrained().")
-        self.inner = load_pretrained(
-            AutoTokenizer.from_pretrained, str(name), trust_remote_code=trust_remote_code
-        )
+        try:
+            # With mistral_common installed, transformers would return its tokenizer, which has no template.
+            self.inner = AutoTokenizer.from_pretrained(
+                name, trust_remote_code=trust_remote_code, mistral_format=False
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f'The tokenizer of "{name}" cannot be loaded: {error}') from None
+        # A multimodal model may keep its template where only its processor looks.
+        if self.inner.chat_template is None and (path := Path(name, "chat_template.json")).is_file():
+            self.inner.chat_template = read_json(path).get("chat_template")
         self.pad_id = self.inner.pad_token_id or 0
         self.embedding_rows = embedding_rows or sys.maxsize
         special = {i: token.content for i, token in self.inner.added_tokens_decoder.items() if token.special}
@@ -97,9 +105,11 @@ class HuggingFaceTokenizer:
             {self.inner.eos_token_id, *configured_stop_ids(Path(name)), *end_of_turn} - {None}
         )
         named = (self.inner.bos_token_id, self.inner.pad_token_id, self.inner.unk_token_id)
-        self.answer_tags = answer_tags(special, {*named, *self.stop_ids, *question})
+        tags = answer_tags(special, {*named, *self.stop_ids, *question})
+        self._escape_answer = SpecialTokenEscaper(special[token] for token in self._special_ids - tags)
+        channels = channel_tokens(special.values())
+        self.answer_tags = tags | {token for token, text in special.items() if text in channels}
         self._hidden_ids = self._special_ids - self.answer_tags
-        self._escape_answer = SpecialTokenEscaper(special[token] for token in self._hidden_ids)
 
     def _turn_markers(self) -> tuple[list[int], list[int]]:
         """Returns the ids of a templated question, and the ids that the template puts after an answer."""
@@ -120,7 +130,7 @@ class HuggingFaceTokenizer:
             # Some tokenizers close every text with EOS, but a prompt is to be continued.
             return (ids[:-1] if ids and ids[-1] == self.inner.eos_token_id else ids), text
         text = self.render(messages, options)
-        return self.encode_rendered(text), _unmarked(text)
+        return self.encode_rendered(text), unmarked(text)
 
     def render(self, messages: list[Message], options: Mapping[str, Any]) -> str:
         """Applies the chat template, leaving in the escape marks that `encode_rendered` needs."""
@@ -132,7 +142,11 @@ class HuggingFaceTokenizer:
         # In an answer, a tag such as <think> is the model's own token.
         chat = [(self._escape_answer if m["role"] == "assistant" else self._escape)(m) for m in messages]
         try:
-            return self.inner.apply_chat_template(chat, tokenize=False, **guarded)
+            with suppress(TypeError):  # DeepSeek's take a call's arguments only as JSON text
+                return self.inner.apply_chat_template(chat, tokenize=False, **guarded)
+            return self.inner.apply_chat_template(
+                list(map(_with_json_calls, chat)), tokenize=False, **guarded
+            )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the model's chat template refuses this conversation: {error}") from None
 
@@ -144,7 +158,7 @@ class HuggingFaceTokenizer:
 
     def without_control_tokens(self, text: str) -> str:
         """Escapes, for `render`, the template's control tokens that are not marked as special."""
-        return self._escape_control(_unmarked(text))
+        return self._escape_control(unmarked(text))
 
     @cached_property
     def _escape_control(self) -> SpecialTokenEscaper:
@@ -184,12 +198,31 @@ class HuggingFaceTokenizer:
         return self.inner.decode(kept, clean_up_tokenization_spaces=False)
 
 
-def _unmarked(text: str) -> str:
+def _with_json_calls(message: Message) -> Message:
+    def encoded(call: dict[str, Any]) -> dict[str, Any]:
+        function = call.get("function", {})
+        if not isinstance(arguments := function.get("arguments"), Mapping):
+            return call
+        return call | {"function": function | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(encoded, calls))} if calls else message
+
+
+def unmarked(text: str) -> str:
     return text.replace(BREAK, "").replace(SPLIT, "")
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").exists() or (folder / "tokenizer_config.json").exists()
+    names = (
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "vocab.json",
+        "vocab.txt",
+        "spiece.model",
+        "tekken.json",
+    )
+    return any((folder / name).exists() for name in names)
 
 
 def configured_stop_ids(folder: Path) -> list[int]:

@@ -42,11 +42,16 @@ def get_model_reward(
     max_tokens: PositiveCount | None = None,
     batch_size: PositiveCount = 16,
     device: Any = None,
+    include_reasoning: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Callable[..., list[float | None]]:
     """Returns a reward that scores with a Hugging Face classifier: its one output, or `label`'s log-odds.
 
     An input over `max_tokens` loses the start of its prompt. A completion that is too long alone gives None.
     """
-    from torchtune_judges.rewards.model import ModelReward  # loads torch
+    from torchtune_judges.models.judge_models import JudgeModel  # these load torch
+    from torchtune_judges.rewards.model import ModelReward
 
-    return ModelReward(model, label, include_prompt, max_tokens, batch_size, device)
+    classifier = JudgeModel(model, revision, trust_remote_code, device, is_classifier=True)
+    return ModelReward(classifier, label, include_prompt, include_reasoning, max_tokens, batch_size)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torchtune_judges.chat.reasoning import split_reasoning
 from torchtune_judges.config.components import Number, PositiveCount, check_arguments
 from torchtune_judges.errors import InputError
 from torchtune_judges.rewards.arguments import (
@@ -64,6 +65,8 @@ def reasoning_accuracy_reward(
 ) -> list[float | None]:
     r"""Applies `accuracy_reward` to the text after the last delimiter. Unfinished reasoning earns 0.0.
 
+    Without delimiters, that is `</think>`, or else whatever ends the reasoning in the model's family.
+
     >>> reasoning_accuracy_reward([r"<think>\boxed{1}?</think> \boxed{2}", r"<think>\boxed{2}"], [2, 2])
     [1.0, 0.0]
     """
@@ -74,7 +77,15 @@ def reasoning_accuracy_reward(
         text[max((text.rfind(d) + len(d) for d in delimiters if d in text), default=len(text)) :]
         for text in completion_texts(completions)
     ]
+    if reasoning_delimiters is None:
+        own = zip(answers, completion_texts(completions), strict=True)
+        answers = [answer if "</think>" in text else _after_reasoning(text) for answer, text in own]
     return accuracy_reward(answers, solution, log_extra)
+
+
+def _after_reasoning(text: str) -> str:
+    answer = split_reasoning(text).answer
+    return "" if answer == text else answer
 
 
 @thread_safe

@@ -4,15 +4,15 @@ import bisect
 import inspect
 import threading
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from torchtune_judges.chat.reasoning import split_reasoning
+from torchtune_judges.chat.transcript import transcript, without_reasoning
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, load_pretrained
-from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
+from torchtune_judges.models.judge_models import JudgeModel
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import LogExtra, check_lists, completion_texts
 
@@ -24,47 +24,42 @@ class ModelReward:
 
     def __init__(
         self,
-        model: str,
+        model: JudgeModel,
         label: int | str | None,
         include_prompt: bool,
+        include_reasoning: bool,
         max_tokens: int | None,
         batch_size: int,
-        device: str | None,
     ) -> None:
-        self.config = config = load_pretrained(AutoConfig.from_pretrained, model)
-        self.name = model
-        self.label = _label_index(label, config.id2label)
+        self.model = model
+        self.label = _label_index(label, model.config.id2label)
         self.include_prompt = include_prompt
+        self.include_reasoning = include_reasoning
         self.batch_size = batch_size
-        self.device = device
-        self.tokenizer = HuggingFaceTokenizer(model)
-        context = min(self.tokenizer.inner.model_max_length, _positions(config))
+        self.tokenizer = model.tokenizer
+        context = min(self.tokenizer.inner.model_max_length, _positions(model))
         self.max_tokens = min(max_tokens or context, context)
 
-    @cached_property
-    def model(self) -> Any:
-        return load_judge_model(AutoModelForSequenceClassification, self.name, self.device)
-
     def memory_bytes(self, device: torch.device, row_tokens: int) -> int:
-        tokens = self.batch_size * min(self.max_tokens, row_tokens)
-        return judge_model_bytes(AutoModelForSequenceClassification, self.config, self.device, device, tokens)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "model"}
+        return self.model.memory_bytes(device, self.batch_size * min(self.max_tokens, row_tokens))
 
     def __call__(
         self,
         prompts: Sequence[Any],
         completions: Sequence[Any],
         log_extra: LogExtra | None = None,
+        completion_answers: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> list[float | None]:
         texts = completion_texts(completions)
         check_lists(prompts=prompts, completions=texts)
         chats = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
         chats = [[*chat, *_earlier_turns(one)] for chat, one in zip(chats, completions, strict=True)]
+        if not self.include_reasoning:
+            chats = list(map(without_reasoning, chats))
+            texts = list(completion_answers or (split_reasoning(text).answer for text in texts))
         with _LOCK:
-            fitted = [self._fit(chat, text) for chat, text in zip(chats, texts, strict=True)]
+            fitted = [self._fit(self._readable(chat), text) for chat, text in zip(chats, texts, strict=True)]
             inputs = {index: encoding for index, (encoding, _) in enumerate(fitted) if encoding is not None}
             order = sorted(inputs, key=lambda index: len(inputs[index]["input_ids"]))
             scores: dict[int, float] = {}
@@ -75,6 +70,16 @@ class ModelReward:
             log_extra("prompt_cut", [was_cut for _, was_cut in fitted])
             log_extra("completion_too_long", [encoding is None for encoding, _ in fitted])
         return [scores.get(index) for index in range(len(texts))]
+
+    def _readable(self, chat: list[Message]) -> list[Message]:
+        """Returns the chat, or its transcript as one message if its template cannot show its tool calls."""
+        if not any(message.get("tool_calls") for message in chat):
+            return chat
+        if self.tokenizer.inner.chat_template is not None:
+            with suppress(InputError):  # it may know no tools, or only one call at a time
+                self._encode(chat, "")
+                return chat
+        return [{"role": "user", "content": transcript(chat)}]
 
     def _encode(self, chat: list[Message], text: str) -> dict[str, list[int]]:
         if self.tokenizer.inner.chat_template is not None:
@@ -106,12 +111,14 @@ class ModelReward:
     @property
     def _without_cache(self) -> dict[str, bool]:
         """Turns off the KV cache, in which a decoder would keep every layer's keys and values."""
-        return {"use_cache": False} if "use_cache" in inspect.signature(self.model.forward).parameters else {}
+        takes_it = "use_cache" in inspect.signature(self.model.module.forward).parameters
+        return {"use_cache": False} if takes_it else {}
 
     @torch.no_grad()
     def _score(self, encodings: list[dict[str, list[int]]]) -> list[float]:
-        config = self.model.config
-        own_pad = config.pad_token_id
+        model = self.model.module
+        config = model.config.get_text_config()
+        own_pad = getattr(config, "pad_token_id", None)
         if own_pad is None:  # a decoder reads its score at the last token that is not padding
             config.pad_token_id = min(
                 set(range(len(encodings) + 1)) - {e["input_ids"][-1] for e in encodings}
@@ -122,14 +129,14 @@ class ModelReward:
                 [torch.tensor(row[key]) for row in rows],
                 True,
                 config.pad_token_id if key == "input_ids" else 0,
-            ).to(self.model.device)
+            ).to(model.device)
             for key in rows[0]
         }
         try:
-            logits = self.model(**batch, **self._without_cache).logits.float()
+            logits = model(**batch, **self._without_cache).logits.float()
         finally:
             config.pad_token_id = own_pad
-        if logits.shape[1] == 1 or config.problem_type in ("regression", "multi_label_classification"):
+        if logits.shape[1] == 1 or model.config.problem_type in ("regression", "multi_label_classification"):
             return logits[:, self.label].tolist()
         # Log-odds, since probabilities near 1 would round to ties.
         others = logits[:, torch.arange(logits.shape[1]) != self.label]
@@ -145,14 +152,11 @@ def _earlier_turns(completion: Any) -> list[Message]:
     return [turn | {"content": turn.get("content") or ""} for turn in turns]
 
 
-def _positions(config: Any) -> int:
+def _positions(model: JudgeModel) -> int:
     """Returns the context length. RoBERTa-like models count positions from after their padding index."""
-    with torch.device("meta"):
-        embeddings = getattr(
-            AutoModelForSequenceClassification.from_config(config).base_model, "embeddings", None
-        )
+    embeddings = getattr(model.skeleton().base_model, "embeddings", None)
     padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-    return getattr(config, "max_position_embeddings", 10**9) - (0 if padding is None else padding + 1)
+    return model.context - (0 if padding is None else padding + 1)
 
 
 def _without_start(chat: list[Message], characters: int) -> list[Message]:

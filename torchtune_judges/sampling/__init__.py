@@ -33,6 +33,11 @@ def build_sampler(
             raise InputError(
                 "sampling.server: the adapter was trained on a base in NF4, which a server lacks."
             )
+        if lora is None and getattr(source.config, "quantization_config", None):
+            raise InputError(
+                "sampling.server: a server that runs this model in MXFP4 cannot take finetuned weights. Use "
+                "`lora`, or start both from a copy that transformers has dequantized."
+            )
         return VLLMSampler(source, cfg, world, longest_prompt, lora.rank if lora else None, episodes)
     return LocalSampler(
         source.arch,

@@ -1,19 +1,19 @@
 """Judges with a Hugging Face model in this process, from the probabilities of the two labels."""
 
+import inspect
 import threading
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
 from torchtune.data import left_pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM
 
+from torchtune_judges.chat.reasoning import open_thought
 from torchtune_judges.config.components import Options, PositiveCount, check_arguments
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges.llm.judge import LABELS, Reply
-from torchtune_judges.models.judge_models import judge_model_bytes, load_judge_model, load_pretrained
-from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
+from torchtune_judges.judges.llm.verdicts import LABELS, Reply, from_probabilities
+from torchtune_judges.models.judge_models import JudgeModel
+from torchtune_judges.models.tokenizer import QUESTION
 from torchtune_judges.records import Message
 
 RUBRIC_TOKENS = 512  # includes the question's fixed text
@@ -27,15 +27,20 @@ class LocalBackend:
         device: Any = None,
         batch_size: PositiveCount = 4,
         chat_template_kwargs: Options | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
-        self.config = load_pretrained(AutoConfig.from_pretrained, model)
-        self.context = self.config.max_position_embeddings
-        self.name = model
-        self.device = device
+        self.model = JudgeModel(model, revision, trust_remote_code, device, is_classifier=False)
+        self.context = self.model.context
         self.batch_size = batch_size
         # A model that starts by thinking would give neither label as its first token.
         self.options = {"enable_thinking": False, **(chat_template_kwargs or {})}
-        self.tokenizer = HuggingFaceTokenizer(model)
+        self.tokenizer = self.model.tokenizer
+        if opened := open_thought(self.tokenizer.encode_chat([QUESTION], self.options)[1]):
+            raise InputError(
+                f'"{model}" always thinks first, as its chat template opens {opened}. In this process a '
+                "judge must answer with its first token. Serve it, and set base_url."
+            )
         self.label_ids = [
             list(
                 {
@@ -50,14 +55,10 @@ class LocalBackend:
             raise InputError(f'"{model}" cannot judge: "A" and "B" must each be one token.')
         self._lock = threading.Lock()
 
-    @cached_property
-    def model(self) -> Any:
-        return load_judge_model(AutoModelForCausalLM, self.name, self.device)
-
     def memory_bytes(self, device: torch.device, row_tokens: int) -> int:
         """Estimates the memory needed, for questions that each hold two completions and the rubric."""
         tokens = self.batch_size * min(self.context, 2 * row_tokens + RUBRIC_TOKENS)
-        return judge_model_bytes(AutoModelForCausalLM, self.config, self.device, device, tokens)
+        return self.model.memory_bytes(device, tokens)
 
     def ask(self, questions: Sequence[list[Message]]) -> list[Reply]:
         with self._lock:
@@ -68,17 +69,23 @@ class LocalBackend:
             )
             for start in range(0, len(order), self.batch_size):
                 batch = order[start : start + self.batch_size]
-                for index, probability in zip(batch, self._first_wins([rows[i] for i in batch]), strict=True):
-                    replies[index] = Reply(probability, "")
+                for index, reply in zip(batch, self._replies([rows[i] for i in batch]), strict=True):
+                    replies[index] = reply
             return replies
 
     @torch.no_grad()
-    def _first_wins(self, rows: list[list[int]]) -> list[float]:
-        ids = left_pad_sequence([torch.tensor(row) for row in rows], True, -1).to(self.model.device)
+    def _replies(self, rows: list[list[int]]) -> list[Reply]:
+        model = self.model.module
+        ids = left_pad_sequence([torch.tensor(row) for row in rows], True, -1).to(model.device)
         mask = ids >= 0
-        inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0)}
-        logits = (
-            self.model(ids.clamp(min=0), **inputs, logits_to_keep=1, use_cache=False).logits[:, -1].double()
-        )
-        first, second = (logits[:, tokens].logsumexp(dim=1) for tokens in self.label_ids)
-        return (first - second).sigmoid().tolist()
+        optional = {"position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0), "logits_to_keep": 1}
+        taken = {key: optional[key] for key in inspect.signature(model.forward).parameters if key in optional}
+        logits = model(input_ids=ids.clamp(min=0), attention_mask=mask, use_cache=False, **taken).logits[
+            :, -1
+        ]
+        replies = []
+        for row in logits.double().softmax(dim=1).cpu():
+            first, second = (row[tokens].sum().item() for tokens in self.label_ids)
+            likeliest = self.tokenizer.inner.decode([int(row.argmax())]), row.max().item()
+            replies.append(from_probabilities(first, second, likeliest))
+        return replies

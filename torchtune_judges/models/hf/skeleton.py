@@ -17,12 +17,8 @@ def build_skeleton(
     config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32, attention: str = "eager"
 ) -> Any:
     """Builds the text model with parameters on the meta device. Buffers are real, as files lack RoPE's."""
-    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
-        config, "auto_map", ()
-    )
-    auto_class = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
     with _parameters_on_meta():
-        model = auto_class.from_config(
+        model = generator_class(config).from_config(
             copy.deepcopy(config),
             trust_remote_code=trust_remote_code,
             dtype=dtype,
@@ -30,6 +26,13 @@ def build_skeleton(
         )
     _drop_other_modalities(model)
     return model.eval()  # without dropout
+
+
+def generator_class(config: Any) -> Any:
+    """Returns the auto class that loads this model. Some multimodal ones are not registered as causal."""
+    has_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    is_causal = has_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
 
 
 @contextmanager

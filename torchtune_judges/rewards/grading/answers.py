@@ -22,6 +22,7 @@ from sympy.logic.boolalg import Boolean
 
 from torchtune_judges.rewards.grading.notation import (
     OR,
+    SIGNS,
     TEXT,
     both_signs,
     is_wordlike,
@@ -116,7 +117,7 @@ def _parse_math(text: str) -> Any:
     if fraction := FRACTION.fullmatch(text):
         return sympy.Rational(int(fraction[1] + fraction[2]), int(fraction[3]))
 
-    if r"\pm" in text and len(split_list(re.sub(r"^\\\{(.*)\\\}$", r"\1", text))) > 1:
+    if re.search(SIGNS, text):
         text = both_signs(text)
     if OR.strip() in text:
         parts = [_parse_math(part.strip()) for part in text.split(OR.strip())]
@@ -141,7 +142,8 @@ def _parse_math(text: str) -> Any:
     try:
         return latex2sympy(
             text,
-            is_real=not should_treat_as_complex(text),
+            # Its symbols are real or not as a whole, and math-verify misses the i in "0.5i".
+            is_real=not (should_treat_as_complex(text) or "i" in letters),
             normalization_config=None,
             conversion_config=KEEP_CASE,
         )

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from torchtune_judges.chat.reasoning import split_reasoning
 from torchtune_judges.rewards.grading.answers import Answer, read_answer, same_answer
 from torchtune_judges.rewards.grading.notation import NOT_UNITS, UNITS
 
@@ -136,6 +137,10 @@ def show_gold(gold: str) -> str | None:
 
 def grade(gold: str, completion: str) -> tuple[bool, str | None]:
     """Returns whether the completion's final answer is correct, and that answer as it was parsed."""
+    # A bare answer after a thought is final, whatever the thought says.
+    after = split_reasoning(completion).answer
+    if after != completion and (_is_value(after) or not (statements(completion) or boxes(completion))):
+        completion = after
     spans = stated = statements(completion)
     if boxed := boxes(completion):
         # A box is withdrawn by a later statement of another answer, but not by "the answer is right".

@@ -9,6 +9,7 @@ SYMBOL_NAMES = (
     rf"(?:{FUNCTIONS})[a-z]?|alpha|beta|gamma|delta|epsilon|theta|lambda|rho|sigma|tau|phi|psi|omega"
 )
 OR = r" \lor "
+SIGNS = r"\\(?:pm|mp)(?![a-zA-Z])"
 SYMBOLS = {
     "\N{MINUS SIGN}": "-",
     "\N{EN DASH}": "-",
@@ -201,9 +202,9 @@ def split_list(text: str) -> list[str]:
 def both_signs(text: str) -> str:
     r"""Expands each list item that has one \pm into two items, one with each sign."""
     items = split_list(re.sub(r"^\\\{(.*)\\\}$", r"\1", text))
-    signs = [("+", "-") if len(re.findall(r"\\pm\b", item)) == 1 else (r"\\pm",) for item in items]
+    signs = [("+", "-") if len(re.findall(SIGNS, item)) == 1 else (r"\g<0>",) for item in items]
     return ", ".join(
-        re.sub(r"\\pm\b", sign, item) for item, own in zip(items, signs, strict=True) for sign in own
+        re.sub(SIGNS, sign, item) for item, own in zip(items, signs, strict=True) for sign in own
     )
 
 

@@ -1,6 +1,7 @@
 """Builds completion requests, and routes each to the least busy server that has the right weight version."""
 
 import itertools
+import math
 import threading
 import time
 from collections import Counter
@@ -11,7 +12,7 @@ import numpy as np
 
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.config.schema import ServerConfig
-from torchtune_judges.errors import RunError
+from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.records import Completion, Prompt, Rollout
 from torchtune_judges.sampling.base import StopConditions, sample_seed
 from torchtune_judges.sampling.vllm.server import FAILED, UPDATING, Server, ServerUnavailable, WeightVersion
@@ -21,6 +22,20 @@ PAUSE_SECONDS = 0.05  # between polls of the servers, while none is ready
 REST_SECONDS = 1.0  # before a server that failed is tried again
 GRACE_SECONDS = 0.5  # the minimum wait for the other servers, once the first has new weights
 MAX_FAILURES = 8  # per prompt, on servers that were ready
+
+# vLLM's limits. It raises a lower temperature to the lowest, and refuses the rest.
+MAX_STOP_STRINGS, MAX_STOP_TOKENS = 4, 128
+LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE = 0.01, 2.0
+
+
+def check_settings(cfg: SamplingConfig, stops: StopConditions, key: str) -> None:
+    if cfg.temperature and not LOWEST_TEMPERATURE <= cfg.temperature <= HIGHEST_TEMPERATURE:
+        raise InputError(
+            f"{key}.temperature: a vLLM server takes {LOWEST_TEMPERATURE:g} to {HIGHEST_TEMPERATURE:g}, "
+            f"got {cfg.temperature:g}."
+        )
+    if len(stops.ids) > MAX_STOP_TOKENS:
+        raise InputError(f"{key}.stop_tokens: a vLLM server takes {MAX_STOP_TOKENS}, with the model's own.")
 
 
 def request_for(
@@ -37,9 +52,11 @@ def request_for(
         "top_p": cfg.top_p,
         "min_p": cfg.min_p,
         "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
         "ignore_eos": True,
         "stop_token_ids": sorted(stops.ids),
-        "stop": list(stops.strings),
+        "stop": list(stops.strings[:MAX_STOP_STRINGS]),  # the others are found in the reply
         "skip_special_tokens": False,
         "logprobs": 0,
         "return_token_ids": True,
@@ -58,7 +75,9 @@ def request_completions(
         names = {WeightVersion.parse(span["version"]).name for span in choice["weight_versions"] or ()}
         if names != {version.name} or choice["finish_reason"] not in ("stop", "length"):
             raise ServerUnavailable(f"{server.url} changed its weights, or gave up, within a completion.")
-        ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        ids, logprobs = choice["token_ids"], (choice["logprobs"] or {}).get("token_logprobs") or []
+        if not ids or len(logprobs) != len(ids) or any(p is None or math.isnan(p) for p in logprobs):
+            raise ServerUnavailable(f"{server.url} sent a completion that lacks a token's log-prob.")
         end = stops.string_end(ids, 0) if stops.strings else None
         completions.append(stops.completion(ids[:end], logprobs[:end]))
     return tuple(completions)

@@ -24,7 +24,13 @@ from torchtune_judges.models.packing import CompletionBatch
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout
 from torchtune_judges.sampling.base import BaseSampler, Interruptible, StopConditions
-from torchtune_judges.sampling.vllm.pool import PAUSE_SECONDS, ServerPool, request_completions, request_for
+from torchtune_judges.sampling.vllm.pool import (
+    PAUSE_SECONDS,
+    ServerPool,
+    check_settings,
+    request_completions,
+    request_for,
+)
 from torchtune_judges.sampling.vllm.server import Server, ServerRequirements, ServerUnavailable
 from torchtune_judges.sampling.vllm.updater import ServerUpdater
 from torchtune_judges.sampling.vllm.weights import WeightFiles, WeightWriter
@@ -51,6 +57,8 @@ class VLLMSampler(BaseSampler):
     ) -> None:
         super().__init__(source.arch, source.tokenizer, cfg.sampling, world.dtype, episodes)
         assert cfg.sampling.server is not None
+        for key, own in (("sampling", cfg.sampling), ("eval.sampling", cfg.eval_sampling)):
+            check_settings(own, StopConditions(own, source.tokenizer, source.arch.vocab_size), key)
         self.settings, self.world, self.lora = cfg.sampling.server, world, cfg.lora
         length = longest_prompt + max(cfg.sampling.max_new_tokens, cfg.eval_sampling.max_new_tokens)
         added = cfg.environment.max_added_tokens if cfg.environment else 0
