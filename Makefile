@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+LOWEST := $(shell grep -oE '(transformers|openai|pydantic|omegaconf)>=[0-9.]+' pyproject.toml | sort -u | tr '>' =)
+AT_LOWEST := tests/environments/test_calls.py tests/hosted/test_failures.py tests/models/test_hf.py \
+	tests/data/test_sources.py tests/test_config.py -k 'not loses_its_account'
 
-.PHONY: quickstart test test-all benchmark gpu
+.PHONY: quickstart test test-all test-lowest benchmark gpu
 
 quickstart: .venv/installed
 	$(BIN)/tune run torchtune_judges/recipes/online_dpo_distributed \
@@ -15,8 +18,13 @@ test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # Adds the tests marked `slow`: whole runs, several processes, outside programs and downloads.
-test-all: test .venv/installed-ttsem
+test-all: test .venv/installed-alone test-lowest
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --tier=slow
+
+# The tests that lean most on other libraries, with the lowest versions that pyproject.toml allows.
+test-lowest: .venv/installed-dev .venv/installed-lowest
+	PYTHONPATH=$(CURDIR)/.venv/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p xdist.plugin --numprocesses 2 --dist worksteal --tier=all $(AT_LOWEST)
 
 benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks.step $(ARGS)
@@ -39,9 +47,15 @@ gpu:
 	$(INSTALL) --editable .
 	touch $@
 
-# It runs compiled Triton kernels on a CPU. It asks for Python 3.12, so `dev` cannot name it, but works on 3.11.
-.venv/installed-ttsem: .venv/installed
-	$(INSTALL) --no-deps --ignore-requires-python ttsem==0.1.0
+# `dev` cannot name these. ttsem, which runs compiled Triton kernels on a CPU, asks for Python 3.12 but works on
+# 3.11. mistral_common would hold numpy back.
+.venv/installed-alone: .venv/installed
+	$(INSTALL) --no-deps --ignore-requires-python ttsem==0.1.0 mistral_common pycountry pydantic-extra-types
+	touch $@
+
+.venv/installed-lowest: .venv/installed
+	rm -rf .venv/lowest
+	$(INSTALL) --target .venv/lowest $(LOWEST)
 	touch $@
 
 .venv/installed-%: .venv/installed

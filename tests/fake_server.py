@@ -32,6 +32,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request | {"key": self.headers["Authorization"]})
+        self.server.path, self.server.headers = self.path, self.headers
         status, body = self.server.answer(request["messages"][-1]["content"])
         if status is None:  # it hangs up
             return

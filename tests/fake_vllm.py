@@ -142,6 +142,10 @@ class Engine:
             raise Refused(404, f"The model `{model}` does not exist.")
         if len(prompt) + settings["max_tokens"] > self.args.max_model_len:
             raise Refused(400, "past the model's context")
+        if len(settings["stop"]) > 4 or settings["temperature"] > 2:
+            raise Refused(400, "too many stop strings, or too high a temperature")
+        if settings.get("presence_penalty") != 0 or settings.get("frequency_penalty") != 0:
+            raise Refused(400, "vLLM would take these from the model's generation_config.json")
         self.running.wait()
         with self.lock:
             return {

@@ -25,7 +25,9 @@ from torchtune_judges.errors import ConfigErrors, InputError
 @pytest.fixture
 def with_overrides(new_run, monkeypatch):
     """Sets the recipe up as the command line would. Reading any weights fails the test."""
-    monkeypatch.setattr("torchtune_judges.models.source._open_weights", lambda _: pytest.fail("read weights"))
+    monkeypatch.setattr(
+        "torchtune_judges.models.files.ModelFiles.weights", lambda _: pytest.fail("read weights")
+    )
 
     def with_overrides(overrides):
         run = new_run()

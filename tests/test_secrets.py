@@ -253,7 +253,7 @@ def test_a_masked_value_is_never_used_as_a_value(new_run, setting):
 def test_openais_key_is_for_openai_unless_it_is_named(monkeypatch, url, variable, is_sent):
     """A client that is only made connects to nothing."""
     monkeypatch.setenv("OPENAI_API_KEY", "sk-abc123456")
-    assert (connect(url, variable, 1, 0).api_key == "sk-abc123456") == is_sent
+    assert (connect(url, variable, 1).api_key == "sk-abc123456") == is_sent
 
 
 def test_a_server_that_wants_a_key_gets_none_and_the_message_says_so(server, monkeypatch):

@@ -11,8 +11,11 @@ from typing import Any
 from torchtune_judges.errors import InputError, suggest
 
 MAX_DEPTH = 50
-# numpy, and so pandas and `datasets`, print a list of objects without commas.
-STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
+STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*" """.strip()
+# numpy, and so pandas and `datasets`, print a list without commas, and an inner one as array(..., dtype=...).
+NUMPY_SYNTAX = re.compile(
+    rf"""(?P<text>{STRING})(?P<gap>\s+(?=['"]))?|(?P<gap_too>(?<=\}})\s+(?=\{{))|array(?=\()|,\s*dtype=\w+(?=\))"""
+)
 
 # {name} is a column, {name.part} a part of one, {{{name}}} a column in braces, and {{name}} is text. Other
 # braces, as in \boxed{}, are text too.
@@ -32,8 +35,12 @@ def from_text(cell: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return checked_depth(json.loads(text))
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return checked_depth(ast.literal_eval(STRING_OR_GAP.sub(lambda match: match[1] or ", ", text)))
+            return checked_depth(ast.literal_eval(NUMPY_SYNTAX.sub(_as_python, text)))
     return cell
+
+
+def _as_python(match: re.Match[str]) -> str:
+    return (match["text"] or "") + (", " if match["gap"] or match["gap_too"] else "")
 
 
 def checked_depth(value: Any) -> Any:

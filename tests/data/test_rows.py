@@ -132,7 +132,7 @@ def test_the_longest_prompt_of_a_large_data_set_is_planned_for(source, tmp_path,
     [("eval.num_prompts=40", "leaves none"), ("sampling.num_samples=1000000", "num_samples: must be")],
 )
 def test_an_impossible_count_is_refused_before_the_download(new_run, monkeypatch, override, message):
-    monkeypatch.setattr("torchtune_judges.models.source._open_weights", None)
+    monkeypatch.setattr("torchtune_judges.models.files.ModelFiles.weights", None)
     with pytest.raises(InputError, match=message):
         new_run().set(override).recipe()
 

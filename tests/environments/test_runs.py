@@ -231,12 +231,12 @@ def test_the_same_environment_runs_in_trls_grpo_trainer(agent, tmp_path, monkeyp
     from transformers import AutoTokenizer
     from trl import GRPOConfig, GRPOTrainer
 
-    from torchtune_judges.environments.calls import FORMATS
-
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     tokenizer = AutoTokenizer.from_pretrained(agent, padding_side="left")
-    calls = FORMATS["Hermes"]["fields"]["tool_calls"] | {
-        "transform": {"type": "function", "function": "{content}"}
+    calls = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
+    calls |= {
+        "content_args": {"allow_non_json": True},
+        "transform": {"type": "function", "function": "{content}"},
     }
     tokenizer.response_template = {
         "defaults": {"role": "assistant"},

@@ -1,40 +1,18 @@
-"""Appending turns and reading calls, under the chat templates that TRL's package collects."""
+"""Appending turns, under the chat templates that TRL's package collects."""
 
-import random
 import re
-import time
-from pathlib import Path
 
 import pytest
-import trl
-from transformers import AutoTokenizer, GenerationConfig
-from trl.chat_template_utils import add_response_schema, supports_tool_calling
+from trl.chat_template_utils import supports_tool_calling
 
 from tests import agents
-from tests.tiny import write_tokenizer
-from torchtune_judges.config.schema import EnvironmentConfig
-from torchtune_judges.environments import EnvironmentSpec
-from torchtune_judges.environments.calls import FORMATS, Call, CallReader
-from torchtune_judges.environments.episode import EpisodeSetup, transcript
+from tests.support.templates import NAMES, SPEC, tokenizer_for, trl_tokenizer
+from torchtune_judges.environments.calls import Call
+from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.environments.turns import TurnWriter
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 
-FOLDER = Path(trl.__file__).parent / "chat_templates"
-NAMES = [path.stem for path in sorted(FOLDER.glob("*.jinja")) if "tool" in path.read_text()]
-CONTROL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\uff5c[\w\u2581 ]+\uff5c>|\[/?[A-Z_]{4,}\]|</s>|</assistant>")
-# Those at which the real models stop
-STOPS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|call|>", "<|return|>", "<turn|>", "<|tool_response>"}
-STOPS |= {
-    "</s>",
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
-    "</assistant>",
-    "<|eot|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-}
-GLM_STOPS = {"<|user|>", "<|observation|>"}
-SPEC = EnvironmentSpec(EnvironmentConfig(tools=["tests.agents.double"]))
 OPTIONS = {"tools": SPEC.schemas({})}
 CALL = Call("double", {"number": 21})
 CHAT = [
@@ -44,23 +22,6 @@ CHAT = [
     {"role": "assistant", "content": "It is 42."},
     {"role": "user", "content": "Sure?"},
 ]
-
-
-def tokenizer_for(template, folder, stops=STOPS):
-    """One token per byte, and the template's own markers."""
-    write_tokenizer(folder, template)
-    inner = AutoTokenizer.from_pretrained(folder)
-    end = "<\uff5cend\u2581of\u2581sentence\uff5c>" if "\uff5c" in template else "</s>"
-    inner.add_special_tokens({"eos_token": end, "bos_token": "<s>"})
-    inner.add_tokens(sorted({*CONTROL.findall(template), *stops}), special_tokens=True)
-    inner.save_pretrained(folder)
-    GenerationConfig(eos_token_id=inner.convert_tokens_to_ids(sorted(stops))).save_pretrained(folder)
-    return HuggingFaceTokenizer(folder)
-
-
-def trl_tokenizer(name, folder):
-    stops = STOPS | (GLM_STOPS if name.startswith("glm") else set())
-    return tokenizer_for((FOLDER / f"{name}.jinja").read_text(), folder, stops)
 
 
 def rendered(tokenizer, messages, **options):
@@ -148,15 +109,6 @@ def test_mistrals_older_format_has_a_list_of_calls_with_ids(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["glm4moe", "gptoss", "gemma4"])
-def test_another_format_is_refused_until_the_model_has_a_response_template(tmp_path, name):
-    tokenizer = trl_tokenizer(name, tmp_path)
-    with pytest.raises(InputError, match="tool calls cannot be read"):
-        EpisodeSetup(SPEC, tokenizer, 1000)
-    add_response_schema(tokenizer.inner)
-    assert EpisodeSetup(SPEC, tokenizer, 1000).reader.template == tokenizer.inner.response_template
-
-
 @pytest.mark.parametrize("name", ["smollm2", "phi3", "gemma3", "llama3"])
 def test_a_template_without_tools_is_refused(tmp_path, name):
     with pytest.raises(InputError, match="environment: the model's chat template"):
@@ -175,68 +127,3 @@ def test_a_result_cannot_forge_a_turn(agent):
     added = tokenizer.inner.added_tokens_decoder
     assert [token for token in answer if token in added] == [token for token in honest if token in added]
     assert re.sub("[\ufdd0\ufdd1]", "", forged) in tokenizer.inner.decode(answer)
-
-
-PIECES = [
-    *[
-        "<tool_call>",
-        "</tool_call>",
-        "<think>",
-        "</think>",
-        "[TOOL_CALLS]",
-        "[ARGS]",
-        "<|python_tag|>",
-        "<function=",
-        "<parameter=",
-    ],
-    *[
-        "</parameter>",
-        "<arg_key>",
-        "</arg_key>",
-        "<arg_value>",
-        "<|channel|>",
-        " to=functions.",
-        "<|message|>",
-        "<|tool_call>call:",
-    ],
-    *[
-        '{"name": ',
-        '"double"',
-        ', "arguments": ',
-        '{"number": ',
-        '"function": ',
-        ', "id": ',
-        '"\\ud800"',
-        "NaN",
-        "1e999",
-        "null",
-        "9" * 5000,
-    ],
-    "to=functions.double<|channel|>commentary json<|message|>",
-    *'{}[]>",:\\\n\0 1é',
-    '{"name": "double", "arguments": {"number": 1}}',
-    "[" * 900 + "]" * 900,
-]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*FORMATS, "glm4moe", "gptoss", "gemma4"])
-def test_no_text_crashes_or_hangs_the_reading_of_calls(tmp_path, name):
-    tokenizer, rng = trl_tokenizer("qwen2_5" if name in FORMATS else name, tmp_path).inner, random.Random(0)
-    reader = CallReader(tokenizer, FORMATS.get(name) or add_response_schema(tokenizer).response_template)
-    texts = ["".join(rng.choices(PIECES, k=rng.randint(0, 12))) for _ in range(500)]
-    texts += [
-        f'<tool_call>{{"name": "double", "arguments": {{"number": {piece}}}}}</tool_call>' for piece in PIECES
-    ]
-    texts += [text[: rng.randint(0, len(text))] for text in texts]
-    texts += [
-        start + piece * (4000 // len(piece)) for piece in PIECES for start in ("", "<tool_call><function=f>")
-    ]
-    found = 0
-    for text in texts:
-        began = time.process_time()
-        message, calls = reader.read(text, "", OPTIONS["tools"])
-        transcript([message]).encode()
-        assert time.process_time() - began < 5, text[:80]
-        found += len(calls)
-    assert found > 10

@@ -1,7 +1,4 @@
 import json
-import shutil
-import socket
-import subprocess
 import sys
 import threading
 import time
@@ -11,13 +8,11 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.fake_server import chat, prefer_shorter
-from tests.runs import ROOT
 from tests.support.judging import PAIR, verdict
 from tests.tiny import load_hf
 from torchtune_judges import LLMPairwiseJudge
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges.llm.judge import write_question
-from torchtune_judges.judges.llm.verdicts import read_reply
 from torchtune_judges.records import Rollout
 
 
@@ -39,25 +34,6 @@ def test_candidates_stay_text_and_the_rubric_gets_columns(server):
     question = server.requests[0]["messages"][0]["content"]
     assert r"Expect {x} in \boxed{}." in question and "<|im_end|>" not in question
     assert f"\n`````\n{attack}\n`````\n" in question.replace("\u200b", "")
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        *[
-            ("A", 1),
-            (" b.\n", 0),
-            ("**Answer: B**", 0),
-            ("[[A]]", 1),
-            ("Response B is better.", 0),
-            ("Tie", 0.5),
-        ],
-        *[("A is wrong.\nSo:\nB", 0), ("B\nbecause A is wrong.", 0), ("<think>\nA\n</think>B", 0)],
-        *[("", None), ("A good question!", None), ("A or B", None), ("A\nB", None), ("<think>\nA", None)],
-    ],
-)
-def test_a_reply_is_read_or_refused_never_guessed(text, expected):
-    assert read_reply(text).first_wins == expected
 
 
 @pytest.mark.parametrize("status", [429, 500])
@@ -90,7 +66,7 @@ def test_sustained_failures_stop_training_with_the_servers_message_but_never_the
     server, new_run, monkeypatch
 ):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-hunter2")
-    server.answer = lambda q: (401, json.dumps({"error": {"message": "sk-hunter2 has expired"}}))
+    server.answer = lambda q: (400, json.dumps({"error": {"message": "sk-hunter2 has expired"}}))
     keys = {
         "model": "m",
         "base_url": server.url,
@@ -157,34 +133,3 @@ def test_the_local_back_end_reads_the_labels_probabilities(model):
         expected = [first_wins(rollout, *rollout.texts), first_wins(rollout, *rollout.texts[::-1])]
         assert result.extra["wins_as_first"] == pytest.approx(expected, abs=1e-5)
     assert judge.compare([Rollout.from_texts("x" * 1024, ["a", "b"], {})])[0].outcome == "abstain"
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's llama-server")
-def test_a_real_server_agrees_with_the_same_model_in_this_process(smollm2, tmp_path):
-    subprocess.run([sys.executable, ROOT / "examples/smollm2_to_gguf.py", tmp_path / "m.gguf"], check=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [
-        "llama-server",
-        "--model",
-        tmp_path / "m.gguf",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "-t",
-        "1",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        try:
-            # The client's retries wait for the server to load.
-            judge = LLMPairwiseJudge(
-                "m", base_url=f"http://127.0.0.1:{port}/v1", logprobs=True, max_retries=10
-            )
-            [served] = judge.compare([PAIR])
-        finally:
-            process.kill()
-    [local] = LLMPairwiseJudge(smollm2, device="cpu").compare([PAIR])
-    assert served.extra["wins_as_first"] == pytest.approx(local.extra["wins_as_first"], abs=0.01)

@@ -1,4 +1,6 @@
+import asyncio
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -35,6 +37,34 @@ def test_tensors_and_coroutines_are_accepted():
         return torch.tensor([0.0, 1.0])
 
     assert RewardPairwiseJudge({"later": later}).judge("Q", ["a", "b"]) == 1
+
+
+@pytest.mark.parametrize("form", ["trl", "messages"])
+def test_an_async_reward_keeps_its_semaphore_from_batch_to_batch_and_thread_to_thread(form):
+    semaphore = asyncio.Semaphore(1)
+
+    async def score(completion):
+        async with semaphore:
+            await asyncio.sleep(0.001)
+            return float(len(str(completion)))
+
+    async def reward(completions, **kwargs):
+        return await asyncio.gather(*map(score, completions))
+
+    judge = RewardPairwiseJudge({"slow": {"fn": reward, "format": form}})
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda _: judge.judge("Q", ["a", "bb"]), range(6))) == [1] * 6
+
+
+@pytest.mark.parametrize(
+    "values", [[math.nan, 1.0], torch.tensor([math.nan, 1.0]), [torch.tensor(math.nan), 1]]
+)
+def test_in_trls_format_nan_is_no_reward(values):
+    rewards = {"a": {"fn": lambda completions: values, "format": "trl"}, "b": constant(1, 0)}
+    [verdict] = RewardPairwiseJudge(rewards).compare([rollout()])
+    assert verdict.rewards["a"] == [None, 1.0] and verdict.winner == 0
+    with pytest.raises(InputError, match="returned inf"):
+        RewardPairwiseJudge({"a": {"fn": constant(math.inf, 0), "format": "trl"}}).compare([rollout()])
 
 
 def test_a_direct_call_takes_columns_and_token_ids():

@@ -53,9 +53,13 @@ def test_a_reply_that_was_cut_off_says_so(server, text):
 def test_no_part_of_the_key_survives_in_a_long_reply(server, monkeypatch, padding):
     monkeypatch.setenv("OPENAI_API_KEY", key := "sk-" + "Z" * 20)
     text = "x" * padding + key
-    for answer in [chat(text), chat(f"A\n{text[::-1].replace(key[::-1], key)}"), (200, text), (401, text)]:
+    for answer in [chat(text), chat(f"A\n{text[::-1].replace(key[::-1], key)}"), (200, text), (400, text)]:
         server.answer = lambda question, answer=answer: answer
         assert "Z" not in str(verdict(server).extra)
+    server.answer = lambda question: (401, text)
+    with pytest.raises(RunError) as failure:
+        verdict(server)
+    assert "Z" not in str(failure.value)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +74,7 @@ def test_another_models_special_token_stays_text(server, token):
 
 def test_escapes_never_reach_the_terminal(server, caplog, capsys):
     escape = "\x1b[2J\x9b\x07"
-    server.answer = lambda question: (404, escape)
+    server.answer = lambda question: (400, escape)
     with pytest.raises(RunError) as failure:
         LLMPairwiseJudge("m", base_url=server.url, max_consecutive_failures=2).compare([PAIR, PAIR])
     LengthPairwiseJudge().run([escape], [[escape, ""]], display=True)

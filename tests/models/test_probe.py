@@ -93,7 +93,7 @@ def test_a_model_that_no_way_computes_rightly_is_refused_by_name(model_of, monke
         ),
         (T5Config(architectures=["T5ForConditionalGeneration"]).to_dict(), r'"t5" is not supported'),
         ({"model_type": "gemma9"}, r'does not know the type "gemma9"\. Upgrade it'),
-        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "unquantized weights"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "unquantized weights"),
     ],
 )
 def test_what_is_no_trainable_causal_model_is_refused_by_name(tmp_path, config, message):

@@ -33,7 +33,7 @@ def test_rewards_get_clean_completions_and_reach_the_logs(new_run):
 
 
 def test_a_missing_column_is_reported_before_the_model_loads(new_run, monkeypatch):
-    monkeypatch.setattr("torchtune_judges.models.source._open_weights", lambda _: pytest.fail("read"))
+    monkeypatch.setattr("torchtune_judges.models.files.ModelFiles.weights", lambda _: pytest.fail("read"))
     with pytest.raises(InputError, match=r'row 1: no column "solution", which reward "correct" needs'):
         new_run(judge=reward_judge(correct="torchtune_judges.rewards.accuracy_reward")).recipe()
 

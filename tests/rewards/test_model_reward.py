@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.tiny import write_classifier
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.judge_models import load_judge_model
+from torchtune_judges.models.judge_models import JudgeModel
 from torchtune_judges.rewards import get_model_reward
 
 PROMPTS, TEXTS = ["Hi", "A longer prompt", "Hm"], ["A longer completion", "", "Yes"]
@@ -67,5 +67,7 @@ def test_a_model_that_counts_positions_after_its_padding_still_takes_a_long_prom
 def test_judges_that_load_in_several_threads_each_get_their_tied_weights(model_of):
     folder = str(model_of("qwen2"))
     with ThreadPoolExecutor(4) as pool:
-        models = list(pool.map(lambda _: load_judge_model(AutoModelForCausalLM, folder, "cpu"), range(16)))
+        models = list(
+            pool.map(lambda _: JudgeModel(folder, None, False, "cpu", is_classifier=False).module, range(16))
+        )
     assert all(model.lm_head.weight is model.model.embed_tokens.weight for model in models)

@@ -340,6 +340,47 @@ def test_a_server_that_cannot_serve_this_run_is_named(server_run, model, route, 
         server_run(urls=wrong.url).recipe()
 
 
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sampling.temperature=2.5", r"sampling\.temperature: a vLLM server takes 0\.01 to 2"),
+        ("sampling.temperature=0.001", r"sampling\.temperature"),
+        ("eval.sampling.temperature=3", r"eval\.sampling\.temperature"),
+        (f"sampling.stop_tokens={list(range(3, 140))}", "stop_tokens: a vLLM server takes 128"),
+    ],
+    ids=range(4),
+)
+def test_a_setting_beyond_vllms_limits_is_refused_before_any_request(new_run, override, message):
+    with pytest.raises(InputError, match=message):
+        new_run().set("sampling.server.urls=[http://127.0.0.1:1]", override).recipe()
+
+
+@pytest.mark.slow
+def test_more_stop_strings_than_a_server_takes_all_stop(server_run):
+    stops = list("abcdefghijkl")
+    run = server_run(max_steps=1, sampling={"max_new_tokens": 40, "stop_strings": stops}).train()
+    texts = [pair[side] for pair in run.pairs for side in ("chosen", "rejected")]
+    assert not any(set(text[:-1]) & set(stops) for text in texts) and any(
+        text[-1] in stops[4:] for text in texts
+    )
+
+
+@only_fake
+@pytest.mark.parametrize(
+    "logprobs", [None, {"token_logprobs": [None]}, {"token_logprobs": [float("nan")]}, {"token_logprobs": []}]
+)
+def test_a_completion_without_its_log_probs_is_sampled_again(server_run, model, monkeypatch, logprobs):
+    monkeypatch.setattr("torchtune_judges.sampling.vllm.pool.REST_SECONDS", 0.01)
+    with Served(model) as flaky:
+        engine = flaky.server.engine
+        complete, faults = engine.complete, [{"token_ids": [40], "logprobs": logprobs}]
+        engine.complete = lambda *args, **keys: (
+            complete(*args, **keys) | (faults.pop() if faults and keys["max_tokens"] == 10 else {})
+        )
+        run = server_run(urls=flaky.url, max_steps=1).train()
+    assert not faults and run.metrics[0]["sampler_gap"] < 1e-4
+
+
 @pytest.mark.slow
 def test_an_address_at_which_nothing_answers_is_refused(new_run):
     with socket.socket() as unused:  # bound by this test, and never listening

@@ -3,8 +3,9 @@
 import re
 from pathlib import Path
 
+import torch
 import trl
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 from tests.tiny import write_tokenizer
 from torchtune_judges.config.schema import EnvironmentConfig
@@ -44,3 +45,25 @@ def tokenizer_for(template, folder, stops=STOPS):
 def trl_tokenizer(name, folder):
     stops = STOPS | (GLM_STOPS if name.startswith("glm") else set())
     return tokenizer_for((FOLDER / f"{name}.jinja").read_text(), folder, stops)
+
+
+def write_parrot(folder, name, pieces):
+    """A model with one of those templates, which writes these pieces in every turn and stops at the last."""
+    stops = STOPS | {pieces[-1]}
+    tokenizer = tokenizer_for((FOLDER / f"{name}.jinja").read_text(), folder, stops).inner
+    tokenizer.add_tokens([piece for piece in pieces if piece not in tokenizer.get_vocab()])
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=8192, **sizes))
+    for key, weight in model.named_parameters():
+        weight.data.fill_(float("norm" in key))
+    # Each piece's embedding points to the next piece, and any other token's to the first.
+    embedding, head = model.model.embed_tokens.weight.data, model.lm_head.weight.data
+    embedding[:, 0] = 1
+    for number, token in enumerate(tokenizer.convert_tokens_to_ids(pieces)):
+        head[token, number] = 10
+        if number + 1 < len(pieces):
+            embedding[token] = torch.eye(32)[number + 1]
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(sorted(stops))
+    model.save_pretrained(folder)
+    return folder

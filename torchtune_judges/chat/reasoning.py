@@ -31,7 +31,7 @@ HARMONY = Thought("<|channel|>analysis<|message|>", "<|end|>")
 MUSE = Thought("to=self<|message|>", "<|eom|>")
 INKLING = Thought("<|content_thinking|>", "<|end_message|>")
 CHANNEL_START = re.compile(
-    r"\s*(?:<\|start\|>assistant)?\s*(?:to=[\w.-]*+\s*)?<\|(?:channel|message|content_thinking|content_text)\|>"
+    r"\s*+(?:<\|start\|>assistant\s*)?(?:to=[\w.-]*+\s*)?<\|(?:channel|message|content_thinking|content_text)\|>"
 )
 CHANNEL_THOUGHT = re.compile(
     "|".join(rf"{re.escape(a)}(.*?)(?:{re.escape(b)}|\Z)" for a, b in (HARMONY, MUSE, INKLING)), re.DOTALL

@@ -14,10 +14,16 @@ class Struct(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def without_padding(value: Any) -> Any:
-    if isinstance(value, Struct):
-        return {key: without_padding(item) for key, item in value.items() if item is not None}
-    return list(map(without_padding, value)) if isinstance(value, list) else value
+def without_padding(value: Any, is_padded: bool = False) -> Any:
+    """Drops the nulls in Arrow's objects. With `is_padded`, it went through Arrow on its way to text."""
+    if isinstance(value, dict):
+        keeps_nulls = not (is_padded or isinstance(value, Struct))
+        return {
+            key: without_padding(one, is_padded)
+            for key, one in value.items()
+            if keeps_nulls or one is not None
+        }
+    return [without_padding(one, is_padded) for one in value] if isinstance(value, list) else value
 
 
 def batch_rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
@@ -32,7 +38,7 @@ def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
 
 def _rows(rows: Iterable[dict[str, Any]], schema: Any, json_is_text: bool) -> Iterator[dict[str, Any]]:
     def convert(value: Any, kind: Any) -> Any:
-        if isinstance(kind, pyarrow.JsonType):
+        if getattr(kind, "extension_name", None) == "arrow.json":  # a `Json` feature
             return json.loads(value) if json_is_text and value is not None else value
         if pyarrow.types.is_struct(kind) and isinstance(value, dict):
             kinds = {field.name: field.type for field in kind}

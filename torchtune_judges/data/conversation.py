@@ -18,9 +18,13 @@ ROLES = {
     **{"human": "user", "developer": "system"},
 }
 MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+# A list of objects, a list of their JSON, or an object of lists
 STORED_CHAT = re.compile(
-    r"""\s*\[\s*\{(?=.*['"](?:role|from)['"]\s*:)(?=.*['"](?:content|value)['"]\s*:).*\}\s*\]\s*""", re.DOTALL
+    r"""\s*(?=.*['"](?:role|from)['"]\s*:)(?=.*['"](?:content|value)['"]\s*:)"""
+    r"""(?:\[\s*'?\{.*\}'?\s*\]|\{'\w+': array\(.*\})\s*""",
+    re.DOTALL,
 )
+SCHEMA_VALUES = ("default", "const", "enum", "example", "examples")
 # These would change what transformers returns or runs, and not what the template is given.
 NOT_FOR_A_ROW = re.compile(r"chat_template|conversation|tokenize.*|return_.*|.*_token")
 
@@ -35,7 +39,8 @@ def read_chat(value: Any) -> Any:
         return value
     if isinstance(items := from_text(value), str):
         raise InputError(f"this looks like a chat, but is neither JSON nor Python: {value[:80]!r}.")
-    return items if is_message(items[0]) else value
+    items = list(map(from_text, items)) if isinstance(items, list) else items
+    return items if is_message(items[0] if isinstance(items, list) else items) else value
 
 
 def is_message(item: Any) -> bool:
@@ -66,6 +71,10 @@ def read_prompt(
 def read_messages(items: list[Any], rules: ReadingRules = CURRENT_RULES) -> list[Message]:
     """Converts OpenAI or ShareGPT messages to dicts of `role`, `content` and any other fields."""
     messages = []
+    # Only a table gives a user's message a field for tool calls.
+    is_padded = any(
+        is_message(m) and m.get("role") == "user" and m.get("tool_calls", 0) is None for m in items
+    )
     for item in items:
         if not is_message(item):
             raise InputError(f"a message needs role and content, or from and value, got {repr(item)[:80]}.")
@@ -73,7 +82,11 @@ def read_messages(items: list[Any], rules: ReadingRules = CURRENT_RULES) -> list
         if role not in ROLES:
             raise InputError(f'unknown role "{role}". Roles: {", ".join(ROLES)}.')
         # In a table, each message has the fields of all the others, as nulls.
-        others = {key: without_padding(value) for key, value in item.items() if value not in (None, [], "")}
+        others = {
+            key: without_padding(value, is_padded)
+            for key, value in item.items()
+            if value not in (None, [], "")
+        }
         if "tool_calls" in others:
             others["tool_calls"] = _calls(others["tool_calls"])
         kept = others.keys() - {"from", "value", "role", "content"}
@@ -86,20 +99,36 @@ def read_messages(items: list[Any], rules: ReadingRules = CURRENT_RULES) -> list
 
 def _calls(cell: Any) -> list[dict[str, Any]]:
     """Returns calls as a chat template takes them. OpenAI's form has the arguments as JSON text."""
-    calls = from_text(cell)
+    calls = _unpacked(cell)
     if not isinstance(calls, list) or not all(
-        isinstance(call := from_text(one), dict) and isinstance(call.get("function", {}), dict)
-        for one in calls
+        isinstance(one, dict) and isinstance(one.get("function", {}), dict) for one in calls
     ):
         raise InputError(f"tool_calls must be a list of objects, got {repr(cell)[:80]}.")
-    return [_with_object_arguments(from_text(call)) for call in calls]
+    return calls
 
 
-def _with_object_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    if "function" in call:
-        return call | {"function": _with_object_arguments(call["function"])}
-    arguments = call.get("arguments")
-    return call | {"arguments": from_text(arguments.strip() or "{}")} if isinstance(arguments, str) else call
+def _unpacked(value: Any) -> Any:
+    """Parses the parts of calls or tools that are stored as JSON text. An argument's own text stays text."""
+    value = from_text(value)
+    if isinstance(value, list):
+        return list(map(_unpacked, value))
+    if not isinstance(value, dict):
+        return value
+    parts = {key: _unpacked(value[key]) for key in ("function", "parameters") if key in value}
+    parts |= {
+        key: {} if value[key] == "" else from_text(value[key])
+        for key in ("arguments", "properties")
+        if key in value
+    }
+    return value | parts
+
+
+def _has_padding(schema: Any) -> bool:
+    """In a tool's schema, only a value such as a default may be null."""
+    items = (
+        schema.items() if isinstance(schema, dict) else enumerate(schema if isinstance(schema, list) else ())
+    )
+    return any(one is None or _has_padding(one) for key, one in items if key not in SCHEMA_VALUES)
 
 
 def _text(content: Any) -> str:
@@ -115,9 +144,9 @@ def _text(content: Any) -> str:
 def template_options(columns: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a row's own options for the chat template: its `tools` and its `chat_template_kwargs`."""
     options: dict[str, Any] = {}
-    tools, kwargs = from_text(columns.get("tools")), from_text(columns.get("chat_template_kwargs"))
+    tools, kwargs = _unpacked(columns.get("tools")), from_text(columns.get("chat_template_kwargs"))
     if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
-        options["tools"] = tools
+        options["tools"] = without_padding(tools, _has_padding(tools))
     if isinstance(kwargs, dict):
         options |= {str(key): value for key, value in kwargs.items() if value is not None}
     elif not is_blank(kwargs):

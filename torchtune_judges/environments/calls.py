@@ -23,7 +23,7 @@ JSON_TYPES: dict[type, set[str]] = {
     bool: {"boolean"},
     int: {"integer", "number"},
     float: {"number"},
-    list: {"array"},
+    list: {"array", "object"},  # transformers 5.15 describes a bare `list` as an object
     dict: {"object"},
     type(None): {"null"},
 }
@@ -90,12 +90,14 @@ class CallReader:
         if call.arguments is None or call.name not in functions:
             return call
         declared = functions[call.name].get("parameters", {}).get("properties", {})
-        arguments = {
-            key: _cast(value, _types(declared[key]), self.format.has_bare_values)
-            if isinstance(value, str) and key in declared
-            else value
-            for key, value in call.arguments.items()
-        }
+        arguments = dict(call.arguments)
+        for key in (key for key, value in arguments.items() if isinstance(value, str) and key in declared):
+            types, is_bare = _types(declared[key]), self.format.has_bare_values
+            arguments[key] = value = _cast(arguments[key], types, is_bare)
+            if is_bare and isinstance(value, str) and types and "string" not in types:
+                return Call(
+                    call.name, None, problem=f"{MALFORMED} {key} must be: {' or '.join(sorted(types))}."
+                )
         return replace(call, arguments=arguments)
 
 

@@ -98,17 +98,19 @@ class HuggingFaceTokenizer:
         special = {i: token.content for i, token in self.inner.added_tokens_decoder.items() if token.special}
         self._special_ids = set(special)
         self._escape = SpecialTokenEscaper(special.values())
+        markers = channel_tokens(set(special.values()))
+        channels = {token for token, text in special.items() if text in markers}
         question, after_answer = self._turn_markers()
         # A base model's EOS ends a document, and is not what its template puts after an answer.
-        end_of_turn = [token for token in after_answer[:1] if token in self.inner.added_tokens_decoder]
+        end_of_turn = [token for token in after_answer if token not in channels][:1]
+        end_of_turn = [token for token in end_of_turn if token in self.inner.added_tokens_decoder]
         self.stop_ids = frozenset(
             {self.inner.eos_token_id, *configured_stop_ids(Path(name)), *end_of_turn} - {None}
         )
         named = (self.inner.bos_token_id, self.inner.pad_token_id, self.inner.unk_token_id)
         tags = answer_tags(special, {*named, *self.stop_ids, *question})
         self._escape_answer = SpecialTokenEscaper(special[token] for token in self._special_ids - tags)
-        channels = channel_tokens(special.values())
-        self.answer_tags = tags | {token for token, text in special.items() if text in channels}
+        self.answer_tags = tags | channels
         self._hidden_ids = self._special_ids - self.answer_tags
 
     def _turn_markers(self) -> tuple[list[int], list[int]]:

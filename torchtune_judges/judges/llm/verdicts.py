@@ -16,25 +16,26 @@ LEAST_LABEL_SHARE = 1e-3
 LONGEST_STATEMENT = 200  # in characters
 
 LABEL = r"(?:(?:response|assistant|option|candidate) )?(?P<label>a|b|tie)"
-KEY = r"(?:answer|verdict|winner|choice|decision|preference|judge?ment|conclusion|preferred|better|best)"
-KEYS = rf"(?:(?:the|my|final|overall|correct|{KEY}) )*{KEY}(?: (?:one|response))?"
-LEAD_IN = r"(?:(?:so|thus|hence|therefore|overall|ultimately|on balance|in (?:conclusion|summary)|i think) )*"
+KEY = (
+    r"(?:verdict|winner|choice|decision|preference|judge?ment|conclusion|preferred|better|best|final answer)"
+)
+KEYS = rf"(?:(?:the|my|final|overall|{KEY}) )*{KEY}(?: (?:one|response|answer))?"
+LEAD_IN = r"(?:so|thus|hence|therefore|overall|ultimately|on balance|in (?:conclusion|summary)|i think)"
+PICKS = r"i (?:would )?(?:prefer|choose|pick|go with)"
 WINS = r"(?:wins|is (?:the |clearly |slightly )*(?:better|best|winner|preferred|superior)(?: one| response)?)"
 # These match a whole sentence, once it is reduced to its words.
-KEYED = re.compile(rf"{LEAD_IN}{KEYS}(?: is)? (?:a (?=tie))?{LABEL}(?: {WINS})?")
-STATED = re.compile(
-    rf"{LEAD_IN}(?:i (?:would )?(?:prefer|choose|pick) |(?:it is|it s) a (?=tie))?"
-    rf"{LABEL}(?: {WINS})?(?: overall)?"
-)
+KEYED = re.compile(rf"(?:{LEAD_IN} )*{KEYS}(?: is)? (?:a (?=tie))?{LABEL}(?: {WINS})?")
+STATED = re.compile(rf"(?:{LEAD_IN} )*(?:{PICKS} |it i?s a (?=tie))?{LABEL}(?: {WINS})?(?: overall)?")
+# Among other sentences, this may be about a multiple-choice prompt. So it must have its line to itself.
+ANSWERED = re.compile(rf"(?:the |my )?answer(?: is)? {LABEL}")
+BEFORE_MARK = re.compile(rf"\b(?:{LEAD_IN}|{KEYS}(?: is)?|{PICKS}|{WINS})$")
 MARKED = re.compile(
     r"(?:\[\[|\\boxed\{(?:\\text\{)?|<(?:answer|verdict|winner|choice)>)\s*(?:response )?(a|b|tie)\s*"
     r"(?:\]\]|\}+|</\w+>)",
     re.IGNORECASE,
 )
 HEADING = re.compile(r"\W*(?:response|assistant|option|candidate) [ab]\W*|\W*[ab]\W*:\W*", re.IGNORECASE)
-DOUBT = re.compile(
-    r"\b(?:not|never|if|or|unless|worse|loser|says|writes|ends|contains|claims)\b|n't|[\"\u201c]", re.I
-)
+DOUBT = re.compile(r"\b(?:not|never|if|or|unless|says|writes|gives|claims)\b|n.t\b|[\"\u201c]", re.IGNORECASE)
 FENCED = re.compile(r"^(`{3,})\w*\n(.*?)^\1$", re.DOTALL | re.MULTILINE)
 SENTENCE_END = re.compile(r"(?<=[.!])\s+")
 
@@ -77,51 +78,54 @@ def read_reply(text: str, is_truncated: bool = False) -> Reply:
 def _verdicts(answer: str, is_truncated: bool) -> Iterator[str]:
     # A fence or a block quote holds a quoted response, unless the reply ends with it.
     prose = FENCED.sub(lambda fence: fence[2] if fence.end() == len(answer) else "...", answer)
-    prose = MARKED.sub(lambda marked: f"[[{marked[1]}]]", prose)
+    prose = MARKED.sub(lambda marked: f"[[{marked[1]}]]", prose)  # tags may span lines
     if labels := _in_json(prose):
         yield from labels
         return
     lines = [line.strip() for line in prose.splitlines() if re.search(r"\w", line)]
-    if is_truncated and lines and not re.search(r"[\].*]$", lines[-1]):
-        lines.pop()  # "A" may be the start of "A good answer"
-    elif lines:
-        yield from _in_last_line(lines[-1], is_alone=len(lines) == 1, is_truncated=is_truncated)
-    for number, line in enumerate(lines):
-        if (label := _label(KEYED, SENTENCE_END.split(line)[0])) or (
-            number == 0 and (label := _label(STATED, SENTENCE_END.split(line)[0])) and _opens(lines)
-        ):
-            yield label
-
-
-def _opens(lines: list[str]) -> bool:
-    """Returns whether the first sentence, which names a label, is a verdict and not the start of a list."""
-    first = SENTENCE_END.split(lines[0])[0]
-    if len(_words(first).split()) > 2:
-        return True
-    others = (_words(re.split(r"[.:)]", line)[0]) for line in lines[1:])
-    is_listed = any(
-        word in ("a", "b", "response a", "response b") and word != _words(first) for word in others
-    )
-    return first == lines[0] and not HEADING.fullmatch(first) and not first.startswith("#") and not is_listed
-
-
-def _in_last_line(line: str, is_alone: bool, is_truncated: bool) -> Iterator[str]:
-    sentence = SENTENCE_END.split(line)[-1]
-    if line.startswith(">") or sentence.rstrip("* ").endswith(":") or (is_truncated and not is_alone):
+    if is_truncated:
+        lines = lines[:-1] or lines  # the "A" at the end may be the start of "A good answer"
+    if not lines:
         return
-    if label := _label(KEYED, sentence) or _label(STATED, sentence):
-        yield label
-    elif re.search(r"\]\][\s.*$]*$", sentence) and not DOUBT.search(sentence):
-        yield from (label.lower() for label in MARKED.findall(sentence))
+    openings = [SENTENCE_END.split(line)[0] for line in lines]
+    found = [_label(KEYED, sentence) for sentence in openings] + [_label(ANSWERED, lines[0])]
+    if not _is_heading(openings[0], lines):
+        found.append(_label(STATED, openings[0]))
+    if not is_truncated and not lines[-1].startswith(">") and not lines[-1].rstrip("* ").endswith(":"):
+        ending = SENTENCE_END.split(lines[-1])[-1]
+        found += [_label(KEYED, ending), _label(STATED, ending), _label(ANSWERED, lines[-1]), _marked(ending)]
+    yield from filter(None, found)
+
+
+def _is_heading(opening: str, lines: list[str]) -> bool:
+    """Returns whether the first sentence is only a title: "Response A", or an "A" before a "B"."""
+    if len(_words(opening).split()) > 2:
+        return False
+    starts = {_words(re.split(r"[.:)]", line)[0]) for line in lines[1:-1]} - {_words(opening)}
+    is_listed = not starts.isdisjoint(["a", "b"])
+    return is_listed or opening != lines[0] or opening.startswith("#") or bool(HEADING.fullmatch(opening))
+
+
+def _marked(sentence: str) -> str | None:
+    """Reads the end of "B leaves out a step, so my verdict is [[A]]"."""
+    before, *rest = MARKED.split(sentence[-2 * LONGEST_STATEMENT :])
+    is_at_end = len(rest) == 2 and not rest[1].strip(" .!*$")
+    return (
+        rest[0].lower()
+        if is_at_end and BEFORE_MARK.search(_words(before)) and not DOUBT.search(before)
+        else None
+    )
 
 
 def _in_json(prose: str) -> list[str]:
     """Reads an object that ends the reply, such as {"reason": "...", "winner": "A"}."""
-    for start in re.finditer(r"^\s*\{", prose, re.MULTILINE):
+    for start in re.finditer(r"^ *\{", prose, re.MULTILINE):
         with suppress(ValueError, RecursionError):
             pairs = json.loads(prose[start.start() :], object_pairs_hook=list)
             values = (
-                value for key, value in pairs if re.fullmatch(KEYS, _words(key)) and isinstance(value, str)
+                value
+                for key, value in pairs
+                if re.fullmatch(f"{KEYS}|answer", _words(key)) and isinstance(value, str)
             )
             return [label for value in values if (label := _label(STATED, value))]
     return []
@@ -130,7 +134,7 @@ def _in_json(prose: str) -> list[str]:
 def _label(pattern: re.Pattern[str], sentence: str) -> str | None:
     if len(sentence) > LONGEST_STATEMENT or re.search(r"^>|\?|~~|[<>=] ", sentence):
         return None
-    match = pattern.fullmatch(_words(MARKED.sub(r" \1 ", sentence)))
+    match = pattern.fullmatch(_words(sentence))
     return match["label"] if match else None
 
 
