@@ -1,4 +1,4 @@
-"""Rows that `datasets` or pyarrow saved give the prompts that transformers renders from the rows themselves."""
+"""Rows that `datasets` or pyarrow saved give the prompts that transformers renders from them."""
 
 import json
 

@@ -190,7 +190,7 @@ def hermes(body):
         ("gptoss", '<|channel|>analysis to=functions.note code<|message|>{"size": 3}', noted({"size": 3})),
         (
             "gptoss",
-            "<|channel|>analysis<|message|><|end|><|start|>assistant to=functions.note<|message|>{}",
+            "<|channel|>commentary<|message|>So<|end|><|start|>assistant to=note<|message|>{}",
             noted({}),
         ),
         ("gptoss", "<|channel|>final<|message|>Write to=functions.note {}", []),

@@ -36,6 +36,10 @@ def hub(repos, tmp_path, monkeypatch):
             named = re.search(f"{OLD}|{NEW}", self.path)
             commit = named[0] if named else NEW if requests else OLD
             requests.append(self.path)
+            if "/resolve/" in self.path and self.path.rpartition("/")[2] not in files:
+                self.send_response(404)
+                self.send_header("X-Error-Code", "EntryNotFound")
+                return self.end_headers()
             if "/resolve/" in self.path:
                 body = files[self.path.rpartition("/")[2]]
             elif "/tree/" in self.path:

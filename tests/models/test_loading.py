@@ -95,7 +95,7 @@ def test_each_other_initialisation_that_peft_offers_is_refused(model, tmp_path):
     saved_adapter(load_hf(model), tmp_path)
     for init in others:
         edit_json(tmp_path / "adapter_config.json", init_lora_weights=init)
-        with pytest.raises(InputError, match="init_lora_weights=.* changed copy of its base"):
+        with pytest.raises(InputError, match=r"init_lora_weights=.* changed copy of its base"):
             open_pretrained(str(tmp_path))
 
 
@@ -169,7 +169,7 @@ class Own(LlamaFor{kind}):
     config_class = {config}
 
     def __init__(self, config):
-        super().__init__(LlamaConfig.from_dict(config.to_dict() | {{"model_type": "llama", "auto_map": {{}}}}))
+        super().__init__(LlamaConfig(**config.to_dict() | {{"model_type": "llama"}}))
         self.model.norm.register_forward_hook(lambda module, inputs, output: output + 0.5)
 """
 
