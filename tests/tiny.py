@@ -88,10 +88,9 @@ def write_classifier(folder, family="bert", **overrides):
     config = AutoConfig.for_model(
         family,
         vocab_size=VOCAB,
-        max_position_embeddings=128,
         initializer_range=0.5,
         **sizes,
-        **keys | overrides,
+        **{"max_position_embeddings": 128} | keys | overrides,
     )
     torch.manual_seed(0)
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)

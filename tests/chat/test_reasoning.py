@@ -9,7 +9,7 @@ from tests.support.episodes import Stage
 from tests.support.judging import verdict
 from tests.support.templates import FOLDER, trl_tokenizer, write_parrot
 from tests.tiers import slow_except
-from tests.tiny import write_classifier
+from tests.tiny import write_classifier, write_tokenizer
 from torchtune_judges import RewardPairwiseJudge
 from torchtune_judges.chat.reasoning import split_reasoning
 from torchtune_judges.environments import LLMUser
@@ -66,6 +66,9 @@ def test_what_a_template_writes_as_thought_and_answer_is_read_as_those(tmp_path,
         (" Plain. ", "", "", " Plain. "),
         ("Wrap it in <think> tags.", None, "", "Wrap it in <think> tags."),
         ("Insult</think>Praise", "", "", "Insult</think>Praise"),
+        ("Write </think> to close it.", None, "", "Write </think> to close it."),
+        ("<thinking>a</thinking>More", "<think>", "<thinking>a</thinking>More", ""),
+        ("<|channel|>analysis <|constrain|>json<|message|>Hm", "", "Hm", ""),
         ("Hm</think>7", None, "Hm", "7"),
         ("<think>Hm</think>Close it with </think>.", "", "Hm", "Close it with </think>."),
         ("<think>Hm</think> <think>Well", "", "Hm\nWell", ""),
@@ -155,6 +158,23 @@ def test_a_reward_model_sees_the_answer_alone_and_a_function_the_text(tmp_path, 
     assert result.rewards["model"] == pytest.approx(expected, abs=1e-4)
     assert seen == list(zip(THOUGHTS.texts, ["Long one", ""], strict=True))
     assert reward(["Q"], THOUGHTS.texts[:1]) == pytest.approx(expected[:1], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["mistral_v2", "mistral_medium_3_5"])
+def test_a_template_that_refuses_an_empty_message_still_scores_an_unfinished_thought(tmp_path, name):
+    write_tokenizer(
+        write_classifier(tmp_path, "llama", max_position_embeddings=8192),
+        (FOLDER / f"{name}.jinja").read_text(),
+    )
+    first, second = get_model_reward(str(tmp_path), device="cpu")(["Q"] * 2, ["<think>Hm", "<think>So"])
+    assert isinstance(first, float) and first == pytest.approx(second)
+
+
+@pytest.mark.parametrize(
+    "text", ["<|channel|>analysis<|message|>Hm</think>7", "<|channel|>final<|message|>7", "[THINK]7"]
+)
+def test_the_reasoning_reward_pays_only_after_a_finished_thought(text):
+    assert reasoning_accuracy_reward([text], [7]) == [0.0]
 
 
 def test_an_episodes_answer_has_no_turns_reasoning_nor_does_a_simulated_user_see_it(tmp_path, server):

@@ -107,6 +107,14 @@ def test_a_null_that_was_written_stays(check, tmp_path, kind):
     check(saved(Dataset.from_list(rows, Features(prompt=Json(), tools=Json())), kind, tmp_path), rows)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("mixed", [None, "use_json"])
+def test_tools_that_differ_in_one_keyword(check, tmp_path, kind, mixed):
+    rows = [row("tide", port="a"), row("wind", port="b")]
+    rows[0]["tools"][0]["function"]["parameters"]["properties"]["port"]["enum"] = ["a"]
+    check(saved(Dataset.from_list(rows, on_mixed_types=mixed), kind, tmp_path), rows)
+
+
 def test_a_rewards_column_keeps_its_nulls_as_in_trl(tokenizer, tmp_path):
     rows = [{"prompt": "a", "kwargs": {"x": 1}}, {"prompt": "b", "kwargs": {"y": 2}}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")

@@ -11,6 +11,7 @@ from trl.chat_template_utils import add_response_schema
 from tests.support.episodes import Stage
 from tests.support.templates import NAMES, SPEC, tokenizer_for, trl_tokenizer, write_parrot
 from tests.tiers import slow_except
+from tests.tiny import write_classifier, write_tokenizer
 from torchtune_judges.chat.transcript import transcript
 from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.environments import EnvironmentSpec
@@ -113,10 +114,13 @@ def test_every_template_that_writes_calls_gives_a_tool_the_arguments_that_were_w
         setup = EpisodeSetup(SPEC, tokenizer, 1000)
         for arguments in ARGUMENTS:
             before, text = written(setup, arguments)
-            assert read(setup, text, before) == noted(arguments), name
+            cannot_say_it = setup.reader.format.lacks_escapes and re.search(
+                r"['\\]", arguments.get("text", "")
+            )
+            assert read(setup, text, before) == (ERROR if cannot_say_it else noted(arguments)), name
         if setup.takes_parallel_calls:
-            before, text = written(setup, *ARGUMENTS[:3])
-            assert read(setup, text, before) == noted(*ARGUMENTS[:3]), name
+            before, text = written(setup, *ARGUMENTS[1:4])
+            assert read(setup, text, before) == noted(*ARGUMENTS[1:4]), name
         before, text = written(setup, {"tags": None, "extra": {"a": None}})
         assert read(setup, text, before) in (noted({"tags": None, "extra": {"a": None}}), ERROR), name
         working.append(name)
@@ -134,6 +138,10 @@ def test_a_lenient_response_template_of_the_models_own_does_not_displace_ours(tm
 
 def xml(body):
     return f"<tool_call>\n<function=note>\n{body}</function>\n</tool_call>"
+
+
+def lfm2(body):
+    return f"<|tool_call_start|>[{body}]<|tool_call_end|>"
 
 
 def hermes(body):
@@ -173,6 +181,25 @@ def hermes(body):
         ("qwen2_5", hermes('{"name": "note", "size": 3}'), ERROR),
         ("qwen2_5", hermes('{"name": "note", "arguments": {}, "parameters": {"size": 3}}'), ERROR),
         ("qwen2_5", hermes("[]"), ERROR),
+        ("qwen2_5", hermes('{"function": {"name": "note"}, "arguments": {"size": 1}}'), ERROR),
+        ("qwen2_5", "No <think> tag. " + hermes('{"name": "note"}'), noted({})),
+        ("qwen2_5", "<thinking>" + hermes('{"name": "note"}') + "</thinking>", []),
+        ("qwen3_coder", "<tool_call><function=note><parameter=size>1</parameter>", ERROR),
+        ("qwen3_coder", "<function=note><parameter=size>1</parameter></function>", noted({"size": 1})),
+        ("qwen3_coder", xml("<parameter=tags>1,000</parameter>"), [("note", "null")]),
+        ("qwen3_coder", xml("<parameter=size>12 # Main St</parameter>"), [("note", "null")]),
+        ("glm5", "Use the tag <tool_call>note", ERROR),
+        ("llama3_1", '{"parameters": {"size": 1}, "name": "note"}', noted({"size": 1})),
+        ("llama3_1", '<function=note>{"size": 1}</function>', ERROR),
+        ("llama3_1", '{"name": "Bob", "age": 3}', []),
+        (
+            "lfm2_2_5",
+            lfm2('note(text="a",size=1),note(text="b\nc")'),
+            noted({"text": "a", "size": 1}, {"text": "b\nc"}),
+        ),
+        ("lfm2_2_5", lfm2(r'note(text="a\nb")'), ERROR),
+        ("lfm2_2_5", lfm2("note(text='a' 'b')"), ERROR),
+        ("lfm2_2_5", lfm2("note(text='f(a='x', b='y')')"), ERROR),
         ("qwen2_5", hermes(""), ERROR),
         ("qwen2_5", "<think>" + hermes('{"name": "note"}'), []),
         (
@@ -296,8 +323,6 @@ def test_the_model_sees_a_result_and_takes_another_turn(tmp_path, classifier, na
 
 
 def test_a_reward_model_whose_template_takes_one_call_can_score_two(tmp_path):
-    from tests.tiny import write_classifier, write_tokenizer
-
     write_classifier(tmp_path, "llama")
     write_tokenizer(tmp_path, own_template("{{ raise_exception('one at a time') if loop.index > 1 }}"))
     calls = [Call("note", {}).as_field()] * 2

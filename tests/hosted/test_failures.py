@@ -43,6 +43,9 @@ STOPS = {
     "azure deployment": (error(404, "No such deployment", code="DeploymentNotFound"), "Check model"),
     "ollama model": (error(404, "model 'm' not found"), "Check model"),
     "openai field": (error(400, "Unsupported parameter: 'max_tokens'"), "max_completion_tokens"),
+    "gemini field": (gemini(400, "Logprobs is not enabled for this model"), "refuses the request.*Logprobs"),
+    "wrong route": ((405, "Method Not Allowed"), "refuses the request"),
+    "quota by name": (error(200, BILLING, code="insufficient_quota"), "quota or credit is spent"),
 }
 REFUSALS = {
     "openai rate": (
@@ -67,6 +70,7 @@ OUTAGES = {
     "llama.cpp loading": error(503, "Loading model", type="unavailable_error"),
     "openrouter provider": error(200, "Provider returned error", code=502),
     "openrouter rate": error(200, "Rate limited upstream", code=429),
+    "cut-off body": (200, '{"choices": [{"mess'),
     "openrouter midway": reply("error", content="A"),
 }
 
@@ -97,7 +101,7 @@ def test_an_outage_is_retried(server, monkeypatch, answer):
     server.answer = lambda question: answer if len(server.requests) < 3 else prefer_shorter(question)
     assert verdict(server).winner == 1
     server.requests.clear()
-    server.answer = lambda question: answer if len(server.requests) < 9 else chat("Friday")
+    server.answer = lambda question: answer if len(server.requests) < 5 else chat("Friday")
     assert LLMUser("m", server.url)(CHAT) == "Friday"
 
 
@@ -196,3 +200,10 @@ def test_a_simulated_user_that_reasons_gets_only_fields_that_it_takes(server):
     server.answer = lambda question: chat("Friday")
     LLMUser("m", server.url, request={"max_completion_tokens": 999})(CHAT)
     assert server.requests[0].keys() == {"model", "messages", "max_completion_tokens", "key"}
+
+
+@pytest.mark.parametrize("text", ["[END]", "Thanks! **[END]**", "[END]\n\n(They leave.)"])
+def test_a_simulated_user_is_told_the_end_marker_as_it_must_write_it(server, text):
+    server.answer = lambda question: chat(text)
+    assert LLMUser("m", server.url)(CHAT) is None
+    assert "write [END] alone" in server.requests[0]["messages"][0]["content"]

@@ -115,6 +115,44 @@ def test_an_adapter_judges_as_it_was_trained(model, tmp_path, keys):
     assert_judges_as(tmp_path, saved_adapter(load_hf(model), tmp_path, task_type="CAUSAL_LM", **keys), model)
 
 
+def test_an_adapter_that_needs_pefts_own_forward_pass_gets_it(model, tmp_path):
+    adapted = saved_adapter(load_hf(model), tmp_path, task_type="CAUSAL_LM", alora_invocation_tokens=[1])
+    assert_judges_as(tmp_path, adapted, model)
+
+
+@pytest.mark.slow
+def test_an_adapter_of_a_whole_multimodal_model_judges(model_of, tmp_path):
+    folder = model_of("qwen3_5")
+    assert_judges_as(
+        tmp_path, saved_adapter(AutoModelForImageTextToText.from_pretrained(folder), tmp_path), folder
+    )
+
+
+def test_an_adapter_beside_whole_weights_is_never_dropped(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "both")
+    assert_judges_as(folder, saved_adapter(load_hf(model), folder))
+    with pytest.raises(InputError, match="both a whole model and an adapter"):
+        open_pretrained(str(folder))
+
+
+def test_a_tied_model_that_was_saved_without_its_head_is_whole(model, tmp_path):
+    load_hf(model).model.save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    assert_judges_as(tmp_path, load_hf(model))
+    edit_json(tmp_path / "config.json", architectures=["LlamaForCausalLM"])
+    assert_trains_as_transformers(load(open_pretrained(str(tmp_path))), load_hf(model))
+
+
+def test_a_reward_model_whose_config_gives_no_length_scores(tmp_path):
+    config = AutoConfig.for_model(
+        "xlnet", vocab_size=259, d_model=16, n_layer=1, n_head=2, d_inner=16, num_labels=1
+    )
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    assert_rewards_as(tmp_path, AutoModelForSequenceClassification.from_pretrained(tmp_path))
+
+
 def test_an_adapter_with_a_head_is_a_reward_model_and_one_without_is_refused(model, tmp_path):
     base = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1)
     assert_rewards_as(tmp_path, saved_adapter(base, tmp_path, task_type="SEQ_CLS"), model)

@@ -10,14 +10,11 @@ class Thought(NamedTuple):
     closing: str
 
 
-THINK = Thought("<think>", "</think>")
-MISTRAL = Thought("[THINK]", "[/THINK]")
-GEMMA = Thought("<|channel>thought", "<channel|>")
 # A model may mention these in an answer, so they count only at the start of a text.
 TAGGED = (
-    THINK,
-    MISTRAL,
-    GEMMA,
+    Thought("<think>", "</think>"),
+    Thought("[THINK]", "[/THINK]"),
+    Thought("<|channel>thought", "<channel|>"),
     Thought("<thinking>", "</thinking>"),
     Thought("<thought>", "</thought>"),
     Thought("<seed:think>", "</seed:think>"),
@@ -26,22 +23,23 @@ TAGGED = (
     Thought("<|inner_prefix|>", "<|inner_suffix|>"),
 )
 
-# In these families a turn is a series of messages, and each one's header names its channel.
-HARMONY = Thought("<|channel|>analysis<|message|>", "<|end|>")
-MUSE = Thought("to=self<|message|>", "<|eom|>")
-INKLING = Thought("<|content_thinking|>", "<|end_message|>")
+# In these families a turn is a series of messages, and these patterns find the one with the reasoning.
+HARMONY = Thought(
+    r"<\|channel\|>\s*+analysis(?:(?!to=)[^<]|<\|constrain\|>)*+(?:<\|message\|>|\Z)", r"<\|end\|>"
+)
+MUSE = Thought(r"to=self<\|message\|>", r"<\|eom\|>")
+INKLING = Thought(r"<\|content_thinking\|>", r"<\|end_message\|>")
 CHANNEL_START = re.compile(
     r"\s*+(?:<\|start\|>assistant\s*)?(?:to=[\w.-]*+\s*)?<\|(?:channel|message|content_thinking|content_text)\|>"
 )
-CHANNEL_THOUGHT = re.compile(
-    "|".join(rf"{re.escape(a)}(.*?)(?:{re.escape(b)}|\Z)" for a, b in (HARMONY, MUSE, INKLING)), re.DOTALL
-)
+CHANNEL_THOUGHT = re.compile("|".join(rf"{a}(.*?)(?:{b}|\Z)" for a, b in (HARMONY, MUSE, INKLING)), re.DOTALL)
 CHANNEL_MARKUP = re.compile(
     r"<\|start\|>\w*|<\|(?:channel|constrain)\|>\w*|(?:to=user)?<\|message\|>"
     r"|<\|(?:end|eom|call|return|message_model|content_text|end_message)\|>"
 )
 # A tokenizer that has all the tokens of one row is of that family.
-CHANNEL_TOKENS = (
+MARKER_TOKENS = (
+    *TAGGED,
     ("<|channel>", "<channel|>"),
     ("<|start|>", "<|channel|>", "<|message|>", "<|end|>"),
     ("<|start|>", "<|message|>", "<|eom|>"),
@@ -65,12 +63,14 @@ def split_reasoning(text: str, opened: str | None = None) -> Parts:
     >>> split_reasoning("It could be 1", opened="<think>")
     Parts(reasoning='It could be 1', answer='')
     """
-    if CHANNEL_START.match(text):
+    if not opened and CHANNEL_START.match(text):
         thoughts = ["".join(groups) for groups in CHANNEL_THOUGHT.findall(text)]
         pieces = CHANNEL_MARKUP.split(CHANNEL_THOUGHT.sub("", text))
         return Parts(_joined(thoughts), _joined(pieces))
-    if _leading_thought(text) is None:
-        text = (_implied_opening(text) if opened is None else opened) + text
+    if opened is None:
+        opened = "" if _leading_thought(text) else _implied_opening(text)
+    if not text.lstrip().startswith(opened):  # a model may repeat the marker
+        text = opened + text
     thoughts = []
     while (thought := _leading_thought(text)) is not None:
         inside, _, text = text.lstrip().removeprefix(thought.opening).partition(thought.closing)
@@ -86,13 +86,13 @@ def open_thought(prompt: str, prefill: str = "") -> str:
     if (thought := _leading_thought(prefill)) is not None and thought.closing not in prefill:
         return thought.opening
     end = prompt.rstrip().removesuffix(prefill.strip()).rstrip()
-    is_open = (end.endswith(one.opening) and one.closing not in prefill for one in TAGGED)
-    return next((one.opening for one, found in zip(TAGGED, is_open, strict=True) if found), "")
+    still_open = (one.opening for one in TAGGED if end.endswith(one.opening) and one.closing not in prefill)
+    return next(still_open, "")
 
 
-def channel_tokens(vocabulary: Container[str]) -> set[str]:
+def marker_tokens(vocabulary: Container[str]) -> set[str]:
     """Returns the special tokens that must stay in a text, or its reasoning and answer would run together."""
-    return {token for row in CHANNEL_TOKENS if all(one in vocabulary for one in row) for token in row}
+    return {token for row in MARKER_TOKENS if all(one in vocabulary for one in row) for token in row}
 
 
 def _leading_thought(text: str) -> Thought | None:
@@ -101,8 +101,12 @@ def _leading_thought(text: str) -> Thought | None:
 
 
 def _implied_opening(text: str) -> str:
-    closed = (one for one in TAGGED if one.closing in text)
-    return next((one.opening for one in closed if one.opening not in text.partition(one.closing)[0]), "")
+    for opening, closing in TAGGED:
+        before, found, after = text.partition(closing)
+        is_mentioned = before.endswith(tuple(" `'\"")) and re.match(r""" [a-z]|[`'".,?]""", after)
+        if found and opening not in before and not is_mentioned:
+            return opening
+    return ""
 
 
 def _joined(pieces: list[str]) -> str:

@@ -115,11 +115,10 @@ def _unpacked(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     parts = {key: _unpacked(value[key]) for key in ("function", "parameters") if key in value}
-    parts |= {
-        key: {} if value[key] == "" else from_text(value[key])
-        for key in ("arguments", "properties")
-        if key in value
-    }
+    if "arguments" in value:
+        parts["arguments"] = {} if value["arguments"] == "" else from_text(value["arguments"])
+    if isinstance(properties := from_text(value.get("properties")), dict):
+        parts["properties"] = {name: _unpacked(schema) for name, schema in properties.items()}
     return value | parts
 
 
@@ -128,7 +127,10 @@ def _has_padding(schema: Any) -> bool:
     items = (
         schema.items() if isinstance(schema, dict) else enumerate(schema if isinstance(schema, list) else ())
     )
-    return any(one is None or _has_padding(one) for key, one in items if key not in SCHEMA_VALUES)
+    return any(
+        key not in ("default", "const") if one is None else key not in SCHEMA_VALUES and _has_padding(one)
+        for key, one in items
+    )
 
 
 def _text(content: Any) -> str:

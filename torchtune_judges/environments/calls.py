@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torchtune_judges.chat.reasoning import CHANNEL_MARKUP, open_thought
+from torchtune_judges.chat.reasoning import CHANNEL_MARKUP, open_thought, split_reasoning
 from torchtune_judges.columns import checked_depth
 from torchtune_judges.environments.formats import FORMATS, STRAY, CallFormat, python_value
 from torchtune_judges.environments.spec import Schema
@@ -42,7 +42,8 @@ class Call:
             function = item["function"] if isinstance(item.get("function"), dict) else item
             # With any other key, the tool would run without something that the model meant it to get.
             keys = function.keys() - {"name", "id", "type"}
-            if len(keys) > 1 or not keys <= ARGUMENT_KEYS:
+            beside = set() if function is item else item.keys() - {"function", "id", "type"}
+            if beside or len(keys) > 1 or not keys <= ARGUMENT_KEYS:
                 return cls(UNNAMED, None)
             name, arguments = function["name"], function[keys.pop()] if keys else {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -66,15 +67,18 @@ class CallReader:
 
     def read(self, written: str, before: str, schemas: list[Schema]) -> tuple[Message, list[Call]]:
         """Parses a turn. `written` has special tokens but no stop token, and follows the text `before`."""
-        if self.format in FORMATS.values():  # a model's own template finds the turn's start by itself
-            before = open_thought(before)
+        reasoning = ""
+        if self.format in FORMATS.values():  # a model's own template finds the turn's start and its thought
+            if "reasoning_content" not in self.format.template["fields"]:
+                reasoning, written = split_reasoning(written, open_thought(before))
+            before = ""
         try:
             parsed = self.tokenizer.parse_response(written, self.format.template, prefix=before)
         except UNREADABLE:
             parsed = {"tool_calls": [None]}
         found = _as_list(parsed.pop("tool_calls", []))
         calls = [self._typed(Call.read(item), schemas) for region in found for item in self._items(region)]
-        texts = {key: _as_text(value) for key, value in parsed.items()}
+        texts = {key: _as_text(value) for key, value in ({"reasoning_content": reasoning} | parsed).items()}
         message = {"role": "assistant", "content": ""} | {key: text for key, text in texts.items() if text}
         return message | {"tool_calls": [call.as_field() for call in calls]}, calls
 
@@ -108,19 +112,22 @@ def _cast(text: str, types: set[str], is_bare: bool) -> Any:
     """
     if types == {"string"} or (not is_bare and (not types or "string" in types)):
         return text
-    for parse in (json.loads, lambda text: python_value(ast.parse(text, mode="eval").body)):
-        with suppress(*UNREADABLE):
-            value = _as_plain_json(parse(text.strip()))
-            if (
-                isinstance(value, float)
-                and value.is_integer()
-                and "integer" in types
-                and "number" not in types
-            ):
-                value = int(value)
-            kinds = JSON_TYPES[type(value)]
-            return value if not types or kinds & types else text
+    with suppress(*UNREADABLE):
+        value = _as_plain_json(_literal(text.strip()))
+        if isinstance(value, float) and "number" not in types and "integer" in types and abs(value) < 2**53:
+            value = int(value) if value.is_integer() else value
+        if not types or JSON_TYPES[type(value)] & types:
+            return value
     return text
+
+
+def _literal(text: str) -> Any:
+    """Parses JSON, or Python's way to print the same. Python would also read `1,000` or `12 # Main St`."""
+    with suppress(ValueError):
+        return json.loads(text)
+    if text not in ("True", "False", "None") and text[:1] + text[-1:] not in ("[]", "{}", "()"):
+        raise ValueError("not a literal")
+    return python_value(ast.parse(text, mode="eval").body)
 
 
 def _types(schema: Mapping[str, Any]) -> set[str]:

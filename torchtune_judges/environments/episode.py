@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from torchtune_judges.chat.reasoning import open_thought
-from torchtune_judges.chat.transcript import transcript
+from torchtune_judges.chat.transcript import transcript, without_reasoning
 from torchtune_judges.environments.calls import ONE_AT_A_TIME, UNNAMED, Call, CallReader
 from torchtune_judges.environments.round_trip import SCHEMA, choose_reader
 from torchtune_judges.environments.spec import COLUMN, EnvironmentSpec, closes, methods_of
@@ -183,7 +183,8 @@ class EpisodeRunner:
     def _ask_user(self) -> FinishReason | None:
         if (user := self.spec.user) is None:
             return "stop"
-        messages, columns = copy.deepcopy(([*self._opening, *self._record.messages], self.prompt.columns))
+        visible = without_reasoning([*self._opening, *self._record.messages])
+        messages, columns = copy.deepcopy((visible, self.prompt.columns))
         with self._reporting_errors_as("environment.user"):
             ask = partial(user, messages, **accepted_kwargs(user, columns, skip=1))
             try:

@@ -10,15 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torchtune_judges.chat.reasoning import GEMMA, HARMONY, INKLING, MISTRAL, MUSE, THINK, Thought
+from torchtune_judges.chat.reasoning import HARMONY, INKLING, MUSE, Thought
 
 STRAY = ""  # the name of the argument that holds whatever stood between a call's tags
 JSON_STRING = r'"(?:[^"\\]|\\.)*+"?'
 PYTHON_STRING = rf"{JSON_STRING}|'(?:[^'\\]|\\.)*+'?"
-# An argument whose text has no escapes. It ends at the quote before the next argument, or the call's end.
-UNESCAPED_STRING = re.compile(
-    rf"""(?<==)(['"])(.*?)\1(?=, \w+=|\)(?:\]\Z|, [\w.]+\())|{PYTHON_STRING}""", re.DOTALL
-)
 JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 AS_NAMED = {"transform": {"name": "{name}", "arguments": "{content}"}}
 
@@ -28,6 +24,7 @@ class CallFormat:
     template: dict[str, Any]
     has_bare_values: bool = False  # 3 and "3" are written alike, so the tool's schema tells them apart
     parse: Callable[[str], list[dict[str, Any]]] | None = None  # for a syntax that the template only finds
+    lacks_escapes: bool = False  # so text with a backslash, or its own quote, cannot be passed
 
 
 def python_value(node: ast.expr) -> Any:
@@ -57,50 +54,77 @@ def python_calls(text: str) -> list[dict[str, Any]]:
 
 
 def _unescaped_python_calls(text: str) -> list[dict[str, Any]]:
-    return python_calls(UNESCAPED_STRING.sub(lambda found: repr(found[2]) if found[1] else found[0], text))
+    """Parses calls whose text arguments are written as they are, line breaks included."""
+
+    def escaped(string: re.Match[str]) -> str:
+        is_argument = text[string.start() - 1] == "="
+        if (is_argument and "\\" in string[0]) or re.match(r"""\s*['"]""", text[string.end() :][:9]):
+            raise ValueError("Python would read it otherwise than the chat template means it")
+        return string[0].replace("\n", "\\n").replace("\r", "\\r")
+
+    return python_calls(re.sub(PYTHON_STRING, escaped, text, flags=re.DOTALL))
 
 
-def _template(opening: str, closing: str, skip: str, thought: Thought, **parsing: Any) -> dict[str, Any]:
-    """Builds a response template. A call ends at the first `closing` that is not inside a `skip`."""
+def _template(
+    opening: str, closing: str, skip: str, channel: Thought | None, **parsing: Any
+) -> dict[str, Any]:
+    """Builds a response template. A call ends at the first `closing` that is not inside a `skip`.
+
+    `channel` is for a family whose reasoning is a message among the calls. Any other is split off beforehand.
+    """
     closing = rf"(?:{skip})(*SKIP)(*FAIL)|{closing}" if skip else closing
+    fields = {"tool_calls": {"open_pattern": opening, "close_pattern": closing, **parsing}, "content": {}}
+    if channel is not None:
+        fields["reasoning_content"] = {"open_pattern": channel.opening, "close_pattern": channel.closing}
     return {
         "start_anchor_pattern": r"\A",
-        "fields": {
-            "reasoning_content": {"open": thought.opening, "close": thought.closing, "repeats": True},
-            "tool_calls": {"open_pattern": opening, "close_pattern": closing, "repeats": True, **parsing},
-            "content": {"repeats": True},
-        },
+        "fields": {name: {**one, "repeats": True} for name, one in fields.items()},
     }
 
 
 def _json(
-    opening: str, closing: str, thought: Thought = THINK, string: str = JSON_STRING, **dialect: Any
+    opening: str, closing: str, channel: Thought | None = None, string: str = JSON_STRING, **dialect: Any
 ) -> CallFormat:
     """A call is a JSON object. If `opening` captures a name, the object holds only the arguments."""
     parsing = {"content": "json", "content_args": {"allow_non_json": True, **dialect}}
     naming = AS_NAMED if "(?P<name>" in opening else {}
-    return CallFormat(_template(opening, closing, string, thought, **parsing, **naming))
+    return CallFormat(_template(opening, closing, string, channel, **parsing, **naming))
 
 
 def _tags(
-    opening: str, closing: str, argument: tuple[str, str, str], thought: Thought = THINK, **typing: Any
+    marker: str,
+    opening: str,
+    closing: str,
+    argument: tuple[str, str, str],
+    channel: Thought | None = None,
+    **typing: Any,
 ) -> CallFormat:
-    """Each argument is in tags. `argument` has the patterns before its name, before its value and after."""
+    """Each argument is in tags. `argument` has the patterns before its name, before its value and after.
+
+    `marker` starts a call. Unless it is part of an `opening` with a `closing` to come, the call has no name.
+    """
     start, middle, end = argument
     # A value that holds an argument's tag cannot be told from a call that has lost one.
     value = rf"(?:(?!{start}|<arg_value>|{end}).)*+"
-    once = rf"(?!.*{start}(?P=key)(?![\w.-]))"
-    pattern = (
-        rf"{start}(?P<key>[\w.-]++){middle}(?P<value>{value}){end}{once}|(?P<key>{STRAY})(?P<value>\S.*)"
+    whole = rf"{start}(?P<key>[\w.-]++){middle}(?P<value>{value}){end}"
+    not_repeated = rf"(?!.*{start}(?P=key)(?![\w.-]))"
+    anything_else = rf"(?P<key>{STRAY})(?P<value>\S.*)"
+    template = _template(
+        rf"{opening}(?=.*?(?:{closing}))|{marker}(?P<name>)",
+        closing,
+        re.sub(r"\?P<\w+>", "", whole),  # a closing pattern may capture nothing
+        channel,
+        content="xml-inline",
+        content_args={"tag_pattern": f"{whole}{not_repeated}|{anything_else}", **typing},
+        **AS_NAMED,
     )
-    skip = rf"{start}[\w.-]++{middle.replace('?P<string>', '')}{value}{end}"
-    parsing = {"content": "xml-inline", "content_args": {"tag_pattern": pattern, **typing}, **AS_NAMED}
-    return CallFormat(_template(opening, closing, skip, thought, **parsing), has_bare_values=not typing)
+    return CallFormat(template, has_bare_values=not typing)
 
 
-def _python(tags: tuple[str, str], string: str, parse: Callable[[str], list[dict[str, Any]]]) -> CallFormat:
-    opening, closing = map(re.escape, tags)
-    return CallFormat(_template(opening, closing, string, THINK), parse=parse)
+def _python(opening: str, closing: str, lacks_escapes: bool = False) -> CallFormat:
+    template = _template(re.escape(opening), re.escape(closing), PYTHON_STRING, None)
+    parse = _unescaped_python_calls if lacks_escapes else python_calls
+    return CallFormat(template, parse=parse, lacks_escapes=lacks_escapes)
 
 
 def _deepseek(*words: str) -> str:
@@ -110,28 +134,33 @@ def _deepseek(*words: str) -> str:
 DSML = "\uff5cDSML\uff5c ?"
 LFM2_TAGS = ("<|tool_call_start|>", "<|tool_call_end|>")
 
-# In each opening, the empty name catches a call whose start is wrong.
 FORMATS = {
     # <tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>
     "Hermes": _json("<tool_call>", "</tool_call>"),
     # {"name": "f", "parameters": {"x": 1}}, as the whole turn
-    "Llama 3": _json(r'<\|python_tag\|>|\A\s*(?=\{\s*"(?:name|type)")', r"\Z", string=""),
+    "Llama 3": _json(
+        r'<\|python_tag\|>|\A\s*+(?=<function=|\{\s*"(?:name|type|parameters)")'
+        r"(?=.*(?:parameters|arguments|function))",
+        r"\Z",
+        string="",
+    ),
     # [TOOL_CALLS]f[ARGS]{"x": 1}
     "Mistral": _json(
         r"\[TOOL_CALLS\]\s*+(?P<name>[^\[]*+)(?:\[CALL_ID\]\w*+)?(?:\[ARGS\])?",
         r"(?=\[TOOL_CALLS\])",
-        MISTRAL,
     ),
     # [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]
-    "Mistral 7B": _json(r"\[TOOL_CALLS\]", r"\Z", MISTRAL, string=""),
+    "Mistral 7B": _json(r"\[TOOL_CALLS\]", r"\Z", string=""),
     # <tool_call><function=f><parameter=x>1</parameter></function></tool_call>
     "Qwen3.5": _tags(
-        r"<tool_call>\s*+(?:<function=(?P<name>[^<>]*+)>|(?P<name>))",
-        r"(?:</function>\s*+)?</tool_call>|</function>\s*+\Z",
+        "<tool_call>",
+        r"(?:<tool_call>\s*+|(?<![^\n]))<function=(?P<name>[^<>]*+)>",  # Qwen3-Coder omits the first tag
+        r"</function>(?:\s*+</tool_call>)?|</tool_call>",
         ("<parameter=", r">\n?", r"\n?</parameter>"),
     ),
     # <tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>
     "GLM": _tags(
+        "<tool_call>",
         r"<tool_call>\s*+(?P<name>[\w.-]*+)",
         "</tool_call>",
         ("<arg_key>", r"</arg_key>\s*+<arg_value>", "</arg_value>"),
@@ -140,15 +169,14 @@ FORMATS = {
     "Gemma 4": _json(
         r"<\|tool_call>(?:call:(?P<name>[\w.-]*+)|(?P<name>))",
         r"<tool_call\|>",
-        GEMMA,
         string=r'<\|"\|>.*?(?:<\|"\|>|\Z)',
         unquoted_keys=True,
         string_delims=[['<|"|>', '<|"|>']],
     ),
     # to=functions.f<|channel|>commentary json<|message|>{"x": 1}, where the channel may also come first
     "gpt-oss": _json(
-        r"(?:\A|<\|start\|>assistant|<\|channel\|>\w*+(?: ?<\|constrain\|>\w*+)?)\s*+to=(?:functions\.)?"
-        r"(?P<name>[^\s<]*+)(?:(?:[^<]|<\|channel\|>|<\|constrain\|>)*+<\|message\|>)?",
+        r"(?:\A|<\|start\|>assistant|<\|channel\|>\w*+(?: ?<\|constrain\|>\w*+| json)?)\s*+"
+        r"to=(?:functions\.)?(?P<name>[^\s<]*+)(?:(?:[^<]|<\|channel\|>|<\|constrain\|>)*+<\|message\|>)?",
         r"<\|(?:call|end)\|>",
         HARMONY,
     ),
@@ -160,20 +188,22 @@ FORMATS = {
     ),
     # <DSML invoke name="f"><DSML parameter name="x" string="false">1</DSML parameter></DSML invoke>
     "DeepSeek V4": _tags(
-        rf'(?:<{DSML}\w*calls>\s*+)?<{DSML}invoke name="(?P<name>[^"<>]*+)">|<{DSML}(?P<name>)',
+        f"<{DSML}",
+        rf'(?:<{DSML}\w*calls>\s*+)?<{DSML}invoke name="(?P<name>[^"<>]*+)">',
         rf"</{DSML}invoke>(?:\s*+</{DSML}\w*calls>)?",
         (rf'<{DSML}parameter name="', '" string="(?P<string>true|false)">', rf"</{DSML}parameter>"),
         value_parser_by={"group": "string", "parsers": {"false": {"name": "json"}}},
     ),
     # <|tool_call_start|>[f(x=1)]<|tool_call_end|>
-    "LFM2": _python(LFM2_TAGS, PYTHON_STRING, python_calls),
-    "LFM2 without escapes": _python(LFM2_TAGS, "", _unescaped_python_calls),
+    "LFM2": _python(*LFM2_TAGS),
+    "LFM2 without escapes": _python(*LFM2_TAGS, lacks_escapes=True),
     # <function_calls>f(x=1)</function_calls>
-    "OLMo 3": _python(("<function_calls>", "</function_calls>"), PYTHON_STRING, python_calls),
+    "OLMo 3": _python("<function_calls>", "</function_calls>"),
     # <atem:invoke name="f"><atem:parameter name="x">1</atem:parameter></atem:invoke>
     "Muse": _tags(
+        "<atem:",
         r"(?:to=[\w.-]*+<\|message\|>)?(?:<atem:function_calls>\s*+)?"
-        r'<atem:invoke name="(?P<name>[^"<>]*+)">|<atem:(?P<name>)',
+        r'<atem:invoke name="(?P<name>[^"<>]*+)">',
         r"</atem:invoke>(?:\s*+</atem:function_calls>)?",
         ('<atem:parameter name="', '">', "</atem:parameter>"),
         MUSE,

@@ -61,7 +61,7 @@ class LLMUser:
             self._failures.count(str(refusal))
             raise
         self._failures.count(None)
-        return None if not text or text.endswith(END) else text
+        return None if not text or END in text else text
 
     def _ask(self, chat: list[Message]) -> str:
         reply = self.client.ask(chat)

@@ -63,7 +63,9 @@ def _failures(reader: CallReader, writer: TurnWriter) -> Iterator[str]:
 
     for label, arguments in AWKWARD.items():
         call = Call(PLAIN.name, arguments)
-        if not _is_same(found := read(*writer.as_written([call], SCHEMA)), [call]):
+        found = read(*writer.as_written([call], SCHEMA))
+        may_be_an_error = reader.format.lacks_escapes and '"' in arguments.get("text", "")
+        if _has_another(found, call) if may_be_an_error else not _is_same(found, [call]):
             yield f"a call with {label}, {arguments}, comes back as {[one.arguments for one in found]}"
 
     # For the rest, an error that the model sees is safe too. Another call is not.

@@ -129,22 +129,22 @@ class ChatClient:
         self, messages: Sequence[Message], fields: Mapping[str, Any], abandoned: threading.Event
     ) -> ChatReply:
         """Retries through an outage, but gives up on a question that fails while others succeed."""
-        served_meanwhile = 0
+        times_alone = 0  # how often in a row it has failed while the trivial question got a reply
         for attempt in itertools.count():
             try:
                 return self._request(messages, fields)
             except Unusable as failure:
-                # A firewall may block one text, and an error may quote it. Neither must end the run.
-                if failure.status in (400, 403) and self._is_serving():
-                    raise RequestRefused(str(failure)) from None
-                raise RunError(f"The {self.role}'s server cannot be used: {failure}") from None
+                if failure.is_certain or isinstance(self._trivial_failure(), Unusable):
+                    raise RunError(f"The {self.role}'s server cannot be used: {failure}") from None
+                raise RequestRefused(str(failure)) from None
             except Unavailable as failure:
-                trickles = failure.status == 200 and attempt >= self.max_retries
-                if self.max_retries == 0 or trickles or (served_meanwhile == 2 and failure.status != 429):
+                # A rate limit is nobody's fault, and status 200 shows that the server is up.
+                is_suspect = attempt >= self.max_retries and failure.status != 429
+                if self.max_retries == 0 or (is_suspect and (failure.status == 200 or times_alone == 2)):
                     self.outage.end()
                     raise RequestRefused(str(failure)) from None
-                if attempt >= self.max_retries and failure.status != 429:
-                    served_meanwhile = served_meanwhile + 1 if self._is_serving() else 0
+                if is_suspect:
+                    times_alone = 0 if isinstance(self._trivial_failure(), Unavailable) else times_alone + 1
                 if abandoned.wait(self.outage.retry_delay(failure, attempt)):
                     break
         raise CancelledError
@@ -158,12 +158,12 @@ class ChatClient:
         self.outage.end()
         return ChatReply.read(response)
 
-    def _is_serving(self) -> bool:
+    def _trivial_failure(self) -> RunError | None:
         try:
             self._request(self.trivial_question, self.fields)
         except RunError as failure:
-            return isinstance(failure, RequestRefused)
-        return True
+            return failure
+        return None
 
     def _lost_its_start(
         self, messages: Sequence[Message], reply: ChatReply, abandoned: threading.Event

@@ -19,7 +19,7 @@ from torchtune_judges.redaction import redact, track_secret
 # The start of what some model reads as a special token: <|im_end|>, </s>, <end_of_turn>, <<SYS>>, [INST].
 SPECIAL_START = re.compile(
     r"<(?=[|\uff5c]|\w+\|>|/?\w*_\w*>|/?(?:s|bos|eos|pad|unk|mask|sep|cls|sop|eop|think|SYS|unused\d+)>)"
-    r"|\[(?=/?g?[A-Z][A-Z_]{2,}\])"
+    r"|\[(?!END\])(?=/?g?[A-Z][A-Z_]{2,}\])"
 )
 OPENAI_KEY, OPENAI_URL = "OPENAI_API_KEY", re.compile(r"https://([\w-]+\.)?api\.openai\.com(:443)?(/|$)")
 NO_KEY = "none"  # a local server needs none, but the client insists on one
@@ -86,11 +86,12 @@ def _decoded(body: str, has_key: bool) -> Any:
         choice = (response.get("choices") or [{}])[0]
         error = response.get("error") or choice.get("error") or choice.get("finish_reason") == "error"
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
-        raise RequestRefused(shortened(f"unexpected response: {body}")) from None
+        cause, is_cut_off = shortened(f"unexpected response: {body}"), body.strip()[:1] in ("", "{")
+        raise (Unavailable(cause, 200) if is_cut_off else RequestRefused(cause)) from None
     if not error:
         return response
     code = str(error.get("code")) if isinstance(error, dict) else ""
-    raise classify(int(code) if re.fullmatch("[45][0-9]{2}", code) else 502, json.dumps(error), None, has_key)
+    raise classify(int(code) if re.fullmatch("[45][0-9]{2}", code) else 200, json.dumps(error), None, has_key)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -18,9 +18,8 @@ SPENT_QUOTA = re.compile(
     r"|key limit exceeded|PerDayPer|free-models-per-day",
     re.I,
 )
-WRONG_KEY = re.compile(r"api.key.(not valid|invalid|expired)|(in)?valid.api.key", re.I)
-WRONG_MODEL = re.compile(r"model_not_found|not a valid model", re.I)
-WRONG_FIELD = re.compile(r"unsupported.(parameter|value)|unrecognized request argument|unknown name", re.I)
+WRONG_KEY = re.compile(r"api.key.(not valid|invalid|expired)|(valid|incorrect).api.key", re.I)
+NAMES_A_SETTING = re.compile(r"model|tokens|temperature|logprobs|param|field|argument|unknown name", re.I)
 
 
 class Unavailable(RunError):
@@ -36,11 +35,14 @@ class Unavailable(RunError):
 
 
 class Unusable(RunError):
-    """No request will succeed until the user changes something."""
+    """No request will succeed until the user changes something.
 
-    def __init__(self, cause: str, status: int | None = None) -> None:
+    Unless that `is_certain`, the question may be the cause: a firewall may block it, or an error quote it.
+    """
+
+    def __init__(self, cause: str, status: int) -> None:
         super().__init__(cause)
-        self.status = status
+        self.is_certain = status in (200, 401, 402, 404, 429)
 
 
 def classify(status: int, body: str, retry_after: float | None, has_key: bool) -> RunError:
@@ -50,23 +52,23 @@ def classify(status: int, body: str, retry_after: float | None, has_key: bool) -
         return Unavailable(said, status, retry_after)
     if status != 401 and (status == 413 or TOO_LARGE.search(body)):
         return RequestRefused(f"the question is too large, {said}")
-    if status in (400, 403) and FILTERED.search(body):
+    if status not in (401, 429) and FILTERED.search(body):
         return RequestRefused(f"a content filter refused the question, {said}")
     if status == 402 or SPENT_QUOTA.search(body):
         return Unusable(f"the account's quota or credit is spent. Add more, then resume. {said}", status)
     if status == 429:
         return Unavailable(said, status, retry_after)
-    if status == 404 or WRONG_MODEL.search(body):
+    if status == 404:
         return Unusable(f"no such model is at this address. Check model and base_url. {said}", status)
     if status in (401, 403) or WRONG_KEY.search(body):
         advice = "Check api_key_env." if has_key else "No key was sent: name its variable in api_key_env."
         return Unusable(f"the API key is wrong, or may not use this model. {advice} {said}", status)
-    if WRONG_FIELD.search(body):
-        advice = (
-            "Change it in `request`, where null removes one. A reasoning model needs max_completion_tokens."
-        )
-        return Unusable(f"the model does not take a field of the request. {advice} {said}", status)
-    return RequestRefused(said)
+    if status == 200:  # the provider behind a router has failed
+        return Unavailable(said, 502)
+    if status == 400 and not NAMES_A_SETTING.search(body):
+        return RequestRefused(said)
+    advice = "In `request`, null removes a field, and a reasoning model needs max_completion_tokens."
+    return Unusable(f"it refuses the request, {said} {advice}", status)
 
 
 def shortened(text: str) -> str:

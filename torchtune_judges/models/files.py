@@ -79,7 +79,7 @@ class ModelFiles:
         except json.JSONDecodeError as error:
             raise InputError(f"Its config.json is not JSON: {error}") from None
 
-    def read_config(self, needs_own_code: bool) -> Any:
+    def read_config(self, needs_own_code: bool = False) -> Any:
         """Reads the transformers config. It never asks on stdin whether to run the model's own code."""
         stored = self.stored_config()
         family = stored.get("model_type")

@@ -1,21 +1,23 @@
 """Loads a language model or a classifier for a judge. transformers and PEFT run it, and nothing trains it."""
 
 import copy
+import inspect
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForSequenceClassification
+from safetensors import SafetensorError
+from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, tensors_in
+from torchtune_judges.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles
 from torchtune_judges.models.hf.skeleton import generator_class
-from torchtune_judges.models.source import read_generator_config
+from torchtune_judges.models.peft import PREFIX
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer, has_tokenizer
 from torchtune_judges.storage.ownership import read_record
 
@@ -36,14 +38,19 @@ class JudgeModel:
         with self._naming_the_model():
             self.files = ModelFiles.find(self.name, revision, trust_remote_code)
             self.adapter = self.files if self.files.is_adapter else None
+            adapted: Mapping[str, torch.Tensor] = {}
             if self.adapter is not None:
-                self.files = _base_of(self.adapter)
+                self.files, adapted = _base_of(self.adapter), _tensors_of(self.adapter)
             if is_classifier:
-                self.config = _classifier_config(self.files, self.adapter)
+                self.config = _classifier_config(self.files, adapted)
                 self.auto_class = AutoModelForSequenceClassification
             else:
-                self.config = read_generator_config(self.files)
-                self.auto_class = generator_class(self.config)
+                self.config = self.files.read_config()
+                # Some multimodal models also load as their text half alone, whose tensors have other names.
+                adapts_the_whole = any("language_model." in name for name in adapted)
+                self.auto_class = (
+                    AutoModelForImageTextToText if adapts_the_whole else generator_class(self.config)
+                )
             own = self.adapter if self.adapter and has_tokenizer(self.adapter.folder) else self.files
             self.tokenizer = HuggingFaceTokenizer(own.folder, trust_remote_code)
 
@@ -58,7 +65,13 @@ class JudgeModel:
 
     @property
     def context(self) -> int:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or UNBOUNDED
+        length = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
+        return length if length > 0 else UNBOUNDED
+
+    def accepted(self, **options: Any) -> dict[str, Any]:
+        """Returns those of the options that the model's `forward` names."""
+        model = self.module.get_base_model() if self.adapter else self.module
+        return {key: options[key] for key in inspect.signature(model.forward).parameters if key in options}
 
     def skeleton(self) -> Any:
         """Builds the model without weights."""
@@ -107,7 +120,7 @@ class JudgeModel:
     def _naming_the_model(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, ImportError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
             raise InputError(f'The model "{self.name}" cannot be loaded: {error}') from None
 
 
@@ -123,6 +136,14 @@ def _base_of(adapter: ModelFiles) -> ModelFiles:
         raise InputError(f'its base model: "{name}": {error}') from None
 
 
+def _tensors_of(adapter: ModelFiles) -> Mapping[str, torch.Tensor]:
+    import peft
+
+    if not (adapter.folder / ADAPTER_WEIGHTS).exists():
+        adapter.download("adapter_model.bin")
+    return peft.load_peft_weights(str(adapter.folder), device="cpu")
+
+
 def _with_adapter(base: Any, adapter: ModelFiles, unset: set[str]) -> tuple[Any, set[str]]:
     """Returns the adapted model, and the tensors that neither the base nor the adapter has supplied."""
     import peft
@@ -133,35 +154,27 @@ def _with_adapter(base: Any, adapter: ModelFiles, unset: set[str]) -> tuple[Any,
         raise InputError(str(error)) from None
     if model.active_peft_config.is_prompt_learning:
         raise InputError("An adapter that adds virtual tokens is not supported.")
-    stored = peft.load_peft_weights(str(adapter.folder), device="cpu")
-    wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    unset = {f"base_model.model.{name}" for name in unset} | wanted.keys()
-    # PEFT has put its layers into the base model, whose `forward` names its arguments.
-    return model.get_base_model(), {name.removeprefix("base_model.model.") for name in unset - stored.keys()}
+    wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys() | {
+        PREFIX + n for n in unset
+    }
+    return model, {name.removeprefix(PREFIX) for name in wanted - _tensors_of(adapter).keys()}
 
 
-def _classifier_config(files: ModelFiles, adapter: ModelFiles | None) -> Any:
+def _classifier_config(files: ModelFiles, adapted: Mapping[str, torch.Tensor]) -> Any:
     stored = files.stored_config()
     own = {auto: str(path).rpartition(".")[2] for auto, path in stored.get("auto_map", {}).items()}
-    code, [saved_as] = (
-        own.get("AutoModelForSequenceClassification"),
-        (stored.get("architectures") or [""])[:1],
-    )
-    if code is None and saved_as in own.values() and not hasattr(transformers, saved_as) and adapter is None:
+    code = own.get("AutoModelForSequenceClassification")
+    saved_as = next(iter(stored.get("architectures") or ()), "")
+    if code is None and saved_as in own.values() and not hasattr(transformers, saved_as) and not adapted:
         raise InputError(f"Its class {saved_as} is its own, and is not registered as a sequence classifier.")
     # A family that has since joined transformers, such as Phi-3, still names the code that it came with.
-    has_joined = "AutoConfig" in own and hasattr(transformers, code or "")
+    has_joined = {"AutoConfig", "AutoModelForCausalLM"} <= own.keys() and hasattr(transformers, code or "")
     config = files.read_config(needs_own_code=code is not None and not has_joined)
 
     # A config that does not say has two labels, and an adapter's base may have no head at all.
-    if adapter is not None and (adapter.folder / ADAPTER_WEIGHTS).exists():
-        weights = tensors_in([adapter.folder / ADAPTER_WEIGHTS])
-    elif not {"id2label", "num_labels"} & stored.keys() and any(
-        map(CLASSIFIER_OUTPUT.search, files.tensor_names())
-    ):
-        weights = dict(files.weights())
-    else:
-        return config
-    for name in filter(CLASSIFIER_OUTPUT.search, weights):
-        config.num_labels = len(weights[name]())
+    heads = [tensor for name, tensor in adapted.items() if CLASSIFIER_OUTPUT.search(name)]
+    if not heads and not {"id2label", "num_labels"} & stored.keys():
+        heads = [files.weights()[name]() for name in filter(CLASSIFIER_OUTPUT.search, files.tensor_names())]
+    if heads:
+        config.num_labels = len(heads[0])
     return config

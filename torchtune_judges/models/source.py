@@ -20,7 +20,7 @@ from torchtune_judges.models.config_files import (
     read_json,
     with_legacy_rope_keys,
 )
-from torchtune_judges.models.files import ModelFiles
+from torchtune_judges.models.files import ADAPTER_CONFIG, ModelFiles
 from torchtune_judges.models.hf import HFArchitecture, probe_model
 from torchtune_judges.models.native import Architecture, unsupported_reason
 from torchtune_judges.models.peft import StoredAdapter, write_adapter_config
@@ -136,6 +136,11 @@ def _naming(key: str, name: str) -> Iterator[None]:
 
 
 def _open_model(files: ModelFiles, may_untie: bool, will_run: bool) -> ModelSource:
+    if (files.folder / ADAPTER_CONFIG).is_file():
+        raise InputError(
+            "It holds both a whole model and an adapter, which transformers would apply on top. If the "
+            f"weights include it already, remove {ADAPTER_CONFIG}. If not, give the adapter its own folder."
+        )
     check_quantization(files.stored_config())
     config = read_generator_config(files)
     may_untie = may_untie and getattr(config, "tie_word_embeddings", False)
@@ -146,17 +151,19 @@ def _open_model(files: ModelFiles, may_untie: bool, will_run: bool) -> ModelSour
 
     @cache
     def weights() -> LazyWeights:
-        stored = dict(dequantized(files.weights()))
-        if (
-            isinstance(arch, Architecture)
-            and arch.tied_embeddings
-            and HEAD in stored
-            and EMBEDDING not in stored
-        ):
-            stored[EMBEDDING] = stored.pop(HEAD)  # safetensors keeps either one of two tied tensors
-        return stored
+        stored = dequantized(files.weights())
+        return _with_native_names(stored, arch.tied_embeddings) if isinstance(arch, Architecture) else stored
 
     return ModelSource(files.folder, config, arch, tokenizer, weights, changes=changes, hub_id=files.hub_id)
+
+
+def _with_native_names(weights: LazyWeights, is_tied: bool) -> LazyWeights:
+    """Accepts what transformers does: a model saved without its head, or either one of two tied tensors."""
+    if "embed_tokens.weight" in weights:
+        return {name if name == HEAD else f"model.{name}": read for name, read in weights.items()}
+    if is_tied and EMBEDDING not in weights:
+        return {EMBEDDING if name == HEAD else name: read for name, read in weights.items()}
+    return weights
 
 
 def _open_adapter(files: ModelFiles, may_untie: bool) -> ModelSource:
@@ -205,7 +212,7 @@ def read_generator_config(files: ModelFiles) -> Any:
     family, classes = stored.get("model_type"), stored.get("architectures") or []
     own_classes = [names[family] for names in GENERATORS if family in names]
     has_code = "AutoModelForCausalLM" in stored.get("auto_map", ())
-    config = files.read_config(needs_own_code=has_code and not own_classes)
+    config = files.read_config()
     generates = all(name.endswith(GENERATOR_ENDINGS) or name in own_classes for name in classes[:1])
     if not (has_code or (own_classes and generates)) or stored.get("is_encoder_decoder"):
         raise InputError(

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from torchtune_judges.chat.reasoning import channel_tokens
+from torchtune_judges.chat.reasoning import marker_tokens
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.config_files import as_ids, read_json
 from torchtune_judges.records import Message
@@ -98,11 +98,11 @@ class HuggingFaceTokenizer:
         special = {i: token.content for i, token in self.inner.added_tokens_decoder.items() if token.special}
         self._special_ids = set(special)
         self._escape = SpecialTokenEscaper(special.values())
-        markers = channel_tokens(set(special.values()))
-        channels = {token for token, text in special.items() if text in markers}
+        kept = marker_tokens(set(special.values()))
+        markers = {token for token, text in special.items() if text in kept}
         question, after_answer = self._turn_markers()
         # A base model's EOS ends a document, and is not what its template puts after an answer.
-        end_of_turn = [token for token in after_answer if token not in channels][:1]
+        end_of_turn = [token for token in after_answer if token not in markers][:1]
         end_of_turn = [token for token in end_of_turn if token in self.inner.added_tokens_decoder]
         self.stop_ids = frozenset(
             {self.inner.eos_token_id, *configured_stop_ids(Path(name)), *end_of_turn} - {None}
@@ -110,7 +110,7 @@ class HuggingFaceTokenizer:
         named = (self.inner.bos_token_id, self.inner.pad_token_id, self.inner.unk_token_id)
         tags = answer_tags(special, {*named, *self.stop_ids, *question})
         self._escape_answer = SpecialTokenEscaper(special[token] for token in self._special_ids - tags)
-        self.answer_tags = tags | channels
+        self.answer_tags = tags | markers
         self._hidden_ids = self._special_ids - self.answer_tags
 
     def _turn_markers(self) -> tuple[list[int], list[int]]:
@@ -216,15 +216,7 @@ def unmarked(text: str) -> str:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    names = (
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "vocab.json",
-        "vocab.txt",
-        "spiece.model",
-        "tekken.json",
-    )
-    return any((folder / name).exists() for name in names)
+    return any(any(folder.glob(name)) for name in ("tokenizer*", "vocab.*", "*.model", "tekken.json"))
 
 
 def configured_stop_ids(folder: Path) -> list[int]:

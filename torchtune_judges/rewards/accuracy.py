@@ -70,22 +70,23 @@ def reasoning_accuracy_reward(
     >>> reasoning_accuracy_reward([r"<think>\boxed{1}?</think> \boxed{2}", r"<think>\boxed{2}"], [2, 2])
     [1.0, 0.0]
     """
-    delimiters = ["</think>"] if reasoning_delimiters is None else reasoning_delimiters
+    texts, delimiters = completion_texts(completions), reasoning_delimiters
+    if delimiters is None:
+        return accuracy_reward(list(map(_after_reasoning, texts)), solution, log_extra)
     if isinstance(delimiters, str) or not delimiters or not all(isinstance(d, str) and d for d in delimiters):
         raise InputError(f"reasoning_delimiters must be a list of non-empty strings, got {delimiters!r}.")
     answers = [
         text[max((text.rfind(d) + len(d) for d in delimiters if d in text), default=len(text)) :]
-        for text in completion_texts(completions)
+        for text in texts
     ]
-    if reasoning_delimiters is None:
-        own = zip(answers, completion_texts(completions), strict=True)
-        answers = [answer if "</think>" in text else _after_reasoning(text) for answer, text in own]
     return accuracy_reward(answers, solution, log_extra)
 
 
 def _after_reasoning(text: str) -> str:
-    answer = split_reasoning(text).answer
-    return "" if answer == text else answer
+    reasoning, answer = split_reasoning(text)
+    if "</think>" in text and "</think>" not in reasoning:
+        return text.rpartition("</think>")[2]
+    return answer if reasoning else ""
 
 
 @thread_safe

@@ -1,7 +1,6 @@
 """A Hugging Face sequence classifier as a reward function."""
 
 import bisect
-import inspect
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from torchtune_judges.chat.reasoning import split_reasoning
 from torchtune_judges.chat.transcript import transcript, without_reasoning
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.judge_models import JudgeModel
+from torchtune_judges.models.tokenizer import SPLIT
 from torchtune_judges.records import Message
 from torchtune_judges.rewards.arguments import LogExtra, check_lists, completion_texts
 
@@ -35,7 +35,9 @@ class ModelReward:
         self.label = _label_index(label, model.config.id2label)
         self.include_prompt = include_prompt
         self.include_reasoning = include_reasoning
-        self.batch_size = batch_size
+        # These read the last position or mix in every one, so padding would change their scores.
+        reads_padding = model.config.model_type in ("xlnet", "canine", "fnet", "funnel")
+        self.batch_size = 1 if reads_padding else batch_size
         self.tokenizer = model.tokenizer
         context = min(self.tokenizer.inner.model_max_length, _positions(model))
         self.max_tokens = min(max_tokens or context, context)
@@ -84,7 +86,12 @@ class ModelReward:
     def _encode(self, chat: list[Message], text: str) -> dict[str, list[int]]:
         if self.tokenizer.inner.chat_template is not None:
             messages = [*(chat if self.include_prompt else []), {"role": "assistant", "content": text}]
-            return {"input_ids": self.tokenizer.encode_chat(messages, {"add_generation_prompt": False})[0]}
+            options = {"add_generation_prompt": False}
+            with suppress(InputError):
+                return {"input_ids": self.tokenizer.encode_chat(messages, options)[0]}
+            # Mistral's templates refuse an empty message. This character fills it, and becomes no token.
+            filled = [message | {"content": message["content"] or SPLIT} for message in messages]
+            return {"input_ids": self.tokenizer.encode_chat(filled, options)[0]}
         prompt = "\n\n".join(message["content"] for message in chat)
         parts = [prompt, text] if self.include_prompt else [text]
         return dict(
@@ -108,12 +115,6 @@ class ModelReward:
             _without_start(chat, bisect.bisect_left(range(characters), True, key=fits)), text
         ), True
 
-    @property
-    def _without_cache(self) -> dict[str, bool]:
-        """Turns off the KV cache, in which a decoder would keep every layer's keys and values."""
-        takes_it = "use_cache" in inspect.signature(self.model.module.forward).parameters
-        return {"use_cache": False} if takes_it else {}
-
     @torch.no_grad()
     def _score(self, encodings: list[dict[str, list[int]]]) -> list[float]:
         model = self.model.module
@@ -133,7 +134,8 @@ class ModelReward:
             for key in rows[0]
         }
         try:
-            logits = model(**batch, **self._without_cache).logits.float()
+            # In its KV cache, a decoder would keep every layer's keys and values.
+            logits = model(**batch, **self.model.accepted(use_cache=False)).logits.float()
         finally:
             config.pad_token_id = own_pad
         if logits.shape[1] == 1 or model.config.problem_type in ("regression", "multi_label_classification"):

@@ -1,6 +1,5 @@
 """Judges with a Hugging Face model in this process, from the probabilities of the two labels."""
 
-import inspect
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -78,9 +77,9 @@ class LocalBackend:
         model = self.model.module
         ids = left_pad_sequence([torch.tensor(row) for row in rows], True, -1).to(model.device)
         mask = ids >= 0
-        optional = {"position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0), "logits_to_keep": 1}
-        taken = {key: optional[key] for key in inspect.signature(model.forward).parameters if key in optional}
-        logits = model(input_ids=ids.clamp(min=0), attention_mask=mask, use_cache=False, **taken).logits[
+        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        options = self.model.accepted(position_ids=positions, logits_to_keep=1)
+        logits = model(input_ids=ids.clamp(min=0), attention_mask=mask, use_cache=False, **options).logits[
             :, -1
         ]
         replies = []

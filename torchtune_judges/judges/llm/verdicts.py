@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,31 +12,56 @@ FIRST_WINS = {"a": 1.0, "b": 0.0, "tie": 0.5}
 # The labels' probability, over that of the likeliest token. Below this, the model was about to write
 # something else, and which label is less unlikely says nothing.
 LEAST_LABEL_SHARE = 1e-3
-LONGEST_STATEMENT = 200  # in characters
+LONGEST_STATEMENT = 300  # in characters
 
+# These patterns match a sentence once it is reduced to its lower-case words.
 LABEL = r"(?:(?:response|assistant|option|candidate) )?(?P<label>a|b|tie)"
-KEY = (
-    r"(?:verdict|winner|choice|decision|preference|judge?ment|conclusion|preferred|better|best|final answer)"
-)
-KEYS = rf"(?:(?:the|my|final|overall|{KEY}) )*{KEY}(?: (?:one|response|answer))?"
+KEY = r"(?:verdict|winner|choice|decision|preference|judge?ment|conclusion|preferred|better|best)"
+KEYS = rf"(?:(?:here is|the|my|final|overall|{KEY}) )*{KEY}(?: (?:one|response|answer))?"
 LEAD_IN = r"(?:so|thus|hence|therefore|overall|ultimately|on balance|in (?:conclusion|summary)|i think)"
-PICKS = r"i (?:would )?(?:prefer|choose|pick|go with)"
-WINS = r"(?:wins|is (?:the |clearly |slightly )*(?:better|best|winner|preferred|superior)(?: one| response)?)"
-# These match a whole sentence, once it is reduced to its words.
-KEYED = re.compile(rf"(?:{LEAD_IN} )*{KEYS}(?: is)? (?:a (?=tie))?{LABEL}(?: {WINS})?")
-STATED = re.compile(rf"(?:{LEAD_IN} )*(?:{PICKS} |it i?s a (?=tie))?{LABEL}(?: {WINS})?(?: overall)?")
-# Among other sentences, this may be about a multiple-choice prompt. So it must have its line to itself.
-ANSWERED = re.compile(rf"(?:the |my )?answer(?: is)? {LABEL}")
-BEFORE_MARK = re.compile(rf"\b(?:{LEAD_IN}|{KEYS}(?: is)?|{PICKS}|{WINS})$")
+PICKS = r"i (?:would |d |will )?(?:prefer|choose|pick|select|go with)"
+WINS = (
+    r"(?:wins|is (?:the |clearly |slightly |much )*(?:better|best|winner|preferred|superior|stronger)"
+    r"(?: one| response| choice| answer| option)?(?: than (?:response )?[ab])?)"
+)
+BARE = re.compile(LABEL)
+CHOSEN = re.compile(
+    rf"(?:{LEAD_IN} )*(?:{KEYS}(?: is)?|{PICKS}|it i?s|{LEAD_IN}) "
+    rf"(?:a (?=tie))?{LABEL}(?: {WINS})?(?: overall)?"
+)
+PRAISED = re.compile(rf"{LABEL} {WINS}(?: overall)?")
+# This may be about a multiple-choice prompt, so it must have its line to itself.
+ANSWERED = re.compile(rf"(?:{LEAD_IN} )*(?:the |my )?(?:final )?answer(?: is)? {LABEL}")
+BEFORE_MARK = re.compile(rf"\b(?:{LEAD_IN}|(?:{KEYS}|answer)(?: is)?|{PICKS}|{WINS})$")
+# Too loose to give a verdict, but enough to cast doubt on one
+LEANING = re.compile(
+    r"\b(?P<label>a|b) (?:wins|(?:is|was|seems|should|would) (?:(?!not )\w+ ){0,3}?"
+    r"(?:win|better|best|winner|preferred|superior|stronger|right|correct"
+    r"|more (?:accurate|correct|helpful)))\b"
+    r"|\b(?:prefer|choose|pick|go with|winner|verdict|goes to) (?:is )?(?:response )?(?P<named>a|b)\b"
+)
+
 MARKED = re.compile(
-    r"(?:\[\[|\\boxed\{(?:\\text\{)?|<(?:answer|verdict|winner|choice)>)\s*(?:response )?(a|b|tie)\s*"
+    r"(?:\[\[|\\boxed\{(?:\\text\w*\{)?|<(?:answer|verdict|winner|choice)>)"
+    r"\s*(?:response )?(a|b|tie)(?:>+[ab])?\s*"
     r"(?:\]\]|\}+|</\w+>)",
     re.IGNORECASE,
 )
-HEADING = re.compile(r"\W*(?:response|assistant|option|candidate) [ab]\W*|\W*[ab]\W*:\W*", re.IGNORECASE)
-DOUBT = re.compile(r"\b(?:not|never|if|or|unless|says|writes|gives|claims)\b|n.t\b|[\"\u201c]", re.IGNORECASE)
+REASON = re.compile(
+    r",? (?:because|since|as it|due to)\b(?!.*\b(?:but|however|yet|although)\b).*", re.IGNORECASE
+)
+GROUNDS = re.compile(
+    r"^\W*(?:based on|given|considering|after|since|because)\b.*,|^.*, (?=so\b)", re.IGNORECASE
+)
+DOUBT = re.compile(r"\b(?:if|or|unless|says|writes|claims)\b|[\"\u201c]", re.IGNORECASE)
+# Any other sign may turn the meaning round, as ">", "?", "~~" or a cross does.
+PLAIN = re.compile(r"""[\w\s*#`'"$.,:!()\[\]\-\u2019]*""")
+NAMES_A_LOSER = re.compile(r"\b(?:worse|worst|loser|weaker|rejected|inferior)\W*$", re.IGNORECASE)
+RETRACTION = re.compile(r"^\W*(?:wait|correction|actually|on reflection)\b", re.IGNORECASE)
+LIST_ITEM = re.compile(r"(?:[-*\u2022]|\d+[.)])\s")
+LATER_THOUGHT = re.compile(r"""<think>(?! [a-z]|[`'"]).*?(?:</think>|\Z)""", re.DOTALL)
 FENCED = re.compile(r"^(`{3,})\w*\n(.*?)^\1$", re.DOTALL | re.MULTILINE)
-SENTENCE_END = re.compile(r"(?<=[.!])\s+")
+SENTENCE_END = re.compile(r"(?<=[^\d][.!])\s+")
 
 
 @dataclass(frozen=True)
@@ -63,10 +87,8 @@ def read_reply(text: str, is_truncated: bool = False) -> Reply:
     >>> read_reply("**Response A:**\\nFine.\\n**Response B:**\\nBetter.\\nOverall, I prefer B.").first_wins
     0.0
     """
-    answer = split_reasoning(text).answer
-    # A thought may also come later, and what is quoted in it may look like its end.
-    answer = answer.rpartition("</think>")[2].partition("<think>")[0].strip()
-    verdicts = set(_verdicts(answer, is_truncated))
+    answer = LATER_THOUGHT.sub("\n", split_reasoning(text).answer).strip()
+    verdicts = _verdicts(answer, is_truncated)
     if not verdicts and is_truncated:
         advice = "raise max_tokens, or a reasoning model's max_completion_tokens, in the judge's `request`"
         return Reply(None, f"the reply was cut off before its verdict; {advice}: {text[-100:]!r}")
@@ -75,46 +97,82 @@ def read_reply(text: str, is_truncated: bool = False) -> Reply:
     return Reply(FIRST_WINS[verdicts.pop()], text[-200:])
 
 
-def _verdicts(answer: str, is_truncated: bool) -> Iterator[str]:
-    # A fence or a block quote holds a quoted response, unless the reply ends with it.
-    prose = FENCED.sub(lambda fence: fence[2] if fence.end() == len(answer) else "...", answer)
+def _verdicts(answer: str, is_truncated: bool) -> set[str]:
+    """Returns each label that the reply gives as its verdict, or leans towards without a clear last word."""
+    prose = FENCED.sub(lambda fence: fence[2] if fence[0] == answer or fence[2][:1] == "{" else "\n", answer)
     prose = MARKED.sub(lambda marked: f"[[{marked[1]}]]", prose)  # tags may span lines
-    if labels := _in_json(prose):
-        yield from labels
-        return
-    lines = [line.strip() for line in prose.splitlines() if re.search(r"\w", line)]
+    if in_json := _in_json(prose):
+        return set(in_json)
+    lines = _lines(prose)
+    is_retracted = any(map(RETRACTION.match, lines[1:]))
     if is_truncated:
         lines = lines[:-1] or lines  # the "A" at the end may be the start of "A good answer"
     if not lines:
-        return
-    openings = [SENTENCE_END.split(line)[0] for line in lines]
-    found = [_label(KEYED, sentence) for sentence in openings] + [_label(ANSWERED, lines[0])]
-    if not _is_heading(openings[0], lines):
-        found.append(_label(STATED, openings[0]))
-    if not is_truncated and not lines[-1].startswith(">") and not lines[-1].rstrip("* ").endswith(":"):
-        ending = SENTENCE_END.split(lines[-1])[-1]
-        found += [_label(KEYED, ending), _label(STATED, ending), _label(ANSWERED, lines[-1]), _marked(ending)]
-    yield from filter(None, found)
+        return set()
+    stated = {_opening(lines, is_truncated), *map(_headed_as_final, lines)}
+    last_word, closing = (None, None) if is_truncated else _closing(lines)
+    if last_word and len(lines) > 1 and _label(lines[-1], BARE):
+        stated.add(_label(lines[0], BARE))  # two lone labels are headings, or a change of mind
+    labels = {label for label in (*stated, last_word, closing) if label}
+    if last_word is None and is_retracted:
+        return set()
+    if last_word is None and labels:
+        sentences = (_words(one) for line in lines for one in SENTENCE_END.split(line))
+        labels |= {found["label"] or found["named"] for one in sentences for found in LEANING.finditer(one)}
+    return labels
 
 
-def _is_heading(opening: str, lines: list[str]) -> bool:
-    """Returns whether the first sentence is only a title: "Response A", or an "A" before a "B"."""
-    if len(_words(opening).split()) > 2:
-        return False
-    starts = {_words(re.split(r"[.:)]", line)[0]) for line in lines[1:-1]} - {_words(opening)}
-    is_listed = not starts.isdisjoint(["a", "b"])
-    return is_listed or opening != lines[0] or opening.startswith("#") or bool(HEADING.fullmatch(opening))
+def _lines(prose: str) -> list[str]:
+    """Returns the lines that are no block quotes. One below "Verdict" or "Worse" is joined to it."""
+    lines: list[str] = []
+    for line in (line.strip() for line in prose.splitlines() if re.match(r"(?!\s*>).*\w", line)):
+        above = lines[-1] if lines and len(lines[-1]) < LONGEST_STATEMENT else ""
+        if re.fullmatch(f"{KEYS}(?: is)?", _words(above)) or NAMES_A_LOSER.search(above):
+            line = f"{lines.pop()} {line}"
+        lines.append(line)
+    return lines
+
+
+def _opening(lines: list[str], is_truncated: bool) -> str | None:
+    """Reads a verdict that comes before its reasons. A lone label may instead be a heading."""
+    sentence = re.split(r"(?<=[^\d][.!])\s+|(?<=^[AB]\))\s|(?<=^[AB]) [-(]", lines[0])[0]
+    if (label := _label(sentence, BARE)) is None:
+        return _label(sentence, CHOSEN, PRAISED) or _label(lines[0], ANSWERED)
+    is_alone, is_named = sentence == lines[0], len(_words(sentence).split()) == 2
+    other = "B" if label == "a" else "A"
+    second_heading = rf"^\W*\w+ {other}\b" if is_named else rf"^\W*{other}(?:\**[.:)]|\** [-(]|\W*$)"
+    is_heading = (
+        ":" in sentence or sentence.startswith("#") or any(re.match(second_heading, one) for one in lines[1:])
+    )
+    return None if is_heading or (is_truncated and (is_named or not is_alone)) else label
+
+
+def _headed_as_final(line: str) -> str | None:
+    """Reads a line such as "Verdict: A" anywhere. "Winner: A" may be about one criterion."""
+    sentence = SENTENCE_END.split(line)[0]
+    is_final = re.match(r"\W*(?:my )?(?:final|overall \w+\W*:|verdict)", sentence, re.IGNORECASE)
+    return _label(sentence, CHOSEN) if is_final else None
+
+
+def _closing(lines: list[str]) -> tuple[str | None, str | None]:
+    """Reads the last sentence: as a last word that outweighs the analysis, and as a mere claim."""
+    *earlier, line = lines
+    sentence = SENTENCE_END.split(line)[-1]
+    ends_a_list = earlier and (LIST_ITEM.match(line) or (_label(earlier[-1], BARE) and _label(line, BARE)))
+    if (ends_a_list and not _headed_as_final(line)) or sentence.rstrip("* ").endswith(":"):
+        return None, None
+    chosen = _label(sentence, CHOSEN)
+    is_partial = re.match(r"\W*winner", sentence, re.IGNORECASE)
+    last_word = _label(line, BARE) or _marked(sentence) or (None if is_partial else chosen)
+    return last_word, chosen or _label(sentence, PRAISED) or _label(line, ANSWERED)
 
 
 def _marked(sentence: str) -> str | None:
     """Reads the end of "B leaves out a step, so my verdict is [[A]]"."""
-    before, *rest = MARKED.split(sentence[-2 * LONGEST_STATEMENT :])
+    before, *rest = MARKED.split(sentence[-LONGEST_STATEMENT:])
     is_at_end = len(rest) == 2 and not rest[1].strip(" .!*$")
-    return (
-        rest[0].lower()
-        if is_at_end and BEFORE_MARK.search(_words(before)) and not DOUBT.search(before)
-        else None
-    )
+    is_own = not _words(before) or (BEFORE_MARK.search(_words(before)) and not DOUBT.search(before))
+    return rest[0].lower() if is_at_end and is_own and PLAIN.fullmatch(before[-9:]) else None
 
 
 def _in_json(prose: str) -> list[str]:
@@ -122,20 +180,20 @@ def _in_json(prose: str) -> list[str]:
     for start in re.finditer(r"^ *\{", prose, re.MULTILINE):
         with suppress(ValueError, RecursionError):
             pairs = json.loads(prose[start.start() :], object_pairs_hook=list)
-            values = (
-                value
-                for key, value in pairs
-                if re.fullmatch(f"{KEYS}|answer", _words(key)) and isinstance(value, str)
-            )
-            return [label for value in values if (label := _label(STATED, value))]
+            values = (value for key, value in pairs if re.fullmatch(f"{KEYS}|answer", _words(key)))
+            labels = (_label(value, BARE, PRAISED) for value in values if isinstance(value, str))
+            return [label for label in labels if label]
     return []
 
 
-def _label(pattern: re.Pattern[str], sentence: str) -> str | None:
-    if len(sentence) > LONGEST_STATEMENT or re.search(r"^>|\?|~~|[<>=] ", sentence):
+def _label(sentence: str, *patterns: re.Pattern[str]) -> str | None:
+    """Matches a whole sentence, less a clause that gives its grounds or its reason."""
+    claim = REASON.sub("", sentence[: 3 * LONGEST_STATEMENT])
+    claim = claim if DOUBT.search(claim) else GROUNDS.sub("", claim)
+    if len(claim) > LONGEST_STATEMENT or not PLAIN.fullmatch(claim):
         return None
-    match = pattern.fullmatch(_words(sentence))
-    return match["label"] if match else None
+    matches = (pattern.fullmatch(_words(claim)) for pattern in patterns)
+    return next((match["label"] for match in matches if match), None)
 
 
 def _words(text: str) -> str:
