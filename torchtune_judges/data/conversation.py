@@ -20,7 +20,7 @@ ROLES = {
 MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
 # A list of objects, a list of their JSON, or an object of lists
 STORED_CHAT = re.compile(
-    r"""\s*(?=.*['"](?:role|from)['"]\s*:)(?=.*['"](?:content|value)['"]\s*:)"""
+    r"""\s*+(?=[\[{])(?=.*['"](?:role|from)['"]\s*:)(?=.*['"](?:content|value)['"]\s*:)"""
     r"""(?:\[\s*'?\{.*\}'?\s*\]|\{'\w+': array\(.*\})\s*""",
     re.DOTALL,
 )

@@ -1,6 +1,5 @@
 """Reads the tool calls in a model's turn. No text makes it raise, and none gives a call that it lacks."""
 
-import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +8,7 @@ from typing import Any
 
 from torchtune_judges.chat.reasoning import CHANNEL_MARKUP, open_thought, split_reasoning
 from torchtune_judges.columns import checked_depth
-from torchtune_judges.environments.formats import FORMATS, STRAY, CallFormat, python_value
+from torchtune_judges.environments.formats import FORMATS, STRAY, CallFormat, parse_python, python_value
 from torchtune_judges.environments.spec import Schema
 from torchtune_judges.records import Message
 
@@ -127,7 +126,8 @@ def _literal(text: str) -> Any:
         return json.loads(text)
     if text not in ("True", "False", "None") and text[:1] + text[-1:] not in ("[]", "{}", "()"):
         raise ValueError("not a literal")
-    return python_value(ast.parse(text, mode="eval").body)
+    [expression] = parse_python(text)
+    return python_value(expression)
 
 
 def _types(schema: Mapping[str, Any]) -> set[str]:

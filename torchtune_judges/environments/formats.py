@@ -8,13 +8,14 @@ import ast
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from torchtune_judges.chat.reasoning import HARMONY, INKLING, MUSE, Thought
 
 STRAY = ""  # the name of the argument that holds whatever stood between a call's tags
 JSON_STRING = r'"(?:[^"\\]|\\.)*+"?'
-PYTHON_STRING = rf"{JSON_STRING}|'(?:[^'\\]|\\.)*+'?"
+PYTHON_STRING = "|".join(rf"{q}(?:(?!{q})[^\\]|\\.)*+(?:{q})?" for q in ('"""', "'''", '"', "'"))
 JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 AS_NAMED = {"transform": {"name": "{name}", "arguments": "{content}"}}
 
@@ -27,7 +28,15 @@ class CallFormat:
     lacks_escapes: bool = False  # so text with a backslash, or its own quote, cannot be passed
 
 
-def python_value(node: ast.expr) -> Any:
+def parse_python(text: str) -> list[ast.expr | None]:
+    """Returns each line's expression. Python would join 'O' 'Neil', where a model means something else."""
+    strings = list(re.finditer(PYTHON_STRING, text, re.DOTALL))
+    if any(not text[left.end() : right.start()].strip() for left, right in pairwise(strings)):
+        raise ValueError("two strings are adjacent")
+    return [line.value if isinstance(line, ast.Expr) else None for line in ast.parse(text).body]
+
+
+def python_value(node: Any) -> Any:
     """Evaluates a Python literal, in which JSON's true, false and null may stand too."""
 
     class Constants(ast.NodeTransformer):
@@ -39,9 +48,7 @@ def python_value(node: ast.expr) -> Any:
 
 def python_calls(text: str) -> list[dict[str, Any]]:
     """Parses `[f(x=1), g()]`, or one call on each line. It runs nothing."""
-    lines = [
-        getattr(line, "value", None) if isinstance(line, ast.Expr) else None for line in ast.parse(text).body
-    ]
+    lines = parse_python(text)
     calls = []
     for node in (one for line in lines for one in (line.elts if isinstance(line, ast.List) else [line])):
         if not isinstance(node, ast.Call) or node.args:
@@ -57,8 +64,7 @@ def _unescaped_python_calls(text: str) -> list[dict[str, Any]]:
     """Parses calls whose text arguments are written as they are, line breaks included."""
 
     def escaped(string: re.Match[str]) -> str:
-        is_argument = text[string.start() - 1] == "="
-        if (is_argument and "\\" in string[0]) or re.match(r"""\s*['"]""", text[string.end() :][:9]):
+        if "\\" in string[0] and text[max(0, string.start() - 9) : string.start()].rstrip().endswith("="):
             raise ValueError("Python would read it otherwise than the chat template means it")
         return string[0].replace("\n", "\\n").replace("\r", "\\r")
 
@@ -104,6 +110,7 @@ def _tags(
     `marker` starts a call. Unless it is part of an `opening` with a `closing` to come, the call has no name.
     """
     start, middle, end = argument
+    closing = rf"(?:{closing})(?!\s*{start})"  # an argument after the end would be lost
     # A value that holds an argument's tag cannot be told from a call that has lost one.
     value = rf"(?:(?!{start}|<arg_value>|{end}).)*+"
     whole = rf"{start}(?P<key>[\w.-]++){middle}(?P<value>{value}){end}"

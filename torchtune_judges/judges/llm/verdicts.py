@@ -18,15 +18,17 @@ LONGEST_STATEMENT = 300  # in characters
 LABEL = r"(?:(?:response|assistant|option|candidate) )?(?P<label>a|b|tie)"
 KEY = r"(?:verdict|winner|choice|decision|preference|judge?ment|conclusion|preferred|better|best)"
 KEYS = rf"(?:(?:here is|the|my|final|overall|{KEY}) )*{KEY}(?: (?:one|response|answer))?"
-LEAD_IN = r"(?:so|thus|hence|therefore|overall|ultimately|on balance|in (?:conclusion|summary)|i think)"
-PICKS = r"i (?:would |d |will )?(?:prefer|choose|pick|select|go with)"
+LEAD_IN = r"(?:so|thus|hence|therefore|overall|ultimately|on balance|in (?:conclusion|summary))"
+I_THINK = r"i (?:would |d )?(?:think|believe|say)(?: that)?"
+PICKS = r"i (?:would |d |will |ll )?(?:prefer|choose|pick|select|recommend|say|go with)"
+BETTER = r"(?:better|best|winner|preferred|superior|stronger|more (?:accurate|correct|helpful)(?: and \w+)?)"
 WINS = (
-    r"(?:wins|is (?:the |clearly |slightly |much )*(?:better|best|winner|preferred|superior|stronger)"
+    rf"(?:wins|(?:is|as) (?:the |clear |clearly |slightly |much )*{BETTER}"
     r"(?: one| response| choice| answer| option)?(?: than (?:response )?[ab])?)"
 )
 BARE = re.compile(LABEL)
 CHOSEN = re.compile(
-    rf"(?:{LEAD_IN} )*(?:{KEYS}(?: is)?|{PICKS}|it i?s|{LEAD_IN}) "
+    rf"(?:{LEAD_IN} )*(?:{KEYS}(?: is)?|{PICKS}|{I_THINK}|it i?s|{LEAD_IN}) "
     rf"(?:a (?=tie))?{LABEL}(?: {WINS})?(?: overall)?"
 )
 PRAISED = re.compile(rf"{LABEL} {WINS}(?: overall)?")
@@ -35,9 +37,8 @@ ANSWERED = re.compile(rf"(?:{LEAD_IN} )*(?:the |my )?(?:final )?answer(?: is)? {
 BEFORE_MARK = re.compile(rf"\b(?:{LEAD_IN}|(?:{KEYS}|answer)(?: is)?|{PICKS}|{WINS})$")
 # Too loose to give a verdict, but enough to cast doubt on one
 LEANING = re.compile(
-    r"\b(?P<label>a|b) (?:wins|(?:is|was|seems|should|would) (?:(?!not )\w+ ){0,3}?"
-    r"(?:win|better|best|winner|preferred|superior|stronger|right|correct"
-    r"|more (?:accurate|correct|helpful)))\b"
+    rf"\b(?P<label>a|b) (?:wins|(?:is|was|seems|should) (?:(?!not )\w+ ){{0,3}}?"
+    rf"(?:win|right|correct|{BETTER}))\b"
     r"|\b(?:prefer|choose|pick|go with|winner|verdict|goes to) (?:is )?(?:response )?(?P<named>a|b)\b"
 )
 
@@ -48,16 +49,18 @@ MARKED = re.compile(
     re.IGNORECASE,
 )
 REASON = re.compile(
-    r",? (?:because|since|as it|due to)\b(?!.*\b(?:but|however|yet|although)\b).*", re.IGNORECASE
+    r"(?:,? (?:because|since|as it|due to)|, as)\b(?!.*\b(?:but|however|yet|although)\b).*", re.IGNORECASE
 )
 GROUNDS = re.compile(
-    r"^\W*(?:based on|given|considering|after|since|because)\b.*,|^.*, (?=so\b)", re.IGNORECASE
+    r"^\W*(?:based on|given|considering|after|since|because|while|although)\b.*,|^.*, (?=so\b)", re.IGNORECASE
 )
 DOUBT = re.compile(r"\b(?:if|or|unless|says|writes|claims)\b|[\"\u201c]", re.IGNORECASE)
 # Any other sign may turn the meaning round, as ">", "?", "~~" or a cross does.
-PLAIN = re.compile(r"""[\w\s*#`'"$.,:!()\[\]\-\u2019]*""")
+PLAIN = re.compile(r"""[\w\s*#`'"$.,:!()\[\]\-\u2019\u2705]*""")
 NAMES_A_LOSER = re.compile(r"\b(?:worse|worst|loser|weaker|rejected|inferior)\W*$", re.IGNORECASE)
-RETRACTION = re.compile(r"^\W*(?:wait|correction|actually|on reflection)\b", re.IGNORECASE)
+RETRACTION = re.compile(
+    r"(?:[.!]\s|\n)[ *_]*(?:wait|hmm+|correction|actually|on reflection)\b", re.IGNORECASE
+)
 LIST_ITEM = re.compile(r"(?:[-*\u2022]|\d+[.)])\s")
 LATER_THOUGHT = re.compile(r"""<think>(?! [a-z]|[`'"]).*?(?:</think>|\Z)""", re.DOTALL)
 FENCED = re.compile(r"^(`{3,})\w*\n(.*?)^\1$", re.DOTALL | re.MULTILINE)
@@ -104,7 +107,7 @@ def _verdicts(answer: str, is_truncated: bool) -> set[str]:
     if in_json := _in_json(prose):
         return set(in_json)
     lines = _lines(prose)
-    is_retracted = any(map(RETRACTION.match, lines[1:]))
+    is_retracted = RETRACTION.search(prose) is not None
     if is_truncated:
         lines = lines[:-1] or lines  # the "A" at the end may be the start of "A good answer"
     if not lines:
