@@ -361,7 +361,7 @@ def test_more_stop_strings_than_a_server_takes_all_stop(server_run):
     run = server_run(max_steps=1, sampling={"max_new_tokens": 40, "stop_strings": stops}).train()
     texts = [pair[side] for pair in run.pairs for side in ("chosen", "rejected")]
     assert not any(set(text[:-1]) & set(stops) for text in texts) and any(
-        text[-1] in stops[4:] for text in texts
+        text[-1:] in stops[4:] for text in texts
     )
 
 
