@@ -20,7 +20,7 @@ from torchtune_judges.config import Config, parse_config, public_config
 from torchtune_judges.config.schema import ServerConfig
 from torchtune_judges.data import prompt_dataset
 from torchtune_judges.environments import LLMUser
-from torchtune_judges.hosted import connect
+from torchtune_judges.hosted.connection import connect
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.redaction import redact
 from torchtune_judges.sampling.vllm.server import Server

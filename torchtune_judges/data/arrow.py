@@ -1,10 +1,12 @@
 """Turns Arrow's rows, from parquet or from `datasets`, into those that JSON would give."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pyarrow
+
+Converter = Callable[[Any], Any]
 
 
 class Struct(dict[str, Any]):
@@ -37,18 +39,29 @@ def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
 
 
 def _rows(rows: Iterable[dict[str, Any]], schema: Any, json_is_text: bool) -> Iterator[dict[str, Any]]:
-    def convert(value: Any, kind: Any) -> Any:
-        if getattr(kind, "extension_name", None) == "arrow.json":  # a `Json` feature
-            return json.loads(value) if json_is_text and value is not None else value
-        if pyarrow.types.is_struct(kind) and isinstance(value, dict):
-            kinds = {field.name: field.type for field in kind}
-            return Struct({key: convert(item, kinds.get(key, pyarrow.null())) for key, item in value.items()})
-        if pyarrow.types.is_map(kind) and value is not None:
-            return {key: convert(item, kind.item_type) for key, item in value}
-        if pyarrow.types.is_nested(kind) and isinstance(value, list):
-            return [convert(item, kind.value_type) for item in value]
-        return value
+    converters = _converters(schema, json_is_text)
+    return (_converted(row, converters) for row in rows)
 
-    kinds = {field.name: field.type for field in schema}
-    for row in rows:
-        yield {name: convert(value, kinds[name]) for name, value in row.items()}
+
+def _converted(cells: dict[str, Any], converters: dict[str, Converter]) -> dict[str, Any]:
+    return {name: converters[name](cell) if name in converters else cell for name, cell in cells.items()}
+
+
+def _converters(fields: Iterable[Any], json_is_text: bool) -> dict[str, Converter]:
+    return {field.name: _converter(field.type, json_is_text) for field in fields}
+
+
+def _converter(kind: Any, json_is_text: bool) -> Converter:
+    """Looks at a type once, since doing so for each cell takes longer than reading the file."""
+    if getattr(kind, "extension_name", None) == "arrow.json" and json_is_text:  # a `Json` feature
+        return lambda text: None if text is None else json.loads(text)
+    if pyarrow.types.is_struct(kind):
+        fields = _converters(kind, json_is_text)
+        return lambda cell: Struct(_converted(cell, fields)) if isinstance(cell, dict) else cell
+    if pyarrow.types.is_map(kind):
+        convert = _converter(kind.item_type, json_is_text)
+        return lambda pairs: None if pairs is None else {key: convert(item) for key, item in pairs}
+    if pyarrow.types.is_nested(kind) and hasattr(kind, "value_type"):
+        convert = _converter(kind.value_type, json_is_text)
+        return lambda cell: list(map(convert, cell)) if isinstance(cell, list) else cell
+    return lambda cell: cell

@@ -36,14 +36,14 @@ def parse_python(text: str) -> list[ast.expr | None]:
     return [line.value if isinstance(line, ast.Expr) else None for line in ast.parse(text).body]
 
 
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, name: ast.Name) -> ast.Constant:
+        return ast.Constant(JSON_CONSTANTS[name.id])
+
+
 def python_value(node: Any) -> Any:
     """Evaluates a Python literal, in which JSON's true, false and null may stand too."""
-
-    class Constants(ast.NodeTransformer):
-        def visit_Name(self, name: ast.Name) -> ast.Constant:
-            return ast.Constant(JSON_CONSTANTS[name.id])
-
-    return ast.literal_eval(Constants().visit(node))
+    return ast.literal_eval(_JsonConstants().visit(node))
 
 
 def python_calls(text: str) -> list[dict[str, Any]]:

@@ -15,6 +15,5 @@ except ImportError:
     ) from None
 
 from torchtune_judges.hosted.client import ChatClient, request_fields
-from torchtune_judges.hosted.connection import connect
 
-__all__ = ["ChatClient", "connect", "request_fields"]
+__all__ = ["ChatClient", "request_fields"]

@@ -1,7 +1,8 @@
 """Finds a model's files, in a folder or on the hub. The policy, a judge and a reward model all start here."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -126,6 +127,15 @@ class ModelFiles:
 
     def _index(self) -> dict[str, str]:
         return read_json(self.folder / INDEX)["weight_map"]
+
+
+@contextmanager
+def naming(role: str, name: str) -> Iterator[None]:
+    """Says in an `InputError` from this block which model it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f'{role}: "{name}": {error}') from None
 
 
 def tensors_in(paths: Iterable[Path]) -> dict[str, Callable[[], torch.Tensor]]:

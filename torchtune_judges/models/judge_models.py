@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles
+from torchtune_judges.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, naming
 from torchtune_judges.models.hf.skeleton import generator_class
-from torchtune_judges.models.peft import PREFIX
+from torchtune_judges.models.peft import PREFIX, TEXT_HALF
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer, has_tokenizer
 from torchtune_judges.storage.ownership import read_record
 
@@ -41,13 +41,14 @@ class JudgeModel:
             adapted: Mapping[str, torch.Tensor] = {}
             if self.adapter is not None:
                 self.files, adapted = _base_of(self.adapter), _tensors_of(self.adapter)
+            self._adapted_names = set(adapted)
             if is_classifier:
                 self.config = _classifier_config(self.files, adapted)
                 self.auto_class = AutoModelForSequenceClassification
             else:
                 self.config = self.files.read_config()
                 # Some multimodal models also load as their text half alone, whose tensors have other names.
-                adapts_the_whole = any("language_model." in name for name in adapted)
+                adapts_the_whole = any(TEXT_HALF in name for name in adapted)
                 self.auto_class = (
                     AutoModelForImageTextToText if adapts_the_whole else generator_class(self.config)
                 )
@@ -107,7 +108,9 @@ class JudgeModel:
             mismatched = {key for key, *_ in report["mismatched_keys"]}
             unset = {*report["missing_keys"], *mismatched}
             if self.adapter is not None:
-                model, unset = _with_adapter(model, self.adapter, unset)
+                model, needed = _with_adapter(model, self.adapter)
+                wanted = needed | {PREFIX + name for name in unset}
+                unset = {name.removeprefix(PREFIX) for name in wanted - self._adapted_names}
             if unset & mismatched:
                 raise InputError(f"{min(unset & mismatched)} does not fit its config.json. Check num_labels.")
             if unset:
@@ -130,10 +133,8 @@ def _base_of(adapter: ModelFiles) -> ModelFiles:
         raise InputError(f"Its {ADAPTER_CONFIG} must name its base model.")
     if not transformers.utils.is_peft_available():
         raise InputError("It is an adapter, which a judge loads with PEFT. Run: pip install peft")
-    try:
+    with naming("its base model", name):
         return adapter.find_base(name, config.get("revision"))
-    except InputError as error:
-        raise InputError(f'its base model: "{name}": {error}') from None
 
 
 def _tensors_of(adapter: ModelFiles) -> Mapping[str, torch.Tensor]:
@@ -144,8 +145,8 @@ def _tensors_of(adapter: ModelFiles) -> Mapping[str, torch.Tensor]:
     return peft.load_peft_weights(str(adapter.folder), device="cpu")
 
 
-def _with_adapter(base: Any, adapter: ModelFiles, unset: set[str]) -> tuple[Any, set[str]]:
-    """Returns the adapted model, and the tensors that neither the base nor the adapter has supplied."""
+def _with_adapter(base: Any, adapter: ModelFiles) -> tuple[Any, set[str]]:
+    """Returns the adapted model, and the names of the tensors that the adapter must supply."""
     import peft
 
     try:
@@ -154,10 +155,7 @@ def _with_adapter(base: Any, adapter: ModelFiles, unset: set[str]) -> tuple[Any,
         raise InputError(str(error)) from None
     if model.active_peft_config.is_prompt_learning:
         raise InputError("An adapter that adds virtual tokens is not supported.")
-    wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys() | {
-        PREFIX + n for n in unset
-    }
-    return model, {name.removeprefix(PREFIX) for name in wanted - _tensors_of(adapter).keys()}
+    return model, set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
 
 
 def _classifier_config(files: ModelFiles, adapted: Mapping[str, torch.Tensor]) -> Any:
@@ -172,9 +170,10 @@ def _classifier_config(files: ModelFiles, adapted: Mapping[str, torch.Tensor]) -
     config = files.read_config(needs_own_code=code is not None and not has_joined)
 
     # A config that does not say has two labels, and an adapter's base may have no head at all.
-    heads = [tensor for name, tensor in adapted.items() if CLASSIFIER_OUTPUT.search(name)]
-    if not heads and not {"id2label", "num_labels"} & stored.keys():
-        heads = [files.weights()[name]() for name in filter(CLASSIFIER_OUTPUT.search, files.tensor_names())]
-    if heads:
-        config.num_labels = len(heads[0])
+    if head := next(filter(CLASSIFIER_OUTPUT.search, adapted), None):
+        config.num_labels = len(adapted[head])
+    elif not {"id2label", "num_labels"} & stored.keys() and (
+        head := next(filter(CLASSIFIER_OUTPUT.search, files.tensor_names()), None)
+    ):
+        config.num_labels = len(files.weights()[head]())
     return config

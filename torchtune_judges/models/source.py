@@ -1,8 +1,7 @@
 """Opens a pretrained model from a folder or the hub, picks its back end, and saves it as a new folder."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -20,7 +19,7 @@ from torchtune_judges.models.config_files import (
     read_json,
     with_legacy_rope_keys,
 )
-from torchtune_judges.models.files import ADAPTER_CONFIG, ModelFiles
+from torchtune_judges.models.files import ADAPTER_CONFIG, ModelFiles, naming
 from torchtune_judges.models.hf import HFArchitecture, probe_model
 from torchtune_judges.models.native import Architecture, unsupported_reason
 from torchtune_judges.models.peft import StoredAdapter, write_adapter_config
@@ -120,19 +119,11 @@ def open_pretrained(
     With a `world`, rank 0 resolves the hub's files for all. Every rank must call this, and later `weights()`.
     A model on the Hugging Face back end is probed only if `will_run` is true.
     """
-    with _naming(key, name):
+    with naming(key, name):
         files = ModelFiles.find(name, revision, trust_remote_code, world)
         return (
             _open_adapter(files, may_untie) if files.is_adapter else _open_model(files, may_untie, will_run)
         )
-
-
-@contextmanager
-def _naming(key: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f'{key}: "{name}": {error}') from None
 
 
 def _open_model(files: ModelFiles, may_untie: bool, will_run: bool) -> ModelSource:
@@ -141,7 +132,6 @@ def _open_model(files: ModelFiles, may_untie: bool, will_run: bool) -> ModelSour
             "It holds both a whole model and an adapter, which transformers would apply on top. If the "
             f"weights include it already, remove {ADAPTER_CONFIG}. If not, give the adapter its own folder."
         )
-    check_quantization(files.stored_config())
     config = read_generator_config(files)
     may_untie = may_untie and getattr(config, "tie_word_embeddings", False)
     changes = {"tie_word_embeddings": False} if may_untie and _has_own_output_layer(files) else {}
@@ -169,7 +159,7 @@ def _with_native_names(weights: LazyWeights, is_tied: bool) -> LazyWeights:
 def _open_adapter(files: ModelFiles, may_untie: bool) -> ModelSource:
     adapter, world, trust = StoredAdapter.open(files.folder), files.world, files.trust_remote_code
     role = f"its base model, as {DTYPE_RECORD} names it" if adapter.lora.quantize_base else "its base model"
-    with _naming(role, adapter.base):
+    with naming(role, adapter.base):
         source = _open_model(files.find_base(adapter.base, adapter.revision), may_untie, will_run=True)
     source = replace(source, adapter=adapter.fitted_to(source.arch))
     is_pinned = source.hub_id is not None and adapter.revision is not None
@@ -207,8 +197,9 @@ def _has_own_output_layer(files: ModelFiles) -> bool:
 
 
 def read_generator_config(files: ModelFiles) -> Any:
-    """Reads the transformers config, which must describe a causal language model."""
+    """Reads the transformers config, which must describe a causal language model that can be finetuned."""
     stored = files.stored_config()
+    check_quantization(stored)
     family, classes = stored.get("model_type"), stored.get("architectures") or []
     own_classes = [names[family] for names in GENERATORS if family in names]
     has_code = "AutoModelForCausalLM" in stored.get("auto_map", ())

@@ -25,7 +25,6 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import LazyWeights
 from torchtune_judges.models.files import ModelFiles
 from torchtune_judges.models.native import FAMILIES, Architecture
-from torchtune_judges.models.quantized import check_quantization
 from torchtune_judges.models.source import DTYPES, ModelSource, open_pretrained, read_generator_config
 from torchtune_judges.models.tokenizer import (
     ChatTokenizer,
@@ -112,9 +111,7 @@ def _describe(model: Any, name: str, folder: Path) -> tuple[Any, dict[str, Any]]
             "For any other model, use `pretrained`."
         )
     try:
-        files = ModelFiles(folder)
-        check_quantization(files.stored_config())
-        stored = read_generator_config(files).to_dict()
+        stored = read_generator_config(ModelFiles(folder)).to_dict()
     except InputError as error:
         raise InputError(f"checkpointer.checkpoint_dir: {folder}: {error}") from None
     attention = model.layers[0].attn

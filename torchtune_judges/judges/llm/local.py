@@ -79,12 +79,9 @@ class LocalBackend:
         mask = ids >= 0
         positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
         options = self.model.accepted(position_ids=positions, logits_to_keep=1)
-        logits = model(input_ids=ids.clamp(min=0), attention_mask=mask, use_cache=False, **options).logits[
-            :, -1
-        ]
-        replies = []
-        for row in logits.double().softmax(dim=1).cpu():
-            first, second = (row[tokens].sum().item() for tokens in self.label_ids)
-            likeliest = self.tokenizer.inner.decode([int(row.argmax())]), row.max().item()
-            replies.append(from_probabilities(first, second, likeliest))
-        return replies
+        output = model(input_ids=ids.clamp(min=0), attention_mask=mask, use_cache=False, **options)
+        probabilities = output.logits[:, -1].double().softmax(dim=1)
+        firsts, seconds = (probabilities[:, tokens].sum(dim=1).tolist() for tokens in self.label_ids)
+        highest, tokens = (part.tolist() for part in probabilities.max(dim=1))
+        likeliest = zip((self.tokenizer.inner.decode([token]) for token in tokens), highest, strict=True)
+        return list(map(from_probabilities, firsts, seconds, likeliest))

@@ -65,6 +65,7 @@ LIST_ITEM = re.compile(r"(?:[-*\u2022]|\d+[.)])\s")
 LATER_THOUGHT = re.compile(r"""<think>(?! [a-z]|[`'"]).*?(?:</think>|\Z)""", re.DOTALL)
 FENCED = re.compile(r"^(`{3,})\w*\n(.*?)^\1$", re.DOTALL | re.MULTILINE)
 SENTENCE_END = re.compile(r"(?<=[^\d][.!])\s+")
+FIRST_SENTENCE_END = re.compile(rf"{SENTENCE_END.pattern}|(?<=^[AB]\))\s|(?<=^[AB]) [-(]")
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def _lines(prose: str) -> list[str]:
 
 def _opening(lines: list[str], is_truncated: bool) -> str | None:
     """Reads a verdict that comes before its reasons. A lone label may instead be a heading."""
-    sentence = re.split(r"(?<=[^\d][.!])\s+|(?<=^[AB]\))\s|(?<=^[AB]) [-(]", lines[0])[0]
+    sentence = FIRST_SENTENCE_END.split(lines[0])[0]
     if (label := _label(sentence, BARE)) is None:
         return _label(sentence, CHOSEN, PRAISED) or _label(lines[0], ANSWERED)
     is_alone, is_named = sentence == lines[0], len(_words(sentence).split()) == 2
