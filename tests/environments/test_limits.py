@@ -16,6 +16,9 @@ from tests.support.resuming import crashed_copy
 from tests.support.servers import PATCHES, SHAPE, Served
 from torchtune_judges import InputError, RewardPairwiseJudge, RunError
 from torchtune_judges.environments import calculate
+from torchtune_judges.environments.calls import MALFORMED, ONE_AT_A_TIME
+from torchtune_judges.environments.tools import Result
+from torchtune_judges.reporting.alarms import ToolFailures
 
 pytestmark = pytest.mark.slow
 
@@ -172,3 +175,19 @@ def test_an_environment_lives_in_one_thread_which_ends_with_it(tally_run):
     assert tally_run(factory=f"{HERE}.Database").train().pairs
     time.sleep(0.2)
     assert threading.active_count() <= before + 2
+
+
+@pytest.mark.parametrize(
+    ("cause", "blames_the_tool"),
+    [
+        ("There is no town here.", True),
+        ("There is no token.", True),
+        ("There is no tool f.", False),
+        (MALFORMED, False),
+        (ONE_AT_A_TIME, False),
+    ],
+)
+def test_only_our_own_errors_count_as_the_models_fault(cause, blames_the_tool):
+    failures = ToolFailures()
+    failures.add([{"role": "tool", "name": "find", "content": Result.error(cause).text}] * 4)
+    assert ("the tool find" in failures.active_warnings()[0]) == blames_the_tool

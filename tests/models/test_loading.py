@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -26,6 +27,7 @@ from torchtune_judges import LLMPairwiseJudge
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.llm.judge import write_question
 from torchtune_judges.models import open_pretrained
+from torchtune_judges.models.files import ModelFiles
 from torchtune_judges.rewards import get_model_reward
 
 TEXTS = ["Noon.", "It is at about noon."]
@@ -308,3 +310,19 @@ def test_gpt_oss_in_mxfp4_is_the_model_that_transformers_dequantizes(new_run, tm
     torch.testing.assert_close(load_hf(run.output / "final").state_dict(), plain.state_dict(), atol=0, rtol=0)
     with pytest.raises(InputError, match=r"sampling\.server: .*MXFP4"):
         new_run("served", folder).set("sampling.server.urls=[http://127.0.0.1:1]").recipe()
+
+
+@pytest.mark.parametrize("has_safetensors", [True, False])
+def test_tensors_are_listed_from_a_download_if_the_hub_serves_no_header(
+    model, tmp_path, monkeypatch, has_safetensors
+):
+    def fetch(*args, **keys):
+        if has_safetensors:
+            shutil.copy(model / "model.safetensors", tmp_path)
+
+    monkeypatch.setattr(
+        "torchtune_judges.models.files.parse_safetensors_file_metadata", Mock(side_effect=OSError)
+    )
+    monkeypatch.setattr("torchtune_judges.models.files.fetch", fetch)
+    expected = set(load_file(model / "model.safetensors")) if has_safetensors else set()
+    assert set(ModelFiles(tmp_path, hub_id="org/model").tensor_names()) == expected

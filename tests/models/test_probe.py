@@ -92,6 +92,10 @@ def test_a_model_that_no_way_computes_rightly_is_refused_by_name(model_of, monke
             r'BertForMaskedLM.*"bert" is not supported',
         ),
         (T5Config(architectures=["T5ForConditionalGeneration"]).to_dict(), r'"t5" is not supported'),
+        (
+            {"model_type": "vit", "auto_map": {"AutoModelForCausalLM": "own.Own"}},
+            "set trust_remote_code=true",
+        ),
         ({"model_type": "gemma9"}, r'does not know the type "gemma9"\. Upgrade it'),
         ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "unquantized weights"),
     ],

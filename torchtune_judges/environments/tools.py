@@ -22,7 +22,7 @@ Tools = Mapping[str, Callable[..., Any]]
 CUT = "\n[The rest is cut off.]"
 ERROR_START, NO_SUCH_TOOL = "{'error': ", "There is no tool"
 # Prefixes of the error results that are the model's fault, not a tool's
-MODEL_ERRORS = tuple(str({"error": cause})[:25] for cause in (MALFORMED, ONE_AT_A_TIME, NO_SUCH_TOOL))
+MODEL_ERRORS = tuple(str({"error": cause})[:-2][:30] for cause in (MALFORMED, ONE_AT_A_TIME, NO_SUCH_TOOL))
 
 MAX_CHARACTERS = 500
 MAX_BITS = 1024  # of any numerator or denominator

@@ -106,7 +106,7 @@ class ModelFiles:
         raise InputError(f"{self.folder} has no {SINGLE_FILE}. Save the model with save_pretrained().")
 
     def tensor_names(self) -> list[str]:
-        """Lists the stored tensors without downloading them. It is empty if there are no safetensors."""
+        """Lists the tensors in its safetensors files, if any, from their header where the hub serves that."""
         if self.world is None or self.hub_id is None:
             return self._tensor_names()
         return self.world.from_main(self._tensor_names() if self.world.is_main else [])
@@ -122,8 +122,9 @@ class ModelFiles:
             return list(
                 parse_safetensors_file_metadata(self.hub_id, SINGLE_FILE, revision=self.revision).tensors
             )
-        except OSError:  # as for a model that has only pickled weights
-            return []
+        except OSError:  # it has only pickled weights, or the hub serves no part of a file
+            fetch(self.hub_id, self.revision, [SINGLE_FILE], world=None)
+            return list(tensors_in(self.folder.glob(SINGLE_FILE)))
 
     def _index(self) -> dict[str, str]:
         return read_json(self.folder / INDEX)["weight_map"]

@@ -203,7 +203,7 @@ def read_generator_config(files: ModelFiles) -> Any:
     family, classes = stored.get("model_type"), stored.get("architectures") or []
     own_classes = [names[family] for names in GENERATORS if family in names]
     has_code = "AutoModelForCausalLM" in stored.get("auto_map", ())
-    config = files.read_config()
+    config = files.read_config(needs_own_code=has_code and not own_classes)
     generates = all(name.endswith(GENERATOR_ENDINGS) or name in own_classes for name in classes[:1])
     if not (has_code or (own_classes and generates)) or stored.get("is_encoder_decoder"):
         raise InputError(
