@@ -16,12 +16,14 @@ from torchtune_judges.config.components import Block
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.errors import ConfigErrors, InputError
 from torchtune_judges.evaluation.stored_models import compare_stored, open_stored
+from torchtune_judges.hosted.usage import describe_usage
 from torchtune_judges.judges import build_judge
 from torchtune_judges.processes import World, launch
 from torchtune_judges.reporting.report import write_evaluation_report
 from torchtune_judges.reporting.summary import describe_change
 from torchtune_judges.storage.atomic import written_files
 from torchtune_judges.storage.run_folder import RunFolder, write_lines
+from torchtune_judges.training.spending import Spending
 
 
 class ComparisonConfig(EvalConfig):
@@ -51,6 +53,7 @@ def main(cfg: EvaluateConfig, world: World) -> None:
     judge = build_judge(block, key, world.rank)
     environment = EnvironmentSpec(cfg.environment) if cfg.environment else None
     run = RunFolder(cfg.output_dir)
+    spending = Spending([judge, environment and environment.user], run, world)
     # The adapter is what was sampled. In bf16, the merged model would lose most of its update.
     name = cfg.eval.model or str(run.adapter if cfg.lora and written_files(run.adapter) else run.result)
     with (
@@ -58,11 +61,14 @@ def main(cfg: EvaluateConfig, world: World) -> None:
         open_stored(cfg.eval.baseline, "eval.baseline", cfg, world) as baseline,
     ):
         folder, metrics = compare_stored(model, baseline, judge, environment, cfg, world)
+    paid = spending.take_metrics(step=1)
     if world.is_main:
         names = {"model": model.name, "baseline": baseline.name, "judge": block["_component_"]}
-        line = {"step": 1, **names, **metrics}
+        line = {"step": 1, **names, **metrics, **paid}
         write_lines(folder.metrics, [line])
         print(f"before: {baseline.name}\nafter:  {model.name}\n\n{describe_change(folder, line)}\n")
+        if paid:
+            print(f"Hosted models answered {describe_usage(paid)}.")
         print(f"The samples and metrics are in {folder.path}")
         print(f"The report is {write_evaluation_report(folder)}")
 

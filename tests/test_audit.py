@@ -4,7 +4,7 @@ import pytest
 
 from tests.runs import ROOT, write_jsonl
 from torchtune_judges.cli import main
-from torchtune_judges.cli.audit import AuditConfig, read_pairs
+from torchtune_judges.data.labelled_pairs import AuditConfig, read_pairs
 from torchtune_judges.evaluation.metrics import wilson_interval
 
 # The better text, then the worse. The length judge is right on three, wrong on one, and ties on one.

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +27,8 @@ PLACEHOLDER = re.compile(
 LATEX_ARGUMENT = re.compile(rf"(\\(?:boxed|fbox|frac|sqrt|begin|end|text\w*|math\w+))\{{({NAME})\}}")
 
 PART_COLUMN = "dataset"  # where a mixture puts the name of a row's part
+
+RowCheck = Callable[[Mapping[str, Any]], object]
 
 
 def from_text(cell: Any) -> Any:
@@ -86,6 +88,13 @@ def latex_arguments(template: str) -> dict[str, str]:
     }
 
 
+def columns_needed_by(template: str, user: str, given: Collection[str] = ()) -> dict[str, str]:
+    """Maps each column in a template to its `user`. {prompt} and the `given` names are no columns."""
+    needs = dict.fromkeys(template_columns(template), user)
+    needs |= {name: f"{user} ({advice})" for name, advice in latex_arguments(template).items()}
+    return {name: text for name, text in needs.items() if name not in ("prompt", *given)}
+
+
 def look_up(name: str, values: Mapping[str, Any]) -> Any:
     """Returns the value of a column or a dotted name. Raises KeyError if there is no such column."""
     column, *path = name.split(".")
@@ -127,17 +136,24 @@ class Route:
 
 
 class RequiredColumns(dict[str, str]):
-    """Maps each column that all rows must have to what requires it. `routes` covers per-row needs."""
+    """Maps each column that all rows must have to what requires it.
 
-    def __init__(self, columns: Mapping[str, str], routes: Iterable[Route] = ()) -> None:
+    `routes` covers per-row needs. Each of `checks` takes a row's columns, and raises if they will not do.
+    """
+
+    def __init__(
+        self, columns: Mapping[str, str], routes: Iterable[Route] = (), checks: Iterable[RowCheck] = ()
+    ) -> None:
         super().__init__(columns)
         self.routes: list[Route] = [*getattr(columns, "routes", ()), *routes]
+        self.checks: list[RowCheck] = [*getattr(columns, "checks", ()), *checks]
 
     @classmethod
     def of_all(cls, each: Iterable[Mapping[str, str]]) -> "RequiredColumns":
         each = [cls(needs) for needs in each]
         columns = {name: user for needs in each for name, user in needs.items()}
-        return cls(columns, [route for needs in each for route in needs.routes])
+        routes = [route for needs in each for route in needs.routes]
+        return cls(columns, routes, [check for needs in each for check in needs.checks])
 
     def given(self, column: str, value: str) -> "RequiredColumns":
         """Returns the requirements that remain for rows that all have this value in this column."""
@@ -145,7 +161,10 @@ class RequiredColumns(dict[str, str]):
         open_routes = [route for route in self.routes if route.column != column]
         taken = (route.needs[route.choose(value)] for route in self.routes if route.column == column)
         return RequiredColumns.of_all(
-            [RequiredColumns(others, open_routes), *(needs.given(column, value) for needs in taken)]
+            [
+                RequiredColumns(others, open_routes, self.checks),
+                *(needs.given(column, value) for needs in taken),
+            ]
         )
 
     def check(self, columns: Mapping[str, Any]) -> None:
@@ -153,5 +172,7 @@ class RequiredColumns(dict[str, str]):
             raise InputError(
                 f'no column "{missing[0]}", which {self[missing[0]]} needs. Columns: {", ".join(columns)}.'
             )
+        for check in self.checks:
+            check(columns)
         for route in self.routes:
             route.needs[route.choose(columns[route.column])].check(columns)

@@ -4,7 +4,7 @@ import difflib
 import logging
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from torchtune_judges.redaction import redact, redact_all
@@ -58,9 +58,15 @@ class RequestRefused(RunError):
 
 
 class FailureStreak:
-    """Warns when a model starts to fail, and ends the run once it has failed `limit` times in a row."""
+    """Warns when a model starts to fail, and ends the run once it has failed `limit` times in a row.
 
-    def __init__(self, role: str, unit: str, consequence: str, limit: int) -> None:
+    It calls `on_limit` first.
+    """
+
+    def __init__(
+        self, role: str, unit: str, consequence: str, limit: int, on_limit: Callable[[], None]
+    ) -> None:
+        self.on_limit = on_limit
         self.role, self.unit, self.consequence, self.limit = role, unit, consequence, limit
         self._length = 0
         self._lock = threading.Lock()
@@ -70,6 +76,7 @@ class FailureStreak:
         with self._lock:
             self._length = 0 if failure is None else self._length + 1
             if self._length >= self.limit:
+                self.on_limit()
                 raise RunError(
                     f"The {self.role} failed on {self._length} consecutive {self.unit}. "
                     f"Last failure: {failure}"

@@ -1,6 +1,7 @@
 """The records that pass from the data set to the sampler, and on to the judge."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from torchtune_judges.chat.transcript import reasoning_of, transcript, without_r
 Message = dict[str, Any]
 # Only an episode runs out of turns or of context.
 FinishReason = Literal["stop", "length", "turns", "context"]
+LARGEST_REWARD = 1e100  # sums and variances of larger ones would overflow
 
 
 @dataclass(frozen=True)
@@ -149,3 +151,16 @@ class Rollout:
         ids = columns.get("completion_ids") or [()] * len(candidates)
         completions = tuple(Completion(*parts) for parts in zip(candidates, ids, strict=True))
         return cls(Prompt(prompt, messages, columns, rendered=prompt), completions)
+
+
+def as_reward(value: Any) -> float | None:
+    """Converts what a reward function or an environment returned to a float or None."""
+    if value is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # as from an array of several numbers
+        if hasattr(value, "__float__") and abs(float(value)) <= LARGEST_REWARD:
+            return float(value)
+    raise ValueError(
+        f"It must give a finite number within ±{LARGEST_REWARD:g}, or None for a completion that it "
+        "cannot score."
+    )

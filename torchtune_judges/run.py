@@ -32,6 +32,7 @@ from torchtune_judges.training.loading import load_policy, load_reference
 from torchtune_judges.training.memory import plan_memory
 from torchtune_judges.training.optimizers import check_components
 from torchtune_judges.training.prefetch import RolloutPrefetcher
+from torchtune_judges.training.spending import Spending
 from torchtune_judges.training.weight_sync import WeightSync, sampler_lag
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,8 @@ class Run:
         self._cleanup.callback(self.sampler.close)
 
         self.checkpoints = CheckpointManager(cfg, world, self.folder, self.source, split)
+        self.spending = Spending(inputs.askers, self.folder, world)
+        self.spending.keep_ledger(starts_anew=cfg.overwrite)
         ties = TieRecord() if cfg.sampling.skip_tied else None
         self.loader = PromptLoader(split, cfg, world.rank, world.size, self.checkpoints.position, ties)
         log.info(describe_start(cfg, world, self.source, self.loader, self.plan, kernels))
@@ -107,6 +110,7 @@ class Run:
             objects[AHEAD] = self.prefetcher
         state = TrainingState(self.learner, self.weight_sync, objects, state_classes(self.judge))
         self.checkpoints.restore(state, self.prefetcher.wait_for_verdicts if self.prefetcher else None)
+        self.spending.resume(self.checkpoints.position.step)
         if self.source.quantized_base is not None:
             write_quantized_base(self.policy, self.source, self.folder.base, world)
         self.reporter = Reporter(
@@ -116,7 +120,7 @@ class Run:
     def _start_prefetcher(self) -> RolloutPrefetcher:
         """From here on, the recipe's `judge` works in the prefetcher's thread."""
         prefetcher = RolloutPrefetcher(
-            self.cfg, self.world, self.loader, self.sampler, self.judge_state, self.clock
+            self.cfg, self.world, self.loader, self.sampler, self.judge_state, self.clock, self.spending
         )
         self._cleanup.callback(prefetcher.close)
         self.judge = replace(self.judge, submit=prefetcher.submit)
@@ -126,11 +130,14 @@ class Run:
     def saving_on_stop(self) -> Iterator[None]:
         """Wraps the training loop. On a signal or an error, it saves the last complete step first."""
         try:
-            with closing(self.reporter), self.checkpoints.saving_on_stop(self.stop, self.loader):
+            with closing(self.reporter), self._saving_on_stop():
                 yield
         except BaseException:
             self._cleanup.close()
             raise
+
+    def _saving_on_stop(self) -> AbstractContextManager[None]:
+        return self.checkpoints.saving_on_stop(self.stop, self.loader, self.spending.wind_down)
 
     def interruptible(self) -> AbstractContextManager[None]:
         """Wraps work that a stop may interrupt. That work must make no collective call."""
@@ -146,6 +153,7 @@ class Run:
             torch.manual_seed(self.world.library_seed(self.cfg.seed, step))
         else:
             self.world.seed_libraries(self.cfg.seed, step)
+            self.spending.begin_step(step)
 
     def prefetched(
         self, sample_and_judge: Callable[[PromptBatch, int], T], batch: PromptBatch, step: int
@@ -182,7 +190,8 @@ class Run:
         if self.prefetcher is not None:
             metrics |= self.prefetcher.commit(step, metrics)
         metrics |= self.sampler.take_metrics()
-        self.reporter.log_step(step, judgements, self.loader.num_dropped, metrics)
+        paid = self.spending.take_metrics(step)
+        self.reporter.log_step(step, judgements, self.loader.num_dropped, metrics | paid)
         lag = metrics.get("lag", sampler_lag(step, 0, self.cfg.sampling.sync_every_n_steps))
         self.sampler.check_gap(metrics.get("sampler_gap", 0), int(lag))
 
@@ -202,11 +211,11 @@ class Run:
         # This comes before logging, so that a run interrupted here evaluates again on resume.
         with self.stop.no_timeout():
             is_best = self.evaluator.keep_if_best(step, metrics, self.policy, self.source)
-        self.reporter.log_evaluation(step, metrics, is_best)
+        self.reporter.log_evaluation(step, metrics | self.spending.take_metrics(step), is_best)
 
     def finish(self) -> None:
         """Writes `final/` and the report."""
         with self._cleanup:
-            with self.checkpoints.saving_on_stop(self.stop, self.loader), self.stop.no_timeout():
+            with self._saving_on_stop(), self.stop.no_timeout():
                 export_model(self.policy, self.source, self.folder.final, self.world)
             self.reporter.summarize()

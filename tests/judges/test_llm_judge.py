@@ -12,7 +12,7 @@ from tests.support.judging import PAIR, verdict
 from tests.tiny import load_hf
 from torchtune_judges import LLMPairwiseJudge
 from torchtune_judges.errors import InputError, RunError
-from torchtune_judges.judges.llm.judge import write_question
+from torchtune_judges.judges.llm import write_question
 from torchtune_judges.records import Rollout
 
 
@@ -108,8 +108,8 @@ def test_mistakes_are_named(server, monkeypatch):
     with pytest.raises(InputError, match="environment variable"):
         verdict(server, api_key="sk")
     monkeypatch.setitem(sys.modules, "openai", None)
-    monkeypatch.delitem(sys.modules, "torchtune_judges.judges.llm.server")
-    monkeypatch.delitem(sys.modules, "torchtune_judges.hosted")
+    for module in ("llm.server", "hosted.client", "hosted.connection"):
+        monkeypatch.delitem(sys.modules, f"torchtune_judges.{module}")
     with pytest.raises(InputError, match=r"pip install '\.\[llm\]'"):
         verdict(server)
 
@@ -124,7 +124,7 @@ def test_the_local_back_end_reads_the_labels_probabilities(model):
 
     def first_wins(rollout, *texts):
         inputs = tokenizer.apply_chat_template(
-            write_question("R", rollout.prompt, *texts), add_generation_prompt=True
+            write_question("R", rollout.prompt.text, *texts).messages, add_generation_prompt=True
         )
         logits = hf(torch.tensor([inputs["input_ids"]])).logits[0, -1]
         return logits[tokenizer.convert_tokens_to_ids(["A", "B"])].softmax(0)[0].item()

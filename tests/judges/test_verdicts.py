@@ -12,7 +12,7 @@ from tests.support.judging import PAIR, verdict
 from tests.support.templates import write_parrot
 from torchtune_judges import LLMPairwiseJudge
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges.llm.verdicts import read_reply
+from torchtune_judges.judges.llm import A_OR_B
 from torchtune_judges.records import Completion, Prompt, Rollout
 
 # X is the winner and Y the loser.
@@ -107,17 +107,17 @@ def both_ways(text):
 @pytest.mark.parametrize("text", VERDICTS)
 def test_a_verdict_is_read_wherever_models_write_it(text):
     for reply, first_wins in both_ways(text):
-        assert read_reply(reply).first_wins == first_wins
+        assert A_OR_B.from_text(reply).probability == first_wins
 
 
 @pytest.mark.parametrize("text", NO_VERDICTS)
 def test_anything_else_is_never_guessed(text):
-    assert [read_reply(reply).first_wins for reply, _ in both_ways(text)] == [None, None]
+    assert [A_OR_B.from_text(reply).probability for reply, _ in both_ways(text)] == [None, None]
 
 
 @pytest.mark.parametrize("text", ["Tie", "It's a tie.", "Verdict: tie", '{"winner": "tie"}', "[[tie]]"])
 def test_a_tie_is_half(text):
-    assert read_reply(text).first_wins == 0.5
+    assert A_OR_B.from_text(text).probability == 0.5
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_tie_is_half(text):
     [("A", 1), ("B\nbecause", 0), ("**Response A", None), ("Well.\nVerdict: A", None), ("Well.\nA\nB", None)],
 )
 def test_a_reply_that_was_cut_off_counts_only_if_its_verdict_was_complete(text, expected):
-    assert read_reply(text, is_truncated=True).first_wins == expected
+    assert A_OR_B.from_text(text, is_truncated=True).probability == expected
 
 
 FILLER = [
@@ -159,21 +159,24 @@ def test_random_and_mangled_replies_give_no_exception_and_no_verdict_that_they_d
     rng, read = random.Random(0), 0
     for _ in range(1500):
         prose = ["Let me see.", *rng.choices(FILLER, k=rng.randint(0, 6)), "Hm."]
-        assert read_reply("\n".join(prose), rng.random() < 0.3).first_wins is None, prose
+        assert A_OR_B.from_text("\n".join(prose), rng.random() < 0.3).probability is None, prose
         ending, first_wins = rng.choice(both_ways(rng.choice(VERDICTS)))
-        assert read_reply("\n".join([*prose, ending])).first_wins in (first_wins, None), (prose, ending)
+        assert A_OR_B.from_text("\n".join([*prose, ending])).probability in (first_wins, None), (
+            prose,
+            ending,
+        )
 
         # With the loser's label gone, no damage can make it the winner.
         winner, loser = "AB" if first_wins else "BA"
         pieces = re.findall(r"\w+|.", re.sub(rf"\b{loser}\b", "Z", ending), re.DOTALL)
         for _ in range(rng.randint(1, 3)):
             pieces[rng.randrange(len(pieces))] = rng.choice(["", *NOISE[2:]])
-        result = read_reply(damaged := "".join(pieces), rng.random() < 0.3).first_wins
+        result = A_OR_B.from_text(damaged := "".join(pieces), rng.random() < 0.3).probability
         assert result is None or (result == first_wins and winner in damaged), damaged
         read += result is not None
 
         noise = "".join(rng.choices(NOISE, k=rng.randint(0, 12)))
-        result = read_reply(noise).first_wins
+        result = A_OR_B.from_text(noise).probability
         assert result is None or {1: "A", 0: "B"}[result] in noise
     assert read > 100
 
@@ -181,7 +184,7 @@ def test_random_and_mangled_replies_give_no_exception_and_no_verdict_that_they_d
 @pytest.mark.parametrize("piece", [*NOISE[2:], "{\n", "verdict ", "so ", "<answer>"])
 def test_a_long_reply_is_read_quickly(piece):
     began = time.process_time()
-    assert read_reply(piece * (20000 // len(piece))).first_wins is None
+    assert A_OR_B.from_text(piece * (20000 // len(piece))).probability is None
     assert time.process_time() - began < 5
 
 

@@ -25,7 +25,7 @@ from tests.tiers import slow_except
 from tests.tiny import CHATML, load_hf, write_classifier, write_model, write_tokenizer
 from torchtune_judges import LLMPairwiseJudge
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges.llm.judge import write_question
+from torchtune_judges.judges.llm import write_question
 from torchtune_judges.models import open_pretrained
 from torchtune_judges.models.files import ModelFiles
 from torchtune_judges.rewards import get_model_reward
@@ -59,7 +59,7 @@ def assert_rewards_as(folder, plain, tokenizer=None, **keys):
 def assert_judges_as(folder, plain, tokenizer=None, **keys):
     tokenizer, expected = AutoTokenizer.from_pretrained(tokenizer or folder, trust_remote_code=False), []
     for texts in (PAIR.texts, PAIR.texts[::-1]):
-        question = write_question("R", PAIR.prompt, *texts)
+        question = write_question("R", PAIR.prompt.text, *texts).messages
         ids = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
         logits = plain.eval()(input_ids=ids["input_ids"]).logits[0, -1]
         expected.append(logits[tokenizer.convert_tokens_to_ids(["A", "B"])].softmax(0)[0].item())

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 RESUME = "To go on, set resume_from_checkpoint=true."
 SECONDS_TO_WAIT_ON_STOP = 2.0
+# For the answers to paid requests. After a signal, a kill may follow.
+SECONDS_FOR_ANSWERS = {"signal": 5.0, "error": 120.0}
 
 
 class CheckpointManager:
@@ -163,8 +165,13 @@ class CheckpointManager:
             raise RunError(failure)
 
     @contextmanager
-    def saving_on_stop(self, stop: StopSignal, loader: PromptLoader) -> Iterator[None]:
-        """Saves before a signal or an error ends this block, unless the error came within an update."""
+    def saving_on_stop(
+        self, stop: StopSignal, loader: PromptLoader, wind_down: Callable[[float], None]
+    ) -> Iterator[None]:
+        """Saves before a signal or an error ends this block, unless the error came within an update.
+
+        It then calls `wind_down` on all ranks, with the seconds that it may wait.
+        """
         with stop.listening():
             try:
                 with stop.sharing_failures(self._is_committed):
@@ -172,10 +179,12 @@ class CheckpointManager:
                     self.world.barrier()
             except Failed as failure:
                 failure.explain(f"Step {loader.position.step}", self._save_after_failure())
+                wind_down(SECONDS_FOR_ANSWERS["error"])
                 raise
             except Stopped:
                 self.save(SECONDS_TO_WAIT_ON_STOP)
                 log.info(f"\nStopped after step {self.position.step}. {RESUME}")
+                wind_down(SECONDS_FOR_ANSWERS["signal"])
                 raise
             except RunError as error:
                 raise RunError(f"Step {loader.position.step}: {error}") from error

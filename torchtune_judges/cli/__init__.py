@@ -59,7 +59,7 @@ def report_command(args: argparse.Namespace) -> None:
 def audit_command(args: argparse.Namespace) -> None:
     from torchtune_judges.cli.audit import run_audit
 
-    run_audit(args.config, args.pairs, args.overrides, args.json)
+    run_audit(args.config, args.pairs, args.overrides, args.json, args.disagreements, args.fit)
 
 
 def preview_command(args: argparse.Namespace) -> None:
@@ -89,7 +89,7 @@ def main(argv: list[str] | None = None) -> None:
     cp.set_defaults(run=copy_file)
 
     look = commands.add_parser(
-        "preview", help="sample and judge a few prompts of a config, and write nothing"
+        "preview", help="sample and judge a few prompts of a config, and project the run"
     )
     look.add_argument("--config", required=True, help="a run's YAML file")
     look.add_argument("--json", action="store_true", help="print only JSON, with rates from 0 to 1")
@@ -115,6 +115,12 @@ def main(argv: list[str] | None = None) -> None:
     test = commands.add_parser("audit", help="test a config's judge on labelled pairs")
     test.add_argument("--config", required=True, help="a YAML file with a judge block")
     test.add_argument("--json", action="store_true", help="print only JSON, with rates from 0 to 1")
+    test.add_argument(
+        "--disagreements", type=Path, metavar="FILE", help="write the pairs that the judge got wrong"
+    )
+    test.add_argument(
+        "--fit", action="store_true", help="learn the weights of rewards or criteria from the labels"
+    )
     test.add_argument("pairs", metavar="PAIRS_FILE")
     test.add_argument("overrides", nargs="*", metavar="key=value")
     test.set_defaults(run=audit_command)

@@ -1,172 +1,54 @@
 """`torchtune-judges audit`: tests a judge on labelled pairs, before a run is spent on it."""
 
 import json
-import re
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from pydantic import Field, StrictInt
+from pydantic import Field
 from tqdm import tqdm
 
-from torchtune_judges.columns import checked_depth, from_text
+from torchtune_judges.cli.disagreements import check_replaceable, write_disagreements
+from torchtune_judges.cli.fit import describe_fit, fit_weights, fitted_names
 from torchtune_judges.config import parse_config
 from torchtune_judges.config.components import Block
 from torchtune_judges.config.loading import read_config
 from torchtune_judges.config.settings import Settings
-from torchtune_judges.data.conversation import is_blank, is_message, read_chat, read_messages, read_prompt
-from torchtune_judges.data.rows import ColumnMapper, fold
-from torchtune_judges.data.sources import read_rows
-from torchtune_judges.errors import InputError, logging_to_stderr
+from torchtune_judges.data.labelled_pairs import AuditConfig, read_pairs
+from torchtune_judges.errors import InputError, logging_to_stderr, printable
 from torchtune_judges.evaluation.metrics import mean, wilson_interval
+from torchtune_judges.hosted.budget import Budget
+from torchtune_judges.hosted.cache import FILE_NAME
+from torchtune_judges.hosted.meter import lowest_cap, share_budget
+from torchtune_judges.hosted.usage import describe_usage
 from torchtune_judges.judges import Judge, Verdict, build_judge
 from torchtune_judges.judges.adapter import judge_both_orders
 from torchtune_judges.judges.pairs import share_of_first
-from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
-from torchtune_judges.records import Completion, Message, Prompt, Rollout
-
-# The column names that are tried where the config gives none.
-USUAL_NAMES = {
-    "prompt": ["prompt", "instruction", "question", "input", "conversations", "messages"],
-    "first": ["chosen", "output_1", "response_1", "response_a"],
-    "second": ["rejected", "output_2", "response_2", "response_b"],
-    "label": ["label", "winner", "preference"],
-}
-TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+from torchtune_judges.judges.state import meters_of
+from torchtune_judges.records import Rollout
+from torchtune_judges.redaction import redact_all
 
 CHUNK = 32
-
-
-class AuditConfig(Settings):
-    prompt_column: str | None = None
-    first_column: str | None = None
-    second_column: str | None = None
-    label_column: str | None = None
-    labels: list[StrictInt | str] = Field(default_factory=list)  # what "first" and "second" are called
-    column_map: dict[str, str] = Field(default_factory=dict)
-    tokenizer: str | None = None
-
-
-def read_pairs(
-    source: str, cfg: AuditConfig, required_columns: Mapping[str, str]
-) -> tuple[list[Rollout], int]:
-    """Returns the labelled pairs, better text first, and the number of rows that prefer neither text."""
-    given = {role: getattr(cfg, f"{role}_column") for role in USUAL_NAMES}
-    wanted = [
-        name for role, names in USUAL_NAMES.items() for name in ([given[role]] if given[role] else names)
-    ]
-    mapper = ColumnMapper(required_columns, cfg.column_map, section="audit")
-    tokenizer = HuggingFaceTokenizer(cfg.tokenizer) if cfg.tokenizer else None
-    pairs: list[Rollout] = []
-    skipped = 0
-    for origin, row in read_rows(source, wanted, "train", {}):
-        try:
-            if not isinstance(row, dict):
-                raise InputError("expected an object with columns.")
-            names = {role: _find(checked_depth(row), role, given[role]) for role in USUAL_NAMES}
-            better = _better_side(row, names, cfg)
-            if better is None:
-                skipped += 1
-                continue
-            chat, texts = _conversation(row, names, joins_input=cfg.prompt_column is None)
-            columns = {name: value for name, value in mapper(row).items() if name not in names.values()}
-        except InputError as error:
-            raise InputError(f"{origin}: {error}") from None
-        content = chat if len(chat) > 1 else chat[0]["content"]
-        completions = [Completion(text, tokenizer.encode(text) if tokenizer else ()) for text in texts]
-        prompt = Prompt(content, chat, columns, row=len(pairs), origin=origin)
-        pairs.append(Rollout(prompt, (completions[better], completions[1 - better])))
-    if not pairs:
-        raise InputError(f"{source} holds no labelled pair.")
-    return pairs, skipped
-
-
-def _find(row: Mapping[str, Any], role: str, given: str | None) -> str | None:
-    stored = {fold(name): name for name in row}
-    found = next(
-        (stored[fold(name)] for name in ([given] if given else USUAL_NAMES[role]) if fold(name) in stored),
-        None,
-    )
-    if found is None and (given or role in ("first", "second")):
-        raise _no_column(row, role, given)
-    return found
-
-
-def _no_column(row: Mapping[str, Any], role: str, given: str | None = None) -> InputError:
-    return InputError(
-        f'no column "{given or USUAL_NAMES[role][0]}". Columns: {", ".join(row)}. Set audit.{role}_column.'
-    )
-
-
-def _better_side(row: Mapping[str, Any], names: Mapping[str, Any], cfg: AuditConfig) -> int | None:
-    if cfg.label_column is None and fold(names["first"]) == "chosen":
-        return None if row.get("outcome") in ("tie", "abstain") else 0  # a run's own pair log has these
-    if names["label"] is None:
-        raise _no_column(row, "label")
-    label = str(row[names["label"]]).strip().lower().removesuffix(".0")
-    if is_blank(row[names["label"]]) or label.startswith("tie"):
-        return None
-    for first, second in (
-        [[str(name).lower() for name in cfg.labels]] if cfg.labels else [["1", "2"], ["a", "b"]]
-    ):
-        if label in (first, second):
-            return int(label == second)
-    # Data sets disagree on whether 1 is the second of two, or "yes, the first".
-    raise InputError(
-        f"the label \"{label}\" is unclear. Name the first's and the second's, as in audit.labels=[0,1]."
-    )
-
-
-def _conversation(
-    row: Mapping[str, Any], names: Mapping[str, Any], joins_input: bool
-) -> tuple[list[Message], list[str]]:
-    """Returns the prompt's messages and the two texts. A text may be a chat that holds the prompt too."""
-    first, second = (_side(row[names[side]]) for side in ("first", "second"))
-    if len(first) > 1 and len(second) > 1 and read_prompt(first) != read_prompt(second):
-        raise InputError("the two chats differ before their last turn, so they answer different prompts.")
-    prompt = read_prompt(first) or read_prompt(row[names["prompt"]] if names["prompt"] else "")
-    if not prompt:
-        raise InputError("the prompt is empty.") if names["prompt"] else _no_column(row, "prompt")
-    folded = {fold(name): value for name, value in row.items() if not is_blank(value)}
-    if isinstance(prompt, str):
-        # In Alpaca's layout, the input is the other half of the instruction.
-        has_input = joins_input and fold(names["prompt"]) == "instruction" and "input" in folded
-        prompt = [{"role": "user", "content": f"{prompt}\n\n{folded['input']}" if has_input else prompt}]
-    if isinstance(folded.get("system"), str) and prompt[0]["role"] != "system":
-        prompt = [{"role": "system", "content": folded["system"]}, *prompt]
-    return prompt, [first[-1]["content"], second[-1]["content"]]
-
-
-def _side(cell: Any) -> list[Message]:
-    """Reads one side of a pair as a chat: from text, messages or a "Human: ... Assistant: ..." transcript."""
-    cell = read_chat(cell)
-    if is_message(message := from_text(cell)) or isinstance(cell, dict):
-        cell = [message]
-    if isinstance(cell, list):
-        return read_messages(cell or [{"role": "assistant", "content": ""}])
-    text = "" if cell is None or cell != cell else str(cell)
-    before, *turns = TRANSCRIPT_TURN.split(text)
-    if before or turns[:1] != ["Human"] or turns[-2] != "Assistant":
-        return [{"role": "assistant", "content": text}]
-    return read_messages(
-        [{"from": role, "value": value} for role, value in zip(turns[::2], turns[1::2], strict=True)]
-    )
+SECONDS_FOR_ANSWERS = 120.0  # to requests that are in flight when an error ends the audit
 
 
 class _Keys(Settings):
     judge: Block
+    output_dir: str | None = None
     audit: AuditConfig = Field(default_factory=AuditConfig)
 
 
-def audit(judge: Judge, pairs: Sequence[Rollout]) -> dict[str, Any]:
+def judge_pairs(judge: Judge, pairs: Sequence[Rollout]) -> list[tuple[Verdict, Verdict]]:
     """Judges each pair, whose first completion is the better one, in both orders."""
-    start, verdicts = time.perf_counter(), []
-    for first in tqdm(range(0, len(pairs), CHUNK), "Judging", unit="batch", disable=None):
-        verdicts += judge_both_orders(judge, pairs[first : first + CHUNK])
-    seconds = time.perf_counter() - start
+    starts = tqdm(range(0, len(pairs), CHUNK), "Judging", unit="batch", disable=None)
+    return [both for start in starts for both in judge_both_orders(judge, pairs[start : start + CHUNK])]
 
+
+def audit_metrics(pairs: Sequence[Rollout], verdicts: Sequence[tuple[Verdict, Verdict]]) -> dict[str, Any]:
     shares = [share_of_first(*both) for both in verdicts]
     answered = [
         (p, both, share) for p, both, share in zip(pairs, verdicts, shares, strict=True) if share is not None
@@ -174,11 +56,13 @@ def audit(judge: Judge, pairs: Sequence[Rollout]) -> dict[str, Any]:
     low, high = wilson_interval([share for _, _, share in answered])
     outcomes = [verdict.outcome for both in verdicts for verdict in both]
     longer = [_first_is_longer(pair) for pair in pairs]
+    by_length = fmean(0.5 if is_longer is None else is_longer for is_longer in longer)
     return {
         "num_pairs": len(pairs),
         "accuracy": mean(shares),
         "accuracy_low": low,
         "accuracy_high": high,
+        "length_baseline_accuracy": max(by_length, 1 - by_length),
         "tie_rate": mean(outcome == "tie" for outcome in outcomes),
         "abstain_rate": mean(outcome == "abstain" for outcome in outcomes),
         "flip_rate": mean(_flips(*both) for _, both, _ in answered),
@@ -190,7 +74,6 @@ def audit(judge: Judge, pairs: Sequence[Rollout]) -> dict[str, Any]:
             if verdict.winner is not None and is_longer is not None
         ),
         "label_longer_rate": mean(longer),
-        "pairs_per_second": len(pairs) / seconds,
     }
 
 
@@ -210,25 +93,29 @@ def _flips_inside(verdict: Verdict) -> bool | None:
 
 
 def describe(result: dict[str, Any]) -> str:
-    def share(key: str) -> str:
+    def percent(key: str) -> str:
         return "n/a" if result[key] is None else f"{result[key]:.1%}"
 
+    low, high, by_labels = map(percent, ("accuracy_low", "accuracy_high", "label_longer_rate"))
+    side = "shorter" if (result["label_longer_rate"] or 0) < 0.5 else "longer"
     rows = {
         "pairs": f"{result['num_pairs']} ({result['num_skipped']} more prefer neither text)",
-        "accuracy": f"{share('accuracy')} (95% interval {share('accuracy_low')} to {share('accuracy_high')})",
-        "ties": share("tie_rate"),
-        "abstentions": share("abstain_rate"),
-        "flips with the order": share("flip_rate"),
-        "its model, asked once, flips": share("single_order_flip_rate"),
-        "the longer text wins": f"{share('judge_longer_rate')} (by the labels: {share('label_longer_rate')})",
+        "accuracy": f"{percent('accuracy')} (95% interval {low} to {high})",
+        "length alone would score": f"{percent('length_baseline_accuracy')} (the {side} text wins)",
+        "ties": percent("tie_rate"),
+        "abstentions": percent("abstain_rate"),
+        "flips with the order": percent("flip_rate"),
+        "its model, asked once, flips": percent("single_order_flip_rate"),
+        "the longer text wins": f"{percent('judge_longer_rate')} (by the labels: {by_labels})",
         "pairs per second": f"{result['pairs_per_second']:.1f}",
+        "hosted models answered": describe_usage(result) if "judge/requests" in result else "n/a",
     }
     return "\n".join(f"{name:<30}{value}" for name, value in rows.items() if value != "n/a")
 
 
-def run_audit(config: str, source: str, overrides: list[str], as_json: bool) -> None:
+def _read_keys(config: str, overrides: list[str]) -> _Keys:
     raw = read_config(["--config", config, *overrides])
-    known = {"judge", "audit", *read_config(["--config", config])}
+    known = {"judge", "audit", "output_dir", *read_config(["--config", config])}
     for override in overrides:
         if (section := override.lstrip("~").split("=")[0].split(".")[0]) not in known:
             raise InputError(f"{section}: unknown key. An audit reads the judge and audit blocks.")
@@ -237,8 +124,37 @@ def run_audit(config: str, source: str, overrides: list[str], as_json: bool) -> 
         raise InputError(
             f"audit.labels: expected two labels, the first's and the second's, got {cfg.audit.labels}."
         )
+    return cfg
+
+
+def run_audit(
+    config: str, source: str, overrides: list[str], as_json: bool, disagreements: Path | None, fit: bool
+) -> None:
+    cfg = _read_keys(config, overrides)
+    if disagreements is not None:
+        check_replaceable(disagreements)
     with redirect_stdout(sys.stderr), logging_to_stderr():  # a judge's own prints must not spoil the JSON
         judge = build_judge(cfg.judge)
+        names = fitted_names(judge) if fit else []
         pairs, skipped = read_pairs(source, cfg.audit, judge.required_columns)
-        result = audit(judge, pairs) | {"num_skipped": skipped}
-    print(json.dumps(result, indent=2) if as_json else describe(result))
+        meters = meters_of(judge)
+        budget = Budget(lowest_cap(meters))
+        folder = Path(cfg.output_dir).expanduser() if cfg.output_dir else Path(config).parent
+        share_budget([meters], budget, folder / FILE_NAME)
+        start = time.perf_counter()
+        try:
+            verdicts = judge_pairs(judge, pairs)
+        finally:
+            budget.close(SECONDS_FOR_ANSWERS)
+        speed = len(pairs) / (time.perf_counter() - start)
+    result = audit_metrics(pairs, verdicts) | {"pairs_per_second": speed, "num_skipped": skipped}
+    if meters:
+        result |= budget.paid.as_metrics(any(meter.price for meter in meters))
+    text = describe(result)
+    if disagreements is not None:
+        result["num_disagreements"] = wrong = write_disagreements(disagreements, pairs, verdicts)
+        text += f"\n\nThe {wrong} pairs that the judge got wrong are in {disagreements}"
+    if fit:
+        result |= fit_weights(names, pairs, [straight for straight, _ in verdicts])
+        text += f"\n\n{describe_fit(result, cfg.judge)}"
+    print(json.dumps(redact_all(result), indent=2) if as_json else printable(text))

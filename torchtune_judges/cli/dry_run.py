@@ -1,9 +1,11 @@
-"""Samples and judges a run's first prompts for a preview, and advises what to change. It writes nothing."""
+"""Samples and judges a run's first prompts for a preview, projects the run, and advises what to change."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import torch
@@ -14,8 +16,12 @@ from torchtune_judges.data import Position, PromptBatch, PromptLoader
 from torchtune_judges.data.splits import PromptSplit
 from torchtune_judges.errors import InputError
 from torchtune_judges.evaluation.evaluator import Evaluator
+from torchtune_judges.evaluation.metrics import is_criterion
 from torchtune_judges.evaluation.stored_models import stored_sampler
+from torchtune_judges.hosted.budget import Budget
+from torchtune_judges.hosted.usage import Usage, describe_cost
 from torchtune_judges.judges import Judgement, judge_rollouts
+from torchtune_judges.judges.adapter import judge_both_orders
 from torchtune_judges.models import LanguageModel
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
@@ -28,8 +34,10 @@ from torchtune_judges.training.inputs import Inputs
 from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.loading import load_for_sampling
 from torchtune_judges.training.memory import device_capacity, plan_memory
+from torchtune_judges.training.spending import Spending
 
 MANY_TIES, MANY_CUT_OFF = 0.7, 0.3
+EVALUATED = 4  # the prompts on which an evaluation's judging is measured
 
 
 @dataclass(frozen=True)
@@ -42,13 +50,39 @@ class DryRun:
     step_prompts: int
     peak_bytes: float
     capacity_bytes: float
-    step_seconds: float
+    seconds: float
+    seconds_lack: str  # what that estimate leaves out, if anything
+    paid: dict[str, float | None]  # the `judge/` metrics of this preview, if it asks a hosted model
+    projected: dict[str, float | None]  # and those of the whole run
+
+
+@dataclass(frozen=True)
+class Work:
+    """The time that some work takes, and what it asks of hosted models."""
+
+    seconds: float = 0.0
+    usage: Usage = field(default_factory=Usage)
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.seconds + other.seconds, self.usage + other.usage)
+
+    def times(self, factor: float) -> "Work":
+        return Work(self.seconds * factor, self.usage.times(factor))
+
+
+@contextmanager
+def _measuring(budget: Budget, into: list[Work]) -> Iterator[None]:
+    """Counts answers from the cache too, since the run will have other questions."""
+    start, before = time.perf_counter(), budget.paid + budget.saved
+    yield
+    into.append(Work(time.perf_counter() - start, budget.paid + budget.saved - before))
 
 
 def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, has_reference: bool) -> DryRun:
     """Samples and judges some prompts, and estimates a run on `processes` ranks with devices like this."""
     inputs = Inputs.read(cfg, world)
     Evaluator(cfg, world, RunFolder(cfg.output_dir), inputs)  # checks eval.keep_best
+    spending = Spending(inputs.askers, RunFolder(cfg.output_dir), world)
     source, split = inputs.source, inputs.split
     kernels, planned_world = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
     capacity = device_capacity(world.device) / (processes if world.device.type == "cpu" else 1)
@@ -71,13 +105,34 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
         inputs.episodes,
         is_served=True,
     ) as sampler:
-        judgements, prompt_seconds = _sample_and_judge(sampler, inputs, cfg, world, num_prompts)
+        judgements, sampling, judging = _sample_and_judge(
+            sampler, inputs, cfg, world, num_prompts, spending.budget
+        )
+    was_cached = spending.budget.saved.requests > spending.budget.paid.requests
+    lacks = ["the time of answers that were cached"] if was_cached else []
+    share = _run_prompts(loader, cfg) / len(judgements)
+    work = (sampling + judging).times(share) + _evaluations(
+        inputs, cfg, loader, judgements, sampling, spending.budget
+    )
     if cfg.sampling.server is None:  # with servers, the model may not fit in this process
-        prompt_seconds += _training_seconds(load_model(), judgements, cfg, has_reference)
-    step_seconds = prompt_seconds * loader.step_rows / processes
-    name = str(cfg.pretrained or source.folder)
+        work += Work(
+            _training_seconds(load_model(), judgements, cfg, has_reference) * _run_prompts(loader, cfg)
+        )
+    else:
+        lacks.append("training")
+    rates = [meter.requests_per_minute for meter in spending.meters]
+    paced = 60 * work.usage.requests / max(filter(None, rates)) if rates and all(rates) else 0
+    if (cap := spending.budget.max_cost) is not None and work.usage.cost > cap:
+        errors.append(
+            f"The run would cost about {describe_cost(work.usage.cost)}, so it would stop at max_cost, after "
+            f"{cap / work.usage.cost:.0%} of its steps."
+        )
+    paid, projected = (
+        usage.as_metrics(spending.has_price) if spending.meters else {}
+        for usage in (spending.budget.paid, work.usage)
+    )
     return DryRun(
-        name,
+        str(cfg.pretrained or source.folder),
         split,
         judgements,
         errors,
@@ -85,25 +140,66 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
         loader.step_rows,
         plan.peak_bytes,
         capacity,
-        step_seconds,
+        max(work.seconds / processes, paced),
+        " and ".join(lacks),
+        paid,
+        projected,
     )
 
 
 def _sample_and_judge(
-    sampler: BaseSampler, inputs: Inputs, cfg: DataKeys, world: World, count: int
-) -> tuple[list[Judgement], float]:
-    """Returns the judged prompts, and the seconds per prompt of the fastest batch."""
+    sampler: BaseSampler, inputs: Inputs, cfg: DataKeys, world: World, count: int, budget: Budget
+) -> tuple[list[Judgement], Work, Work]:
+    """Returns the judged prompts, and the work of sampling and of judging them."""
     judgements: list[Judgement] = []
-    seconds = []
+    sampling: list[Work] = []
+    judging: list[Work] = []
+    sizes = []
     for step, prompts in _first_steps(inputs.split, cfg, count):
         world.seed_libraries(cfg.seed, step)
-        start = time.perf_counter()
-        rollouts = sampler.sample(PromptBatch.collate(prompts, sampler.tokenizer.pad_id), (cfg.seed, step))
-        judgements += judge_rollouts(inputs.judge, rollouts)
-        seconds.append((time.perf_counter() - start) / len(prompts))
+        with _measuring(budget, sampling):
+            rollouts = sampler.sample(
+                PromptBatch.collate(prompts, sampler.tokenizer.pad_id), (cfg.seed, step)
+            )
+        with _measuring(budget, judging):
+            judgements += judge_rollouts(inputs.judge, rollouts)
+        sizes.append(len(prompts))
     if not judgements:
         raise InputError("dataset.max_prompt_tokens: the first steps have no prompt that is short enough.")
-    return judgements, min(seconds)  # the first batch also starts the judge and builds kernels
+
+    def total(batches: list[Work]) -> Work:
+        # The first batch also starts the judge and builds kernels, so the fastest sets the pace.
+        fastest = min(work.seconds / size for work, size in zip(batches, sizes, strict=True))
+        return Work(fastest * len(judgements), sum(batches, Work()).usage)
+
+    return judgements, total(sampling), total(judging)
+
+
+def _run_prompts(loader: PromptLoader, cfg: DataKeys) -> int:
+    """Counts the run's prompts, without any further rounds that `sampling.min_pairs` draws."""
+    return min(loader.last_step * loader.step_rows, cfg.epochs * len(loader.split.train_rows))
+
+
+def _evaluations(
+    inputs: Inputs,
+    cfg: DataKeys,
+    loader: PromptLoader,
+    judgements: list[Judgement],
+    sampling: Work,
+    budget: Budget,
+) -> Work:
+    """Projects all evaluations, from having their judges compare two samples of a few prompts."""
+    samples = len(inputs.split.held_out) * cfg.eval_sampling.num_samples
+    count = math.ceil(loader.last_step / (cfg.eval.every_n_steps or loader.last_step))
+    judging: list[Work] = []
+    pairs = [replace(one.rollout, completions=one.rollout.completions[:2]) for one in judgements[:EVALUATED]]
+    for judge in inputs.eval_judges.values() if samples else ():
+        # An evaluation judge may want columns that only `eval.dataset` has.
+        if all(judge.required_columns.keys() <= pair.prompt.columns.keys() for pair in pairs):
+            with _measuring(budget, judging):
+                judge_both_orders(judge, pairs)
+    sampled = sampling.times((count + 1) * samples / len(judgements) / cfg.sampling.num_samples)
+    return sampled + sum(judging, Work()).times(count * samples / len(pairs))
 
 
 def _first_steps(split: PromptSplit, cfg: DataKeys, count: int) -> Iterator[tuple[int, Sequence[Prompt]]]:
@@ -174,7 +270,7 @@ def _constant_rewards(judgements: Sequence[Judgement]) -> Iterator[str]:
         answer for judgement in judgements for answer in judgement.verdict.extra.get("answer_parsed", ())
     ]
     for name, (value, *others) in values.items():
-        if others:
+        if others or is_criterion(name, values):  # a criterion may well hold for all, or for none
             continue
         finding = f'The reward "{name}" gave {value} to every sample'
         if value is None:

@@ -10,8 +10,10 @@ from typing import Any
 from torchtune_judges.config import Config
 from torchtune_judges.config.loading import load_config, with_overrides
 from torchtune_judges.errors import logging_to_stderr, printable
+from torchtune_judges.hosted.usage import METRICS, describe_usage
 from torchtune_judges.judges import Judgement
 from torchtune_judges.redaction import redact, redact_all
+from torchtune_judges.reporting.reasons import reasons_in
 
 NUM_SHOWN = 4
 ENDINGS = {"stop": [], "length": ["cut off"], "turns": ["out of turns"], "context": ["out of context"]}
@@ -55,8 +57,10 @@ def preview(cfg: Config, num_prompts: int, processes: int) -> dict[str, Any]:
         "num_processes": processes,
         "memory_gib": found.peak_bytes / 2**30,
         "device_memory_gib": found.capacity_bytes / 2**30,
-        "estimated_seconds": found.step_seconds * found.num_steps,
-        "estimate_lacks": "training and evaluations" if cfg.sampling.server else "evaluations",
+        "estimated_seconds": found.seconds,
+        "estimate_lacks": found.seconds_lack,
+        **found.paid,
+        **{key.replace("judge/", "estimated_"): value for key, value in found.projected.items()},
         "advice": found.errors + advise(found.judgements),
         "examples": [_example(judgement) for judgement in found.judgements],
     }
@@ -107,8 +111,14 @@ def describe(result: dict[str, Any]) -> str:
         f"{result['num_train_rows']:,} rows, with {result['num_held_out']:,} prompts to evaluate on\n"
         f"about {result['memory_gib']:.1f} of {result['device_memory_gib']:.1f} GiB a process, on "
         f"{result['num_processes']}\n"
-        f"very roughly {_duration(result['estimated_seconds'])}, without {result['estimate_lacks']}"
+        f"very roughly {_duration(result['estimated_seconds'])}"
+        + (result["estimate_lacks"] and f", without {result['estimate_lacks']}")
     )
+    if "judge/requests" in result:
+        projected = {key: result[key.replace("judge/", "estimated_")] for key in METRICS}
+        sections["The run"] += (
+            f"\nabout {describe_usage(projected)}\nthis preview took {describe_usage(result)}"
+        )
     advice = [textwrap.fill(text, 110) for text in result["advice"]]
     sections["What to change"] = "\n".join(advice) or "Nothing stands out."
     return "\n\n".join(f"{title}\n{textwrap.indent(text, '  ')}" for title, text in sections.items())
@@ -130,6 +140,8 @@ def _describe_example(example: dict[str, Any]) -> str:
         turns = re.split(r"\n(?! )", sample["text"]) if "messages" in sample else [sample["text"]]
         text = f"\n{' ' * 12}".join(map(_short, turns))
         lines.append(f"{sample['role'] or 'sample':>10}: {text}  ({', '.join(notes)})")
+        if sample["role"] or len(example["samples"]) == 2:
+            lines += [f"{' ' * 12}{title}: {_short(reason)}" for title, reason in reasons_in(sample["extra"])]
     return "\n".join(lines)
 
 

@@ -12,7 +12,7 @@ from torchtune_judges.redaction import MASK
 # Keys that do not change what a judge does: its address, API key, batching, time-outs and the like.
 OPERATIONAL_KEYS = re.compile(
     "url|api_key|seconds|timeout|concurren|device|batch_size|retries|workers|threads|consecutive_failures"
-    "|cache|cuda_graphs|max_open|^server$"
+    "|cache|cuda_graphs|max_open|^(server|price|max_cost|requests_per_minute)$"
 )
 
 

@@ -29,6 +29,7 @@ Count = Annotated[int, Field(ge=0, description="a whole number of at least 0"), 
 PositiveCount = Annotated[int, Field(ge=1, description="a whole number of at least 1"), _FROM_NUMPY]
 Number = Annotated[float, Field(description="a finite number")]
 NonNegative = Annotated[float, Field(ge=0, description="a finite number of at least 0")]
+Positive = Annotated[float, Field(gt=0, description="a finite number above 0")]
 Options = Mapping[Any, Any]  # YAML reads the key in {1: 2} as a number
 
 

@@ -47,6 +47,7 @@ class SamplingConfig(Settings):
     stop_strings: list[str] = Field(default_factory=list)
     sync_every_n_steps: int | None = Field(default=1, ge=1)
     pairs_per_prompt: int = Field(default=1, ge=1, le=256)
+    comparisons_per_prompt: int | None = Field(default=None, ge=1)
     skip_tied: bool = False
     min_pairs: int = Field(default=0, ge=0)
     max_rounds: int = Field(default=4, ge=1)

@@ -126,7 +126,7 @@ class RowReader:
                 columns = self.mapper(checked_depth(row))
                 prompt, inputs = self._prompt(columns)
                 self._check_no_media(columns)
-                if prompt and self.needs and self.needs.routes:
+                if prompt and self.needs and (self.needs.routes or self.needs.checks):
                     self.needs.check(columns)
             except InputError as error:
                 raise InputError(f"{origin}: {error}") from None

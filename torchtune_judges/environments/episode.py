@@ -10,6 +10,7 @@ from typing import Any
 
 from torchtune_judges.chat.reasoning import open_thought
 from torchtune_judges.chat.transcript import transcript, without_reasoning
+from torchtune_judges.concurrency.event_loop import await_if_needed
 from torchtune_judges.environments.calls import ONE_AT_A_TIME, UNNAMED, Call, CallReader
 from torchtune_judges.environments.round_trip import SCHEMA, choose_reader
 from torchtune_judges.environments.spec import COLUMN, EnvironmentSpec, closes, methods_of
@@ -17,11 +18,9 @@ from torchtune_judges.environments.threads import CallThread, accepted_kwargs, i
 from torchtune_judges.environments.tools import as_text, run_calls, sanitize_for_model
 from torchtune_judges.environments.turns import TurnTokens, TurnWriter
 from torchtune_judges.errors import InputError, RequestRefused, RunError, excerpt
-from torchtune_judges.judges.event_loop import await_if_needed
 from torchtune_judges.models import ChatTokenizer
 from torchtune_judges.models.tokenizer import QUESTION, HuggingFaceTokenizer
-from torchtune_judges.records import Completion, Episode, FinishReason, Message, Prompt
-from torchtune_judges.rewards.arguments import as_reward
+from torchtune_judges.records import Completion, Episode, FinishReason, Message, Prompt, as_reward
 
 CLOSING_SECONDS = 2.0
 

@@ -4,8 +4,18 @@ from typing import Any
 
 from torchtune_judges.chat.transcript import without_reasoning
 from torchtune_judges.columns import fill_template, template_columns
-from torchtune_judges.config.components import Count, Number, Options, PositiveCount, check_arguments
+from torchtune_judges.config.components import (
+    Count,
+    NonNegative,
+    Number,
+    Options,
+    Positive,
+    PositiveCount,
+    check_arguments,
+)
 from torchtune_judges.errors import FailureStreak, RequestRefused
+from torchtune_judges.hosted.meter import Meter
+from torchtune_judges.hosted.replies import ChatReply
 from torchtune_judges.records import Message
 
 END = "[END]"
@@ -34,16 +44,28 @@ class LLMUser:
         request: Options | None = None,
         max_outage_seconds: Number = 900.0,
         max_consecutive_failures: PositiveCount = 20,
+        price: Options | None = None,
+        max_cost: NonNegative | None = None,
+        requests_per_minute: Positive | None = None,
+        cache: Any = True,
     ) -> None:
-        from torchtune_judges.hosted import ChatClient, request_fields  # it needs the openai package
+        from torchtune_judges.hosted.client import ChatClient, request_fields  # it needs the openai package
 
         fields = request_fields({"temperature": 0}, request or {})
+        meter = Meter(price, max_cost, requests_per_minute, cache)
         self.client = ChatClient(
-            ROLE, model, base_url, api_key_env, fields, timeout, max_retries, max_outage_seconds
+            ROLE, model, base_url, api_key_env, fields, timeout, max_retries, max_outage_seconds, meter
         )
+        self.named_parts = {"": meter}
         self.instructions = instructions
         self.required_columns = dict.fromkeys(template_columns(instructions), "environment.user")
-        self._failures = FailureStreak(ROLE, "turns", "cuts an episode short", max_consecutive_failures)
+        self._failures = FailureStreak(
+            ROLE,
+            "turns",
+            "cuts an episode short",
+            max_consecutive_failures,
+            lambda: meter.cache.forget_unusable(),
+        )
 
     def __call__(self, messages: list[Message], /, **columns: Any) -> str | None:
         """Returns the next user message, or None. The server sees swapped roles, and no reasoning or calls.
@@ -64,10 +86,18 @@ class LLMUser:
         return None if not text or END in text else text
 
     def _ask(self, chat: list[Message]) -> str:
-        reply = self.client.ask(chat)
-        if reply.is_truncated:
-            advice = "raise max_tokens, or a reasoning model's max_completion_tokens, in the user's `request`"
-            raise RequestRefused(f"the reply was cut off; {advice}")
-        if reply.has_reasoning and not reply.answer.strip():
-            raise RequestRefused("the reply has reasoning, but no message")
+        reply = self.client.ask(chat, is_usable=lambda reply: _fault(reply) is None)
+        if fault := _fault(reply):
+            raise RequestRefused(fault)
         return reply.answer.strip()
+
+
+def _fault(reply: ChatReply) -> str | None:
+    if reply.is_truncated:
+        advice = "raise max_tokens, or a reasoning model's max_completion_tokens, in the user's `request`"
+        return f"the reply was cut off; {advice}"
+    return (
+        "the reply has reasoning, but no message"
+        if reply.has_reasoning and not reply.answer.strip()
+        else None
+    )

@@ -9,10 +9,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from torchtune_judges.columns import RequiredColumns, Route
+from torchtune_judges.concurrency.event_loop import await_if_needed
 from torchtune_judges.config.components import bind, build, locate, required_keywords
 from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.errors import InputError
-from torchtune_judges.judges.event_loop import await_if_needed
 
 Schema = dict[str, Any]
 COLUMN = "environment"  # which of several factories serves a row

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from torchtune_judges.judges.event_loop import await_if_needed
+from torchtune_judges.concurrency.event_loop import await_if_needed
 
 T = TypeVar("T")
 

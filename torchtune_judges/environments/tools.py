@@ -12,10 +12,10 @@ from fractions import Fraction
 from time import monotonic
 from typing import Any
 
+from torchtune_judges.concurrency.event_loop import await_if_needed
 from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.environments.calls import MALFORMED, ONE_AT_A_TIME, Call
 from torchtune_judges.environments.threads import in_thread
-from torchtune_judges.judges.event_loop import await_if_needed
 from torchtune_judges.redaction import redact
 
 Tools = Mapping[str, Callable[..., Any]]

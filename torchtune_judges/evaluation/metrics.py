@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean, stdev
@@ -93,6 +93,11 @@ def _judged(prefix: str, judge: str, prompts: Sequence[Samples]) -> Metrics:
             new, old = ([_pass_at(k, own) for own in side] for side in sides)
             metrics |= _compared(f"{prefix}pass@{k}/{name}", new, old, is_rate=True)
     return metrics
+
+
+def is_criterion(name: str, names: Container[str]) -> bool:
+    """Returns whether a reward's name, or a metric's, is that of a part of another among `names`."""
+    return name.rpartition("/")[0] in names
 
 
 def is_in_unit_range(values: Collection[float]) -> bool:

@@ -1,19 +1,6 @@
-"""The one client for models behind an OpenAI-compatible API. LLM judges and simulated users both use it.
+"""The one client for models behind an OpenAI-compatible API. Judges, rubrics and simulated users all use it.
 
 `connection` sends one request, `failures` says what an error means, `replies` reads a response, and `client`
-joins them and waits out an outage.
+joins them and waits out an outage. A client's `meter` prices its requests and names its `cache`, and the
+`budget` that all of a run's meters share counts, paces and caps them. Only `connection` needs `openai`.
 """
-
-from torchtune_judges.errors import InputError
-
-try:
-    import openai  # noqa: F401
-except ImportError:
-    raise InputError(
-        "A judge or a user on a server needs the openai package. "
-        "In the project's folder, run: pip install '.[llm]'"
-    ) from None
-
-from torchtune_judges.hosted.client import ChatClient, request_fields
-
-__all__ = ["ChatClient", "request_fields"]

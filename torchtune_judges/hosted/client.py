@@ -5,15 +5,18 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
 from torchtune_judges.errors import RequestRefused, RunError
+from torchtune_judges.hosted.cache import cache_key
 from torchtune_judges.hosted.connection import connect, post
 from torchtune_judges.hosted.failures import Unavailable, Unusable
-from torchtune_judges.hosted.replies import ChatReply
+from torchtune_judges.hosted.meter import Meter
+from torchtune_judges.hosted.replies import ChatReply, TokenCounts
 from torchtune_judges.records import Message
+from torchtune_judges.redaction import MASK, redact
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +102,7 @@ class ChatClient:
         timeout: float,
         max_retries: int,
         max_outage_seconds: float,
+        meter: Meter,
         trivial_question: Sequence[Message] = TRIVIAL,
     ) -> None:
         self.role = role
@@ -108,33 +112,52 @@ class ChatClient:
         self.max_retries = max_retries
         self.trivial_question = trivial_question  # if this fails too, the fault is not in a question
         self.connection = connect(base_url, api_key_env, timeout)
+        self.address = f"{redact(base_url, MASK).rstrip('/')} {model}"  # a new key changes no answer
+        self.meter = meter
+        if fields.get("temperature") != 0:
+            meter.sampled_by = f"{self.address} {fields}"
         self.outage = Outage(role, max_outage_seconds)
         self._is_at_limit: dict[int, bool] = {}  # by a question's tokens, as Ollama counted them
 
-    def ask(self, messages: Sequence[Message], abandoned: threading.Event | None = None) -> ChatReply:
+    def ask(
+        self,
+        messages: Sequence[Message],
+        is_usable: Callable[[ChatReply], bool],
+        abandoned: threading.Event | None = None,
+    ) -> ChatReply:
         """Raises `RequestRefused` if this question gets no reply, and another `RunError` if none would.
 
-        Once `abandoned` is set, it stops waiting for the server.
+        The reply may come from the cache. Once `abandoned` is set, it stops waiting for the server.
         """
-        abandoned = abandoned or threading.Event()
-        reply = self._retrying(messages, self.fields, abandoned)
-        if self._lost_its_start(messages, reply, abandoned):
-            raise RequestRefused(
-                f"the question is too large: the server cut it to {reply.prompt_tokens} tokens. Give the "
-                "server a longer context, which for Ollama is OLLAMA_CONTEXT_LENGTH"
-            )
+        meter, abandoned = self.meter, abandoned or threading.Event()
+        key = cache_key(self.address, self.fields, messages, meter.replica)
+        with meter.cache.lock_for(key), meter.budget.in_flight():
+            if (response := meter.cache.get(key)) is not None:
+                reply = ChatReply.read(response)
+                meter.budget.save(meter.usage(reply.tokens))
+            else:
+                reply = ChatReply.read(response := self._retrying(messages, self.fields, abandoned))
+                if self._lost_its_start(messages, reply, abandoned):
+                    raise RequestRefused(
+                        f"the question is too large: the server cut it to {reply.prompt_tokens} tokens. Give "
+                        "the server a longer context, which for Ollama is OLLAMA_CONTEXT_LENGTH"
+                    )
+                meter.cache.put(key, response, reply.refusal is None and is_usable(reply))
+        if reply.refusal is not None:
+            raise RequestRefused(reply.refusal)
+        meter.check_counted(reply.tokens, self.role)
         return reply
 
     def _retrying(
         self, messages: Sequence[Message], fields: Mapping[str, Any], abandoned: threading.Event
-    ) -> ChatReply:
+    ) -> Any:
         """Retries through an outage, but gives up on a question that fails while others succeed."""
         times_alone = 0  # how often in a row it has failed while the trivial question got a reply
         for attempt in itertools.count():
             try:
-                return self._request(messages, fields)
+                return self._request(messages, fields, abandoned)
             except Unusable as failure:
-                if failure.is_certain or isinstance(self._trivial_failure(), Unusable):
+                if failure.is_certain or isinstance(self._trivial_failure(abandoned), Unusable):
                     raise RunError(f"The {self.role}'s server cannot be used: {failure}") from None
                 raise RequestRefused(str(failure)) from None
             except Unavailable as failure:
@@ -144,24 +167,29 @@ class ChatClient:
                     self.outage.end()
                     raise RequestRefused(str(failure)) from None
                 if is_suspect:
-                    times_alone = 0 if isinstance(self._trivial_failure(), Unavailable) else times_alone + 1
-                if abandoned.wait(self.outage.retry_delay(failure, attempt)):
+                    is_down = isinstance(self._trivial_failure(abandoned), Unavailable)
+                    times_alone = 0 if is_down else times_alone + 1
+                if not self.meter.budget.pause(self.outage.retry_delay(failure, attempt), abandoned):
                     break
         raise CancelledError
 
-    def _request(self, messages: Sequence[Message], fields: Mapping[str, Any]) -> ChatReply:
+    def _request(
+        self, messages: Sequence[Message], fields: Mapping[str, Any], abandoned: threading.Event
+    ) -> Any:
+        self.meter.budget.wait_for_turn(self.address, self.meter.requests_per_minute, abandoned)
         try:
             response = post(self.connection, self.model, messages, fields, self.timeout)
         except RequestRefused:
             self.outage.end()
             raise
         self.outage.end()
-        return ChatReply.read(response)
+        self.meter.budget.pay(self.meter.usage(TokenCounts.read(response)))
+        return response
 
-    def _trivial_failure(self) -> RunError | None:
+    def _trivial_failure(self, abandoned: threading.Event) -> RunError | None:
         try:
-            self._request(self.trivial_question, self.fields)
-        except RunError as failure:
+            self._request(self.trivial_question, self.fields, abandoned)
+        except (RequestRefused, Unavailable, Unusable) as failure:
             return failure
         return None
 
@@ -177,7 +205,6 @@ class ChatClient:
         # If more text gives no more tokens, it is at the limit. The server has the rest in its cache.
         if tokens not in self._is_at_limit:
             longer = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + PADDING}]
-            self._is_at_limit[tokens] = (
-                self._retrying(longer, {"max_tokens": 1}, abandoned).prompt_tokens <= tokens
-            )
+            probe = ChatReply.read(self._retrying(longer, {"max_tokens": 1}, abandoned))
+            self._is_at_limit[tokens] = probe.prompt_tokens <= tokens
         return self._is_at_limit[tokens]

@@ -8,13 +8,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl
 
-import openai
-
 from torchtune_judges.config.secrets import track_credentials
 from torchtune_judges.errors import InputError, RequestRefused
 from torchtune_judges.hosted.failures import Unavailable, classify, shortened
 from torchtune_judges.records import Message
 from torchtune_judges.redaction import redact, track_secret
+
+try:
+    import openai
+except ImportError:
+    raise InputError(
+        "A judge or a user on a server needs the openai package. "
+        "In the project's folder, run: pip install '.[llm]'"
+    ) from None
 
 # The start of what some model reads as a special token: <|im_end|>, </s>, <end_of_turn>, <<SYS>>, [INST].
 SPECIAL_START = re.compile(

@@ -11,20 +11,13 @@ from functools import cached_property
 from typing import Any
 
 from torchtune_judges.columns import RequiredColumns
+from torchtune_judges.concurrency.threads import judging, no_grad, thread_pool, uses_gpu
 from torchtune_judges.config.components import build
 from torchtune_judges.errors import InputError, RunError, excerpt
-from torchtune_judges.judges.batching import (
-    checked_index,
-    judge_all,
-    judging,
-    no_grad,
-    refuses_threads,
-    thread_pool,
-    uses_gpu,
-)
-from torchtune_judges.judges.knockout import play_knockouts
+from torchtune_judges.judges.batching import checked_index, judge_all, refuses_threads
 from torchtune_judges.judges.pairs import Judgement, prefer_finished, tie_if_equal
 from torchtune_judges.judges.protocol import Verdict
+from torchtune_judges.judges.ranking import rank_groups
 from torchtune_judges.records import Rollout
 
 TEXT_METHODS = ("run", "judge_all", "judge")
@@ -43,6 +36,7 @@ class Judge:
     # The run's settings for its training judge
     prefer_finished: bool = False
     pairs_per_prompt: int = 1
+    comparisons_per_prompt: int | None = None
     # With `sampling.steps_ahead`, this queues rollouts for the thread that judges in the background.
     submit: Callable[["Judge", Iterable[Rollout]], Future[list[Judgement]]] | None = None
 
@@ -51,17 +45,19 @@ class Judge:
         return {"": self.source}
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
-        """Returns one checked verdict per rollout. A pairwise judge ranks more than two by a knockout."""
+        """Returns one checked verdict per rollout. A pairwise judge ranks more than two in rounds."""
         if self.submit is not None:
             return [judgement.verdict for judgement in self.submit(self, rollouts).result()]
         if not rollouts:
             return []
-        needs_knockout = not self.ranks_many and any(len(one.completions) > 2 for one in rollouts)
-        verdicts = play_knockouts(self.compare, rollouts) if needs_knockout else self._ask(rollouts)
+        if self.ranks_many or all(len(one.completions) <= 2 for one in rollouts):
+            verdicts = self._ask(rollouts)
+        else:
+            verdicts = rank_groups(self.compare, rollouts, self.comparisons_per_prompt)
         results = []
         for rollout, verdict in zip(rollouts, verdicts, strict=True):
             verdict = tie_if_equal(verdict, rollout.completions)
-            if self.prefer_finished and not needs_knockout:  # a knockout has applied it to each match
+            if self.prefer_finished:
                 verdict = prefer_finished(verdict, rollout.completions)
             results.append(verdict)
         return results

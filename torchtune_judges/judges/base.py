@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
+from torchtune_judges.concurrency.threads import no_grad
 from torchtune_judges.config.components import check_arguments
 from torchtune_judges.errors import InputError, printable
-from torchtune_judges.judges.batching import check_batch, check_candidates, judge_all, no_grad
+from torchtune_judges.judges.batching import check_batch, check_candidates, judge_all
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.records import Completion, Rollout
 

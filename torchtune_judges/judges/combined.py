@@ -137,13 +137,8 @@ class RoutedPairwiseJudge(Combined):
         return [verdicts[index] for index in range(len(rollouts))]
 
 
-def check_scores_each_completion(judge: Judge, name: str = "judge") -> None:
-    """Refuses `sampling.pairs_per_prompt` for a judge, or any of its routes, that compares two at a time."""
-    if isinstance(judge.source, RoutedPairwiseJudge):
-        for key, route in judge.source.judges.items():
-            check_scores_each_completion(route, f'judge "{key}"')
-    elif not judge.ranks_many:
-        raise InputError(
-            "sampling.pairs_per_prompt: needs a judge that scores each completion, such as "
-            f"RewardPairwiseJudge. The {name} compares two at a time."
-        )
+def with_comparisons_per_prompt(judge: Judge, count: int | None) -> Judge:
+    """Sets how many comparisons may rank a group: in this judge, or in each of its routes."""
+    if isinstance(source := judge.source, RoutedPairwiseJudge):
+        source.judges = {name: with_comparisons_per_prompt(one, count) for name, one in source.judges.items()}
+    return replace(judge, comparisons_per_prompt=count)

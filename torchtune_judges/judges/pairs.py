@@ -1,11 +1,11 @@
 """Turns a verdict into the pairs to train on. These are pure functions: none of them calls a judge."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from torchtune_judges.judges.protocol import Verdict, is_ahead
+from torchtune_judges.judges.protocol import OrderedPair, Verdict, is_ahead
 from torchtune_judges.records import Completion, Rollout
 
 
@@ -22,6 +22,11 @@ class Judgement:
         """The indices of each chosen and rejected completion to train on."""
         return select_pairs(self.verdict, self.rollout.completions, self.max_pairs)
 
+    def confidence(self, pair: tuple[int, int]) -> float:
+        """Returns the probability that one of `pairs` is in the right order."""
+        own = (one.confidence for one in self.verdict.ordered_pairs or () if one[:2] == pair)
+        return next(own, self.verdict.confidence)
+
     @property
     def chosen(self) -> Completion:
         return self.rollout.completions[self.verdict.order[0]]
@@ -35,36 +40,41 @@ def select_pairs(verdict: Verdict, completions: Sequence[Completion], count: int
     """Returns up to `count` pairs, starting with the verdict's winner and loser. A tie gives none.
 
     Each further pair uses the completions that are in the fewest pairs so far, and among those the two whose
-    scores are furthest apart.
+    scores are furthest apart. In a group ranked two at a time, only that gap counts, since a close pair is
+    often misordered there.
     """
     if verdict.outcome != "pair":
         return []
-    pairs, scores = [verdict.order], verdict.scores
-    if count == 1 or scores is None or None in scores:
+    pairs, scores = [verdict.order], _known_scores(verdict)
+    if count == 1:
         return pairs
+    if verdict.ordered_pairs is None:
+        ordered = [(a, b) for a in scores for b in scores if is_ahead(scores[a], scores[b], verdict.margin)]
+    else:
+        ordered = [(pair.winner, pair.loser) for pair in verdict.ordered_pairs]
     contents = [(one.text, list(one.token_ids)) for one in completions]
-    candidates = [
-        (better, worse)
-        for better in range(len(scores))
-        for worse in range(len(scores))
-        if is_ahead(scores[better], scores[worse], verdict.margin)
-        and contents[better] != contents[worse]
-        and (better, worse) != verdict.order
-    ]
-    uses = Counter(verdict.order)
+    candidates = [(a, b) for a, b in ordered if contents[a] != contents[b] and (a, b) != verdict.order]
+    uses = Counter(verdict.order if verdict.ordered_pairs is None else ())
     while candidates and len(pairs) < count:
         pair = min(candidates, key=lambda p: (uses[p[0]] + uses[p[1]], scores[p[1]] - scores[p[0]]))
         candidates.remove(pair)
         pairs.append(pair)
-        uses.update(pair)
+        uses.update(pair if verdict.ordered_pairs is None else ())
     return pairs
+
+
+def _known_scores(verdict: Verdict) -> dict[int, float]:
+    return {index: score for index, score in enumerate(verdict.scores or ()) if score is not None}
+
+
+def identity(completion: Completion) -> Hashable:
+    """Returns what two completions share if no judge should tell them apart."""
+    return completion.text, tuple(completion.token_ids), completion.finish_reason
 
 
 def tie_if_equal(verdict: Verdict, completions: Sequence[Completion]) -> Verdict:
     """Turns a pair of identical completions into a tie. A random judge may tell them apart."""
-    chosen, rejected = (
-        (one.text, list(one.token_ids), one.finish_reason) for one in (completions[i] for i in verdict.order)
-    )
+    chosen, rejected = (identity(completions[index]) for index in verdict.order)
     if verdict.outcome != "pair" or chosen != rejected:
         return verdict
     return replace(verdict, outcome="tie", winner=None, loser=None)
@@ -72,21 +82,32 @@ def tie_if_equal(verdict: Verdict, completions: Sequence[Completion]) -> Verdict
 
 def prefer_finished(verdict: Verdict, completions: Sequence[Completion]) -> Verdict:
     """Ranks each finished completion above each truncated one. The judge's scores decide the rest."""
-    finished = [completion.finish_reason == "stop" for completion in completions]
-    if all(finished) or not any(finished):
+    everyone = range(len(completions))
+    scores = _known_scores(verdict) or {
+        index: float(index == verdict.winner) - float(index == verdict.loser) if len(everyone) > 2 else 0.0
+        for index in everyone
+    }
+    finished = [index for index in scores if completions[index].finish_reason == "stop"]
+    truncated = [index for index in scores if completions[index].finish_reason != "stop"]
+    if not (finished and truncated):
         return verdict
-    scores = verdict.scores or [0.0] * len(finished)
-    if len(finished) > 2 and (verdict.scores is None or None in scores):  # from a routed knockout
-        scores = [float(i == verdict.winner) - float(i == verdict.loser) for i in range(len(finished))]
-    ranking = sorted(range(len(finished)), key=lambda index: (finished[index], scores[index]))
+    winner, loser = max(reversed(finished), key=scores.__getitem__), min(truncated, key=scores.__getitem__)
     # The scores must give the same ranking, since a recipe such as GRPO learns from them.
-    worst_finished = min(score for score, done in zip(scores, finished, strict=True) if done)
-    best_truncated = max(score for score, done in zip(scores, finished, strict=True) if not done)
-    if best_truncated >= worst_finished:
-        penalty = best_truncated - worst_finished + (max(scores) - min(scores) or 1)
-        scores = [score if done else score - penalty for score, done in zip(scores, finished, strict=True)]
+    overlap = max(scores[index] for index in truncated) - min(scores[index] for index in finished)
+    if overlap >= 0:
+        penalty = overlap + (max(scores.values()) - min(scores.values()) or 1)
+        scores |= {index: scores[index] - penalty for index in truncated}
+    if (ordered := verdict.ordered_pairs) is not None:
+        ordered = [pair for pair in ordered if (pair.winner in finished) == (pair.loser in finished)]
+        ordered += [OrderedPair(better, worse, 1.0) for better in finished for worse in truncated]
     return replace(
-        verdict, outcome="pair", winner=ranking[-1], loser=ranking[0], confidence=1.0, scores=scores
+        verdict,
+        outcome="pair",
+        winner=winner,
+        loser=loser,
+        confidence=1.0,
+        scores=list(map(scores.get, everyone)),
+        ordered_pairs=ordered,
     )
 
 

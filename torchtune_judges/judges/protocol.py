@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Rollout
@@ -14,6 +14,12 @@ def is_ahead(score: float, other: float, margin: float) -> bool:
     return score - other > margin + 1e-12 * max(abs(score), abs(other))
 
 
+class OrderedPair(NamedTuple):
+    winner: int
+    loser: int
+    confidence: float
+
+
 @dataclass(frozen=True)
 class Verdict:
     """A judge's answer on one rollout. Each sequence has one entry per completion, in sampled order."""
@@ -21,11 +27,13 @@ class Verdict:
     outcome: Literal["pair", "tie", "abstain"]
     winner: int | None = None
     confidence: float = 1.0  # the probability that the winner is the better one
-    scores: Sequence[float] | None = None
+    scores: Sequence[float | None] | None = None  # None for a completion that is left out
     rewards: Mapping[str, Sequence[float | None]] = field(default_factory=dict)  # averaged in the metrics
     extra: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # booleans are counted in the metrics
     loser: int | None = None  # needed only among more than two completions
     margin: float = field(default=0.0, compare=False)  # scores within this distance tie
+    # In a group ranked two at a time, the only pairs to train on. Otherwise the scores order every pair.
+    ordered_pairs: Sequence[OrderedPair] | None = None
 
     def __post_init__(self) -> None:
         if self.outcome not in ("pair", "tie", "abstain"):
@@ -43,14 +51,15 @@ class Verdict:
         return self.winner, 1 - self.winner if self.loser is None else self.loser
 
     @classmethod
-    def from_scores(cls, scores: Sequence[float], margin: float = 0.0, **details: Any) -> "Verdict":
+    def from_scores(cls, scores: Sequence[float | None], margin: float = 0.0, **details: Any) -> "Verdict":
         """Builds a verdict in which the highest score beats the lowest, or a tie if within `margin`."""
-        scores = list(map(float, scores))
-        if not all(map(math.isfinite, scores)):
+        scores = [None if score is None else float(score) for score in scores]
+        known = [score for score in scores if score is not None]
+        if len(known) < min(2, len(scores)) or not all(map(math.isfinite, known)):
             raise InputError(f"A verdict's scores must be finite, got {scores}.")
-        if not is_ahead(max(scores), min(scores), margin):
+        if not is_ahead(max(known), min(known), margin):
             return cls("tie", scores=scores, margin=margin, **details)
-        best, worst = scores.index(max(scores)), scores.index(min(scores))
+        best, worst = scores.index(max(known)), scores.index(min(known))
         return cls("pair", best, scores=scores, loser=worst, margin=margin, **details)
 
 

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from torchtune_judges.columns import RequiredColumns
 from torchtune_judges.config.components import NonNegative, Options, check_arguments
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.protocol import Verdict
-from torchtune_judges.judges.reward_function import KEYWORDS, Reward
+from torchtune_judges.judges.reward_function import Reward
 from torchtune_judges.judges.state import all_parts
 from torchtune_judges.records import Rollout
 
@@ -39,15 +40,10 @@ class RewardPairwiseJudge(BaseJudge):
             raise InputError(f"{NO_REWARDS}, got {rewards!r}.")
         self.rewards = [Reward.from_config(name, spec) for name, spec in rewards.items() if spec is not None]
         self.named_parts = {reward.name: reward.fn for reward in self.rewards}
-        self.reward_names = list(self.named_parts)
+        self.reward_names = [name for reward in self.rewards for name in reward.metric_names]
         self.margin = margin
         self.thread_safe = all(getattr(reward.fn, "thread_safe", False) for reward in self.rewards)
-        self.required_columns = {
-            column: f'reward "{reward.name}"'
-            for reward in self.rewards
-            for column in reward.required
-            if column not in KEYWORDS
-        }
+        self.required_columns = RequiredColumns.of_all(reward.required_columns for reward in self.rewards)
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
         # An evaluation passes each completion twice, once in each order. It is scored once.
@@ -60,33 +56,53 @@ class RewardPairwiseJudge(BaseJudge):
         if not (values or self.rewards):
             raise InputError(f"{NO_REWARDS}, unless the environment has get_reward.")
         extra: dict[str, list[Any]] = {}
+        criteria: dict[str, list[Any]] = {}
         for reward in self.rewards:
-            values[reward.name], logged = reward.score(samples)
+            values[reward.name], own_criteria, logged = reward.score(samples)
+            criteria |= {f"{reward.name}/{name}": column for name, column in own_criteria.items()}
             for name, column in logged.items():
-                extra[name if extra.get(name, column) == column else f"{reward.name}/{name}"] = column
+                extra[
+                    name
+                    if extra.get(name, column) == column and not own_criteria
+                    else f"{reward.name}/{name}"
+                ] = column
 
         verdicts = []
         for rollout in rollouts:
             own = [places[id(rollout.prompt), id(completion)] for completion in rollout.completions]
-            rewards, columns = ({n: [v[i] for i in own] for n, v in each.items()} for each in (values, extra))
-            verdicts.append(self._verdict(rollout, rewards, columns))
+            rewards, met, columns = (
+                {name: [column[index] for index in own] for name, column in each.items()}
+                for each in (values, criteria, extra)
+            )
+            # A criterion of another row is none of this one's.
+            met = {n: column for n, column in met.items() if n in self.reward_names or set(column) != {None}}
+            scores = self._scores(rollout, rewards)
+            details: dict[str, Any] = {"rewards": rewards | met, "extra": columns}
+            verdicts.append(
+                Verdict.from_scores(scores, self.margin, **details)
+                if scores
+                else Verdict("abstain", **details)
+            )
         return verdicts
 
-    def _verdict(
-        self, rollout: Rollout, values: Mapping[str, list[Any]], extra: Mapping[str, list[Any]]
-    ) -> Verdict:
+    def _scores(self, rollout: Rollout, values: Mapping[str, list[Any]]) -> list[float | None] | None:
+        """Returns each completion's weighted sum, or None if no reward applies to them all."""
         weights = dict.fromkeys(values, 1.0) | {reward.name: reward.weight for reward in self.rewards}
-        counted = [name for name, weight in weights.items() if weight and None not in values[name]]
+        rubrics = [r.name for r in self.rewards if r.weight and getattr(r.fn, "leaves_out_unscored", False)]
+        everyone = range(len(rollout.completions))
+        ranked = [index for index in everyone if all(values[name][index] is not None for name in rubrics)]
+        if len(ranked) < 2:
+            ranked = list(everyone)
+        counted = [
+            n for n, weight in weights.items() if weight and all(values[n][i] is not None for i in ranked)
+        ]
         if not counted:
-            return Verdict("abstain", rewards=values, extra=extra)
-        sums = [sum(weights[n] * values[n][i] for n in counted) for i in range(len(rollout.completions))]
+            return None
+        sums = {i: sum(weights[name] * values[name][i] for name in counted) for i in ranked}
         # A stateful or random reward may score equal texts differently, which is not a preference.
         reads_ids = any("completion_ids" in r.required for r in self.rewards if r.name in counted)
         keys = [(c.text, tuple(c.token_ids) if reads_ids else ()) for c in rollout.completions]
-        scores = [
-            fmean(total for total, other in zip(sums, keys, strict=True) if other == key) for key in keys
-        ]
-        return Verdict.from_scores(scores, self.margin, rewards=values, extra=extra)
+        return [fmean(sums[j] for j in ranked if keys[j] == keys[i]) if i in sums else None for i in everyone]
 
 
 def check_environment_rewards(judges: Sequence[Any], names: Sequence[str]) -> None:

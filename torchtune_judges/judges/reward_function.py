@@ -6,16 +6,17 @@ import logging
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchtune_judges.chat.transcript import without_reasoning
+from torchtune_judges.columns import RequiredColumns
+from torchtune_judges.concurrency.event_loop import await_if_needed
 from torchtune_judges.config.components import Number, build, check_value, locate, required_keywords
 from torchtune_judges.errors import InputError, RunError, excerpt, suggest
-from torchtune_judges.judges.event_loop import await_if_needed
-from torchtune_judges.records import Completion, Message, Prompt
-from torchtune_judges.rewards.arguments import LARGEST_REWARD, as_reward
+from torchtune_judges.records import LARGEST_REWARD, Completion, Message, Prompt, as_reward
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,14 @@ HINT = (
     "It seems to take each completion for text, but gets a list with one message. Set `format: trl` beside "
     'its fn to get text where the prompt is text, as in TRL, or read completion[0]["content"].'
 )
+
+
+class Scores(NamedTuple):
+    """What a reward gave and logged. Each list has an entry per sample."""
+
+    values: list[float | None]
+    criteria: dict[str, list[float | None]]
+    extra: dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -91,15 +100,27 @@ class Reward:
     def required(self) -> list[str]:
         return required_keywords(self._declared)
 
-    def score(self, samples: Sequence[Sample]) -> tuple[list[float | None], dict[str, list[Any]]]:
-        """Returns a value per sample, and the columns that the function logged."""
+    @property
+    def required_columns(self) -> RequiredColumns:
+        """Its parameters without a default, and any columns that it declares."""
+        named = {column: f'reward "{self.name}"' for column in self.required if column not in KEYWORDS}
+        return RequiredColumns.of_all([named, getattr(self.fn, "required_columns", {})])
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [self.name, *(f"{self.name}/{one}" for one in getattr(self.fn, "criterion_names", ()))]
+
+    def score(self, samples: Sequence[Sample]) -> Scores:
         self._check_inputs(samples)
         extra: dict[str, list[Any]] = {}
+        criteria: dict[str, list[Any]] = {}
         completions = self._completions(samples)
         lists = [completion for completion in completions if isinstance(completion, MessageList)]
         try:
-            values = self._call(samples, completions, extra)
+            values = self._call(samples, completions, extra, criteria)
         except Exception as error:
+            if isinstance(error, RunError | CancelledError):  # such as a spent budget, which no row caused
+                raise
             place = traceback.extract_tb(error.__traceback__)[-1]
             wants_text = (
                 lists and isinstance(error, TypeError | AttributeError) and "MessageList" in str(error)
@@ -118,9 +139,8 @@ class Reward:
                     f'Reward "{self.name}" {label} {got} for {len(samples)} completions, from '
                     f"{samples[0][0].origin} on. It must give a list with one value per completion."
                 )
-        return [
-            self._number(value, prompt) for value, (prompt, _) in zip(values, samples, strict=True)
-        ], extra
+        numbers = [self._number(value, prompt) for value, (prompt, _) in zip(values, samples, strict=True)]
+        return Scores(numbers, criteria, extra)
 
     def _check_inputs(self, samples: Sequence[Sample]) -> None:
         for name in self.required:
@@ -146,7 +166,13 @@ class Reward:
             return completion.text
         return MessageList([{"role": "assistant", "content": completion.text}])
 
-    def _call(self, samples: Sequence[Sample], completions: list[Any], extra: dict[str, list[Any]]) -> Any:
+    def _call(
+        self,
+        samples: Sequence[Sample],
+        completions: list[Any],
+        extra: dict[str, Any],
+        criteria: dict[str, Any],
+    ) -> Any:
         columns = dict.fromkeys(name for prompt, _ in samples for name in prompt.columns)
         kwargs: dict[str, Any] = {
             name: [prompt.columns.get(name) for prompt, _ in samples] for name in columns
@@ -165,6 +191,8 @@ class Reward:
             "log_metric": lambda name, value: extra.update({name: [value] * len(samples)}),
             "trainer_state": samples[0][0].trainer_state,
         }
+        if any(p.name == "log_criterion" for p in self.parameters):
+            kwargs["log_criterion"] = criteria.__setitem__
         if any(completion.episode for _, completion in samples):
             kwargs["environments"] = [c.episode and c.episode.environment for _, c in samples]
         if not any(p.kind is p.VAR_KEYWORD for p in self.parameters):
@@ -176,7 +204,7 @@ class Reward:
         for prompt in {id(prompt): prompt for prompt, _ in samples}.values():
             own = [sample for sample in samples if sample[0] is prompt]
             try:
-                self._call(own, self._completions(own), {})
+                self._call(own, self._completions(own), {}, {})
             except Exception:
                 return prompt.origin
         return f"the batch from {samples[0][0].origin} on"

@@ -5,9 +5,12 @@ import io
 import logging
 import pickle
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
+
+from torchtune_judges.hosted.meter import Meter
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +23,18 @@ def all_parts(judge: Any) -> Iterator[Any]:
     yield getattr(judge, "__self__", judge)  # a reward may be a method
     for part in getattr(judge, "named_parts", {}).values():
         yield from all_parts(part)
+
+
+def meters_of(judge: Any) -> list[Meter]:
+    """Finds the meters of a judge's hosted models, also where a user's class holds ours in an attribute."""
+    found, seen = [], {id(judge): judge}
+    waiting = deque([judge])
+    while waiting:
+        for part in all_parts(waiting.popleft()):
+            found += [part] if isinstance(part, Meter) else []
+            held = (one for one in getattr(part, "__dict__", {}).values() if hasattr(one, "named_parts"))
+            waiting += (seen.setdefault(id(one), one) for one in held if id(one) not in seen)
+    return list(dict.fromkeys(found))
 
 
 class JudgeState:

@@ -1,4 +1,4 @@
-"""Loads a language model or a classifier for a judge. transformers and PEFT run it, and nothing trains it."""
+"""Loads a language model or a classifier for a judge, through transformers and PEFT. Nothing trains it."""
 
 import copy
 import inspect
@@ -22,7 +22,7 @@ from torchtune_judges.models.tokenizer import HuggingFaceTokenizer, has_tokenize
 from torchtune_judges.storage.ownership import read_record
 
 # transformers patches its classes while it loads. Two loads at once can leave tied weights unset.
-_LOADING = threading.Lock()
+LOADING = threading.Lock()
 CLASSIFIER_OUTPUT = re.compile(r"(^|\.)(score|classifier|class\w+\.out_proj)\.weight$")
 UNBOUNDED = 10**9
 
@@ -31,11 +31,18 @@ class JudgeModel:
     """A model with its config and tokenizer. The weights load at first use, after a run's checks."""
 
     def __init__(
-        self, name: Any, revision: str | None, trust_remote_code: bool, device: Any, is_classifier: bool
+        self,
+        name: Any,
+        revision: str | None,
+        trust_remote_code: bool,
+        device: Any,
+        is_classifier: bool,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self.name = str(name)
         self.device = device
-        with self._naming_the_model():
+        self.dtype = dtype
+        with self.naming_the_model():
             self.files = ModelFiles.find(self.name, revision, trust_remote_code)
             self.adapter = self.files if self.files.is_adapter else None
             adapted: Mapping[str, torch.Tensor] = {}
@@ -60,9 +67,9 @@ class JudgeModel:
 
     @property
     def place(self) -> tuple[torch.device, torch.dtype]:
-        """The device, by default this rank's GPU if it has one, and the dtype, which is bf16 on a GPU."""
+        """The device, by default this rank's GPU if it has one, and the dtype, by default bf16 on a GPU."""
         place = torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        return place, torch.bfloat16 if place.type == "cuda" else torch.float32
+        return place, self.dtype or (torch.bfloat16 if place.type == "cuda" else torch.float32)
 
     @property
     def context(self) -> int:
@@ -76,7 +83,7 @@ class JudgeModel:
 
     def skeleton(self) -> Any:
         """Builds the model without weights."""
-        with _LOADING, torch.device("meta"), self._naming_the_model():
+        with LOADING, torch.device("meta"), self.naming_the_model():
             config = copy.deepcopy(self.config)
             return self.auto_class.from_config(config, trust_remote_code=self.files.trust_remote_code)
 
@@ -94,7 +101,7 @@ class JudgeModel:
     @cached_property
     def module(self) -> Any:
         files, (place, dtype) = self.files, self.place
-        with _LOADING, self._naming_the_model():
+        with LOADING, self.naming_the_model():
             model, report = self.auto_class.from_pretrained(
                 files.hub_id or files.folder,
                 revision=files.revision or "main",
@@ -120,7 +127,7 @@ class JudgeModel:
             return model.to(place).eval()
 
     @contextmanager
-    def _naming_the_model(self) -> Iterator[None]:
+    def naming_the_model(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, ImportError, SafetensorError) as error:

@@ -122,11 +122,13 @@ def open_pretrained(
     with naming(key, name):
         files = ModelFiles.find(name, revision, trust_remote_code, world)
         return (
-            _open_adapter(files, may_untie) if files.is_adapter else _open_model(files, may_untie, will_run)
+            _open_adapter(files, may_untie)
+            if files.is_adapter
+            else open_model_files(files, may_untie, will_run)
         )
 
 
-def _open_model(files: ModelFiles, may_untie: bool, will_run: bool) -> ModelSource:
+def open_model_files(files: ModelFiles, may_untie: bool, will_run: bool) -> ModelSource:
     if (files.folder / ADAPTER_CONFIG).is_file():
         raise InputError(
             "It holds both a whole model and an adapter, which transformers would apply on top. If the "
@@ -160,7 +162,7 @@ def _open_adapter(files: ModelFiles, may_untie: bool) -> ModelSource:
     adapter, world, trust = StoredAdapter.open(files.folder), files.world, files.trust_remote_code
     role = f"its base model, as {DTYPE_RECORD} names it" if adapter.lora.quantize_base else "its base model"
     with naming(role, adapter.base):
-        source = _open_model(files.find_base(adapter.base, adapter.revision), may_untie, will_run=True)
+        source = open_model_files(files.find_base(adapter.base, adapter.revision), may_untie, will_run=True)
     source = replace(source, adapter=adapter.fitted_to(source.arch))
     is_pinned = source.hub_id is not None and adapter.revision is not None
     if adapter.base_digest and not is_pinned:

@@ -27,7 +27,9 @@ def pair_line(step: int, judgement: Judgement) -> Line:
         "outcome": verdict.outcome,
         "chosen": judgement.chosen.text,
         "rejected": judgement.rejected.text,
-        "scores": None if verdict.scores is None else [float(score) for score in both(verdict.scores)],
+        "scores": None
+        if verdict.scores is None
+        else [score and float(score) for score in both(verdict.scores)],
         "confidence": verdict.confidence if verdict.outcome == "pair" else None,
         "tokens": [len(completion.token_ids) for completion in completions],
         "finish_reasons": [completion.finish_reason for completion in completions],

@@ -16,6 +16,8 @@ from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.errors import RunError, printable
 from torchtune_judges.evaluation.best import describe_best
+from torchtune_judges.evaluation.metrics import is_criterion
+from torchtune_judges.hosted.usage import describe_total
 from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import MASK, redact
@@ -73,7 +75,8 @@ class Reporter:
         shown = [
             key
             for key in numbers
-            if key in ("loss", "num_pairs", "completion_tokens") or key.startswith("rewards/")
+            if key in ("loss", "num_pairs", "completion_tokens")
+            or (key.startswith("rewards/") and not is_criterion(key, numbers))
         ]
         self.bar.set_postfix({key: numbers[key] for key in shown}, refresh=False)
         self.bar.update()
@@ -115,6 +118,8 @@ class Reporter:
         steps = list(read_lines(self.folder.metrics))
         if steps and "eval/win_rate" in steps[-1]:
             print(f"\n{describe_change(self.folder, steps[-1])}\n")
+        if usage := describe_total(steps):
+            print(f"Hosted models answered {usage}.")
         report, reason = write_report([self.folder.path]), alarms.why_untrained(steps)
         if reason is None:
             print(f"The trained model is in {self.folder.result}")

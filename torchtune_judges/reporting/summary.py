@@ -9,7 +9,7 @@ import torch
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.errors import printable
-from torchtune_judges.evaluation.metrics import is_in_unit_range, metric_names
+from torchtune_judges.evaluation.metrics import is_criterion, is_in_unit_range, metric_names
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.models import ModelSource
 from torchtune_judges.models.source import dtype_name
@@ -96,7 +96,13 @@ def _place(line: Line) -> tuple[int, int]:
 
 
 def _rewards(line: Line) -> dict[str, float]:
-    return {name: value for name, value in line.get("rewards", {}).items() if value is not None}
+    """Leaves out a rubric's criteria, since meeting a penalty is no gain."""
+    rewards = line.get("rewards", {})
+    return {
+        name: value
+        for name, value in rewards.items()
+        if value is not None and not is_criterion(name, rewards)
+    }
 
 
 def describe_start(

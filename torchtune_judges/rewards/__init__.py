@@ -7,7 +7,7 @@ score one.
 from collections.abc import Callable
 from typing import Any
 
-from torchtune_judges.config.components import PositiveCount, check_arguments
+from torchtune_judges.config.components import Options, PositiveCount, check_arguments
 from torchtune_judges.rewards.accuracy import (
     accuracy_reward,
     get_cosine_scaled_reward,
@@ -15,6 +15,8 @@ from torchtune_judges.rewards.accuracy import (
     reasoning_accuracy_reward,
 )
 from torchtune_judges.rewards.arguments import thread_safe
+from torchtune_judges.rewards.criteria import config_criteria
+from torchtune_judges.rewards.rubric import RubricReward
 from torchtune_judges.rewards.shaping import (
     get_repetition_penalty_reward,
     get_soft_overlong_punishment,
@@ -26,6 +28,7 @@ __all__ = [
     "get_cosine_scaled_reward",
     "get_model_reward",
     "get_repetition_penalty_reward",
+    "get_rubric_reward",
     "get_soft_overlong_punishment",
     "last_number_reward",
     "reasoning_accuracy_reward",
@@ -55,3 +58,26 @@ def get_model_reward(
 
     classifier = JudgeModel(model, revision, trust_remote_code, device, is_classifier=True)
     return ModelReward(classifier, label, include_prompt, include_reasoning, max_tokens, batch_size)
+
+
+@check_arguments
+def get_rubric_reward(
+    model: Any,
+    criteria: Options | None = None,
+    column: str | None = None,
+    base_url: str | None = None,
+    reasoning: bool = False,
+    include_reasoning: bool = False,
+    max_consecutive_failures: PositiveCount = 20,
+    **options: Any,
+) -> Callable[..., list[float | None]]:
+    """Returns a reward that asks `model` about each criterion: at `base_url`, or else in this process.
+
+    The criteria are those in `criteria` and those in a row's `column`. The reward is the weight met over the
+    sum of the positive weights, or None if a criterion could not be graded. `options` go to the back end;
+    docs/configuration.md lists them.
+    """
+    own = config_criteria(criteria or {})
+    return RubricReward(
+        model, own, column, base_url, reasoning, include_reasoning, max_consecutive_failures, options
+    )

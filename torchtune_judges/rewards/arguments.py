@@ -1,12 +1,10 @@
 """Reads and checks the arguments that reward functions share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from torchtune_judges.errors import InputError
 
-LARGEST_REWARD = 1e100  # sums and variances of larger ones would overflow
 LogExtra = Callable[[str, list[Any]], None]
 
 F = TypeVar("F")
@@ -49,16 +47,3 @@ def token_lists(completion_ids: Sequence[Sequence[int]]) -> list[list[int]]:
     if any(isinstance(ids, str) or not hasattr(ids, "__len__") for ids in completion_ids):
         raise InputError("completion_ids must hold a list of token ids per completion.")
     return [list(map(int, ids)) for ids in completion_ids]
-
-
-def as_reward(value: Any) -> float | None:
-    """Converts what a reward function or an environment returned to a float or None."""
-    if value is None:
-        return None
-    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # as from an array of several numbers
-        if hasattr(value, "__float__") and abs(float(value)) <= LARGEST_REWARD:
-            return float(value)
-    raise ValueError(
-        f"It must give a finite number within ±{LARGEST_REWARD:g}, or None for a completion that it "
-        "cannot score."
-    )

@@ -45,6 +45,7 @@ class RunFolder:
         self.base = self.path / "base"
         self.history = self.path / "config_history.json"
         self.row_keys = self.path / "row_keys.npy"
+        self.usage = self.path / "usage"
         self.set_aside = self.path / "set_aside"
         self._spare_line = self.path / ".last_line.jsonl"  # a backup while the last metrics line is rewritten
         self._unwritten: deque[Callable[[], None]] = deque()
@@ -232,10 +233,13 @@ def new_folder(parent: Path, name: Callable[[int], str]) -> Path:
             return path
 
 
+def as_stored(line: Line) -> str:
+    return json.dumps(redact_all(_finite(line)), ensure_ascii=False, default=_as_text)
+
+
 def write_lines(path: Path, lines: Iterable[Line], mode: str = "a") -> None:
     """Appends all the lines or none. In mode "w", it replaces the file atomically."""
-    plain = (redact_all(_finite(line)) for line in lines)
-    text = "".join(json.dumps(line, ensure_ascii=False, default=_as_text) + "\n" for line in plain)
+    text = "".join(as_stored(line) + "\n" for line in lines)
     size = path.stat().st_size if path.exists() else 0
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -96,9 +96,10 @@ class Preferences:
         for judgement in self.judgements:
             rollout, indices = judgement.rollout, judgement.pairs
             used = sorted({index for pair in indices for index in pair}) if len(indices) > 1 else []
-            group, confidence = [rollout.completions[index] for index in used], judgement.verdict.confidence
+            group = [rollout.completions[index] for index in used]
             for pair in indices:
                 chosen, rejected = (rollout.completions[index] for index in pair)
+                confidence = judgement.confidence(pair)
                 pairs.append(Pair(rollout.prompt.token_ids, chosen, rejected, confidence, group or ()))
         return pairs
 
@@ -110,12 +111,13 @@ class Preferences:
             rollout, scores = judgement.rollout, judgement.verdict.scores
             if judgement.verdict.outcome != "pair":
                 continue
-            if scores is None or None in scores:
+            if scores is None:
                 raise InputError(
                     "judge: this recipe needs one that scores each completion, such as RewardPairwiseJudge."
                 )
             members = zip(rollout.completions, scores, strict=True)
-            groups.append(Group([Weighted(rollout.prompt.token_ids, *member) for member in members]))
+            ids = rollout.prompt.token_ids
+            groups.append(Group([Weighted(ids, one, score) for one, score in members if score is not None]))
         return groups
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torchtune_judges.columns import RequiredColumns
 from torchtune_judges.config import OnlineConfig
@@ -11,7 +12,7 @@ from torchtune_judges.data.splits import PromptSplit, check_enough_prompts, read
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.judges import Judge, build_judge
-from torchtune_judges.judges.combined import check_scores_each_completion
+from torchtune_judges.judges.combined import with_comparisons_per_prompt
 from torchtune_judges.judges.reward import check_environment_rewards
 from torchtune_judges.models import ModelSource, open_model
 from torchtune_judges.processes import World
@@ -31,6 +32,11 @@ class Inputs:
     split: PromptSplit
     episodes: EpisodeSetup | None
 
+    @property
+    def askers(self) -> list[Any]:
+        """All that may ask a hosted model."""
+        return [*self.eval_judges.values(), self.episodes and self.episodes.spec.user]
+
     @classmethod
     def read(cls, cfg: OnlineConfig, world: World) -> "Inputs":
         """Builds the judges, opens the model and reads the prompts. Every rank must call this."""
@@ -42,9 +48,11 @@ class Inputs:
                 "training_judge/": judge,
             }
 
-        if (pairs := cfg.sampling.pairs_per_prompt) > 1:
-            check_scores_each_completion(judge)
-        training_judge = replace(judge, prefer_finished=cfg.prefer_finished, pairs_per_prompt=pairs)
+        training_judge = replace(
+            with_comparisons_per_prompt(judge, cfg.sampling.comparisons_per_prompt),
+            prefer_finished=cfg.prefer_finished,
+            pairs_per_prompt=cfg.sampling.pairs_per_prompt,
+        )
         environment = EnvironmentSpec(cfg.environment) if cfg.environment else None
         own_rewards = environment.reward_names if environment else []
         check_environment_rewards(list(eval_judges.values()), own_rewards)

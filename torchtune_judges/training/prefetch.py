@@ -21,20 +21,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from torchtune_judges.concurrency.threads import judging, thread_pool
 from torchtune_judges.config.comparison import comparable
 from torchtune_judges.config.schema import OnlineConfig, SamplingConfig
 from torchtune_judges.data.loader import PromptBatch, PromptLoader
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.adapter import Judge, judge_rollouts
-from torchtune_judges.judges.batching import judging, thread_pool
 from torchtune_judges.judges.pairs import Judgement
-from torchtune_judges.judges.protocol import Verdict
+from torchtune_judges.judges.protocol import OrderedPair, Verdict
 from torchtune_judges.judges.state import JudgeState, stateful_parts
 from torchtune_judges.models.weights import digest
 from torchtune_judges.processes.timing import PhaseTimer
 from torchtune_judges.processes.world import World
 from torchtune_judges.records import Completion, Prompt, Rollout
 from torchtune_judges.sampling.base import BaseSampler, Interruptible, completed
+from torchtune_judges.training.spending import Spending
 from torchtune_judges.training.weight_sync import sampler_lag
 
 log = logging.getLogger(__name__)
@@ -87,12 +88,14 @@ class RolloutPrefetcher:
         sampler: BaseSampler,
         judge_state: JudgeState,
         clock: PhaseTimer,
+        spending: Spending,
     ) -> None:
         self.cfg = cfg
         self.world = world
         self.sampler = sampler
         self.judge_state = judge_state
         self.clock = clock
+        self.spending = spending
         self.is_used = False  # until the recipe first calls `get`
         self._batches = iter(loader.fork())
         self._first_step, self._last_begun = loader.start.step + 1, loader.start.step
@@ -124,7 +127,7 @@ class RolloutPrefetcher:
         return self._steps[step].result
 
     def _begin(self, step: _Step, method: Callable[[PromptBatch, int], Any]) -> None:
-        self._thread.submit(self._seed_judge, step.number)
+        self._thread.submit(self._prepare_judge, step.number)
         self._steps[step.number] = self._in_method = step
         try:
             with self.sampler.recording(partial(self._sample, step)):
@@ -167,8 +170,9 @@ class RolloutPrefetcher:
             step.judge_calls.append(future)
         return future
 
-    def _seed_judge(self, step: int) -> None:
+    def _prepare_judge(self, step: int) -> None:
         """Seeds `random` and NumPy for the judge. torch's generator is left to the main thread."""
+        self.spending.begin_step(step)
         seed = self.world.library_seed(self.cfg.seed, step)
         random.seed(seed)
         np.random.seed(seed)
@@ -215,6 +219,7 @@ class RolloutPrefetcher:
         with interruptible():
             wait([one.done for one in self._steps.values()])
         self.world.seed_libraries(self.cfg.seed, step)
+        self.spending.begin_step(step)
         with self.judge_state.as_committed():
             yield
 
@@ -267,7 +272,10 @@ def _prefix(key: str) -> str:
 
 def _read_verdict(fields: Any) -> Verdict:
     """Builds a `Verdict`. It ignores older checkpoints' `more_pairs`, which follow from the scores."""
-    return Verdict(**{name: value for name, value in fields.items() if name != "more_pairs"})
+    fields = {name: value for name, value in fields.items() if name != "more_pairs"}
+    if fields.get("ordered_pairs"):
+        fields["ordered_pairs"] = [OrderedPair(*pair) for pair in fields["ordered_pairs"]]
+    return Verdict(**fields)
 
 
 def _succeeded(future: Future[Any]) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from torchtune_judges.evaluation.metrics import metric_names
+from torchtune_judges.evaluation.metrics import is_criterion, metric_names
 from torchtune_judges.reporting.alarms import part_names
 from torchtune_judges.storage.run_folder import Line
 
@@ -45,19 +45,29 @@ def draw_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
     def under(prefix: str, suffix: str = "") -> dict[str, str]:
         return {key: key.removeprefix(prefix) + suffix for key in keys if key.startswith(prefix)}
 
+    def rewards(part: str) -> dict[str, str]:
+        both = under(f"{part}rewards/") | under(f"eval/{part}rewards/", ", held out")
+        return {key: label for key, label in both.items() if not is_criterion(key, both)}
+
     curves = {
         "Win rate against the starting model": {
             "eval/win_rate": "held out",
             "eval/training_judge/win_rate": "by the training judge",
             **{f"eval/{part}/win_rate": part for part in parts},
         },
-        "Rewards": under("rewards/") | under("eval/rewards/", ", held out"),
+        "Rewards": rewards(""),
+        **{
+            f"Criteria of {name}": under(f"{key}/") | under(f"eval/{key}/", ", held out")
+            for key, name in rewards("").items()
+            if not key.startswith("eval/")
+        },
         "Completion tokens": {"completion_tokens": "training", "eval/completion_tokens": "held out"},
         "In an episode": {"turns": "turns", "tool_calls": "tool calls", "tool_errors": "tool errors"},
         "KL to the reference": {"kl": "per completion"},
         "Entropy": {"entropy": "nats a token"},
         "Loss": {"loss": "loss"},
         "Ties": {"tie_rate": "ties", "abstain_rate": "abstentions", "identical_rate": "identical samples"},
+        "Cost of a step": {"judge/cost": "hosted models"},
         "Idle seconds": {"trainer_idle_seconds": "trainer", "sampler_idle_seconds": "sampler and judge"},
         "Seconds per phase": {
             key: name
@@ -66,7 +76,7 @@ def draw_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
         },
     }
     for part in parts:
-        curves[f"{part}: rewards"] = under(f"{part}/rewards/") | under(f"eval/{part}/rewards/", ", held out")
+        curves[f"{part}: rewards"] = rewards(f"{part}/")
     for title, key in [("Completion tokens by part", "completion_tokens"), ("Ties by part", "tie_rate")]:
         curves[title] = {f"{part}/{key}": part for part in parts}
     curves["pass@k, held out"] = {

@@ -16,7 +16,9 @@ import yaml
 from torchtune_judges.config.comparison import flattened
 from torchtune_judges.errors import InputError
 from torchtune_judges.evaluation.best import describe_best
+from torchtune_judges.hosted.usage import describe_total
 from torchtune_judges.reporting.alarms import ToolFailures, find_alarms, part_names
+from torchtune_judges.reporting.reasons import holds_reasons, reasons_in
 from torchtune_judges.reporting.report.charts import draw_charts
 from torchtune_judges.reporting.summary import Example, MetricRow, read_examples, read_metric_rows
 from torchtune_judges.storage.config_history import ConfigHistory, Stage, changed_hidden_keys
@@ -55,6 +57,7 @@ class RunView:
     parts: list[str]
     pairs: list[Line]
     num_judged: int
+    usage: str | None
     config: str
 
     @classmethod
@@ -88,8 +91,9 @@ class RunView:
             best=describe_best(folder, steps),
             stages=config_changes(ConfigHistory(folder).stages),
             parts=part_names(steps),
-            pairs=_thinned(pairs, (_size(pair.get(key) for key in PAIR_TEXTS) for pair in pairs), room),
+            pairs=_thinned(pairs, map(_size, map(_texts_of, pairs)), room),
             num_judged=num_judged,
+            usage=describe_total(steps),
             config=folder.config.read_text(encoding="utf-8") if folder.config.exists() else "",
         )
 
@@ -125,6 +129,15 @@ def _evenly_drawn(examples: list[Example], room: int) -> list[Example]:
     return _thinned(drawn, map(_size, texts), room)
 
 
+def _reasons(pair: Line, side: int) -> list[tuple[str, str]]:
+    return list(reasons_in({name: values[side] for name, values in pair.get("extra", {}).items()}))
+
+
+def _texts_of(pair: Line) -> list[Any]:
+    reasons = (text for side in (0, 1) for both in _reasons(pair, side) for text in both)
+    return [*map(pair.get, PAIR_TEXTS), *reasons]
+
+
 def _thinned(rows: list[T], sizes: Iterable[int], room: int) -> list[T]:
     return rows[:: max(1, math.ceil(sum(sizes) / room))]
 
@@ -146,6 +159,7 @@ def _render(template: str, output: Path, **values: Any) -> Path:
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"number": _number, "percent": lambda value: _number(value, ".0%")}
     environment.filters["shortened"] = _shortened
+    environment.globals |= {"reasons": _reasons, "holds_reasons": holds_reasons}
     write_page(output, environment.get_template(template).render(values))
     return output
 

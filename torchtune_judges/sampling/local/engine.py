@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.kernels.reference import DecodeBuffers
-from torchtune_judges.models.base import LanguageModel, ModelShape
+from torchtune_judges.models.base import LanguageModel, LazyWeights, ModelShape
 from torchtune_judges.models.cache import CacheLayout
 from torchtune_judges.models.linear import has_onednn, onednn_linear, prepack
 from torchtune_judges.models.lora import AdaptedLinear, with_adapters
-from torchtune_judges.models.weights import full_weights
+from torchtune_judges.models.packing import PackedTokens
+from torchtune_judges.models.weights import full_weights, load_constants
 
 
 class BatchState:
@@ -140,6 +141,15 @@ class Engine:
             if isinstance(module, AdaptedLinear):
                 module.keep_factor()
 
+    def load_files(self, weights: LazyWeights) -> None:
+        """Reads a stored model one tensor at a time, so that no second copy of it takes memory."""
+        skeleton = self.model.arch.build_model(self.device, self.dtype)
+        read = skeleton.reader(weights)
+        self.model.to_empty(device=self.device)
+        for name, parameter in skeleton.state_dict().items():
+            self._store(name, read(name, parameter.shape).to(self.dtype))
+        load_constants(self.model, read)
+
     def _store(self, name: str, weight: Tensor) -> None:
         if self._prepacks and name == self.model.output_name:
             self._prepacked_output = None  # so that the old one and the new never take memory together
@@ -179,6 +189,12 @@ class Engine:
         for slot, past in enumerate(pasts, rows.start):
             slots.cache.restore(slot, past)
         self._emit(slots, rows, self._logits(slots.cache.extend(self.model, rows, starts, ids)))
+
+    @torch.inference_mode()
+    def next_token_logits(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        """Returns [rows, vocabulary] for right-padded `tokens`, in one packed pass that needs no cache."""
+        packed = PackedTokens.from_rows(tokens, lengths, self.device)
+        return self._logits(self.model.packed_states(packed, packed.last_tokens(lengths)))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         head = self.model.head

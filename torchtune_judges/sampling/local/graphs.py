@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from torchtune_judges.concurrency.threads import judges_paused
 from torchtune_judges.errors import RunError
-from torchtune_judges.judges.batching import judges_paused
 
 log = logging.getLogger(__name__)
 

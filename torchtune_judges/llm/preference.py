@@ -1,17 +1,10 @@
-"""Reads an LLM judge's verdict from its reply or its first token. An unclear one is no verdict."""
+"""Reads which of two responses a model prefers, from its reply. An unclear reply gives no verdict."""
 
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 
-from torchtune_judges.chat.reasoning import split_reasoning
-
-LABELS = ("A", "B")
 FIRST_WINS = {"a": 1.0, "b": 0.0, "tie": 0.5}
-# The labels' probability, over that of the likeliest token. Below this, the model was about to write
-# something else, and which label is less unlikely says nothing.
-LEAST_LABEL_SHARE = 1e-3
 LONGEST_STATEMENT = 300  # in characters
 
 # These patterns match a sentence once it is reduced to its lower-case words.
@@ -62,43 +55,19 @@ RETRACTION = re.compile(
     r"(?:[.!]\s|\n)[ *_]*(?:wait|hmm+|correction|actually|on reflection)\b", re.IGNORECASE
 )
 LIST_ITEM = re.compile(r"(?:[-*\u2022]|\d+[.)])\s")
-LATER_THOUGHT = re.compile(r"""<think>(?! [a-z]|[`'"]).*?(?:</think>|\Z)""", re.DOTALL)
 FENCED = re.compile(r"^(`{3,})\w*\n(.*?)^\1$", re.DOTALL | re.MULTILINE)
 SENTENCE_END = re.compile(r"(?<=[^\d][.!])\s+")
 FIRST_SENTENCE_END = re.compile(rf"{SENTENCE_END.pattern}|(?<=^[AB]\))\s|(?<=^[AB]) [-(]")
 
 
-@dataclass(frozen=True)
-class Reply:
-    """A judge's reply: the probability that A is better, or None with the reason in `text`."""
+def read_preference(answer: str, is_truncated: bool = False) -> float | None:
+    """Returns 1 for A, 0 for B and 0.5 for a tie. All the statements that count as a verdict must agree.
 
-    first_wins: float | None
-    text: str
-
-
-def from_probabilities(first: float, second: float, likeliest: tuple[str, float]) -> Reply:
-    """Takes each label's probability as the first token, and the likeliest token with its own."""
-    token, probability = likeliest
-    if not first + second > LEAST_LABEL_SHARE * probability:
-        advice = "A model that thinks or explains first needs a server, and logprobs: false"
-        return Reply(None, f"the reply would start with {token!r}, and hardly with A or B. {advice}")
-    return Reply(first / (first + second), token)
-
-
-def read_reply(text: str, is_truncated: bool = False) -> Reply:
-    """Finds the verdict outside the reasoning. All the statements that count as one must agree.
-
-    >>> read_reply("**Response A:**\\nFine.\\n**Response B:**\\nBetter.\\nOverall, I prefer B.").first_wins
+    >>> read_preference("**Response A:**\\nFine.\\n**Response B:**\\nBetter.\\nOverall, I prefer B.")
     0.0
     """
-    answer = LATER_THOUGHT.sub("\n", split_reasoning(text).answer).strip()
     verdicts = _verdicts(answer, is_truncated)
-    if not verdicts and is_truncated:
-        advice = "raise max_tokens, or a reasoning model's max_completion_tokens, in the judge's `request`"
-        return Reply(None, f"the reply was cut off before its verdict; {advice}: {text[-100:]!r}")
-    if len(verdicts) != 1:
-        return Reply(None, f"unreadable reply: {text[:200]!r}")
-    return Reply(FIRST_WINS[verdicts.pop()], text[-200:])
+    return FIRST_WINS[verdicts.pop()] if len(verdicts) == 1 else None
 
 
 def _verdicts(answer: str, is_truncated: bool) -> set[str]:
@@ -121,7 +90,7 @@ def _verdicts(answer: str, is_truncated: bool) -> set[str]:
     if last_word is None and is_retracted:
         return set()
     if last_word is None and labels:
-        sentences = (_words(one) for line in lines for one in SENTENCE_END.split(line))
+        sentences = (words(one) for line in lines for one in SENTENCE_END.split(line))
         labels |= {found["label"] or found["named"] for one in sentences for found in LEANING.finditer(one)}
     return labels
 
@@ -131,7 +100,7 @@ def _lines(prose: str) -> list[str]:
     lines: list[str] = []
     for line in (line.strip() for line in prose.splitlines() if re.match(r"(?!\s*>).*\w", line)):
         above = lines[-1] if lines and len(lines[-1]) < LONGEST_STATEMENT else ""
-        if re.fullmatch(f"{KEYS}(?: is)?", _words(above)) or NAMES_A_LOSER.search(above):
+        if re.fullmatch(f"{KEYS}(?: is)?", words(above)) or NAMES_A_LOSER.search(above):
             line = f"{lines.pop()} {line}"
         lines.append(line)
     return lines
@@ -142,7 +111,7 @@ def _opening(lines: list[str], is_truncated: bool) -> str | None:
     sentence = FIRST_SENTENCE_END.split(lines[0])[0]
     if (label := _label(sentence, BARE)) is None:
         return _label(sentence, CHOSEN, PRAISED) or _label(lines[0], ANSWERED)
-    is_alone, is_named = sentence == lines[0], len(_words(sentence).split()) == 2
+    is_alone, is_named = sentence == lines[0], len(words(sentence).split()) == 2
     other = "B" if label == "a" else "A"
     second_heading = rf"^\W*\w+ {other}\b" if is_named else rf"^\W*{other}(?:\**[.:)]|\** [-(]|\W*$)"
     is_heading = (
@@ -175,7 +144,7 @@ def _marked(sentence: str) -> str | None:
     """Reads the end of "B leaves out a step, so my verdict is [[A]]"."""
     before, *rest = MARKED.split(sentence[-LONGEST_STATEMENT:])
     is_at_end = len(rest) == 2 and not rest[1].strip(" .!*$")
-    is_own = not _words(before) or (BEFORE_MARK.search(_words(before)) and not DOUBT.search(before))
+    is_own = not words(before) or (BEFORE_MARK.search(words(before)) and not DOUBT.search(before))
     return rest[0].lower() if is_at_end and is_own and PLAIN.fullmatch(before[-9:]) else None
 
 
@@ -184,7 +153,7 @@ def _in_json(prose: str) -> list[str]:
     for start in re.finditer(r"^ *\{", prose, re.MULTILINE):
         with suppress(ValueError, RecursionError):
             pairs = json.loads(prose[start.start() :], object_pairs_hook=list)
-            values = (value for key, value in pairs if re.fullmatch(f"{KEYS}|answer", _words(key)))
+            values = (value for key, value in pairs if re.fullmatch(f"{KEYS}|answer", words(key)))
             labels = (_label(value, BARE, PRAISED) for value in values if isinstance(value, str))
             return [label for label in labels if label]
     return []
@@ -196,9 +165,10 @@ def _label(sentence: str, *patterns: re.Pattern[str]) -> str | None:
     claim = claim if DOUBT.search(claim) else GROUNDS.sub("", claim)
     if len(claim) > LONGEST_STATEMENT or not PLAIN.fullmatch(claim):
         return None
-    matches = (pattern.fullmatch(_words(claim)) for pattern in patterns)
+    matches = (pattern.fullmatch(words(claim)) for pattern in patterns)
     return next((match["label"] for match in matches if match), None)
 
 
-def _words(text: str) -> str:
+def words(text: str) -> str:
+    """Reduces a text to its lower-case words."""
     return " ".join(re.findall(r"[^\W_]+", text.lower()))

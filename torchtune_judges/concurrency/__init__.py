@@ -1,0 +1,1 @@
+"""Threads and event loops for judges, rewards and tools. This loads no torch."""
