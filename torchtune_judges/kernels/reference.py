@@ -1,6 +1,7 @@
 """The reference implementation of each operation, in plain torch. A fused kernel must compute the same."""
 
 import math
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,6 +12,7 @@ from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels.attention import (
     CacheEntry,
     attention,
+    attention_at,
     gather_rows,
     materialized_attention,
     row_attention,
@@ -140,6 +142,23 @@ def packed_attention(q: Tensor, kv: Tensor, packed: PackedRows, window: int | No
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         out = attention(packed.spread(q), k, v, is_causal=True, enable_gqa=True)
     return out.transpose(1, 2).flatten(0, 1).index_select(0, packed.token_to_cell)
+
+
+def attention_by_run(q: Tensor, kv: Tensor, packed: PackedRows, window: int | None = None) -> Tensor:
+    """Computes `packed_attention` one run at a time, so that a shared token's query is scored only once.
+
+    That is faster where rows share most of their tokens, as a completion does under many criteria.
+    """
+    query_starts, key_starts, key_tokens = packed.runs
+    outputs = []
+    for (first, end), keys in zip(
+        pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True
+    ):
+        own = kv.index_select(0, key_tokens[slice(*keys)]).transpose(0, 1)[None]
+        positions = torch.arange(own.shape[2] - (end - first), own.shape[2], device=q.device)[None]
+        out = attention_at(q[first:end].transpose(0, 1)[None], own, positions, window, None, None)
+        outputs.append(out[0].transpose(0, 1))
+    return torch.cat(outputs)
 
 
 def decode_attention(

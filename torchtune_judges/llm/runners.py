@@ -13,6 +13,8 @@ from transformers import GenerationConfig
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.errors import InputError
+from torchtune_judges.kernels import Kernels
+from torchtune_judges.kernels.reference import attention_by_run
 from torchtune_judges.models.judge_models import LOADING, JudgeModel
 from torchtune_judges.models.packing import pad
 from torchtune_judges.models.source import ModelSource, open_model_files
@@ -53,6 +55,7 @@ class PackedRunner:
             arch, tokenizer, place = self.source.arch, self.model.tokenizer, self.model.place
             sampler = LocalSampler(arch, tokenizer, cfg, *place, max_rows=DECODING_ROWS, keep_cache=False)
             sampler.engine.load_files(self.source.weights())
+        sampler.engine.model.kernels = Kernels(packed_attention=attention_by_run)
         return sampler
 
     def next_token_logits(self, rows: Sequence[Row]) -> Tensor:
