@@ -12,9 +12,10 @@ from datasets import Dataset
 from examples import grpo
 from tests import agents
 from tests.fake_server import chat
-from tests.runs import assert_same_run, read_jsonl
+from tests.runs import assert_same_run, assert_same_weights, read_jsonl
 from tests.soak import kill_once
 from tests.support.evaluations import evaluated
+from tests.support.judging import llm_judge
 from tests.support.preview import preview
 from tests.support.resuming import KEYS, crashed_copy
 from tests.support.servers import PATCHES, SHAPE, Served
@@ -264,3 +265,17 @@ def test_the_same_environment_runs_in_trls_grpo_trainer(agent, tmp_path, monkeyp
     trainer.train()
     assert "rewards/Tally/mean" in trainer.state.log_history[0]
     assert any(environment.total for environment in trainer.environments)
+
+
+@pytest.mark.slow
+def test_group_ranking_resumes_exactly_with_tools_steps_ahead_and_two_processes(agent_run, server):
+    keys = {key: KEYS[key] for key in ("resume_from_checkpoint", "save_every_n_steps")}
+    keys |= {"judge": llm_judge(server), "batch_size": 2, "epochs": 3, "max_steps": 8}
+    ranking = ["sampling.num_samples=5", "sampling.pairs_per_prompt=3", "sampling.steps_ahead=1"]
+    whole, killed = (agent_run(name, **keys).set(*ranking) for name in "ab")
+    kill_once(killed, random.Random(0), during_save=False, after_step=2)
+    assert len(killed.metrics) < 8
+    killed.warm(processes=2), whole.warm(processes=2)
+    assert "Resuming from" in killed.result.stderr and killed.pairs == whole.pairs
+    assert_same_weights(killed.weights, whole.weights)
+    assert all(line["num_pairs"] > line["num_prompts"] and line["tool_calls"] for line in whole.metrics[:2])

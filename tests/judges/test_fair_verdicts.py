@@ -35,14 +35,14 @@ def test_a_reward_that_is_only_logged_makes_no_tie():
     assert judge.compare([rollout()])[0].outcome == "abstain"
 
 
-def test_a_knockout_without_a_winner_still_logs_its_failures(server):
+def test_a_group_without_a_winner_still_logs_its_failures(server):
     server.answer = lambda question: (400, "{}")
     judgements = judge_rollouts(LLMPairwiseJudge("m", base_url=server.url), [texts(*"abcd")])
     assert judging_metrics(judgements)["judge/reply_failed"] == 4
     assert "400" in pair_line(1, judgements[0])["extra"]["reply"][0]
 
 
-def test_a_knockout_that_ties_still_logs_its_rewards():
+def test_a_group_that_ties_still_logs_its_rewards():
     judge = PriorityPairwiseJudge(
         {"first": RewardPairwiseJudge({"one": lambda completions: [1] * len(completions)})}
     )

@@ -210,7 +210,7 @@ def test_the_first_token_of_a_thought_is_no_label(server):
 
 
 def test_a_local_judge_that_thinks_first_is_refused_or_abstains(tmp_path):
-    with pytest.raises(InputError, match=r"always thinks first.*<think>"):
+    with pytest.raises(InputError, match=r"always thinks first.*<think>.*reasoning: true"):
         LLMPairwiseJudge(write_parrot(tmp_path / "opens", "qwen3_thinking_2507", ["Okay", "<|im_end|>"]))
     judge = LLMPairwiseJudge(
         write_parrot(tmp_path / "writes", "qwen2_5", ["<think>", "<|im_end|>"]), device="cpu"

@@ -9,18 +9,16 @@ import pytest
 import torch
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
-from tests.fakes import IS_SHORT, ByColumn
+from tests.fakes import IS_SHORT
 from tests.runs import assert_same_run, assert_same_weights, write_jsonl
 from tests.support.blocks import BY_COLUMN
 from tests.support.judging import preferring_finished
 from tests.support.learning import learning_run
 from tests.support.resuming import KEYS, crashed_copy
 from tests.tiny import load_hf, plain_dpo_loss
-from torchtune_judges import LengthPairwiseJudge, RewardPairwiseJudge
-from torchtune_judges.errors import InputError
-from torchtune_judges.judges import RoutedPairwiseJudge, judge_rollouts
+from torchtune_judges import RewardPairwiseJudge
+from torchtune_judges.judges import judge_rollouts
 from torchtune_judges.judges.adapter import as_judge
-from torchtune_judges.judges.combined import check_scores_each_completion
 from torchtune_judges.records import Rollout
 
 SEVERAL = ("sampling.num_samples=5", "sampling.pairs_per_prompt=6")
@@ -69,14 +67,6 @@ def test_the_update_is_that_of_a_plain_loop_and_no_completion_is_scored_twice(ne
     assert_same_weights(
         run.weights, {name: p - 0.1 * p.grad for name, p in plain.named_parameters()}, atol=1e-5
     )
-
-
-def test_several_pairs_need_scores_on_every_route(new_run):
-    with pytest.raises(InputError, match="needs a judge that scores each completion"):
-        new_run(judge=BY_COLUMN).set(*SEVERAL).recipe()
-    routed = RoutedPairwiseJudge({"math": LengthPairwiseJudge("shorter"), "chat": ByColumn()})
-    with pytest.raises(InputError, match='The judge "chat" compares two at a time'):
-        check_scores_each_completion(preferring_finished(routed))
 
 
 def test_scores_within_the_margin_make_no_pair_beside_a_cut_off_completion():

@@ -24,3 +24,14 @@ def constant(*values):
 
 def preferring_finished(judge):
     return replace(as_judge(judge), prefer_finished=True)
+
+
+def rubric_judge(server, criteria, others=None, **keys):
+    """The block of a judge with the reward "rubric", which `server` grades."""
+    fn = {"_component_": "torchtune_judges.rewards.get_rubric_reward", "model": "m", "base_url": server.url}
+    rewards = {"rubric": {"fn": fn | {"criteria": criteria, **keys}}, **(others or {})}
+    return {"_component_": "torchtune_judges.RewardPairwiseJudge", "rewards": rewards}
+
+
+def llm_judge(server, **keys):
+    return {"_component_": "torchtune_judges.LLMPairwiseJudge", "model": "m", "base_url": server.url, **keys}

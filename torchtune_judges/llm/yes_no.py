@@ -25,6 +25,9 @@ STATED = re.compile(rf"(?:{LEAD_IN} )*(?:{KEY}(?: is)? |i (?:would |d )?say )?(?
 HEADED = re.compile(rf"(?:{LEAD_IN} )*{KEY}(?: is)? (?P<label>yes|no)")
 CLAUSE_END = re.compile(r"[,;\u2013\u2014]| - ")
 CONCLUDES = re.compile(r"\b(?:meets?|met|criterion|satisf\w+)\b[^:]*:[\s*]*(?P<label>yes|no)\W*$", re.I)
+ANSWERS_ITSELF = re.compile(
+    r"(?:does|is) (?!.*(?:not|fail|n.t))(?:.* meets? the criterion|the criterion met) (yes|no)"
+)
 TURNS = re.compile(r"\b(?:but|however|although|wait)\b", re.IGNORECASE)
 
 
@@ -60,6 +63,8 @@ def _closing(lines: list[str]) -> str | None:
         return None if re.match(r"\W*if\b", sentence, re.IGNORECASE) else label
     if DOUBT.search(sentence):
         return None
+    if (answered := ANSWERS_ITSELF.fullmatch(words(clause))) and not clause.endswith("?"):
+        return answered[1]
     concluded = CONCLUDES.search(clause)
     return concluded["label"].lower() if concluded else _stated(clause) if before else None
 
