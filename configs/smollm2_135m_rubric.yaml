@@ -20,8 +20,8 @@ judge:
         model: ibm-granite/granite-4.0-350m
         criteria:
           sorry: The response apologises or says sorry.
-          personal: The response is written in the first person, using "I".
-          lively: {text: "The response is excited, with an exclamation mark.", weight: 2}
+          helps: The response offers to help or assist.
+          thanks: The response thanks the user.
 
 sampling:
   num_samples: 4

@@ -148,6 +148,9 @@ class RequiredColumns(dict[str, str]):
         self.routes: list[Route] = [*getattr(columns, "routes", ()), *routes]
         self.checks: list[RowCheck] = [*getattr(columns, "checks", ()), *checks]
 
+    def __bool__(self) -> bool:
+        return bool(len(self) or self.routes or self.checks)
+
     @classmethod
     def of_all(cls, each: Iterable[Mapping[str, str]]) -> "RequiredColumns":
         each = [cls(needs) for needs in each]
@@ -176,3 +179,21 @@ class RequiredColumns(dict[str, str]):
             check(columns)
         for route in self.routes:
             route.needs[route.choose(columns[route.column])].check(columns)
+
+
+def template_needs(
+    template: str, user: str, given: Collection[str] = (), refuses_null: bool = False
+) -> RequiredColumns:
+    """Works like `columns_needed_by`, and also checks in each row that a dotted name leads to a value."""
+    names = [name for name in placeholders(template) if name not in ("prompt", *given)]
+
+    def check(columns: Mapping[str, Any]) -> None:
+        for name in names:
+            if not {name, name.partition(".")[0]} & columns.keys():
+                raise InputError(
+                    f"{{{name}}} in {user} names no column. For that text, write {{{{{name}}}}}."
+                )
+            if look_up(name, columns) in (None, "") and refuses_null:
+                raise InputError(f'the column "{name}" is empty, and {user} needs it.')
+
+    return RequiredColumns(columns_needed_by(template, user, given), checks=[check] if names else [])

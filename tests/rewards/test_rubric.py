@@ -53,10 +53,10 @@ def test_the_reward_is_the_weight_met_over_the_positive_weights(grader):
 
 
 def test_a_rows_own_criteria_join_those_of_the_config(grader):
-    rubrics = [*HEALTH, {"name": "own", "text": "Has z"}]
+    rubrics = [*HEALTH, "Has z"]
     verdict = judged(grader, ["axy", "bz"], columns={"rubrics": rubrics}, column="rubrics")
     assert verdict.rewards["rubric"] == [6 / 11, 4 / 11]
-    assert (verdict.rewards["rubric/rubrics"], verdict.rewards["rubric/own"]) == ([5 / 6, 0], [0, 1])
+    assert verdict.rewards["rubric/rubrics"] == [5 / 7, 1 / 7]
     assert verdict.extra["rubric/grades"][0][4] == {
         "criterion": "Has y",
         "weight": -1,
@@ -73,7 +73,6 @@ def test_a_rows_own_criteria_join_those_of_the_config(grader):
         repr(HEALTH),
         np.array(HEALTH),
         {"criterion": ["Has x", "Has y"], "points": [6, -1]},
-        {"x": {"text": "Has x", "weight": 6}, "y": {"text": "Has y", "weight": -1}, "z": None},
         [{"description": " Has x", "weight": "6", "points": None}, {"Criterion": "Has y", "Points": -1.0}],
     ],
 )
@@ -90,7 +89,7 @@ def test_a_completion_with_an_ungraded_criterion_has_no_reward_and_is_in_no_pair
         True,
         False,
     ]
-    assert judged(grader, ["a", "odd"]).outcome == "abstain"
+    assert judged(grader, ["a", "odd"], others={"n": lambda completions: [0, 1]}).outcome == "abstain"
 
 
 def test_a_grader_that_keeps_failing_stops_the_run_without_being_asked_again(grader):
@@ -138,7 +137,13 @@ def test_the_grader_sees_an_answer_or_a_transcript_and_no_reasoning(grader):
         ({}, '["T", "U"', "row 3: .*cannot be read"),
         ({}, "T\nU", "row 3: .*several lines"),
         ({}, ["T"] * 257, "row 3: .*limit is 256"),
-        ({"a": "T"}, {"a": "U"}, 'row 3: .*two criteria are called "a"'),
+        ({}, {"a": "T", "description": "U"}, "row 3: .*one criterion or several"),
+        ({}, [{"criterion": "T", "score": "-2"}], 'row 3: .*"score", but no points'),
+        ({}, '[ {"criterion": "T"}, {"crit', "row 3: .*cannot be read"),
+        ({"a/b": "T"}, None, "cannot hold a slash"),
+        ({"a": "Names {ow.town}."}, None, "row 1: .*names no column"),
+        ({"a": "Names {own.town}."}, None, 'row 1: .*has no part "town"'),
+        ({"a": "Names {own}."}, None, 'row 3: the column "own" is empty'),
     ],
 )
 def test_a_bad_rubric_is_refused_before_weights_load(grader, new_run, monkeypatch, criteria, cell, message):
@@ -245,6 +250,14 @@ def test_the_last_word_counts_whatever_comes_before():
         ("Yes, it is polite.", False, 1),
         ("No. It greets nobody, and", True, 0),
         ('```json\n{"explanation": "yes", "criteria_met": false}\n```', False, 0),
+        ("It apologises twice.\n\nYes, the response meets the criterion.", False, 1),
+        ("It greets.\n\nVerdict: yes (it is met)\n\nLet me know if you need more.", False, 1),
+        ("No, it mentions the refund but not the order.", False, 0),
+        ("Verdict: No\n- Greets the user: no\n- Meets the length limit: yes", False, 0),
+        ("Yes, it correctly says that 9 is not prime, so the answer is no.", False, 1),
+        ("Yes, it is right that 9 is odd, so the answer is no.", False, None),
+        ("No, I cannot evaluate this.", False, None),
+        ("Does it fail to meet the criterion? No", False, None),
         ("No", True, None),
         ("It is polite.\nVerdict: yes", True, None),
         ("No examples are missing.", False, None),
@@ -260,3 +273,8 @@ def test_the_last_word_counts_whatever_comes_before():
 )
 def test_other_replies(reply, is_cut_off, expected):
     assert read_yes_no(reply, is_cut_off) == expected
+
+
+def test_a_misspelt_key_is_matched_with_the_rubrics_own(grader):
+    with pytest.raises(InputError, match='Did you mean "column"'):
+        judged(grader, ["a", "b"], colum="own")

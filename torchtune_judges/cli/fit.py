@@ -34,9 +34,15 @@ def fit_weights(
 ) -> dict[str, Any]:
     """Fits a Bradley-Terry model, in which a score is log-odds. A pair's better text comes first."""
     rows = [[_difference(verdict, name) for name in names] for verdict in verdicts]
-    scored = [index for index, row in enumerate(rows) if any(value is not None for value in row)]
+    # As in training, a reward that lacks either text counts for neither, but a rubric must have graded both.
+    scored = [
+        index
+        for index, (row, verdict) in enumerate(zip(rows, verdicts, strict=True))
+        if set(row) != {None}
+        and not any(any(verdict.extra.get(f"{name.partition('/')[0]}/reply_failed", ())) for name in names)
+    ]
     if not scored:
-        raise InputError("--fit: no reward scored both texts of any pair.")
+        raise InputError("--fit: no pair has both of its texts scored.")
     differences = np.array([[value or 0.0 for value in rows[index]] for index in scored])
     _, prompts = np.unique([repr(pairs[index].prompt.messages) for index in scored], return_inverse=True)
     # All pairs of a prompt fall in one fold, or the fit would be tested on texts that it has seen.
@@ -48,6 +54,7 @@ def fit_weights(
     low, high = wilson_interval(right)
     return {
         "weights": dict(zip(names, _weights(differences).tolist(), strict=True)),
+        "num_fitted_pairs": len(scored),
         "fitted_accuracy": float(np.mean(right)) if right else None,
         "fitted_accuracy_low": low,
         "fitted_accuracy_high": high,
@@ -55,11 +62,8 @@ def fit_weights(
 
 
 def _difference(verdict: Verdict, name: str) -> float | None:
-    """As in training, a reward counts only if it scored both, and a criterion only if its rubric did."""
     better, worse = verdict.rewards[name]
-    if better is None or worse is None or None in verdict.rewards.get(name.rpartition("/")[0], ()):
-        return None
-    return better - worse
+    return None if better is None or worse is None else better - worse
 
 
 def _weights(differences: np.ndarray) -> np.ndarray:
@@ -74,7 +78,7 @@ def describe_fit(result: Mapping[str, Any], judge: Mapping[str, Any]) -> str:
         "Cross-validation needs more than one prompt."
         if accuracy is None
         else f"With fitted weights, accuracy is {accuracy:.1%} (95% interval {low:.1%} to {high:.1%}), "
-        "cross-validated by prompt."
+        f"cross-validated by prompt on {result['num_fitted_pairs']} of {result['num_pairs']} pairs."
     )
     block = config_text({"judge": with_weights(judge, result["weights"])})
     return f"{verdict} The block with those weights:\n\n{block}"

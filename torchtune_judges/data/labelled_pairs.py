@@ -58,7 +58,11 @@ def read_pairs(
                 skipped += 1
                 continue
             chat, texts = _conversation(row, names, joins_input=cfg.prompt_column is None)
-            columns = {name: value for name, value in mapper(row).items() if name not in names.values()}
+            columns = {
+                name: value
+                for name, value in mapper(row).items()
+                if name in needs or name not in names.values()
+            }
             needs.check(columns)
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None

@@ -35,6 +35,7 @@ class TokenCounts:
 
 @dataclass(frozen=True)
 class ChatReply:
+    text: str
     answer: str  # without the reasoning
     reasoning: str
     has_reasoning: bool
@@ -63,6 +64,7 @@ class ChatReply:
             thoughts = (one for one in map(message.get, REASONING_KEYS) if one and isinstance(one, str))
             first = ((choice.get("logprobs") or {}).get("content") or [{}])[0].get("top_logprobs") or []
             return cls(
+                text,
                 answer,
                 reasoning=_text(next(thoughts, inline)).strip(),
                 has_reasoning=answer != text or any(map(message.get, REASONING_KEYS)),

@@ -42,6 +42,8 @@ class Usage:
 
 def describe_usage(metrics: Mapping[str, Any]) -> str:
     requests, inputs, outputs, cost = (metrics[key] for key in METRICS)
+    if requests and not inputs:
+        return f"{requests:,} requests, with no count of their tokens"
     text = f"{requests:,} requests, {inputs:,} tokens in and {outputs:,} out"
     return text if cost is None else f"{text}, at a cost of {describe_cost(cost)}"
 

@@ -4,7 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from torchtune_judges.columns import columns_needed_by, fill_template, template_columns
+from torchtune_judges.columns import (
+    RequiredColumns,
+    columns_needed_by,
+    fill_template,
+    template_columns,
+    template_needs,
+)
 from torchtune_judges.config.components import Number, PositiveCount, check_arguments
 from torchtune_judges.errors import FailureStreak, InputError
 from torchtune_judges.judges.base import BaseJudge
@@ -75,12 +81,16 @@ class LLMPairwiseJudge(BaseJudge):
         self.include_reasoning = include_reasoning
         self.reasoning = reasoning
         self.question = None if question is None else _checked_template(question, rubric)
-        self.required_columns = {
-            **columns_needed_by(rubric, "the rubric"),
-            **columns_needed_by(question or "", "the question", given=("rubric", *RESPONSES)),
-        }
+        self.required_columns = RequiredColumns.of_all(
+            [
+                columns_needed_by(rubric, "the rubric"),
+                template_needs(question or "", "the question", ("rubric", *RESPONSES)),
+            ]
+        )
         self.thread_safe = base_url is not None
-        self.backend = build_backend(A_OR_B, model, base_url, reasoning, options)
+        self.backend = build_backend(
+            A_OR_B, model, base_url, reasoning, options, ("rubric", "question", "margin")
+        )
         self.named_parts = {"": self.backend}
         self._failures = FailureStreak(
             A_OR_B.role, "pairs", "abstains", max_consecutive_failures, self.backend.forget_failures

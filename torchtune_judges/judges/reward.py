@@ -13,6 +13,7 @@ from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.judges.reward_function import Reward
 from torchtune_judges.judges.state import all_parts
 from torchtune_judges.records import Rollout
+from torchtune_judges.rewards.rubric import RubricReward
 
 log = logging.getLogger(__name__)
 NO_REWARDS = "rewards must map at least one name to {fn: ..., weight: ...}"
@@ -61,11 +62,8 @@ class RewardPairwiseJudge(BaseJudge):
             values[reward.name], own_criteria, logged = reward.score(samples)
             criteria |= {f"{reward.name}/{name}": column for name, column in own_criteria.items()}
             for name, column in logged.items():
-                extra[
-                    name
-                    if extra.get(name, column) == column and not own_criteria
-                    else f"{reward.name}/{name}"
-                ] = column
+                needs_prefix = _is_rubric(reward) or extra.get(name, column) != column
+                extra[f"{reward.name}/{name}" if needs_prefix else name] = column
 
         verdicts = []
         for rollout in rollouts:
@@ -74,8 +72,6 @@ class RewardPairwiseJudge(BaseJudge):
                 {name: [column[index] for index in own] for name, column in each.items()}
                 for each in (values, criteria, extra)
             )
-            # A criterion of another row is none of this one's.
-            met = {n: column for n, column in met.items() if n in self.reward_names or set(column) != {None}}
             scores = self._scores(rollout, rewards)
             details: dict[str, Any] = {"rewards": rewards | met, "extra": columns}
             verdicts.append(
@@ -86,23 +82,28 @@ class RewardPairwiseJudge(BaseJudge):
         return verdicts
 
     def _scores(self, rollout: Rollout, values: Mapping[str, list[Any]]) -> list[float | None] | None:
-        """Returns each completion's weighted sum, or None if no reward applies to them all."""
+        """Returns each completion's weighted sum, or None to abstain.
+
+        One that a rubric could not grade gets no sum. The other rewards alone would spare it the penalties.
+        """
         weights = dict.fromkeys(values, 1.0) | {reward.name: reward.weight for reward in self.rewards}
-        rubrics = [r.name for r in self.rewards if r.weight and getattr(r.fn, "leaves_out_unscored", False)]
+        rubrics = [r.name for r in self.rewards if r.weight and _is_rubric(r)]
         everyone = range(len(rollout.completions))
         ranked = [index for index in everyone if all(values[name][index] is not None for name in rubrics)]
-        if len(ranked) < 2:
-            ranked = list(everyone)
         counted = [
             n for n, weight in weights.items() if weight and all(values[n][i] is not None for i in ranked)
         ]
-        if not counted:
+        if not counted or len(ranked) < 2:
             return None
         sums = {i: sum(weights[name] * values[name][i] for name in counted) for i in ranked}
         # A stateful or random reward may score equal texts differently, which is not a preference.
         reads_ids = any("completion_ids" in r.required for r in self.rewards if r.name in counted)
         keys = [(c.text, tuple(c.token_ids) if reads_ids else ()) for c in rollout.completions]
         return [fmean(sums[j] for j in ranked if keys[j] == keys[i]) if i in sums else None for i in everyone]
+
+
+def _is_rubric(reward: Reward) -> bool:
+    return isinstance(reward.fn, RubricReward)
 
 
 def check_environment_rewards(judges: Sequence[Any], names: Sequence[str]) -> None:

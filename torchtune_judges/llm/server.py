@@ -93,10 +93,10 @@ class ServerBackend:
     def _read(self, reply: ChatReply, question: Question) -> Reply:
         if self.reasoning:  # its verdict comes last, so a reply that was cut off has none
             reason = "\n\n".join(filter(None, [reply.reasoning, reply.answer.strip()]))
-            answer = "" if reply.is_truncated else reply.answer
-            return replace(self.kind.from_text(answer, reply.is_truncated, question.judged), reason=reason)
+            text = "" if reply.is_truncated else reply.text
+            return replace(self.kind.from_text(text, reply.is_truncated, question.judged), reason=reason)
         if not self.logprobs:
-            return self.kind.from_text(reply.answer, reply.is_truncated, question.judged)
+            return self.kind.from_text(reply.text, reply.is_truncated, question.judged)
         if reply.has_reasoning:  # its first token is the thought's, even if that is an "A"
             return Reply(None, "the model thinks before it answers; set logprobs: false")
         if not reply.first_tokens:

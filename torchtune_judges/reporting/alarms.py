@@ -59,7 +59,10 @@ def mean_rates(steps: Sequence[Line]) -> dict[str, float]:
 
 def likely_cause(rate: dict[str, float]) -> str:
     if rate["abstain"] > 0.5:
-        return "The judge mostly abstains. The pair log shows why: in an LLM's `reply`, or a reward of null."
+        return (
+            "The judge mostly abstains. The pair log shows why: in an LLM's `reply`, a rubric's `failure`, "
+            "or a reward of null."
+        )
     if rate["identical"] > 0.5:
         return "The samples are mostly identical: raise sampling.temperature, or lower optimizer.lr."
     if rate["truncated"] > 0.5:

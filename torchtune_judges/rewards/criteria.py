@@ -1,6 +1,7 @@
 """Reads a rubric's criteria, from the config or from a row's cell."""
 
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from torchtune_judges.errors import InputError, excerpt, suggest
 
 TEXT_KEYS = ("criterion", "text", "description")
 WEIGHT_KEYS = ("points", "weight")
+NOT_WEIGHTS = ("id", "index", "name", *TEXT_KEYS)
+NUMBER = re.compile(r"\s*[-+]?\d+(\.\d*)?\s*")
 CONFIG_KEYS = ("text", "weight")
 LARGEST_WEIGHT = 1e12
 MAX_CRITERIA = 256  # of one row. Each is a question about each completion.
@@ -20,7 +23,7 @@ MAX_CRITERIA = 256  # of one row. Each is a question about each completion.
 class Criterion:
     text: str
     weight: float = 1.0
-    name: str | None = None  # of its metric. A row's own may have none.
+    name: str | None = None  # of its metric. A row's own has none.
 
 
 def config_criteria(block: Mapping[Any, Any]) -> list[Criterion]:
@@ -30,6 +33,8 @@ def config_criteria(block: Mapping[Any, Any]) -> list[Criterion]:
         place = f"criteria.{name}"
         if isinstance(name, bool):
             raise InputError(f"{place}: YAML reads a name such as yes, no or on as {name}. Put it in quotes.")
+        if "/" in str(name):
+            raise InputError(f"{place}: a name cannot hold a slash, which divides the names of metrics.")
         if isinstance(spec, Mapping) and (unknown := [key for key in spec if key not in CONFIG_KEYS]):
             advice = (
                 "A text with a comma needs quotes within braces."
@@ -43,7 +48,7 @@ def config_criteria(block: Mapping[Any, Any]) -> list[Criterion]:
 
 
 def row_criteria(cell: Any, column: str) -> list[Criterion]:
-    """Reads a list of texts or of objects, an object of them by name, or one text. It may be written as JSON.
+    """Reads a list of texts or of objects, or one of those alone. It may be written as JSON.
 
     >>> row_criteria('["Is brief.", {"criterion": "Guesses.", "points": -3}]', "rubrics")[1]
     Criterion(text='Guesses.', weight=-3.0, name=None)
@@ -51,21 +56,14 @@ def row_criteria(cell: Any, column: str) -> list[Criterion]:
     cell, place = from_text(cell.tolist() if hasattr(cell, "tolist") else cell), f'the column "{column}"'
     if cell is None or cell != cell or (isinstance(cell, str) and not cell.strip()):
         return []
-    if isinstance(cell, str) and cell.lstrip().startswith(('["', "['", "[{", '{"', "{'")):
+    if isinstance(cell, str) and re.match(r"""\s*[\[{]\s*[{"']""", cell):
         raise InputError(f"{place} starts as a list or an object, but cannot be read as one: {excerpt(cell)}")
     if isinstance(cell, str) and len(cell.strip().splitlines()) > 1:
         raise InputError(f"{place} has several lines, which may be one criterion or several. Make it a list.")
-    entries: list[tuple[Any, str | None]]
-    if isinstance(cell, Mapping) and not cell.keys() & TEXT_KEYS:
-        entries = [(spec, str(name)) for name, spec in cell.items() if spec is not None]
-    else:
-        entries = [(spec, None) for spec in _as_list(cell, place)]
+    entries = _as_list(cell, place)
     if len(entries) > MAX_CRITERIA:
         raise InputError(f"{place} has {len(entries)} criteria, and the limit is {MAX_CRITERIA}.")
-    return [
-        _criterion(spec, f"criterion {number} of {place}", name)
-        for number, (spec, name) in enumerate(entries, start=1)
-    ]
+    return [_criterion(spec, f"criterion {n} of {place}") for n, spec in enumerate(entries, start=1)]
 
 
 def _as_list(cell: Any, place: str) -> list[Any]:
@@ -74,10 +72,12 @@ def _as_list(cell: Any, place: str) -> list[Any]:
         if len({len(value) for value in cell.values()}) > 1:
             raise InputError(f"{place} holds lists of different lengths.")
         return [dict(zip(cell, values, strict=True)) for values in zip(*cell.values(), strict=True)]
+    if isinstance(cell, Mapping) and not {str(key).lower() for key in cell} <= {*TEXT_KEYS, *WEIGHT_KEYS}:
+        raise InputError(f"{place} is an object, which may be one criterion or several. Make it a list.")
     return list(cell) if isinstance(cell, list | tuple) else [cell]
 
 
-def _criterion(spec: Any, place: str, name: str | None) -> Criterion:
+def _criterion(spec: Any, place: str, name: str | None = None) -> Criterion:
     fields = spec if isinstance(spec, Mapping) else {"text": spec}
     fields = {str(key).lower(): value for key, value in fields.items() if value is not None}
     text = next((fields[key] for key in TEXT_KEYS if key in fields), None)
@@ -86,10 +86,11 @@ def _criterion(spec: Any, place: str, name: str | None) -> Criterion:
     weights = [_weight(fields[key], place) for key in WEIGHT_KEYS if key in fields]
     if len(set(weights)) > 1:
         raise InputError(f"{place} has both points and a weight, which differ.")
-    numbers = [key for key, value in fields.items() if type(value) in (int, float) and not key.endswith("id")]
+    numbers = [
+        key for key, value in fields.items() if NUMBER.fullmatch(str(value)) and not key.endswith(NOT_WEIGHTS)
+    ]
     if numbers and not weights:
         raise InputError(f'{place} has the number "{numbers[0]}", but no points or weight. Name one so.')
-    name = name or (str(fields["name"]) if "name" in fields else None)
     return Criterion(text.strip(), next(iter(weights), 1.0), name)
 
 

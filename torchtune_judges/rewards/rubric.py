@@ -1,13 +1,12 @@
 """A rubric as a reward: a language model says whether a completion meets each of its weighted criteria."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torchtune_judges.chat.reasoning import split_reasoning
 from torchtune_judges.chat.transcript import transcript, without_reasoning
-from torchtune_judges.columns import RequiredColumns, columns_needed_by, fill_template, placeholders
+from torchtune_judges.columns import RequiredColumns, fill_template, placeholders, template_needs
 from torchtune_judges.errors import FailureStreak, InputError
 from torchtune_judges.llm import build_backend
 from torchtune_judges.llm.questions import (
@@ -26,6 +25,7 @@ Grade = tuple[Criterion, Reply]
 
 ONE_WORD = "Reply with one word, yes or no."
 REASONS_FIRST = 'Explain your reasons first. Then end with the line "Verdict: yes" or "Verdict: no".'
+OWN_KEYS = ("criteria", "column")
 NO_POSITIVE_WEIGHT = "no criterion has a positive weight, and the reward is a share of those"
 
 
@@ -62,7 +62,6 @@ class RubricReward:
     """See `get_rubric_reward`."""
 
     __name__ = "rubric"  # TRL logs a reward under this
-    leaves_out_unscored = True  # a group is ranked without a completion that could not be graded
 
     def __init__(
         self,
@@ -88,12 +87,15 @@ class RubricReward:
         self.column = column
         self.reasoning = reasoning
         self.include_reasoning = include_reasoning
-        needs = {column: "the rubric"} if column else {}
-        for one in criteria:
-            needs |= columns_needed_by(one.text, f'the criterion "{one.name}"')
-        self.required_columns = RequiredColumns(needs, checks=[self._row_criteria] if column else [])
+        templates = [
+            template_needs(one.text, f'the criterion "{one.name}"', refuses_null=True) for one in criteria
+        ]
+        own = RequiredColumns({column: "the rubric"}, checks=[self._row_criteria]) if column else {}
+        self.required_columns = RequiredColumns.of_all([own, *templates])
+        names = [column or "", *(name for one in criteria for name in placeholders(one.text))]
+        self._columns_read = {*names, *(name.partition(".")[0] for name in names)}
         self.thread_safe = base_url is not None
-        self.backend = build_backend(YES_OR_NO, model, base_url, reasoning, options)
+        self.backend = build_backend(YES_OR_NO, model, base_url, reasoning, options, OWN_KEYS)
         self.named_parts = {"": self.backend}
         self._failures = FailureStreak(
             YES_OR_NO.role,
@@ -112,14 +114,13 @@ class RubricReward:
         log_criterion: LogExtra | None = None,
         **columns: Any,
     ) -> list[float | None]:
-        if missing := [name for name in self.required_columns if name not in columns]:
-            raise InputError(f'no column "{missing[0]}", which {self.required_columns[missing[0]]} needs.')
-        needed = {name: columns[name] for name in columns if name.partition(".")[0] in self._column_names}
+        needed = {name: values for name, values in columns.items() if name in self._columns_read}
         check_lists(prompts=prompts, completions=completions, **needed)
         rubrics, questions = [], []
         for index, response in enumerate(self._responses(completions, completion_answers)):
             prompt = prompts[index] if isinstance(prompts[index], str) else as_text(prompts[index])
             row = {name: values[index] for name, values in needed.items()} | {"prompt": prompt}
+            self.required_columns.check(row)
             filled = [replace(one, text=fill_template(one.text, row)) for one in self.criteria]
             rubrics.append(filled + self._row_criteria(row))
             questions += [write_question(prompt, response, one.text, self.reasoning) for one in rubrics[-1]]
@@ -134,15 +135,10 @@ class RubricReward:
             self._log_criteria(graded, log_criterion)
         if log_extra is not None:
             log_extra("reply_failed", [failure is not None for failure in failures])
-            log_extra("failure", failures)
+            log_extra("failure", [failure or "" for failure in failures])
             if self.reasoning or self.column:
                 log_extra("grades", [[_as_record(*grade) for grade in grades] for grades in graded])
         return rewards
-
-    @property
-    def _column_names(self) -> set[str]:
-        dotted = (name for one in self.criteria for name in placeholders(one.text))
-        return {name.partition(".")[0] for name in (*self.required_columns, *dotted)}
 
     def _responses(self, completions: Sequence[Any], answers: Sequence[str] | None) -> list[str]:
         """Returns what the grader sees of each completion. For an episode, that is its transcript."""
@@ -160,22 +156,14 @@ class RubricReward:
         own = row_criteria(columns[self.column], self.column) if self.column else []
         if not any(one.weight > 0 for one in (*self.criteria, *own)):
             raise InputError(f'the column "{self.column}": {NO_POSITIVE_WEIGHT}.')
-        names = [one.name for one in (*self.criteria, *own) if one.name]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise InputError(f'the column "{self.column}": two criteria are called "{twice[0]}".')
         return own
 
     def _log_criteria(self, graded: Sequence[Sequence[Grade]], log: LogExtra) -> None:
-        """Logs how far each named criterion is met. A row's unnamed ones share the column's name."""
-        values: dict[str, list[float | None]] = defaultdict(lambda: [None] * len(graded))
-        for index, grades in enumerate(graded):
-            for criterion, reply in grades:
-                if criterion.name:
-                    values[criterion.name][index] = reply.probability
-            if unnamed := [grade for grade in grades if not grade[0].name]:
-                values[str(self.column)][index] = share_met(unnamed)
-        for name, column in values.items():
-            log(name, column)
+        """Logs how far each criterion is met. A row's own differ from row to row, so they are pooled."""
+        for index, criterion in enumerate(self.criteria):
+            log(str(criterion.name), [grades[index][1].probability for grades in graded])
+        if self.column and self.criteria:
+            log(self.column, [share_met(grades[len(self.criteria) :]) for grades in graded])
 
 
 def _as_record(criterion: Criterion, reply: Reply) -> dict[str, Any]:

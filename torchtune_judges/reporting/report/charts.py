@@ -99,7 +99,7 @@ def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Lin
                 (f"C{index}", "-") if len(runs) == 1 else (f"C{run_index}", DASHES[index % len(DASHES)])
             )
             # A name may hold dollar signs, which matplotlib would read as math.
-            name = (label if len(runs) == 1 else f"{run}: {label}").replace("$", r"\$")
+            name = _fitted(label if len(runs) == 1 else f"{run}: {label}").replace("$", r"\$")
             marker = "o" if key.startswith("eval/") or len(lines) == 1 else None
             axes.plot(
                 *_points(lines, key), dashes, color=colour, marker=marker, markersize=4, label=f" {name}"
@@ -123,6 +123,11 @@ def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Lin
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
     return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())
+
+
+def _fitted(name: str) -> str:
+    half = LEGEND_CHARACTERS // 2 - 4
+    return name if len(name) <= 2 * half + 1 else f"{name[:half]}\N{HORIZONTAL ELLIPSIS}{name[-half:]}"
 
 
 def _add_legend(figure: Figure, names: Sequence[str]) -> None:
