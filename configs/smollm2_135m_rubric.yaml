@@ -21,12 +21,14 @@ judge:
         criteria:
           sorry: The response apologises or says sorry.
           helps: The response offers to help or assist.
-          thanks: The response thanks the user.
+          please: {text: The response says "please"., weight: 3}
+
+prefer_finished: true
 
 sampling:
   num_samples: 4
   pairs_per_prompt: 2
-  max_new_tokens: 32
+  max_new_tokens: 40
 
 loss:
   _component_: torchtune.rlhf.loss.DPOLoss
@@ -38,8 +40,8 @@ optimizer:
 
 batch_size: 8
 epochs: 3
-max_steps: 24
+max_steps: 36
 
 eval:
-  every_n_steps: 12
+  every_n_steps: 18
   num_prompts: 48

@@ -7,6 +7,7 @@ adapters or checkpoints, and `eval.judge` a judge.
     tune run torchtune_judges/recipes/evaluate --config my.yaml eval.baseline=another/model
 """
 
+from contextlib import closing
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -57,6 +58,7 @@ def main(cfg: EvaluateConfig, world: World) -> None:
     # The adapter is what was sampled. In bf16, the merged model would lose most of its update.
     name = cfg.eval.model or str(run.adapter if cfg.lora and written_files(run.adapter) else run.result)
     with (
+        closing(spending),
         open_stored(name, "eval.model", cfg, world) as model,
         open_stored(cfg.eval.baseline, "eval.baseline", cfg, world) as baseline,
     ):

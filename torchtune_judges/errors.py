@@ -57,32 +57,35 @@ class RequestRefused(RunError):
     """A hosted model gave no usable reply to one question. Others may get one, so the run goes on."""
 
 
-class FailureStreak:
-    """Warns when a model starts to fail, and ends the run once it has failed `limit` times in a row.
+class BudgetSpent(RunError):
+    """The cost has reached `max_cost`."""
 
-    It calls `on_limit` first.
+
+class FailureStreak:
+    """Warns when a model starts to fail, and ends the run once it has failed on `limit` prompts in a row.
+
+    It calls `on_limit` first. A prompt counts once, however many samples it has, so none ends a run alone.
     """
 
-    def __init__(
-        self, role: str, unit: str, consequence: str, limit: int, on_limit: Callable[[], None]
-    ) -> None:
-        self.on_limit = on_limit
-        self.role, self.unit, self.consequence, self.limit = role, unit, consequence, limit
-        self._length = 0
+    def __init__(self, role: str, consequence: str, limit: int, on_limit: Callable[[], None]) -> None:
+        self.role, self.consequence, self.limit, self.on_limit = role, consequence, limit, on_limit
+        self._prompts: set[str] = set()
         self._lock = threading.Lock()
 
-    def count(self, failure: str | None) -> None:
+    def count(self, prompt: str, failure: str | None) -> None:
         """Takes the reason for a failure, or None for a success."""
         with self._lock:
-            self._length = 0 if failure is None else self._length + 1
-            if self._length >= self.limit:
+            if failure is None:
+                self._prompts.clear()
+                return
+            if not self._prompts:
+                logging.getLogger(__name__).warning(f"The {self.role} {self.consequence}: {failure}")
+            self._prompts.add(prompt)
+            if len(self._prompts) >= self.limit:
                 self.on_limit()
                 raise RunError(
-                    f"The {self.role} failed on {self._length} consecutive {self.unit}. "
-                    f"Last failure: {failure}"
+                    f"The {self.role} failed on {self.limit} consecutive prompts. Last failure: {failure}"
                 )
-            if self._length == 1:
-                logging.getLogger(__name__).warning(f"The {self.role} {self.consequence}: {failure}")
 
 
 def suggest(name: str, known: Iterable[str], label: str = "Known keys") -> str:

@@ -76,6 +76,7 @@ class Run:
 
         self.checkpoints = CheckpointManager(cfg, world, self.folder, self.source, split)
         self.spending = Spending(inputs.askers, self.folder, world)
+        self._cleanup.callback(self.spending.close)
         self.spending.keep_ledger(starts_anew=cfg.overwrite)
         ties = TieRecord() if cfg.sampling.skip_tied else None
         self.loader = PromptLoader(split, cfg, world.rank, world.size, self.checkpoints.position, ties)

@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -122,16 +123,54 @@ def test_overwrite_counts_anew_and_keeps_the_answers(paid, new_run):
     assert list(run.output.glob("set_aside/*/usage_rank_0.jsonl"))
 
 
-def test_a_judge_within_a_users_own_class_is_counted(paid, new_run):
-    class Wrapper:
-        def __init__(self):
-            self.inner = LLMPairwiseJudge("m", base_url=paid.url, price=PRICE)
+def in_a_closure(**keys):
+    inner = LLMPairwiseJudge(**keys)
+    return SimpleNamespace(compare=lambda rollouts: inner.compare(rollouts))
 
-        def compare(self, rollouts):
-            return self.inner.compare(rollouts)
 
-    train((run := new_run(max_steps=1)).config, judge=Wrapper())
+def test_a_judge_within_a_users_own_is_counted(paid, new_run):
+    run = new_run(judge=llm_judge(paid, price=PRICE) | {"_component_": f"{__name__}.in_a_closure"}).train()
     assert logged(run) == billed(paid)
+
+
+def test_a_judge_that_is_given_to_train_is_counted_and_still_works_afterwards(paid, new_run):
+    inner = LLMPairwiseJudge("m", base_url=paid.url, price=PRICE)
+    train((run := new_run(max_steps=1)).config, judge=SimpleNamespace(judges=[inner], compare=inner.compare))
+    assert logged(run) == billed(paid) and inner.judge("Why?", PAIR.texts) == 1
+
+
+def test_blocks_with_one_address_and_model_share_their_price_and_rate(paid, new_run, caplog):
+    judges = {"a": llm_judge(paid, rubric="R"), "free": llm_judge(paid, model="n")}
+    evaluation = {
+        "num_prompts": 2,
+        "judge": {"_component_": "torchtune_judges.VotePairwiseJudge", "judges": judges},
+    }
+    run = new_run(judge=llm_judge(paid, price=PRICE, max_cost=1, requests_per_minute=60), eval=evaluation)
+    spending = run.recipe().run.spending
+    assert [meter.price for meter in spending.meters] == [PRICE, None, PRICE]
+    assert (
+        spending.budget.rates == {f"m at {paid.url}": 60}
+        and f"takes n at {paid.url} to be free" in caplog.text
+    )
+
+
+def test_a_cap_in_the_baselines_sampling_loses_no_answer(paid, new_run):
+    first = threading.Lock()
+    paid.answer = lambda q: time.sleep(0.1 if first.acquire(blocking=False) else 0.6) or chat("Go on")
+    user = {"_component_": USER, "model": "u", "base_url": paid.url, "price": PRICE, "max_cost": 1e-9}
+    run = new_run(environment={"user": user, "max_turns": 3}, eval={"num_prompts": 6}, max_steps=1)
+    with pytest.raises(RunError, match=r"^The cost has reached"):
+        run.train()
+    paid.answer = lambda question: chat("Go on")
+    assert logged(run.set("environment.user.max_cost=1").train()) == billed(paid)
+
+
+def test_a_capped_run_goes_on_once_its_server_reports_usage(server, new_run):
+    run = new_run(judge=llm_judge(server, price=PRICE, max_cost=1), max_steps=1)
+    with pytest.raises(RunError, match="reports no usage"):
+        run.train()
+    server.counts_tokens = True
+    assert run.train().metrics[0]["num_pairs"] > 0
 
 
 def test_a_cap_is_refused_where_the_server_reports_no_usage(server, caplog):

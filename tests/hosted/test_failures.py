@@ -192,7 +192,7 @@ def test_a_simulated_users_unfinished_reply_cuts_the_episode_short(
     played = Stage(agent, tmp_path, {"user": user}).play()
     assert server.requests and message in caplog.text
     assert all(one.finish_reason != "stop" and one.episode.num_turns == 1 for _, one in played)
-    with pytest.raises(RunError, match=f"3 consecutive turns.*{message}|[45] consecutive"):
+    with pytest.raises(RunError, match=f"3 consecutive prompts.*{message}"):
         Stage(agent, tmp_path, {"user": user | {"max_consecutive_failures": 3}}).play()
 
 

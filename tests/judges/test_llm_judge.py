@@ -74,7 +74,7 @@ def test_sustained_failures_stop_training_with_the_servers_message_but_never_the
         "api_key_env": "OPENAI_API_KEY",
     }
     run = new_run(judge={"_component_": "torchtune_judges.judges.LLMPairwiseJudge", **keys})
-    with pytest.raises(RunError, match=r"Step 2: .* consecutive pairs.*<secret> has expired"):
+    with pytest.raises(RunError, match=r"Step 2: .* consecutive prompts.*<secret> has expired"):
         run.train()
     assert run.metrics[0]["judge/reply_failed"] == 8 and server.requests[0]["key"] == "Bearer sk-hunter2"
     assert not any(b"hunter2" in path.read_bytes() for path in run.output.rglob("*") if path.is_file())

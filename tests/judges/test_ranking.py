@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from benchmarks.ranking import NoisyJudge, simulate
+from tests.fake_server import chat
 from tests.support.judging import llm_judge, preferring_finished
-from torchtune_judges import RoutedPairwiseJudge, Verdict
+from torchtune_judges import LLMPairwiseJudge, RoutedPairwiseJudge, Verdict
 from torchtune_judges.judges import as_judge, judge_rollouts
 from torchtune_judges.judges.combined import with_comparisons_per_prompt
 from torchtune_judges.judges.ranking import PRIOR_PRECISION, bradley_terry
@@ -141,3 +142,18 @@ def test_a_run_keeps_to_its_comparisons(new_run, server):
     keys = ("sampling.num_samples=6", "sampling.pairs_per_prompt=3", "sampling.comparisons_per_prompt=8")
     [line] = new_run(judge=llm_judge(server), max_steps=1).set(*keys).train().metrics
     assert 4 < line["num_pairs"] <= 12 and 40 < line["judge/requests"] == len(server.requests) <= 4 * 8 * 2
+
+
+@pytest.mark.parametrize("unreadable", range(8))
+def test_a_completion_that_the_judge_refuses_has_no_score_and_takes_few_comparisons(unreadable):
+    judge = Recording(lambda *both: Verdict("abstain") if unreadable in both else Verdict.from_scores(both))
+    [judgement] = ranked(judge, [group(range(8))])
+    assert sum(f"{unreadable} #{unreadable}" in both for both in judge.results) <= 2
+    assert [index for index, score in enumerate(judgement.verdict.scores) if score is None] == [unreadable]
+    assert judgement.pairs[0][0] - judgement.pairs[0][1] >= 5
+
+
+def test_one_refused_prompt_costs_one_round_and_ends_no_run(server):
+    server.answer = lambda question: chat("I can't help with that.")
+    [judgement] = ranked(LLMPairwiseJudge("m", base_url=server.url), [group(range(50))])
+    assert judgement.verdict.outcome == "abstain" and len(server.requests) == 50

@@ -93,8 +93,8 @@ def test_a_completion_with_an_ungraded_criterion_has_no_reward_and_is_in_no_pair
 
 
 def test_a_grader_that_keeps_failing_stops_the_run_without_being_asked_again(grader):
-    with pytest.raises(RunError, match=r"^The rubric's grader failed on 2 .*Hard to say"):
-        judged(grader, ["a", "b"], {"a": "Rhymes."}, max_consecutive_failures=2)
+    with pytest.raises(RunError, match=r"^The rubric's grader failed on 1 .*Hard to say"):
+        judged(grader, ["a", "b"], {"a": "Rhymes."}, max_consecutive_failures=1)
     assert len(grader.requests) == 2
 
 

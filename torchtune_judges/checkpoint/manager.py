@@ -14,6 +14,7 @@ from torchtune_judges.data.loader import Position, PromptLoader
 from torchtune_judges.data.separation import save_row_keys
 from torchtune_judges.data.splits import PromptSplit
 from torchtune_judges.errors import InputError, RunError
+from torchtune_judges.hosted.budget import SECONDS_AFTER_A_SIGNAL, SECONDS_AFTER_AN_ERROR
 from torchtune_judges.models.source import ModelSource
 from torchtune_judges.processes.shutdown import StopSignal
 from torchtune_judges.processes.world import Failed, Stopped, World
@@ -27,8 +28,6 @@ log = logging.getLogger(__name__)
 
 RESUME = "To go on, set resume_from_checkpoint=true."
 SECONDS_TO_WAIT_ON_STOP = 2.0
-# For the answers to paid requests. After a signal, a kill may follow.
-SECONDS_FOR_ANSWERS = {"signal": 5.0, "error": 120.0}
 
 
 class CheckpointManager:
@@ -179,12 +178,12 @@ class CheckpointManager:
                     self.world.barrier()
             except Failed as failure:
                 failure.explain(f"Step {loader.position.step}", self._save_after_failure())
-                wind_down(SECONDS_FOR_ANSWERS["error"])
+                wind_down(SECONDS_AFTER_AN_ERROR)
                 raise
             except Stopped:
                 self.save(SECONDS_TO_WAIT_ON_STOP)
                 log.info(f"\nStopped after step {self.position.step}. {RESUME}")
-                wind_down(SECONDS_FOR_ANSWERS["signal"])
+                wind_down(SECONDS_AFTER_A_SIGNAL)
                 raise
             except RunError as error:
                 raise RunError(f"Step {loader.position.step}: {error}") from error

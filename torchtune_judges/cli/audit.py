@@ -21,9 +21,8 @@ from torchtune_judges.config.settings import Settings
 from torchtune_judges.data.labelled_pairs import AuditConfig, read_pairs
 from torchtune_judges.errors import InputError, logging_to_stderr, printable
 from torchtune_judges.evaluation.metrics import mean, wilson_interval
-from torchtune_judges.hosted.budget import Budget
 from torchtune_judges.hosted.cache import FILE_NAME
-from torchtune_judges.hosted.meter import lowest_cap, share_budget
+from torchtune_judges.hosted.meter import sharing
 from torchtune_judges.hosted.usage import describe_usage
 from torchtune_judges.judges import Judge, Verdict, build_judge
 from torchtune_judges.judges.adapter import judge_both_orders
@@ -33,7 +32,6 @@ from torchtune_judges.records import Rollout
 from torchtune_judges.redaction import redact_all
 
 CHUNK = 32
-SECONDS_FOR_ANSWERS = 120.0  # to requests that are in flight when an error ends the audit
 
 
 class _Keys(Settings):
@@ -138,14 +136,10 @@ def run_audit(
         names = fitted_names(judge) if fit else []
         pairs, skipped = read_pairs(source, cfg.audit, judge.required_columns)
         meters = meters_of(judge)
-        budget = Budget(lowest_cap(meters))
         folder = Path(cfg.output_dir).expanduser() if cfg.output_dir else Path(config).parent
-        share_budget([meters], budget, folder / FILE_NAME)
         start = time.perf_counter()
-        try:
+        with sharing([meters], folder / FILE_NAME) as budget:
             verdicts = judge_pairs(judge, pairs)
-        finally:
-            budget.close(SECONDS_FOR_ANSWERS)
         speed = len(pairs) / (time.perf_counter() - start)
     result = audit_metrics(pairs, verdicts) | {"pairs_per_second": speed, "num_skipped": skipped}
     if meters:

@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -14,7 +14,7 @@ from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.schema import DataKeys, MachineKeys
 from torchtune_judges.data import Position, PromptBatch, PromptLoader
 from torchtune_judges.data.splits import PromptSplit
-from torchtune_judges.errors import InputError
+from torchtune_judges.errors import BudgetSpent, InputError
 from torchtune_judges.evaluation.evaluator import Evaluator
 from torchtune_judges.evaluation.metrics import is_criterion
 from torchtune_judges.evaluation.stored_models import stored_sampler
@@ -81,8 +81,23 @@ def _measuring(budget: Budget, into: list[Work]) -> Iterator[None]:
 def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, has_reference: bool) -> DryRun:
     """Samples and judges some prompts, and estimates a run on `processes` ranks with devices like this."""
     inputs = Inputs.read(cfg, world)
+    with closing(Spending(inputs.askers, RunFolder(cfg.output_dir), world)) as spending:
+        try:
+            return _dry_run(inputs, spending, cfg, world, num_prompts, processes, has_reference)
+        except BudgetSpent as error:
+            raise BudgetSpent(f"{error} Or preview fewer prompts, with --prompts.") from None
+
+
+def _dry_run(
+    inputs: Inputs,
+    spending: Spending,
+    cfg: OnlineConfig,
+    world: World,
+    num_prompts: int,
+    processes: int,
+    has_reference: bool,
+) -> DryRun:
     Evaluator(cfg, world, RunFolder(cfg.output_dir), inputs)  # checks eval.keep_best
-    spending = Spending(inputs.askers, RunFolder(cfg.output_dir), world)
     source, split = inputs.source, inputs.split
     kernels, planned_world = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
     capacity = device_capacity(world.device) / (processes if world.device.type == "cpu" else 1)
@@ -120,8 +135,7 @@ def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, h
         )
     else:
         lacks.append("training")
-    rates = [meter.requests_per_minute for meter in spending.meters]
-    paced = 60 * work.usage.requests / max(filter(None, rates)) if rates and all(rates) else 0
+    paced = _paced_seconds(spending.budget, work.usage.requests)
     if (cap := spending.budget.max_cost) is not None and work.usage.cost > cap:
         errors.append(
             f"The run would cost about {describe_cost(work.usage.cost)}, so it would stop at max_cost, after "
@@ -173,6 +187,14 @@ def _sample_and_judge(
         return Work(fastest * len(judgements), sum(batches, Work()).usage)
 
     return judgements, total(sampling), total(judging)
+
+
+def _paced_seconds(budget: Budget, requests: int) -> float:
+    """Returns how long the tightest rate limit makes that many requests take, if they divide as so far."""
+    shares = {address: count / budget.answers.total() for address, count in budget.answers.items()}
+    return max(
+        (60 * requests * shares.get(address, 0) / rate for address, rate in budget.rates.items()), default=0
+    )
 
 
 def _run_prompts(loader: PromptLoader, cfg: DataKeys) -> int:

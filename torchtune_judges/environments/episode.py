@@ -17,7 +17,7 @@ from torchtune_judges.environments.spec import COLUMN, EnvironmentSpec, closes, 
 from torchtune_judges.environments.threads import CallThread, accepted_kwargs, in_thread
 from torchtune_judges.environments.tools import as_text, run_calls, sanitize_for_model
 from torchtune_judges.environments.turns import TurnTokens, TurnWriter
-from torchtune_judges.errors import InputError, RequestRefused, RunError, excerpt
+from torchtune_judges.errors import BudgetSpent, InputError, RequestRefused, RunError, excerpt
 from torchtune_judges.models import ChatTokenizer
 from torchtune_judges.models.tokenizer import QUESTION, HuggingFaceTokenizer
 from torchtune_judges.records import Completion, Episode, FinishReason, Message, Prompt, as_reward
@@ -264,6 +264,8 @@ class EpisodeRunner:
         """Re-raises an error as a `RunError` under `key`. Unlike a tool's error, it is not a result."""
         try:
             yield
+        except BudgetSpent:
+            raise
         except Exception as error:
             raise RunError(
                 f"{key} failed on {self.prompt.origin}: {type(error).__name__}: {error}"

@@ -61,10 +61,9 @@ class LLMUser:
         self.required_columns = dict.fromkeys(template_columns(instructions), "environment.user")
         self._failures = FailureStreak(
             ROLE,
-            "turns",
             "cuts an episode short",
             max_consecutive_failures,
-            lambda: meter.cache.forget_unusable(),
+            meter.forget_unusable,
         )
 
     def __call__(self, messages: list[Message], /, **columns: Any) -> str | None:
@@ -77,12 +76,13 @@ class LLMUser:
         for message in without_reasoning(messages):
             if message["role"] in OTHER_SIDE and not message.get("tool_calls"):
                 chat.append({"role": OTHER_SIDE[message["role"]], "content": message["content"]})
+        opening = repr((chat[:2], columns))
         try:
             text = self._ask(chat)
         except RequestRefused as refusal:
-            self._failures.count(str(refusal))
+            self._failures.count(opening, str(refusal))
             raise
-        self._failures.count(None)
+        self._failures.count(opening, None)
         return None if not text or END in text else text
 
     def _ask(self, chat: list[Message]) -> str:

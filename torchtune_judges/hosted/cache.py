@@ -5,6 +5,7 @@ import json
 import sqlite3
 import threading
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -15,7 +16,9 @@ from torchtune_judges.errors import InputError, RunError
 
 FILE_NAME = "judge_cache.sqlite"
 BUSY_SECONDS = 300
-TABLE = "CREATE TABLE IF NOT EXISTS responses (key BLOB PRIMARY KEY, response BLOB, is_usable INTEGER)"
+TABLE = (
+    "CREATE TABLE IF NOT EXISTS responses (key BLOB PRIMARY KEY, address BLOB, response BLOB, is_usable INT)"
+)
 
 
 def cache_key(*deciders: Any) -> bytes:
@@ -32,6 +35,8 @@ class ResponseCache:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self._lock = threading.Lock()  # SQLite's own wait for a lock is a coarse poll
+        self._unwritten: deque[list[Any]] = deque()
+        self._asking_lock = threading.Lock()
         self._asking: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
 
     def check(self) -> None:
@@ -45,7 +50,7 @@ class ResponseCache:
 
     def lock_for(self, key: bytes) -> Any:
         """Returns the lock under which a question is asked, so that two threads do not both pay for it."""
-        with self._lock:
+        with self._asking_lock:
             return self._asking.setdefault(key, threading.RLock())
 
     def get(self, key: bytes) -> Any:
@@ -55,17 +60,26 @@ class ResponseCache:
             row = database.execute("SELECT response FROM responses WHERE key = ?", [key]).fetchone()
             return row and json.loads(zlib.decompress(row[0]))
 
-    def put(self, key: bytes, response: Any, is_usable: bool) -> None:
-        if self.path is not None:
-            row = [key, zlib.compress(json.dumps(response).encode()), is_usable]
-            with self._connection(self.path) as database:
-                database.execute("INSERT OR IGNORE INTO responses VALUES (?, ?, ?)", row)
+    def put(self, key: bytes, address: str, response: Any, is_usable: bool) -> None:
+        """Returns once the response is on disk. Threads that wait meanwhile share the next transaction."""
+        if self.path is None:
+            return
+        self._unwritten.append(
+            [key, cache_key(address), zlib.compress(json.dumps(response).encode()), is_usable]
+        )
+        with self._connection(self.path) as database:
+            if rows := [self._unwritten.popleft() for _ in range(len(self._unwritten))]:
+                database.execute("BEGIN IMMEDIATE")
+                database.executemany("INSERT OR IGNORE INTO responses VALUES (?, ?, ?, ?)", rows)
+                database.execute("COMMIT")
 
-    def forget_unusable(self) -> None:
-        """Drops the answers that could not be read. Once a broken server is mended, a resume asks again."""
+    def forget_unusable(self, address: str) -> None:
+        """Drops a model's unreadable answers. Once its broken server is mended, a resume asks again."""
         if self.path is not None:
             with self._connection(self.path) as database:
-                database.execute("DELETE FROM responses WHERE NOT is_usable")
+                database.execute(
+                    "DELETE FROM responses WHERE address = ? AND NOT is_usable", [cache_key(address)]
+                )
 
     @contextmanager
     def _connection(self, path: Path) -> Iterator[sqlite3.Connection]:

@@ -112,10 +112,9 @@ class ChatClient:
         self.max_retries = max_retries
         self.trivial_question = trivial_question  # if this fails too, the fault is not in a question
         self.connection = connect(base_url, api_key_env, timeout)
-        self.address = f"{redact(base_url, MASK).rstrip('/')} {model}"  # a new key changes no answer
+        meter.stand_alone(f"{model} at {redact(base_url, MASK).rstrip('/')}")  # a new key changes no answer
         self.meter = meter
-        if fields.get("temperature") != 0:
-            meter.sampled_by = f"{self.address} {fields}"
+        meter.random_fields = None if fields.get("temperature") == 0 else str(fields)
         self.outage = Outage(role, max_outage_seconds)
         self._is_at_limit: dict[int, bool] = {}  # by a question's tokens, as Ollama counted them
 
@@ -130,11 +129,11 @@ class ChatClient:
         The reply may come from the cache. Once `abandoned` is set, it stops waiting for the server.
         """
         meter, abandoned = self.meter, abandoned or threading.Event()
-        key = cache_key(self.address, self.fields, messages, meter.replica)
+        key = cache_key(meter.address, self.fields, messages, meter.replica)
         with meter.cache.lock_for(key), meter.budget.in_flight():
             if (response := meter.cache.get(key)) is not None:
                 reply = ChatReply.read(response)
-                meter.budget.save(meter.usage(reply.tokens))
+                meter.budget.save(meter.address, meter.usage(reply.tokens))
             else:
                 reply = ChatReply.read(response := self._retrying(messages, self.fields, abandoned))
                 if self._lost_its_start(messages, reply, abandoned):
@@ -142,10 +141,11 @@ class ChatClient:
                         f"the question is too large: the server cut it to {reply.prompt_tokens} tokens. Give "
                         "the server a longer context, which for Ollama is OLLAMA_CONTEXT_LENGTH"
                     )
-                meter.cache.put(key, response, reply.refusal is None and is_usable(reply))
+                meter.cache.put(key, meter.address, response, reply.refusal is None and is_usable(reply))
+                if reply.refusal is None:
+                    meter.check_counted(reply.tokens, self.role)
         if reply.refusal is not None:
             raise RequestRefused(reply.refusal)
-        meter.check_counted(reply.tokens, self.role)
         return reply
 
     def _retrying(
@@ -176,14 +176,14 @@ class ChatClient:
     def _request(
         self, messages: Sequence[Message], fields: Mapping[str, Any], abandoned: threading.Event
     ) -> Any:
-        self.meter.budget.wait_for_turn(self.address, self.meter.requests_per_minute, abandoned)
+        self.meter.budget.wait_for_turn(self.meter.address, abandoned)
         try:
             response = post(self.connection, self.model, messages, fields, self.timeout)
         except RequestRefused:
             self.outage.end()
             raise
         self.outage.end()
-        self.meter.budget.pay(self.meter.usage(TokenCounts.read(response)))
+        self.meter.budget.pay(self.meter.address, self.meter.usage(TokenCounts.read(response)))
         return response
 
     def _trivial_failure(self, abandoned: threading.Event) -> RunError | None:

@@ -90,7 +90,11 @@ def _decoded(body: str, has_key: bool) -> Any:
     try:
         response = json.loads(body)
         choice = (response.get("choices") or [{}])[0]
-        error = response.get("error") or choice.get("error") or choice.get("finish_reason") == "error"
+        error = (
+            response.get("error")
+            or choice.get("error")
+            or (choice.get("finish_reason") == "error" and "finish_reason: error")
+        )
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
         cause, is_cut_off = shortened(f"unexpected response: {body}"), body.strip()[:1] in ("", "{")
         raise (Unavailable(cause, 200) if is_cut_off else RequestRefused(cause)) from None

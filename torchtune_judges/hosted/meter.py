@@ -1,9 +1,11 @@
 """One client's price, limits and cache, and how the clients of a run come to share a budget."""
 
 import logging
+import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 
 PRICE_KEYS = ("input", "output", "cached_input")
 PRICED_TOKENS = 10**6
+
+_collections: list[list["Meter"]] = []
 
 
 class Meter:
@@ -36,26 +40,36 @@ class Meter:
             raise InputError(
                 "max_cost: needs a price, such as {input: 0.4, output: 1.6} for a million tokens."
             )
-        self.price = price
+        self.own_price = price
         self.max_cost = max_cost
         self.requests_per_minute = requests_per_minute
         self.has_default_cache = cache is True
-        self.cache = ResponseCache(_cache_path(cache))
-        self.budget = Budget(max_cost)
-        self.sampled_by: str | None = None  # names the model and its settings, if its answers are random
-        self.replica = 0  # keeps apart the random answers of equal clients, as in a vote
+        self.own_cache = _cache_path(cache)
+        self.random_fields: str | None = None  # the request's fields, if its answers are drawn at random
         self._has_warned = False
+        self.stand_alone(address="")
+        for meters in _collections:
+            meters.append(self)
+
+    def stand_alone(self, address: str) -> None:
+        """Gives it a budget of its own, as it has outside `sharing`. `address` names the server and model."""
+        self.address, self.price, self.cache = address, self.own_price, ResponseCache(self.own_cache)
+        self.budget = _budget_of([self], ranks=1)
+        self.replica = 0  # keeps apart the random answers of equal clients, as in a vote
+
+    def forget_unusable(self) -> None:
+        self.cache.forget_unusable(self.address)
 
     def usage(self, tokens: TokenCounts | None) -> Usage:
         if tokens is None:
             return Usage(requests=1)
-        price = self.price or {"input": 0, "output": 0}
-        cost = (tokens.input - tokens.cached_input) * price["input"] + tokens.output * price["output"]
+        price, output = self.price or {"input": 0, "output": 0}, tokens.output or 0
+        cost = (tokens.input - tokens.cached_input) * price["input"] + output * price["output"]
         cost += tokens.cached_input * price.get("cached_input", price["input"])
-        return Usage(1, tokens.input, tokens.output, round(cost * UNITS_PER_COST / PRICED_TOKENS))
+        return Usage(1, tokens.input, output, round(cost * UNITS_PER_COST / PRICED_TOKENS))
 
     def check_counted(self, tokens: TokenCounts | None, role: str) -> None:
-        if tokens is not None or not any((self.price or {}).values()):
+        if (tokens and tokens.output is not None) or not any((self.price or {}).values()):
             return
         problem = f"The {role}'s server reports no usage, so its cost cannot be counted"
         if self.budget.max_cost is not None:
@@ -65,22 +79,54 @@ class Meter:
             log.warning(f"Warning: {problem}.")
 
 
-def lowest_cap(meters: Iterable[Meter]) -> float | None:
-    return min((meter.max_cost for meter in meters if meter.max_cost is not None), default=None)
+@contextmanager
+def collecting_meters() -> Iterator[list[Meter]]:
+    """Lists the meters that are made within this block, wherever a user's code then keeps them."""
+    _collections.append([])
+    try:
+        yield _collections[-1]
+    finally:
+        _collections.pop()
 
 
-def share_budget(groups: Iterable[Sequence[Meter]], budget: Budget, default_cache: Path) -> None:
-    """Gives the meters one budget, and a cache if they name none. A group is one judge's, or the user's."""
-    caches: dict[Path | None, ResponseCache] = {}
-    for meters in groups:
-        replicas: Counter[str | None] = Counter()
+@contextmanager
+def sharing(groups: Sequence[Sequence[Meter]], default_cache: Path, ranks: int = 1) -> Iterator[Budget]:
+    """Gives the meters one budget, and a cache if they name none. A group is one judge's, or the user's.
+
+    At its end, this waits for the answers in flight.
+    """
+    meters = [meter for group in groups for meter in group]
+    budget, caches = _budget_of(meters, ranks), dict[Path | None, ResponseCache]()
+    prices = {meter.address: meter.own_price for meter in meters if meter.own_price}
+    if budget.max_cost is not None and (free := {meter.address for meter in meters} - prices.keys()):
+        log.warning(f"Warning: max_cost takes {', '.join(sorted(free))} to be free, as it has no price.")
+    try:
+        for group in groups:
+            replicas: Counter[tuple[str, str | None]] = Counter()
+            for meter in group:
+                path = default_cache if meter.has_default_cache else meter.own_cache
+                meter.budget, meter.cache = budget, caches.setdefault(path, ResponseCache(path))
+                meter.price = meter.own_price or prices.get(meter.address)
+                meter.replica = replicas[meter.address, meter.random_fields]
+                replicas[meter.address, meter.random_fields] += meter.random_fields is not None
+        for cache in caches.values():
+            cache.check()
+        yield budget
+    finally:
+        budget.close()
         for meter in meters:
-            path = default_cache if meter.has_default_cache else meter.cache.path
-            meter.budget, meter.cache = budget, caches.setdefault(path, ResponseCache(path))
-            meter.replica = replicas[meter.sampled_by] if meter.sampled_by else 0
-            replicas[meter.sampled_by] += 1
-    for cache in caches.values():
-        cache.check()
+            meter.stand_alone(meter.address)
+
+
+def _budget_of(meters: Sequence[Meter], ranks: int) -> Budget:
+    """The lowest cap holds, and for each address the lowest rate."""
+    rates: dict[str, float] = {}
+    for meter in meters:
+        if meter.requests_per_minute:
+            rates[meter.address] = min(meter.requests_per_minute, rates.get(meter.address, math.inf))
+    return Budget(
+        min((one.max_cost for one in meters if one.max_cost is not None), default=None), rates, ranks
+    )
 
 
 def _check_price(price: Mapping[str, float]) -> None:

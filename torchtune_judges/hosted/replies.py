@@ -15,7 +15,7 @@ from torchtune_judges.hosted.failures import shortened
 class TokenCounts:
     input: int
     cached_input: int  # those of `input` that the server had in its cache
-    output: int
+    output: int | None  # None if the server counted only the input
 
     @classmethod
     def read(cls, response: Any) -> "TokenCounts | None":
@@ -28,9 +28,14 @@ class TokenCounts:
             outputs = max(
                 int(usage.get("completion_tokens") or 0), int(usage.get("total_tokens") or 0) - inputs
             )
+            has_output = (usage.get("completion_tokens"), usage.get("total_tokens")) != (None, None)
         except (ValueError, AttributeError, LookupError, TypeError, OverflowError):
             return None
-        return cls(inputs, min(max(cached, 0), inputs), max(outputs, 0)) if inputs > 0 else None
+        return (
+            cls(inputs, min(max(cached, 0), inputs), max(outputs, 0) if has_output else None)
+            if inputs > 0
+            else None
+        )
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torchtune_judges.columns import RequiredColumns
 from torchtune_judges.concurrency.threads import judging, no_grad, thread_pool, uses_gpu
 from torchtune_judges.config.components import build
 from torchtune_judges.errors import InputError, RunError, excerpt
+from torchtune_judges.hosted.meter import Meter, collecting_meters
 from torchtune_judges.judges.batching import checked_index, judge_all, refuses_threads
 from torchtune_judges.judges.pairs import Judgement, prefer_finished, tie_if_equal
 from torchtune_judges.judges.protocol import Verdict
@@ -33,6 +34,7 @@ class Judge:
     reward_names: Sequence[str] | None  # None if it does not declare them
     ranks_many: bool  # whether it takes more than two completions at once
     thread_safe: bool  # whether it takes small batches from several threads at once
+    meters: Sequence[Meter] = ()  # of the hosted models that were built with it
     # The run's settings for its training judge
     prefer_finished: bool = False
     pairs_per_prompt: int = 1
@@ -148,7 +150,10 @@ class GivenJudge(dict[str, Any]):
 
 def build_judge(block: Any, key: str = "judge", rank: int = 0) -> Judge:
     """Builds the judge that a config block names. A constructor that takes `rank` gets it."""
-    return block.judge if isinstance(block, GivenJudge) else as_judge(build(block, key, rank=rank))
+    if isinstance(block, GivenJudge):
+        return block.judge
+    with collecting_meters() as meters:
+        return replace(as_judge(build(block, key, rank=rank)), meters=meters)
 
 
 def judge_rollouts(judge: Any, rollouts: Sequence[Rollout]) -> list[Judgement]:

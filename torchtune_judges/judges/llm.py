@@ -93,7 +93,7 @@ class LLMPairwiseJudge(BaseJudge):
         )
         self.named_parts = {"": self.backend}
         self._failures = FailureStreak(
-            A_OR_B.role, "pairs", "abstains", max_consecutive_failures, self.backend.forget_failures
+            A_OR_B.role, "abstains", max_consecutive_failures, self.backend.forget_failures
         )
 
     def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
@@ -105,8 +105,10 @@ class LLMPairwiseJudge(BaseJudge):
                 questions += [self._write(rollout.prompt, *texts[::step]) for step in (1, -1)]
         replies = iter(self.backend.ask(questions))
         return [
-            self._verdict(next(replies), next(replies)) if len(set(texts)) == 2 else Verdict("tie")
-            for texts in shown
+            self._verdict(rollout.prompt, next(replies), next(replies))
+            if len(set(texts)) == 2
+            else Verdict("tie")
+            for rollout, texts in zip(rollouts, shown, strict=True)
         ]
 
     def _shown(self, completion: Completion) -> str:
@@ -127,7 +129,7 @@ class LLMPairwiseJudge(BaseJudge):
             f"{text.rstrip()}\n{REASONS_FIRST}" if self.reasoning else text, judged=(first, second)
         )
 
-    def _verdict(self, straight: Reply, swapped: Reply) -> Verdict:
+    def _verdict(self, prompt: Prompt, straight: Reply, swapped: Reply) -> Verdict:
         # Entry i is from the question that showed completion i first.
         replies = (straight, swapped)
         extra: dict[str, list[Any]] = {
@@ -136,7 +138,8 @@ class LLMPairwiseJudge(BaseJudge):
             "reply_failed": [reply.probability is None for reply in replies],
             **({"reason": [reply.reason for reply in replies]} if self.reasoning else {}),
         }
-        self._failures.count(next((reply.text for reply in replies if reply.probability is None), None))
+        failure = next((reply.text for reply in replies if reply.probability is None), None)
+        self._failures.count(repr((prompt.messages, prompt.columns)), failure)
         if straight.probability is None or swapped.probability is None:
             return Verdict("abstain", extra=extra)
         share = (straight.probability + 1 - swapped.probability) / 2

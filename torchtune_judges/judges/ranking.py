@@ -4,6 +4,7 @@ A knockout finds the best and the worst. The remaining comparisons go to the pai
 Bradley-Terry scores are fitted to them all, and only an order that a chain of wins bears out is trained on.
 """
 
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -68,17 +69,18 @@ class _Group:
 
     def verdict(self) -> Verdict:
         details: dict[str, Any] = {kind: self._details(kind) for kind in ("rewards", "extra")}
-        if all(verdict.outcome == "abstain" for verdict in self.results.values()):
+        if not (read := _answered_on(self.results)):
             return Verdict("abstain", **details)
         scores, _ = bradley_terry(self.size, self.results)
-        spread = [float(scores[player]) for player in self.player_of]
+        spread = [float(scores[player]) if player in read else None for player in self.player_of]
         ordered = [
             OrderedPair(self.first_of[winner], self.first_of[loser], confidence)
             for winner, loser, confidence in settled_pairs(scores, self.results)
         ]
         if not ordered:
             return Verdict("tie", scores=spread, ordered_pairs=[], **details)
-        best = max(ordered, key=lambda pair: spread[pair.winner] - spread[pair.loser])
+        by_sample = scores[self.player_of]
+        best = max(ordered, key=lambda pair: by_sample[pair.winner] - by_sample[pair.loser])
         return Verdict(
             "pair", best.winner, best.confidence, spread, loser=best.loser, ordered_pairs=ordered, **details
         )
@@ -98,12 +100,21 @@ def _schedule(size: int, results: Results, budget: int) -> Rounds:
     """Yields each round's matches. `results` holds their verdicts by the time that it goes on."""
 
     def advancing(matches: list[Match], side: int) -> list[int]:
-        """Returns the winners for side 0, and the losers for side 1. A tie sends one each way."""
-        return [match[results[match].order[side]] for match in matches]
+        """Returns the winners for side 0, and the losers for side 1. A tie sends one each way.
+
+        After an abstention, one that the judge has answered on goes ahead of one that it never has.
+        """
+        read = _answered_on(results)
+        ranked = (
+            (match[results[match].order[side]], match[results[match].order[1 - side]]) for match in matches
+        )
+        return [max(both, key=read.__contains__) for both in ranked]
 
     # The first round sorts completions into winners and losers. An odd one out is among both.
     matches, spare = _draw(list(range(size)))
     yield matches
+    if len(matches) > 1 and not _answered_on(results):  # the judge refuses the prompt
+        return
     best, worst = spare + advancing(matches, 0), spare + advancing(matches, 1)
     while len(best) > 1:
         (upper, best_spare), (lower, worst_spare) = _draw(best), _draw(worst)
@@ -114,6 +125,10 @@ def _schedule(size: int, results: Results, budget: int) -> Rounds:
         yield _draw(best + worst)[0]
     while matches := _least_sure(size, results, min(budget - len(results), max(1, size // 4))):
         yield matches
+
+
+def _answered_on(results: Results) -> set[int]:
+    return {player for match, verdict in results.items() if verdict.outcome != "abstain" for player in match}
 
 
 def _draw(players: list[int]) -> tuple[list[Match], list[int]]:
@@ -129,6 +144,9 @@ def _least_sure(size: int, results: Results, count: int) -> list[Match]:
     gains[np.tril_indices(size)] = -1
     for match in results:
         gains[match] = -1
+    refused = Counter(player for match in results for player in match)
+    unreadable = [player for player in refused.keys() - _answered_on(results) if refused[player] > 1]
+    gains[unreadable] = gains[:, unreadable] = -1
     matches: list[Match] = []
     while len(matches) < count and gains.max() >= 0:
         matches.append(match := divmod(int(gains.argmax()), size))

@@ -5,7 +5,6 @@ import io
 import logging
 import pickle
 import sys
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -26,15 +25,13 @@ def all_parts(judge: Any) -> Iterator[Any]:
 
 
 def meters_of(judge: Any) -> list[Meter]:
-    """Finds the meters of a judge's hosted models, also where a user's class holds ours in an attribute."""
-    found, seen = [], {id(judge): judge}
-    waiting = deque([judge])
-    while waiting:
-        for part in all_parts(waiting.popleft()):
-            found += [part] if isinstance(part, Meter) else []
-            held = (one for one in getattr(part, "__dict__", {}).values() if hasattr(one, "named_parts"))
-            waiting += (seen.setdefault(id(one), one) for one in held if id(one) not in seen)
-    return list(dict.fromkeys(found))
+    """Finds the meters of a judge's hosted models. An object given to `train` may hold ours as attributes."""
+    parts = list(all_parts(judge))
+    values = [value for part in parts for value in getattr(part, "__dict__", {}).values()]
+    values += [one for value in values if isinstance(value, list | tuple) for one in value]
+    values += [one for value in values if isinstance(value, dict) for one in value.values()]
+    values += [part for value in values if hasattr(value, "named_parts") for part in all_parts(value)]
+    return list(dict.fromkeys(one for one in (*parts, *values) if isinstance(one, Meter)))
 
 
 class JudgeState:

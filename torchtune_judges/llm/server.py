@@ -79,7 +79,7 @@ class ServerBackend:
         return [replies[question] for question in questions]
 
     def forget_failures(self) -> None:
-        self.client.meter.cache.forget_unusable()
+        self.client.meter.forget_unusable()
 
     def _ask_one(self, question: Question, abandoned: threading.Event) -> Reply:
         def is_usable(reply: ChatReply) -> bool:

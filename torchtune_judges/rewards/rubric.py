@@ -99,7 +99,6 @@ class RubricReward:
         self.named_parts = {"": self.backend}
         self._failures = FailureStreak(
             YES_OR_NO.role,
-            "completions",
             "gives no reward",
             max_consecutive_failures,
             self.backend.forget_failures,
@@ -129,8 +128,8 @@ class RubricReward:
 
         rewards = list(map(share_met, graded))
         failures = [next((r.text for _, r in grades if r.probability is None), None) for grades in graded]
-        for reward, failure in zip(rewards, failures, strict=True):
-            self._failures.count(failure if reward is None else None)
+        for prompt, reward, failure in zip(prompts, rewards, failures, strict=True):
+            self._failures.count(repr(prompt), failure if reward is None else None)
         if log_criterion is not None:
             self._log_criteria(graded, log_criterion)
         if log_extra is not None:

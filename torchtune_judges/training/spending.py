@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import astuple
 from functools import partial
 from typing import Any
 
-from torchtune_judges.hosted.budget import Budget
 from torchtune_judges.hosted.cache import FILE_NAME
-from torchtune_judges.hosted.meter import lowest_cap, share_budget
+from torchtune_judges.hosted.meter import sharing
 from torchtune_judges.hosted.usage import Usage
 from torchtune_judges.judges.state import meters_of
 from torchtune_judges.processes.shutdown import open_store
@@ -26,12 +26,12 @@ class Spending:
         groups = [meters_of(asker) for asker in askers]
         self.meters = [meter for group in groups for meter in group]
         self.has_price = any(meter.price for meter in self.meters)
-        self.budget = Budget(lowest_cap(self.meters), world.size)
+        self._shared = ExitStack()
+        self.budget = self._shared.enter_context(sharing(groups, folder.path / FILE_NAME, world.size))
         if world.size > 1 and self.budget.max_cost is not None:
             self.budget.add_to_total = partial(open_store().add, "cost")
         self._earlier: dict[int, Usage] = {}  # the ledger at the start, by step
         self._reported = 0, Usage()  # the last step, and its metrics so far
-        share_budget(groups, self.budget, folder.path / FILE_NAME)
 
     def keep_ledger(self, starts_anew: bool) -> None:
         """Goes on from what the run has spent before, and stores each request from here on."""
@@ -79,3 +79,7 @@ class Spending:
         if self.meters:
             self.budget.close(timeout)
             self.world.barrier()
+
+    def close(self) -> None:
+        """Waits for this rank's answers in flight, and leaves the judges as they were before the run."""
+        self._shared.close()
