@@ -1,6 +1,7 @@
 """What hosted models cost, the cap on it, the rate limit and the cache."""
 
 import json
+import shutil
 import sqlite3
 import subprocess
 import threading
@@ -12,7 +13,7 @@ import psutil
 import pytest
 
 from tests.fake_server import FakeServer, chat, grade, prefer_shorter
-from tests.runs import ENV, assert_same_run
+from tests.runs import ENV, ROOT, assert_same_run
 from tests.soak import wait_until
 from tests.support.judging import PAIR, llm_judge, rubric_judge, verdict
 from tests.support.preview import preview
@@ -21,6 +22,8 @@ from torchtune_judges import InputError, LLMPairwiseJudge, RunError, train
 from torchtune_judges.hosted.meter import Meter
 from torchtune_judges.hosted.replies import TokenCounts
 from torchtune_judges.hosted.usage import METRICS
+from torchtune_judges.storage.ledger import Ledger
+from torchtune_judges.storage.run_folder import RunFolder
 
 PRICE = {"input": 0.4, "output": 1.6}
 USER = "torchtune_judges.environments.LLMUser"
@@ -253,6 +256,14 @@ def test_a_preview_projects_the_runs_cost(paid, new_run, capsys):
     assert "would stop at max_cost" in limited and "3.5 hours" in limited
     run.train()
     assert first["estimated_cost"] == pytest.approx(billed(paid)[3].expected, rel=0.15)
+
+
+def test_a_stored_cache_and_ledger_still_open(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchtune_judges.hosted.client.post", None)
+    shutil.copytree(ROOT / "tests/fixtures/hosted_1", folder := tmp_path / "out")
+    [result] = LLMPairwiseJudge("m", base_url="http://judge.invalid/v1", cache=folder).compare([PAIR])
+    assert result.winner == 1
+    assert list(Ledger(RunFolder(folder), 0).entries()) == [[1, 1, 100, 2, 43_200_000]] * 2
 
 
 def two_process_run(new_run, server, name="run", **keys):

@@ -76,7 +76,7 @@ def test_escapes_never_reach_the_terminal(server, caplog, capsys):
     escape = "\x1b[2J\x9b\x07"
     server.answer = lambda question: (400, escape)
     with pytest.raises(RunError) as failure:
-        LLMPairwiseJudge("m", base_url=server.url, max_consecutive_failures=2).compare([PAIR, PAIR])
+        LLMPairwiseJudge("m", base_url=server.url, max_consecutive_failures=1).compare([PAIR])
     LengthPairwiseJudge().run([escape], [[escape, ""]], display=True)
     for text in (str(failure.value), caplog.text, capsys.readouterr().out, str(InputError(escape))):
         assert r"\x1b[2J" in text and not set(text) & set("\x1b\x9b\x07")

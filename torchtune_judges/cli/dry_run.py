@@ -1,15 +1,15 @@
 """Samples and judges a run's first prompts for a preview, projects the run, and advises what to change."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
 
+from torchtune_judges.cli.projection import Projection
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.schema import DataKeys, MachineKeys
 from torchtune_judges.data import Position, PromptBatch, PromptLoader
@@ -18,10 +18,8 @@ from torchtune_judges.errors import BudgetSpent, InputError
 from torchtune_judges.evaluation.evaluator import Evaluator
 from torchtune_judges.evaluation.metrics import is_criterion
 from torchtune_judges.evaluation.stored_models import stored_sampler
-from torchtune_judges.hosted.budget import Budget
-from torchtune_judges.hosted.usage import Usage, describe_cost
+from torchtune_judges.hosted.usage import describe_cost
 from torchtune_judges.judges import Judgement, judge_rollouts
-from torchtune_judges.judges.adapter import judge_both_orders
 from torchtune_judges.models import LanguageModel
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
@@ -37,7 +35,6 @@ from torchtune_judges.training.memory import device_capacity, plan_memory
 from torchtune_judges.training.spending import Spending
 
 MANY_TIES, MANY_CUT_OFF = 0.7, 0.3
-EVALUATED = 4  # the prompts on which an evaluation's judging is measured
 
 
 @dataclass(frozen=True)
@@ -54,28 +51,6 @@ class DryRun:
     seconds_lack: str  # what that estimate leaves out, if anything
     paid: dict[str, float | None]  # the `judge/` metrics of this preview, if it asks a hosted model
     projected: dict[str, float | None]  # and those of the whole run
-
-
-@dataclass(frozen=True)
-class Work:
-    """The time that some work takes, and what it asks of hosted models."""
-
-    seconds: float = 0.0
-    usage: Usage = field(default_factory=Usage)
-
-    def __add__(self, other: "Work") -> "Work":
-        return Work(self.seconds + other.seconds, self.usage + other.usage)
-
-    def times(self, factor: float) -> "Work":
-        return Work(self.seconds * factor, self.usage.times(factor))
-
-
-@contextmanager
-def _measuring(budget: Budget, into: list[Work]) -> Iterator[None]:
-    """Counts answers from the cache too, since the run will have other questions."""
-    start, before = time.perf_counter(), budget.paid + budget.saved
-    yield
-    into.append(Work(time.perf_counter() - start, budget.paid + budget.saved - before))
 
 
 def dry_run(cfg: OnlineConfig, world: World, num_prompts: int, processes: int, has_reference: bool) -> DryRun:
@@ -109,6 +84,7 @@ def _dry_run(
         errors.append(f"{error} To plan for more processes, pass --nproc_per_node.")
         plan = plan_memory(source.arch, cfg.model_copy(update={"check_memory": False}), planned_world, *needs)
     loader = PromptLoader(split, cfg, 0, processes, Position())
+    budget, projection = spending.budget, Projection(cfg, loader, spending.budget)
     load_model = cache(partial(load_for_sampling, source, cfg, world, kernels, as_base=True))
     with stored_sampler(
         source,
@@ -120,30 +96,21 @@ def _dry_run(
         inputs.episodes,
         is_served=True,
     ) as sampler:
-        judgements, sampling, judging = _sample_and_judge(
-            sampler, inputs, cfg, world, num_prompts, spending.budget
-        )
-    was_cached = spending.budget.saved.requests > spending.budget.paid.requests
-    lacks = ["the time of answers that were cached"] if was_cached else []
-    share = _run_prompts(loader, cfg) / len(judgements)
-    work = (sampling + judging).times(share) + _evaluations(
-        inputs, cfg, loader, judgements, sampling, spending.budget
-    )
+        judgements = _sample_and_judge(sampler, inputs, cfg, world, num_prompts, projection)
+    lacks = ["the time of answers that were cached"] if budget.saved.requests > budget.paid.requests else []
+    projection.measure_evaluation(list(inputs.eval_judges.values()), judgements)
     if cfg.sampling.server is None:  # with servers, the model may not fit in this process
-        work += Work(
-            _training_seconds(load_model(), judgements, cfg, has_reference) * _run_prompts(loader, cfg)
-        )
+        projection.note_training(_training_seconds(load_model(), judgements, cfg, has_reference))
     else:
         lacks.append("training")
-    paced = _paced_seconds(spending.budget, work.usage.requests)
-    if (cap := spending.budget.max_cost) is not None and work.usage.cost > cap:
+    if budget.max_cost is not None and (cost := projection.usage.cost) > budget.max_cost:
         errors.append(
-            f"The run would cost about {describe_cost(work.usage.cost)}, so it would stop at max_cost, after "
-            f"{cap / work.usage.cost:.0%} of its steps."
+            f"The run would cost about {describe_cost(cost)}, so it would stop at max_cost, after "
+            f"{budget.max_cost / cost:.0%} of its steps."
         )
     paid, projected = (
         usage.as_metrics(spending.has_price) if spending.meters else {}
-        for usage in (spending.budget.paid, work.usage)
+        for usage in (budget.paid, projection.usage)
     )
     return DryRun(
         str(cfg.pretrained or source.folder),
@@ -154,7 +121,7 @@ def _dry_run(
         loader.step_rows,
         plan.peak_bytes,
         capacity,
-        max(work.seconds / processes, paced),
+        projection.seconds,
         " and ".join(lacks),
         paid,
         projected,
@@ -162,66 +129,19 @@ def _dry_run(
 
 
 def _sample_and_judge(
-    sampler: BaseSampler, inputs: Inputs, cfg: DataKeys, world: World, count: int, budget: Budget
-) -> tuple[list[Judgement], Work, Work]:
-    """Returns the judged prompts, and the work of sampling and of judging them."""
+    sampler: BaseSampler, inputs: Inputs, cfg: DataKeys, world: World, count: int, projection: Projection
+) -> list[Judgement]:
     judgements: list[Judgement] = []
-    sampling: list[Work] = []
-    judging: list[Work] = []
-    sizes = []
     for step, prompts in _first_steps(inputs.split, cfg, count):
         world.seed_libraries(cfg.seed, step)
-        with _measuring(budget, sampling):
-            rollouts = sampler.sample(
-                PromptBatch.collate(prompts, sampler.tokenizer.pad_id), (cfg.seed, step)
-            )
-        with _measuring(budget, judging):
+        batch = PromptBatch.collate(prompts, sampler.tokenizer.pad_id)
+        with projection.measuring("sample", len(prompts)):
+            rollouts = sampler.sample(batch, (cfg.seed, step))
+        with projection.measuring("judge", len(prompts)):
             judgements += judge_rollouts(inputs.judge, rollouts)
-        sizes.append(len(prompts))
     if not judgements:
         raise InputError("dataset.max_prompt_tokens: the first steps have no prompt that is short enough.")
-
-    def total(batches: list[Work]) -> Work:
-        # The first batch also starts the judge and builds kernels, so the fastest sets the pace.
-        fastest = min(work.seconds / size for work, size in zip(batches, sizes, strict=True))
-        return Work(fastest * len(judgements), sum(batches, Work()).usage)
-
-    return judgements, total(sampling), total(judging)
-
-
-def _paced_seconds(budget: Budget, requests: int) -> float:
-    """Returns how long the tightest rate limit makes that many requests take, if they divide as so far."""
-    shares = {address: count / budget.answers.total() for address, count in budget.answers.items()}
-    return max(
-        (60 * requests * shares.get(address, 0) / rate for address, rate in budget.rates.items()), default=0
-    )
-
-
-def _run_prompts(loader: PromptLoader, cfg: DataKeys) -> int:
-    """Counts the run's prompts, without any further rounds that `sampling.min_pairs` draws."""
-    return min(loader.last_step * loader.step_rows, cfg.epochs * len(loader.split.train_rows))
-
-
-def _evaluations(
-    inputs: Inputs,
-    cfg: DataKeys,
-    loader: PromptLoader,
-    judgements: list[Judgement],
-    sampling: Work,
-    budget: Budget,
-) -> Work:
-    """Projects all evaluations, from having their judges compare two samples of a few prompts."""
-    samples = len(inputs.split.held_out) * cfg.eval_sampling.num_samples
-    count = math.ceil(loader.last_step / (cfg.eval.every_n_steps or loader.last_step))
-    judging: list[Work] = []
-    pairs = [replace(one.rollout, completions=one.rollout.completions[:2]) for one in judgements[:EVALUATED]]
-    for judge in inputs.eval_judges.values() if samples else ():
-        # An evaluation judge may want columns that only `eval.dataset` has.
-        if all(judge.required_columns.keys() <= pair.prompt.columns.keys() for pair in pairs):
-            with _measuring(budget, judging):
-                judge_both_orders(judge, pairs)
-    sampled = sampling.times((count + 1) * samples / len(judgements) / cfg.sampling.num_samples)
-    return sampled + sum(judging, Work()).times(count * samples / len(pairs))
+    return judgements
 
 
 def _first_steps(split: PromptSplit, cfg: DataKeys, count: int) -> Iterator[tuple[int, Sequence[Prompt]]]:
