@@ -23,12 +23,10 @@ judge:
           helps: The response offers to help or assist.
           please: {text: The response says "please"., weight: 3}
 
-prefer_finished: true
-
 sampling:
   num_samples: 4
   pairs_per_prompt: 2
-  max_new_tokens: 40
+  max_new_tokens: 32
 
 loss:
   _component_: torchtune.rlhf.loss.DPOLoss
@@ -40,8 +38,8 @@ optimizer:
 
 batch_size: 8
 epochs: 3
-max_steps: 36
+max_steps: 30
 
 eval:
-  every_n_steps: 18
+  every_n_steps: 15
   num_prompts: 48

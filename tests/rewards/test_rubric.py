@@ -140,6 +140,7 @@ def test_the_grader_sees_an_answer_or_a_transcript_and_no_reasoning(grader):
         ({}, {"a": "T", "description": "U"}, "row 3: .*one criterion or several"),
         ({}, [{"criterion": "T", "score": "-2"}], 'row 3: .*"score", but no points'),
         ({}, '[ {"criterion": "T"}, {"crit', "row 3: .*cannot be read"),
+        ({}, [{"criterion": "T", "points": None}], "row 3: .*weight of null"),
         ({"a/b": "T"}, None, "cannot hold a slash"),
         ({"a": "Names {ow.town}."}, None, "row 1: .*names no column"),
         ({"a": "Names {own.town}."}, None, 'row 1: .*has no part "town"'),

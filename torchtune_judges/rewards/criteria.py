@@ -79,11 +79,14 @@ def _as_list(cell: Any, place: str) -> list[Any]:
 
 def _criterion(spec: Any, place: str, name: str | None = None) -> Criterion:
     fields = spec if isinstance(spec, Mapping) else {"text": spec}
+    names_a_weight = any(str(key).lower() in WEIGHT_KEYS for key in fields)
     fields = {str(key).lower(): value for key, value in fields.items() if value is not None}
     text = next((fields[key] for key in TEXT_KEYS if key in fields), None)
     if not isinstance(text, str) or not text.strip():
         raise InputError(f"{place} has no text: {excerpt(spec)}")
     weights = [_weight(fields[key], place) for key in WEIGHT_KEYS if key in fields]
+    if names_a_weight and not weights:
+        raise InputError(f"{place} has a weight of null. Give it a number.")
     if len(set(weights)) > 1:
         raise InputError(f"{place} has both points and a weight, which differ.")
     numbers = [

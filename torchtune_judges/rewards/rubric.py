@@ -78,7 +78,8 @@ class RubricReward:
             raise InputError("a rubric needs criteria, or the column that holds each row's.")
         if column is None and not any(one.weight > 0 for one in criteria):
             raise InputError(
-                f"criteria: {NO_POSITIVE_WEIGHT}. For penalties alone, give the reward weight -1."
+                f"criteria: {NO_POSITIVE_WEIGHT}. For penalties alone, make their weights positive and the "
+                "reward's own weight negative."
             )
         self.criteria = criteria
         self.criterion_names = [str(one.name) for one in criteria]
