@@ -24,7 +24,7 @@ CRITERIA = {
     "next": "Ends by suggesting a next step.",
 }
 WORDS = "the a river stone light walks slowly over under bright quiet town and we you it is was".split()  # noqa: SIM905
-COMPLETIONS, TOKENS, REPEATS = 8, 256, 3
+COMPLETIONS, TOKENS, REPEATS = 4, 256, 3
 
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", dtype: str = "fp32") -> None:

@@ -101,3 +101,22 @@ ANSWERS = {side: {"from": "gpt", "value": text} for side, text in [("chosen", "2
 def test_the_usual_layouts_of_pairs_are_read_whole(tmp_path, row, turns):
     [pair], _ = read_pairs(write_jsonl(tmp_path / "pairs.jsonl", [row]), AuditConfig(), {})
     assert (pair.prompt.messages, pair.texts) == (CHAT[-turns:], ["2", "11"])
+
+
+def test_0_is_a_tie_only_once_the_two_sides_are_named(audit):
+    rows = labelled("output_1", "output_2", "label", [1, 2])
+    rows.append(rows[0] | {"label": 0})
+    with pytest.raises(SystemExit, match="0 is a tie"):
+        audit(rows)
+    result = audit(rows, "audit.labels=[1,2]")
+    assert (result["num_pairs"], result["num_skipped"]) == (5, 1)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "given", "prompt"),
+    [(" ", "x", "x"), (None, 0, "0"), ("Do", "", "Do"), ("Do", "x", "Do\n\nx")],
+)
+def test_either_half_of_an_instruction_may_be_blank(tmp_path, instruction, given, prompt):
+    row = {"instruction": instruction, "input": given, "chosen": "a", "rejected": "b"}
+    [pair], _ = read_pairs(write_jsonl(tmp_path / "pairs.jsonl", [row]), AuditConfig(), {})
+    assert pair.prompt.text == prompt

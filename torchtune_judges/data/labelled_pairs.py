@@ -105,9 +105,12 @@ def _better_side(row: Mapping[str, Any], names: Mapping[str, Any], cfg: AuditCon
     ):
         if label in (first, second):
             return int(label == second)
+    if cfg.labels and label == "0":  # it is neither side's
+        return None
     # Data sets disagree on whether 1 is the second of two, or "yes, the first".
     raise InputError(
-        f"the label \"{label}\" is unclear. Name the first's and the second's, as in audit.labels=[0,1]."
+        f"the label \"{label}\" is unclear. Name the first's and the second's, as in audit.labels=[0,1]. "
+        "With audit.labels=[1,2], 0 is a tie."
     )
 
 
@@ -119,13 +122,14 @@ def _conversation(
     if len(first) > 1 and len(second) > 1 and read_prompt(first) != read_prompt(second):
         raise InputError("the two chats differ before their last turn, so they answer different prompts.")
     prompt = read_prompt(first) or read_prompt(row[names["prompt"]] if names["prompt"] else "")
+    folded = {fold(name): value for name, value in row.items() if not is_blank(value)}
+    # In Alpaca's layout, the input is the other half of the instruction. Either may be blank.
+    if isinstance(prompt, str) and joins_input and fold(names["prompt"] or "") == "instruction":
+        prompt = "\n\n".join(filter(None, [prompt, str(folded.get("input", ""))]))
     if not prompt:
         raise InputError("the prompt is empty.") if names["prompt"] else _no_column(row, "prompt")
-    folded = {fold(name): value for name, value in row.items() if not is_blank(value)}
     if isinstance(prompt, str):
-        # In Alpaca's layout, the input is the other half of the instruction.
-        has_input = joins_input and fold(names["prompt"]) == "instruction" and "input" in folded
-        prompt = [{"role": "user", "content": f"{prompt}\n\n{folded['input']}" if has_input else prompt}]
+        prompt = [{"role": "user", "content": prompt}]
     if isinstance(folded.get("system"), str) and prompt[0]["role"] != "system":
         prompt = [{"role": "system", "content": folded["system"]}, *prompt]
     return prompt, [first[-1]["content"], second[-1]["content"]]
