@@ -123,7 +123,9 @@ def _schedule(size: int, results: Results, budget: int) -> Rounds:
     # After a tie or an abstention, no chain of wins may lead from the best to the worst.
     if best != worst and any(verdict.winner is None for verdict in results.values()):
         yield _draw(best + worst)[0]
-    while matches := _least_sure(size, results, min(budget - len(results), max(1, size // 4))):
+    while (room := budget - len(results)) and (
+        matches := _least_sure(size, results, min(room, max(1, size // 4)))
+    ):
         yield matches
 
 
@@ -140,7 +142,7 @@ def _least_sure(size: int, results: Results, count: int) -> list[Match]:
     """Returns new matches, with no player twice, whose verdicts would tell most about the scores."""
     scores, covariance = bradley_terry(size, results)
     chance, own = sigmoid(scores[:, None] - scores), covariance.diagonal()
-    gains = np.triu(chance * (1 - chance) * (own[:, None] + own - 2 * covariance), 1).round(SCORE_DECIMALS)
+    gains = (chance * (1 - chance) * (own[:, None] + own - 2 * covariance)).round(SCORE_DECIMALS)
     gains[np.tril_indices(size)] = -1
     for match in results:
         gains[match] = -1

@@ -1,7 +1,7 @@
 """Puts a question with two possible answers to a language model, on a server or in this process.
 
-`questions` writes one and reads its reply, with the readers in `preference` and `yes_no`. `server` and
-`local` are the back ends. LLM judges and rubrics both use this.
+`questions` writes one and reads its reply, with the readers in `preference` and `yes_no`, which share
+`prose`. `server` and `local` are the back ends. LLM judges and rubrics both use this.
 """
 
 import inspect

@@ -18,7 +18,8 @@ from torchtune_judges.models.source import DTYPES
 from torchtune_judges.models.tokenizer import QUESTION
 
 FIXED_TOKENS = 512  # for the memory plan: a question's own text, with its rubric or its criteria
-MAX_PADDED_TOKENS = 2**15  # in one pass. Attention takes memory for each question's copy of a shared text.
+# In one pass. Recurrent layers and soft-capped attention still hold each question's copy of a shared text.
+MAX_PADDED_TOKENS = 2**15
 VERDICT_CUE = "\n\nVerdict:"
 
 

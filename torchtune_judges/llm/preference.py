@@ -1,11 +1,21 @@
 """Reads which of two responses a model prefers, from its reply. An unclear reply gives no verdict."""
 
-import json
 import re
-from contextlib import suppress
+
+from torchtune_judges.llm.prose import (
+    DOUBT,
+    LIST_ITEM,
+    LONGEST_STATEMENT,
+    PLAIN,
+    RETRACTION,
+    SENTENCE_END,
+    json_values,
+    own_lines,
+    without_code,
+    words,
+)
 
 FIRST_WINS = {"a": 1.0, "b": 0.0, "tie": 0.5}
-LONGEST_STATEMENT = 300  # in characters
 
 # These patterns match a sentence once it is reduced to its lower-case words.
 LABEL = r"(?:(?:response|assistant|option|candidate) )?(?P<label>a|b|tie)"
@@ -47,16 +57,7 @@ REASON = re.compile(
 GROUNDS = re.compile(
     r"^\W*(?:based on|given|considering|after|since|because|while|although)\b.*,|^.*, (?=so\b)", re.IGNORECASE
 )
-DOUBT = re.compile(r"\b(?:if|or|unless|says|writes|claims)\b|[\"\u201c]", re.IGNORECASE)
-# Any other sign may turn the meaning round, as ">", "?", "~~" or a cross does.
-PLAIN = re.compile(r"""[\w\s*#`'"$.,:!()\[\]\-\u2019\u2705]*""")
 NAMES_A_LOSER = re.compile(r"\b(?:worse|worst|loser|weaker|rejected|inferior)\W*$", re.IGNORECASE)
-RETRACTION = re.compile(
-    r"(?:[.!]\s|\n)[ *_]*(?:wait|hmm+|correction|actually|on reflection)\b", re.IGNORECASE
-)
-LIST_ITEM = re.compile(r"(?:[-*\u2022]|\d+[.)])\s")
-FENCED = re.compile(r"^(`{3,})\w*\n(.*?)^\1$", re.DOTALL | re.MULTILINE)
-SENTENCE_END = re.compile(r"(?<=[^\d][.!])\s+")
 FIRST_SENTENCE_END = re.compile(rf"{SENTENCE_END.pattern}|(?<=^[AB]\))\s|(?<=^[AB]) [-(]")
 
 
@@ -72,7 +73,7 @@ def read_preference(answer: str, is_truncated: bool = False) -> float | None:
 
 def _verdicts(answer: str, is_truncated: bool) -> set[str]:
     """Returns each label that the reply gives as its verdict, or leans towards without a clear last word."""
-    prose = FENCED.sub(lambda fence: fence[2] if fence[0] == answer or fence[2][:1] == "{" else "\n", answer)
+    prose = without_code(answer)
     prose = MARKED.sub(lambda marked: f"[[{marked[1]}]]", prose)  # tags may span lines
     if in_json := _in_json(prose):
         return set(in_json)
@@ -98,7 +99,7 @@ def _verdicts(answer: str, is_truncated: bool) -> set[str]:
 def _lines(prose: str) -> list[str]:
     """Returns the lines that are no block quotes. One below "Verdict" or "Worse" is joined to it."""
     lines: list[str] = []
-    for line in (line.strip() for line in prose.splitlines() if re.match(r"(?!\s*>).*\w", line)):
+    for line in own_lines(prose):
         above = lines[-1] if lines and len(lines[-1]) < LONGEST_STATEMENT else ""
         if re.fullmatch(f"{KEYS}(?: is)?", words(above)) or NAMES_A_LOSER.search(above):
             line = f"{lines.pop()} {line}"
@@ -150,13 +151,8 @@ def _marked(sentence: str) -> str | None:
 
 def _in_json(prose: str) -> list[str]:
     """Reads an object that ends the reply, such as {"reason": "...", "winner": "A"}."""
-    for start in re.finditer(r"^ *\{", prose, re.MULTILINE):
-        with suppress(ValueError, RecursionError):
-            pairs = json.loads(prose[start.start() :], object_pairs_hook=list)
-            values = (value for key, value in pairs if re.fullmatch(f"{KEYS}|answer", words(key)))
-            labels = (_label(value, BARE, PRAISED) for value in values if isinstance(value, str))
-            return [label for label in labels if label]
-    return []
+    texts = (value for value in json_values(prose, f"{KEYS}|answer") if isinstance(value, str))
+    return [label for text in texts if (label := _label(text, BARE, PRAISED))]
 
 
 def _label(sentence: str, *patterns: re.Pattern[str]) -> str | None:
@@ -167,8 +163,3 @@ def _label(sentence: str, *patterns: re.Pattern[str]) -> str | None:
         return None
     matches = (pattern.fullmatch(words(claim)) for pattern in patterns)
     return next((match["label"] for match in matches if match), None)
-
-
-def words(text: str) -> str:
-    """Reduces a text to its lower-case words."""
-    return " ".join(re.findall(r"[^\W_]+", text.lower()))

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from torchtune_judges.llm.preference import KEYS, words
+from torchtune_judges.llm.preference import KEYS
+from torchtune_judges.llm.prose import WORD, words
 
 QUOTATION = "(quotation)"
 RUN_WORDS = 4  # so many words in a row are a quotation. Fewer may be the judge's own "Final verdict: A".
-WORD = re.compile(r"[^\W_]+")
 
 
 def without_quotations(reply: str, judged: Sequence[str]) -> str:

@@ -1,18 +1,18 @@
 """Reads whether a model said yes or no, from its reply. An unclear reply gives no verdict."""
 
-import json
 import re
-from contextlib import suppress
 
-from torchtune_judges.llm.preference import (
+from torchtune_judges.llm.preference import LEAD_IN
+from torchtune_judges.llm.prose import (
     DOUBT,
-    FENCED,
-    LEAD_IN,
     LIST_ITEM,
     LONGEST_STATEMENT,
     PLAIN,
     RETRACTION,
     SENTENCE_END,
+    json_values,
+    own_lines,
+    without_code,
     words,
 )
 
@@ -47,9 +47,8 @@ def read_yes_no(answer: str, is_truncated: bool = False) -> float | None:
     >>> read_yes_no("It never says no") is None
     True
     """
-    prose = FENCED.sub(lambda fence: fence[2] if fence[0] == answer or fence[2][:1] == "{" else "\n", answer)
-    prose = re.sub(r"(?i)(verdict\W*?)\n+", r"\1 ", MARKED.sub(r"\1", prose))
-    lines = [line.strip() for line in prose.splitlines() if re.match(r"(?!\s*>).*\w", line)]
+    prose = re.sub(r"(?i)(verdict\W*?)\n+", r"\1 ", MARKED.sub(r"\1", without_code(answer)))
+    lines = own_lines(prose)
     # In a cut-off reply, a lone "No" may be the start of "No doubt".
     if not lines or (is_truncated and prose.isalpha()):
         return None
@@ -94,9 +93,5 @@ def _stated(clause: str, pattern: re.Pattern[str] = STATED) -> str | None:
 
 def _in_json(prose: str) -> str | None:
     """Reads an object that ends the reply, such as {"explanation": "...", "criteria_met": true}."""
-    for start in re.finditer(r"^ *\{", prose, re.MULTILINE):
-        with suppress(ValueError, RecursionError):
-            pairs = json.loads(prose[start.start() :], object_pairs_hook=list)
-            labels = {str(value).lower() for key, value in pairs if re.fullmatch(KEY, words(key))}
-            return labels.pop() if len(labels) == 1 and labels <= VALUES.keys() else None
-    return None
+    labels = {str(value).lower() for value in json_values(prose, KEY)}
+    return labels.pop() if len(labels) == 1 and labels <= VALUES.keys() else None

@@ -91,8 +91,11 @@ class RubricReward:
         templates = [
             template_needs(one.text, f'the criterion "{one.name}"', refuses_null=True) for one in criteria
         ]
-        own = RequiredColumns({column: "the rubric"}, checks=[self._row_criteria]) if column else {}
-        self.required_columns = RequiredColumns.of_all([own, *templates])
+        # A call reads a row's criteria anyway, so it checks only these.
+        self._other_needs = RequiredColumns.of_all([{column: "the rubric"} if column else {}, *templates])
+        self.required_columns = RequiredColumns(
+            self._other_needs, checks=[self._row_criteria] if column else []
+        )
         names = [column or "", *(name for one in criteria for name in placeholders(one.text))]
         self._columns_read = {*names, *(name.partition(".")[0] for name in names)}
         self.thread_safe = base_url is not None
@@ -120,7 +123,7 @@ class RubricReward:
         for index, response in enumerate(self._responses(completions, completion_answers)):
             prompt = prompts[index] if isinstance(prompts[index], str) else as_text(prompts[index])
             row = {name: values[index] for name, values in needed.items()} | {"prompt": prompt}
-            self.required_columns.check(row)
+            self._other_needs.check(row)
             filled = [replace(one, text=fill_template(one.text, row)) for one in self.criteria]
             rubrics.append(filled + self._row_criteria(row))
             questions += [write_question(prompt, response, one.text, self.reasoning) for one in rubrics[-1]]
