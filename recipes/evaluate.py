@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from torchtune_judges.alarms import Watch
 from torchtune_judges.config import Config, EvalConfig
 from torchtune_judges.config.components import Block
 from torchtune_judges.environments import EnvironmentSpec
@@ -20,10 +21,12 @@ from torchtune_judges.evaluation.stored_models import compare_stored, open_store
 from torchtune_judges.hosted.usage import describe_usage
 from torchtune_judges.judges import build_judge
 from torchtune_judges.processes import World, launch
+from torchtune_judges.reporting.conclusion import Conclusion
 from torchtune_judges.reporting.report import write_evaluation_report
-from torchtune_judges.reporting.summary import describe_change
+from torchtune_judges.reporting.summary import describe_change, describe_conclusion
 from torchtune_judges.storage.atomic import written_files
 from torchtune_judges.storage.run_folder import RunFolder, write_lines
+from torchtune_judges.training.inputs import build_suite_judges
 from torchtune_judges.training.spending import Spending
 
 
@@ -52,9 +55,10 @@ class EvaluateConfig(Config):
 def main(cfg: EvaluateConfig, world: World) -> None:
     key, block = ("eval.judge", cfg.eval.judge) if cfg.eval.judge else ("judge", cfg.judge)
     judge = build_judge(block, key, world.rank)
+    suite_judges = build_suite_judges(cfg.eval, world.rank)
     environment = EnvironmentSpec(cfg.environment) if cfg.environment else None
     run = RunFolder(cfg.output_dir)
-    spending = Spending([judge, environment and environment.user], run, world)
+    spending = Spending([judge, *suite_judges.values(), environment and environment.user], run, world)
     # The adapter is what was sampled. In bf16, the merged model would lose most of its update.
     name = cfg.eval.model or str(run.adapter if cfg.lora and written_files(run.adapter) else run.result)
     with (
@@ -62,13 +66,15 @@ def main(cfg: EvaluateConfig, world: World) -> None:
         open_stored(name, "eval.model", cfg, world) as model,
         open_stored(cfg.eval.baseline, "eval.baseline", cfg, world) as baseline,
     ):
-        folder, metrics = compare_stored(model, baseline, judge, environment, cfg, world)
+        folder, metrics = compare_stored(model, baseline, judge, suite_judges, environment, cfg, world)
     paid = spending.take_metrics(step=1)
     if world.is_main:
         names = {"model": model.name, "baseline": baseline.name, "judge": block["_component_"]}
         line = {"step": 1, **names, **metrics, **paid}
-        write_lines(folder.metrics, [line])
+        watch = Watch.of_evaluation(folder, line)
+        write_lines(folder.metrics, [line | {"alarms": watch.names_at(1)}])
         print(f"before: {baseline.name}\nafter:  {model.name}\n\n{describe_change(folder, line)}\n")
+        print(f"{describe_conclusion(Conclusion.of(line, watch))}\n")
         if paid:
             print(f"Hosted models answered {describe_usage(paid)}.")
         print(f"The samples and metrics are in {folder.path}")

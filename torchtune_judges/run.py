@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from torchtune_judges.checkpoint.dtype import with_run_dtype
-from torchtune_judges.checkpoint.format import AHEAD, TIES, Stateful, TrainingState
+from torchtune_judges.checkpoint.format import AHEAD, LENGTH_CONTROL, TIES, Stateful, TrainingState
 from torchtune_judges.checkpoint.manager import CheckpointManager
 from torchtune_judges.config.schema import OnlineConfig
 from torchtune_judges.data.loader import PromptBatch, PromptLoader, TieRecord
@@ -28,6 +28,7 @@ from torchtune_judges.training.export import export_model, write_quantized_base
 from torchtune_judges.training.inputs import Inputs
 from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.learner import E, Learner, LossStep, Update
+from torchtune_judges.training.length_control import LengthControl
 from torchtune_judges.training.loading import load_policy, load_reference
 from torchtune_judges.training.memory import plan_memory
 from torchtune_judges.training.optimizers import check_components
@@ -64,11 +65,12 @@ class Run:
         cfg, world = self.cfg, self.world
         check_components(cfg, world)
         inputs = Inputs.read(cfg, world)
-        self.source, self.judge = inputs.source, inputs.judge
+        self.length_control = LengthControl(cfg) if cfg.length_control else None
+        self.source, self.judge = inputs.source, replace(inputs.judge, length_control=self.length_control)
         self.evaluator = Evaluator(cfg, world, self.folder, inputs)
 
         arch, split, longest = self.source.arch, inputs.split, inputs.split.longest_prompt
-        kernels, judges = choose_kernels(arch, cfg, world), list(inputs.eval_judges.values())
+        kernels, judges = choose_kernels(arch, cfg, world), inputs.all_judges
         self.plan = plan_memory(arch, cfg, world, longest, needs_reference, kernels=kernels, judges=judges)
         limits = self.plan.cache_limits
         self.sampler = build_sampler(self.source, cfg, world, longest, inputs.episodes, cfg.lora, limits)
@@ -106,6 +108,8 @@ class Run:
         objects: dict[str, Stateful] = {"judge": self.judge_state}
         if self.loader.ties is not None:
             objects[TIES] = self.loader.ties
+        if self.length_control is not None:
+            objects[LENGTH_CONTROL] = self.length_control
         self.prefetcher = self._start_prefetcher() if cfg.sampling.steps_ahead else None
         if self.prefetcher is not None:
             objects[AHEAD] = self.prefetcher
@@ -184,10 +188,11 @@ class Run:
         self.loader.note_outcomes(
             [(one.rollout.prompt.row, bool(one.pairs)) for one in judgements], self.world
         )
+        of_lengths = self.length_control.learn(step, judgements, self.world) if self.length_control else {}
         self.judge_state.commit(step)
         self.checkpoints.commit_step(self.loader.position)
 
-        metrics = {**update.metrics, **self.clock.read()}
+        metrics = {**update.metrics, **of_lengths, **self.clock.read()}
         if self.prefetcher is not None:
             metrics |= self.prefetcher.commit(step, metrics)
         metrics |= self.sampler.take_metrics()
@@ -202,10 +207,19 @@ class Run:
             self.checkpoints.save_if_due(is_last=self.loader.finished)
 
     def evaluate_if_due(self) -> None:
-        """Evaluates the last step. Call it after saving, so that a failing judge costs no training."""
+        """Evaluates the last step, and ends the loader's steps if `eval.patience` has run out.
+
+        Call it after saving, so that a failing judge costs no training.
+        """
         step = self.checkpoints.position.step
-        if not self.evaluator.is_due(step, is_last=self.loader.finished):
-            return
+        if self.evaluator.is_due(step, is_last=self.loader.finished):
+            self._evaluate(step)
+        if not self.loader.finished and self.evaluator.is_out_of_patience():
+            self.loader.end_early()
+            self.reporter.log_early_end(self.spending.take_metrics(step, is_last=True))
+            self.save_if_due()
+
+    def _evaluate(self, step: int) -> None:
         paused = self.prefetcher.paused(step, self.interruptible) if self.prefetcher else nullcontext()
         with paused, self.weight_sync.newest_weights():
             metrics = self.evaluator.evaluate(step, self.loader.last_step, self.sampler, self.interruptible)

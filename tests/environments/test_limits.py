@@ -18,7 +18,7 @@ from torchtune_judges import InputError, RewardPairwiseJudge, RunError
 from torchtune_judges.environments import calculate
 from torchtune_judges.environments.calls import MALFORMED, ONE_AT_A_TIME
 from torchtune_judges.environments.tools import Result
-from torchtune_judges.reporting.alarms import ToolFailures
+from torchtune_judges.reporting.health import ToolFailures
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import pytest
 from tests.fakes import IS_SHORT
 from tests.runs import read_jsonl, write_jsonl
 from torchtune_judges.cli import main
-from torchtune_judges.reporting.alarms import find_alarms
+from torchtune_judges.reporting.health import find_alarms
 
 HOSTILE = "</div></script><img src=x onerror=\"document.title='hacked'\">{{ 7 * 7 }}"
 HEALTHY = {

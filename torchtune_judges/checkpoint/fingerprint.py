@@ -6,7 +6,7 @@ from typing import Any
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptDataset
 from torchtune_judges.data.mixtures import Mixture
-from torchtune_judges.data.splits import PromptSplit
+from torchtune_judges.data.splits import PromptSplit, stored_split_seed
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import ModelSource
 from torchtune_judges.models.source import dtype_name
@@ -47,6 +47,7 @@ def run_fingerprint(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, 
         Key.LORA: lora and {"rank": lora.rank, "alpha": lora.alpha, "quantize_base": lora.quantize_base},
         Key.DTYPE: dtype_name(world.dtype),
         Key.SEED: cfg.seed,
+        Key.SPLIT_SEED: split.seed,
         Key.SHUFFLE: cfg.shuffle,
         Key.OPTIMIZER: cfg.optimizer["_component_"].rpartition(".")[2],
     }
@@ -90,7 +91,7 @@ def check_same_run(stored: Fingerprint, current: Fingerprint, place: object, spl
     if Key.READING_RULES not in stored:  # format 1 has one digest of prompts and columns
         current = current | {Key.PROMPTS: split.dataset.format_1_digest}
     changes = []
-    for key, old in ({Key.LORA: None} | stored).items():
+    for key, old in ({Key.LORA: None, Key.SPLIT_SEED: stored_split_seed(stored)} | stored).items():
         # A column may come or go, since another judge may need other columns.
         if key in INHERITED_KEYS or (key.startswith(COLUMN_PREFIX) and key not in current):
             continue

@@ -46,9 +46,9 @@ from torchtune_judges.training.weight_sync import WeightSync
 log = logging.getLogger(__name__)
 
 FORMAT = 4
-# An object is pickled by each rank as `<name>_<rank>.pt`, except for these two, which are JSON.
+# An object is pickled by each rank as `<name>_<rank>.pt`, except for these, which are JSON.
 AHEAD = "ahead"  # each rank writes its own entries, and reads those of all ranks
-TIES = "ties"  # the same on all ranks, so rank 0 writes it
+TIES, LENGTH_CONTROL = SHARED = "ties", "length_control"  # the same on all ranks, so rank 0 writes them
 
 
 class Stateful(Protocol):
@@ -113,7 +113,7 @@ class Checkpoint:
 
     def _read_object(self, name: str, world: World, safe_classes: Collection[type]) -> dict[str, Any]:
         """Returns this rank's state, or an empty one. With more ranks than before, new ones get copies."""
-        if name in (AHEAD, TIES):
+        if name in (AHEAD, *SHARED):
             paths = self.path.glob(f"{name}*.json")
             return {key: value for path in paths for key, value in read_record(path).items()}
         path = self.path / f"{name}_{world.rank % self.num_processes}.pt"
@@ -266,7 +266,7 @@ def _write_object(folder: Path, name: str, state: dict[str, Any], world: World) 
     if name == AHEAD:
         text = json.dumps(redact_all(state), default=_plain)
         (folder / f"{name}_{world.rank}.json").write_text(text, encoding="utf-8")
-    elif name != TIES:
+    elif name not in SHARED:
         torch.save(state, folder / f"{name}_{world.rank}.pt")
     elif world.is_main:
         (folder / f"{name}.json").write_text(json.dumps(state), encoding="utf-8")

@@ -20,7 +20,8 @@ from torchtune_judges.config.loading import read_config
 from torchtune_judges.config.settings import Settings
 from torchtune_judges.data.labelled_pairs import AuditConfig, read_pairs
 from torchtune_judges.errors import InputError, logging_to_stderr, printable
-from torchtune_judges.evaluation.metrics import mean, wilson_interval
+from torchtune_judges.evaluation.intervals import wilson_interval
+from torchtune_judges.evaluation.metrics import mean
 from torchtune_judges.hosted.cache import FILE_NAME
 from torchtune_judges.hosted.meter import sharing
 from torchtune_judges.hosted.usage import describe_usage

@@ -23,7 +23,7 @@ from torchtune_judges.judges import Judgement, judge_rollouts
 from torchtune_judges.models import LanguageModel
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
-from torchtune_judges.reporting.alarms import likely_cause, mean_rates
+from torchtune_judges.reporting.health import likely_cause, mean_rates
 from torchtune_judges.reporting.pair_log import by_part, judging_metrics
 from torchtune_judges.sampling.base import BaseSampler
 from torchtune_judges.storage.run_folder import RunFolder
@@ -77,7 +77,7 @@ def _dry_run(
     kernels, planned_world = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
     capacity = device_capacity(world.device) / (processes if world.device.type == "cpu" else 1)
     errors = list(_folder_errors(cfg))
-    needs = split.longest_prompt, has_reference, capacity, kernels, list(inputs.eval_judges.values())
+    needs = split.longest_prompt, has_reference, capacity, kernels, inputs.all_judges
     try:
         plan = plan_memory(source.arch, cfg, planned_world, *needs)
     except InputError as error:

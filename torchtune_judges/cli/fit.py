@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchtune_judges.errors import InputError
-from torchtune_judges.evaluation.metrics import wilson_interval
+from torchtune_judges.evaluation.intervals import wilson_interval
 from torchtune_judges.judges import Judge, RewardPairwiseJudge, Verdict
 from torchtune_judges.judges.logistic import fit_logistic
 from torchtune_judges.records import Rollout

@@ -23,7 +23,7 @@ def _names(*groups: Any) -> set[str]:
 # The model and the data are compared by their content, and a run's length by the steps that are left.
 NOT_COMPARED = _names(OutputKeys, ModelKeys, MachineKeys) - _names(StepKeys)
 NOT_COMPARED |= {"dataset", "epochs", "max_steps", "max_steps_per_epoch", "judge_while_sampling"}
-NOT_COMPARED |= {"eval.num_prompts", "eval.every_n_steps"}
+NOT_COMPARED |= {"eval.num_prompts", "eval.every_n_steps", "eval.patience", "eval.split_seed"}
 
 
 def comparable(block: Any, name: str = "") -> Any:

@@ -69,6 +69,17 @@ class ReferenceConfig(Settings):
     mix: float = Field(default=1.0, gt=0, le=1)
 
 
+class SuiteConfig(Settings):
+    dataset: Block
+    judge: Block
+    num_prompts: int | None = Field(default=None, ge=1)
+    sampling: Block | None = None
+
+
+# Each has a meaning of its own after `eval/` in a metric's name.
+RESERVED_NAMES = ("start", "change", "rewards", "training_judge")
+
+
 class EvalConfig(Settings):
     num_prompts: int | None = Field(default=None, ge=0)  # stays None only with `dataset`, for all rows
     every_n_steps: int | None = Field(default=None, ge=1)
@@ -77,13 +88,54 @@ class EvalConfig(Settings):
     sampling: Block | None = None
     keep_best: str | None = None
     minimize: bool = False
+    patience: int | None = Field(default=None, ge=1)
+    split_seed: int | None = Field(default=None, ge=0)
+    suites: dict[str, SuiteConfig] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
-    def _default_size(cls, values: Any) -> Any:
-        if isinstance(values, dict) and values.get("num_prompts") is None and values.get("dataset") is None:
-            return values | {"num_prompts": 32}
+    def _fill_in_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        if values.get("num_prompts") is None and values.get("dataset") is None:
+            values = values | {"num_prompts": 32}
+        if isinstance(suites := values.get("suites") or {}, dict):  # a null removes one, or all
+            values = values | {"suites": {name: one for name, one in suites.items() if one is not None}}
         return values
+
+    @model_validator(mode="after")
+    def _check_suite_names(self) -> Self:
+        if wrong := [n for n in self.suites if n in RESERVED_NAMES or not re.fullmatch(r"[\w-]{1,100}", n)]:
+            raise ConfigErrors(
+                f"eval.suites.{name}: a name is up to 100 letters, digits, _ and -, and is none of "
+                f"{', '.join(RESERVED_NAMES)}."
+                for name in wrong
+            )
+        return self
+
+    @property
+    def best_metric(self) -> str | None:
+        """The metric by which `best/` is chosen, if one is kept."""
+        return self.keep_best or ("eval/win_rate" if self.patience else None)
+
+
+AlarmName = Literal[
+    "judges_disagree",
+    "length",
+    "collapse_empty",
+    "collapse_repeating",
+    "collapse_cut_off",
+    "collapse_same_answer",
+    "phrase",
+    "trade_off",
+    "suite_worse",
+]
+
+
+class AlarmConfig(Settings):
+    wanted_length: Literal["shorter", "longer"] | None = None
+    wanted_phrases: list[str] = Field(default_factory=list)
+    mute: list[AlarmName] = Field(default_factory=list)
 
 
 class LoraConfig(Settings):
@@ -148,19 +200,33 @@ class DataKeys(StepKeys):
     @property
     def eval_sampling(self) -> SamplingConfig:
         """`sampling` with the overrides in `eval.sampling`, and one sample per prompt by default."""
-        own = self.eval.sampling or {}
+        return self._overridden(self.eval.sampling or {}, "eval.sampling")
+
+    def suite_sampling(self, name: str) -> SamplingConfig:
+        """Returns `eval_sampling` with a suite's own overrides."""
+        own = self.eval.suites[name].sampling or {}
+        return self._overridden((self.eval.sampling or {}) | own, f"eval.suites.{name}.sampling")
+
+    @property
+    def eval_samplings(self) -> dict[str, SamplingConfig]:
+        """All the settings with which an evaluation samples, by their key."""
+        return {"eval.sampling": self.eval_sampling} | {
+            f"eval.suites.{name}.sampling": self.suite_sampling(name) for name in self.eval.suites
+        }
+
+    def _overridden(self, own: Block, place: str) -> SamplingConfig:
         if unknown := [key for key in own if key not in EVAL_SAMPLING_KEYS]:
             raise ConfigErrors(
-                f"eval.sampling.{key}: unknown key. {suggest(str(key), EVAL_SAMPLING_KEYS)}"
-                for key in unknown
+                f"{place}.{key}: unknown key. {suggest(str(key), EVAL_SAMPLING_KEYS)}" for key in unknown
             )
-        checked = vars(parse_block(own, SamplingConfig, "eval.sampling")) if own else {}
+        checked = vars(parse_block(own, SamplingConfig, place)) if own else {}
         return self.sampling.model_copy(update={"num_samples": 1} | {key: checked[key] for key in own})
 
 
 class JudgeKeys(Settings):
     judge: Block
     prefer_finished: bool = False
+    length_control: bool = False
     judge_while_sampling: bool | None = None
 
 
@@ -199,6 +265,7 @@ class OutputKeys(Settings):
     stop_timeout_seconds: float = Field(default=15.0, gt=0)
     metric_logger: Block | None = None
     log_every_n_steps: int = Field(default=1, ge=1)
+    alarms: AlarmConfig = Field(default_factory=AlarmConfig)
 
 
 class OnlineConfig(TrainingKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
@@ -225,20 +292,25 @@ class OnlineConfig(TrainingKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
             )
         if sampling.server and self.lora and self.lora.quantize_base:
             errors.append("lora.quantize_base: cannot go with sampling.server, whose base is not in NF4.")
-        if self.eval.keep_best is not None and self.eval.num_prompts == 0:
-            errors.append("eval.keep_best: needs evaluations, and eval.num_prompts is 0.")
+        if self.eval.best_metric is not None and self.eval.num_prompts == 0:
+            key = "keep_best" if self.eval.keep_best else "patience"
+            errors.append(f"eval.{key}: needs evaluations, and eval.num_prompts is 0.")
+        if self.eval.patience and self.eval.every_n_steps is None:
+            errors.append("eval.patience: counts evaluations during the run, so set eval.every_n_steps.")
         if errors := errors + self.eval_sampling_errors():
             raise ConfigErrors(errors)
         return self
 
     def eval_sampling_errors(self) -> list[str]:
         try:
-            sampling = self.eval_sampling
+            samplings = self.eval_samplings
         except ConfigErrors as found:
             return found.messages
-        if sampling.num_samples > 1 and (sampling.temperature == 0 or sampling.top_k == 1):
-            return ["eval.sampling.num_samples: greedy samples are all equal, so take 1."]
-        return []
+        return [
+            f"{key}.num_samples: greedy samples are all equal, so take 1."
+            for key, sampling in samplings.items()
+            if sampling.num_samples > 1 and (sampling.temperature == 0 or sampling.top_k == 1)
+        ]
 
 
 class Config(OnlineConfig):

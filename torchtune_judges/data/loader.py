@@ -106,6 +106,7 @@ class PromptLoader:
         self.ties = ties  # for `sampling.skip_tied`
         self.start = self.position = start
         self.dropped_rows: list[int] = []  # overlong ones, in this step and on this rank
+        self._has_ended = False
         self._order = lru_cache(maxsize=1)(self._drawn)
         self.step_rows = cfg.batch_size * cfg.gradient_accumulation_steps * world_size
 
@@ -132,7 +133,11 @@ class PromptLoader:
     def finished(self) -> bool:
         at = self.position
         epochs_done = at.epoch + (not self._steps_left_in_epoch(at))
-        return at.step >= self.last_step or epochs_done >= self.cfg.epochs
+        return self._has_ended or at.step >= self.last_step or epochs_done >= self.cfg.epochs
+
+    def end_early(self) -> None:
+        """Makes this step the last. `last_step` stays as it was planned."""
+        self._has_ended = True
 
     def __iter__(self) -> Iterator[tuple[int, Iterator[PromptBatch]]]:
         """Yields each step's number, from 1, and its batches: one, or more with `sampling.min_pairs`."""

@@ -3,13 +3,14 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from torchtune_judges.config.components import Block
-from torchtune_judges.config.schema import DataKeys
+from torchtune_judges.config.schema import DataKeys, SamplingConfig
 from torchtune_judges.data.dataset import PromptDataset, RunTokenizer, build_dataset
 from torchtune_judges.data.mixtures import Mixture
 from torchtune_judges.data.separation import keys_of, occur_among
@@ -36,6 +37,8 @@ class PromptSplit:
     validation: PromptDataset | Mixture | None = None  # where `held_out` is from, if not from `dataset`
     left_out: Sequence[int] = ()  # further rows that are not trained on, as copies of held-out ones
     default_size: int | None = None  # of `held_out`, where `eval.dataset` comes without `eval.num_prompts`
+    seed: int = 0  # by which `held_out` was drawn
+    suites: Mapping[str, "PromptSplit"] = field(default_factory=dict)  # only their `held_out` is used
 
     def some_prompt(self) -> Prompt:
         return next(filter(self.fits, (self.dataset[row] for row in self.train_rows)))
@@ -113,7 +116,7 @@ def _hold_out(split: PromptSplit, count: int, seed: int, distinct: bool) -> Prom
         if hashes[row] not in held_out and split.fits(prompt := dataset[row]):
             held_out[hashes[row]] = prompt
     train_rows = rows[~np.isin(hashes[rows], np.array(list(held_out), dtype=np.int64))]
-    return replace(split, train_rows=train_rows, held_out=list(held_out.values()))
+    return replace(split, train_rows=train_rows, held_out=list(held_out.values()), seed=seed)
 
 
 def check_enough_prompts(split: PromptSplit, cfg: DataKeys) -> None:
@@ -122,6 +125,8 @@ def check_enough_prompts(split: PromptSplit, cfg: DataKeys) -> None:
             "eval.dataset: it holds every row of dataset, so none is left to train on. Give it other rows, "
             "or set eval.num_prompts to hold only so many out."
         )
+    if not len(split.train_rows) and split.suites and split.left_out:
+        raise InputError("eval.suites: they hold every row of dataset that could be trained on.")
     if not len(split.train_rows):
         raise InputError(
             f"eval.num_prompts: holding out {cfg.eval.num_prompts} leaves none of the "
@@ -135,6 +140,15 @@ def check_enough_prompts(split: PromptSplit, cfg: DataKeys) -> None:
         )
 
 
+def split_seed(cfg: DataKeys, fingerprint: Mapping[str, Any]) -> int:
+    """Returns the seed that picks the prompts to evaluate on: the config's, the stored run's, or 0."""
+    return stored_split_seed(fingerprint) if cfg.eval.split_seed is None else cfg.eval.split_seed
+
+
+def stored_split_seed(fingerprint: Mapping[str, Any]) -> int:
+    return fingerprint.get(Key.SPLIT_SEED, fingerprint.get(Key.SEED, 0))
+
+
 def read_prompts(
     cfg: DataKeys,
     tokenizer: RunTokenizer,
@@ -142,6 +156,8 @@ def read_prompts(
     training_needs: Mapping[str, str],
     evaluation_needs: Mapping[str, str],
     resumed: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    suites: Mapping[str, PromptSplit] | None = None,
 ) -> PromptSplit:
     """Reads and splits the prompts. `*_needs` are the judges' columns; `resumed` is a stored fingerprint."""
     left_out = None if resumed is None else resumed.get(Key.LEFT_OUT_ROWS, [])
@@ -152,33 +168,45 @@ def read_prompts(
     new_tokens = max(cfg.sampling.max_new_tokens, cfg.eval_sampling.max_new_tokens)
     if cfg.eval.dataset is None or cfg.eval.num_prompts == 0:
         dataset = build_dataset(cfg.dataset, tokenizer, evaluation_needs)
-        split = split_prompts(dataset, cfg.eval.num_prompts or 0, cfg.seed, context, new_tokens)
+        split = split_prompts(dataset, cfg.eval.num_prompts or 0, seed, context, new_tokens)
     else:
-        own = validation_split(cfg, tokenizer, context, evaluation_needs, cfg.seed)
+        own = validation_split(cfg, tokenizer, context, evaluation_needs, seed)
         dataset = build_dataset(cfg.dataset, tokenizer, training_needs)
-        split = split_prompts(dataset, 0, cfg.seed, context, cfg.sampling.max_new_tokens)
-        longest = max(split.longest_prompt, *(len(prompt.token_ids) for prompt in own.held_out))
-        split = replace(split, held_out=own.held_out, longest_prompt=longest, validation=own.dataset)
-    return _separated(replace(split, default_size=default_size), cfg.columns_matter, left_out)
+        split = split_prompts(dataset, 0, seed, context, cfg.sampling.max_new_tokens)
+        split = replace(split, held_out=own.held_out, validation=own.dataset)
+    suites = suites or {}
+    lengths = [len(prompt.token_ids) for one in (split, *suites.values()) for prompt in one.held_out]
+    longest = max([split.longest_prompt, *lengths])
+    split = replace(split, longest_prompt=longest, default_size=default_size, suites=suites)
+    return _separated(split, cfg.columns_matter, left_out)
 
 
 def _separated(split: PromptSplit, columns_matter: bool, left_out: Sequence[int] | None) -> PromptSplit:
     """Drops rows that are on both sides: from training in a new run, and from evaluation in a resumed one."""
     keys, rows = keys_of(split.dataset), split.train_rows
-    evaluated = keys_of(split.validation or split.dataset)[[prompt.row for prompt in split.held_out]]
+    evaluated = {
+        name: keys_of(one.validation or one.dataset)[[prompt.row for prompt in one.held_out]]
+        for name, one in {"": split, **split.suites}.items()
+    }
     if left_out is None:
-        left_out = rows[occur_among(keys[rows], evaluated, columns_matter)].tolist()
+        is_evaluated = [occur_among(keys[rows], own, columns_matter) for own in evaluated.values()]
+        left_out = [int(row) for row in rows[np.any(is_evaluated, axis=0)]]
         if left_out:
             log.info(f"Leaving {len(left_out)} more rows out of training, as they are evaluated.")
     rows = rows[~np.isin(rows, left_out)]
-    is_trained = occur_among(evaluated, keys[rows], columns_matter)
-    if is_trained.any():
-        log.warning(
-            f"Warning: {is_trained.sum()} of the {len(evaluated)} prompts to evaluate on are among this "
-            "run's training rows, so they are not evaluated."
-        )
-    held_out = [prompt for prompt, trained in zip(split.held_out, is_trained, strict=True) if not trained]
-    return replace(split, train_rows=rows, held_out=held_out, left_out=left_out)
+
+    def untrained(name: str, one: PromptSplit) -> PromptSplit:
+        is_trained = occur_among(evaluated[name], keys[rows], columns_matter)
+        if is_trained.any():
+            which = f"of eval.suites.{name}" if name else "to evaluate on"
+            log.warning(
+                f"Warning: {is_trained.sum()} of the {len(is_trained)} prompts {which} are among this "
+                "run's training rows, so they are not evaluated."
+            )
+        return replace(one, held_out=list(compress(one.held_out, ~is_trained)))
+
+    suites = {name: untrained(name, one) for name, one in split.suites.items()}
+    return replace(untrained("", split), train_rows=rows, left_out=left_out, suites=suites)
 
 
 def validation_split(
@@ -190,16 +218,40 @@ def validation_split(
 ) -> PromptSplit:
     """Reads `eval.dataset`. The result's `held_out` are the prompts to evaluate on."""
     dataset = build_dataset(validation_block(cfg), tokenizer, needs, "eval.dataset")
+    return _to_evaluate(dataset, "eval.dataset", cfg.eval.num_prompts, seed, context, cfg.eval_sampling)
+
+
+def suite_split(
+    cfg: DataKeys, name: str, tokenizer: RunTokenizer, context: int, needs: Mapping[str, str], seed: int
+) -> PromptSplit:
+    """Reads one of `eval.suites`. The result's `held_out` are the prompts to evaluate on."""
+    suite, key = cfg.eval.suites[name], f"eval.suites.{name}.dataset"
     try:
-        count = cfg.eval.num_prompts or len(dataset)
-        split = split_prompts(dataset, count, seed, context, cfg.eval_sampling.max_new_tokens, distinct=False)
+        dataset = build_dataset(suite_block(cfg, name), tokenizer, needs, key)
     except InputError as error:
-        raise InputError(f"eval.dataset: {error}") from None
+        raise InputError(str(error) if str(error).startswith(key) else f"{key}: {error}") from None
+    return _to_evaluate(dataset, key, suite.num_prompts, seed, context, cfg.suite_sampling(name))
+
+
+def _to_evaluate(
+    dataset: PromptDataset, key: str, count: int | None, seed: int, context: int, sampling: SamplingConfig
+) -> PromptSplit:
+    try:
+        wanted = count or len(dataset)
+        split = split_prompts(dataset, wanted, seed, context, sampling.max_new_tokens, distinct=False)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
     if not split.held_out:
-        raise InputError("eval.dataset: all its prompts are too long.")
-    if len(split.train_rows) and cfg.eval.num_prompts:
-        log.info(f"Evaluating on {len(split.held_out)} of {len(dataset)} rows, as eval.num_prompts says.")
+        raise InputError(f"{key}: all its prompts are too long.")
+    if len(split.train_rows) and count:
+        size_key = key.removesuffix("dataset") + "num_prompts"
+        log.info(f"Evaluating on {len(split.held_out)} of {len(dataset)} rows, as {size_key} says.")
     return split
+
+
+def suite_block(cfg: DataKeys, name: str) -> Block:
+    """Returns a suite's data set. It is another task, so it takes no template or other key from `dataset`."""
+    return {"_component_": "torchtune_judges.data.prompt_dataset"} | cfg.eval.suites[name].dataset
 
 
 def validation_block(cfg: DataKeys) -> Block:

@@ -4,19 +4,18 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torchtune_judges.config.comparison import comparable
 from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, OnlineConfig
 from torchtune_judges.errors import InputError, RunError, suggest
 from torchtune_judges.evaluation.metrics import EPISODE_MEASURES, MEASURES, Metrics, metric_names, pass_sizes
-from torchtune_judges.judges import Judge
+from torchtune_judges.evaluation.prompt_sets import PromptSet
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.processes import World
-from torchtune_judges.records import Prompt
 from torchtune_judges.storage.ownership import BEST_RECORD, read_record
-from torchtune_judges.storage.run_folder import Line, RunFolder
+from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
 from torchtune_judges.training.export import write_model
 
 log = logging.getLogger(__name__)
@@ -30,23 +29,25 @@ class BestModel:
     def __init__(
         self,
         cfg: OnlineConfig,
-        prompts: Sequence[Prompt],
-        judges: Mapping[str, Judge],
+        sets: Sequence[PromptSet],
         folder: RunFolder,
         environment_rewards: Sequence[str] = (),
     ) -> None:
-        self.metric = str(cfg.eval.keep_best)
+        self.metric = str(cfg.eval.best_metric)
         self.minimize = cfg.eval.minimize or LOWER_IS_BETTER.search(self.metric) is not None
         self.folder = folder
         self.seed = cfg.seed
         self._since = 0  # the step at which the selection last restarted
-        sampling = cfg.eval_sampling
+        suite = re.sub(r"^eval/(change/)?", "", self.metric).partition("/")[0]
+        if not (own := next((one for one in reversed(sets) if one.suite in (suite, "")), None)):
+            raise InputError(f"eval.keep_best: no prompt is left to measure {self.metric} on.")
+        prompts, sampling = own.prompts, own.sampling
         of_episodes = (*EPISODE_MEASURES, *environment_rewards) if cfg.environment else ()
         if self.metric.rpartition("/")[2] not in of_episodes:  # those are checked at the first evaluation
-            _check_metric(self.metric, prompts, judges, sampling.num_samples)
+            _check_metric(self.metric, own)
         # Metrics can be compared only while these stay the same.
         settings = [getattr(sampling, key) for key in EVAL_SAMPLING_KEYS]
-        judge = cfg.eval.judge or cfg.judge
+        judge = cfg.eval.suites[suite].judge if own.suite else cfg.eval.judge or cfg.judge
         blocks = [comparable(judge), comparable(cfg.environment, "environment")]
         blocks += [comparable(cfg.judge)] if "training_judge/" in self.metric else []
         rows = [(prompt.messages, dict(prompt.columns), dict(prompt.template_options)) for prompt in prompts]
@@ -79,13 +80,24 @@ class BestModel:
         write_model(policy, source, self.folder.best, world, notes, True, starting_seed)
         return best_step == step
 
+    def evaluations_since(self) -> int:
+        """Counts the logged evaluations after the best one, or gives 0 if the last step has none."""
+        kept = read_record(self.folder.best / BEST_RECORD)
+        if not (self._is_comparable(kept) and self.metric in self.folder.last_metrics()):
+            return 0
+        start = max(kept["step"], kept.get("since", 0) - 1)
+        return sum(line["step"] > start and self.metric in line for line in read_lines(self.folder.metrics))
+
+    def _is_comparable(self, kept: Line) -> bool:
+        is_same = kept.get("evaluation") in (self.evaluation, self._in_format_3)
+        return is_same and (kept["metric"], kept["minimize"]) == (self.metric, self.minimize)
+
     def _new_winner(self, step: int, metrics: Metrics) -> tuple[int, float] | None:
         """Returns the step and metric value of the model to write to `best/`, or None to leave it as is."""
         if (value := metrics[self.metric]) is None:
             return None
         kept = read_record(self.folder.best / BEST_RECORD)
-        is_comparable = kept.get("evaluation") in (self.evaluation, self._in_format_3)
-        if is_comparable and (kept["metric"], kept["minimize"]) == (self.metric, self.minimize):
+        if self._is_comparable(kept):
             self._since = kept.get("since", 0)
             is_replayed = (step, value) == (kept["step"], kept["value"])  # a resume has repeated this step
             return (step, value) if is_replayed or self._beats(value, kept["value"]) else None
@@ -120,7 +132,7 @@ def _starting_value(metric: str, metrics: Metrics) -> float | None:
     if metric.startswith("eval/change/"):
         return 0.0
     own = metrics.get(metric.replace("eval/", "eval/start/", 1))
-    return 0.5 if own is None and re.search(r"/win_rate(_low|_high)?$", metric) else own
+    return 0.5 if own is None and re.search(r"[/_]win_rate(_low|_high)?$", metric) else own
 
 
 def _as_in_format_3(value: Any) -> Any:
@@ -135,12 +147,12 @@ def _digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()[:16]
 
 
-def _check_metric(metric: str, prompts: Sequence[Prompt], judges: Mapping[str, Judge], samples: int) -> None:
+def _check_metric(metric: str, own: PromptSet) -> None:
     """Checks that an evaluation will have `metric`. A custom judge's reward names are not known yet."""
     plain = re.sub(r"_(low|high)$", "", metric.replace("eval/change/", "eval/", 1))
-    kinds = ["rewards", *(f"pass@{k}" for k in pass_sizes(samples))]
+    kinds = ["rewards", *(f"pass@{k}" for k in pass_sizes(own.sampling.num_samples))]
     names = list(MEASURES)
-    for prefix, judge in judges.items():
+    for prefix, judge in own.judges.items():
         rewards = judge.reward_names
         if rewards is None:
             rewards = (
@@ -148,10 +160,11 @@ def _check_metric(metric: str, prompts: Sequence[Prompt], judges: Mapping[str, J
                 if re.search(r"/(rewards|pass@)", plain)
                 else []
             )
-        names += [f"{prefix}win_rate", f"{prefix}abstain_rate"]
+        names += [prefix + name for name in ("win_rate", "length_controlled_win_rate", "abstain_rate")]
         names += [f"{prefix}{kind}/{reward}" for kind in kinds for reward in rewards]
-    parts = ["", *dict.fromkeys(f"{prompt.part}/" for prompt in prompts if prompt.part)]
-    known = [f"eval/{part}{name}" for part in parts for name in names]
+    parts = ["", *dict.fromkeys(f"{prompt.part}/" for prompt in own.prompts if prompt.part)]
+    start = f"eval/{own.suite}/" if own.suite else "eval/"
+    known = [f"{start}{part}{name}" for part in parts for name in names]
     if plain not in known and metric not in known:
         raise InputError(
             f"eval.keep_best: an evaluation has no {metric}. {suggest(metric, known, 'Metrics')}"

@@ -8,7 +8,7 @@ from torchtune_judges.config.schema import OnlineConfig, is_due
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.evaluation.best import BestModel
 from torchtune_judges.evaluation.metrics import NEW, OLD, Comparison, Metrics, evaluation_metrics
-from torchtune_judges.judges import Judge
+from torchtune_judges.evaluation.prompt_sets import PromptSet, prompt_sets
 from torchtune_judges.judges.adapter import judge_both_orders
 from torchtune_judges.judges.state import unchanged_state
 from torchtune_judges.models.base import LanguageModel
@@ -16,7 +16,7 @@ from torchtune_judges.models.source import ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.records import Completion, Prompt, Rollout, TrainerState
 from torchtune_judges.sampling.base import BaseSampler, Interruptible
-from torchtune_judges.storage.run_folder import Line, RunFolder, with_columns, write_lines
+from torchtune_judges.storage.run_folder import Line, RunFolder, is_evaluated, with_columns, write_lines
 from torchtune_judges.training.inputs import Inputs
 
 HeldOutSamples = Sequence[Sequence[Completion]]  # for each prompt
@@ -42,73 +42,97 @@ class Evaluator:
         self.cfg = cfg
         self.world = world
         self.folder = folder
-        self.judges = inputs.eval_judges
-        held_out = inputs.split.held_out
-        self.has_prompts = bool(held_out)
-        self.prompts = held_out[world.rank :: world.size]
-        self.baseline: HeldOutSamples = []
+        splits = {"": inputs.split, **inputs.split.suites}
+        prompts = {name: split.held_out for name, split in splits.items()}
+        self.sets = prompt_sets(cfg, prompts, inputs.eval_judges, inputs.suite_judges)
+        self.judges = inputs.all_judges
+        self.baselines: list[HeldOutSamples] = []
         self.best = None
-        if cfg.eval.keep_best:
+        if cfg.eval.best_metric:
             rewards = inputs.episodes.spec.reward_names if inputs.episodes else []
-            self.best = BestModel(cfg, held_out, self.judges, folder, rewards)
+            self.best = BestModel(cfg, self.sets, folder, rewards)
 
     def sample_baseline(self, sampler: BaseSampler) -> None:
         """Samples the baseline completions. Call it while the sampler holds the starting model."""
-        self.baseline = self._sample(sampler)
+        self.baselines = sample_sets(sampler, self.sets, self.cfg.seed, self.world)
 
     def is_due(self, step: int, is_last: bool) -> bool:
         """Whether this step is to be evaluated, is the last in the log, and has no evaluation there yet."""
-        if not (self.has_prompts and (is_last or is_due(step, self.cfg.eval.every_n_steps))):
+        if not (self.sets and (is_last or is_due(step, self.cfg.eval.every_n_steps))):
             return False
         last = self.folder.last_metrics() if self.world.is_main else {}
-        return self.world.from_main(last.get("step") == step and "eval/win_rate" not in last)
+        return self.world.from_main(last.get("step") == step and not is_evaluated(last))
 
     def evaluate(
         self, step: int, last_step: int, sampler: BaseSampler, interruptible: Interruptible
     ) -> Metrics:
         """Returns the `eval/` metrics of the weights that the sampler has been given."""
         sampler.wait_for_weights(interruptible)
-        with unchanged_state(self.judges.values()), interruptible():
+        with unchanged_state(self.judges), interruptible():
+            samples = sample_sets(sampler, self.sets, self.cfg.seed, self.world)
             state = TrainerState(step, max(step, last_step))
-            own = compare_samples(self.prompts, self._sample(sampler), self.baseline, self.judges, state)
+            own = compare_sets(self.sets, samples, self.baselines, state, self.world)
         return record_comparisons(own, step, self.folder, self.world)
 
     def keep_if_best(self, step: int, metrics: Metrics, policy: LanguageModel, source: ModelSource) -> bool:
         return self.best is not None and self.best.consider(step, metrics, policy, source, self.world)
 
-    def _sample(self, sampler: BaseSampler) -> HeldOutSamples:
-        return sample_evaluation(sampler, self.prompts, self.cfg.seed, self.cfg.eval_sampling)
+    def is_out_of_patience(self) -> bool:
+        """Whether the log ends in `eval.patience` evaluations without a new best."""
+        if self.best is None or (patience := self.cfg.eval.patience) is None:
+            return False
+        return self.world.from_main(self.world.is_main and self.best.evaluations_since() >= patience)
 
 
-def compare_samples(
-    prompts: Sequence[Prompt],
-    samples: HeldOutSamples,
-    baseline: HeldOutSamples,
-    judges: Mapping[str, Judge],
+def sample_sets(
+    sampler: BaseSampler, sets: Sequence[PromptSet], seed: int, world: World
+) -> list[HeldOutSamples]:
+    """Samples this rank's share of each set."""
+    return [sample_evaluation(sampler, one.share_of(world).prompts, seed, one.sampling) for one in sets]
+
+
+def compare_sets(
+    sets: Sequence[PromptSet],
+    samples: Sequence[HeldOutSamples],
+    baselines: Sequence[HeldOutSamples],
     state: TrainerState,
+    world: World,
+) -> dict[str, list[Comparison]]:
+    """Judges this rank's share of each set, and returns the comparisons by the suite's name."""
+    return {
+        one.suite: _compare(one.share_of(world), new, old, state)
+        for one, new, old in zip(sets, samples, baselines, strict=True)
+    }
+
+
+def _compare(
+    own: PromptSet, samples: HeldOutSamples, baseline: HeldOutSamples, state: TrainerState
 ) -> list[Comparison]:
-    """Judges each sample against the baseline's, in both orders. `judges` are keyed by metric prefix."""
+    """Judges each sample against the baseline's, in both orders."""
     numbered = []
-    for prompt, new, old in zip(prompts, samples, baseline, strict=True):
+    for prompt, new, old in zip(own.prompts, samples, baseline, strict=True):
         prompt = replace(prompt, trainer_state=state)
         numbered += [(Rollout(prompt, both), n) for n, both in enumerate(zip(new, old, strict=True))]
     rollouts = [rollout for rollout, _ in numbered]
-    verdicts = {prefix: judge_both_orders(judge, rollouts) for prefix, judge in judges.items()}
+    verdicts = {prefix: judge_both_orders(judge, rollouts) for prefix, judge in own.judges.items()}
     return [
-        Comparison(rollout, number, {prefix: own[index] for prefix, own in verdicts.items()})
+        Comparison(rollout, number, {prefix: each[index] for prefix, each in verdicts.items()})
         for index, (rollout, number) in enumerate(numbered)
     ]
 
 
-def record_comparisons(own: list[Comparison], step: int, folder: RunFolder, world: World) -> Metrics:
+def record_comparisons(
+    own: Mapping[str, list[Comparison]], step: int, folder: RunFolder, world: World
+) -> Metrics:
     """Writes all ranks' samples to the folder, and returns their metrics. Every rank must call this."""
     parts = world.gather_on_main(own)
     metrics: Metrics = {}
-    if world.is_main:
-        comparisons = sorted((one for part in parts for one in part), key=lambda one: one.rollout.prompt.row)
+    for suite in own if world.is_main else ():
+        comparisons = [one for part in parts for one in part[suite]]
+        comparisons.sort(key=lambda one: one.rollout.prompt.row)
         for side, at in [(NEW, step), (OLD, 0)]:
-            write_lines(folder.samples(at), [_sample_line(one, side) for one in comparisons], mode="w")
-        metrics = evaluation_metrics(comparisons)
+            write_lines(folder.samples(at, suite), [_sample_line(one, side) for one in comparisons], mode="w")
+        metrics |= evaluation_metrics(comparisons, suite)
     return world.from_main(metrics)
 
 

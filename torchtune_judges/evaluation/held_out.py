@@ -1,8 +1,9 @@
 """Finds prompts that a finished run was not trained on, to evaluate it later."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,16 @@ from torchtune_judges.data import PromptDataset
 from torchtune_judges.data.dataset import RunTokenizer, build_dataset
 from torchtune_judges.data.reading_rules import rules_for_evaluation
 from torchtune_judges.data.separation import keys_of, occur_among
-from torchtune_judges.data.splits import PromptSplit, split_prompts, validation_block, validation_split
+from torchtune_judges.data.splits import (
+    PromptSplit,
+    split_prompts,
+    split_seed,
+    stored_split_seed,
+    suite_block,
+    suite_split,
+    validation_block,
+    validation_split,
+)
 from torchtune_judges.environments.spec import EnvironmentSpec
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.adapter import Judge
@@ -27,45 +37,57 @@ log = logging.getLogger(__name__)
 
 def evaluation_seed(cfg: DataKeys, runs: Sequence[Path]) -> int:
     """Returns the seed of the first run in these folders, to reproduce its evaluations, or `cfg.seed`."""
-    return next(
-        (fingerprint[Key.SEED] for fingerprint in map(stored_fingerprint, runs) if fingerprint), cfg.seed
-    )
+    return _first_fingerprint(runs).get(Key.SEED, cfg.seed)
+
+
+def _first_fingerprint(runs: Sequence[Path]) -> dict[str, Any]:
+    return next(filter(None, map(stored_fingerprint, runs)), {})
 
 
 def choose_prompts(
     model: ModelSource,
     baseline: ModelSource,
     cfg: DataKeys,
-    judge: Judge,
+    judges: Mapping[str, Judge],
     runs: Sequence[Path],
     environment: EnvironmentSpec | None,
-) -> tuple[list[Prompt], list[Prompt]]:
-    """Returns the same unseen rows for each model, rendered by its own tokenizer and chat template."""
-    rules, columns = rules_for_evaluation(runs, cfg.dataset), judge.required_columns
+) -> tuple[dict[str, list[Prompt]], dict[str, list[Prompt]]]:
+    """Returns the same unseen rows for each model, rendered by its own tokenizer and chat template.
+
+    They and `judges` are by the suite's name, which is "" for the held-out prompts.
+    """
+    rules, seed = rules_for_evaluation(runs, cfg.dataset), split_seed(cfg, _first_fingerprint(runs))
     tokenizer, baseline_tokenizer = (
         RunTokenizer(one.tokenizer, rules, environment) for one in (model, baseline)
     )
     context = min(model.arch.max_length, baseline.arch.max_length)
-    if cfg.eval.dataset is None:
-        block = cfg.dataset
-        split = held_out_split(build_dataset(block, baseline_tokenizer, columns), cfg, context, runs)
-    else:
-        block = validation_block(cfg)
-        split = validation_split(cfg, baseline_tokenizer, context, columns, evaluation_seed(cfg, runs))
-    prompts = unseen_prompts(split, cfg, runs)
-    dataset = build_dataset(block, tokenizer, columns)
-    return [dataset[prompt.row] for prompt in prompts], prompts
+    prompts, baseline_prompts = {}, {}
+    for suite, judge in judges.items():
+        columns = judge.required_columns
+        if suite:
+            key, block = f"eval.suites.{suite}.dataset", suite_block(cfg, suite)
+            split = suite_split(cfg, suite, baseline_tokenizer, context, columns, seed)
+        elif cfg.eval.dataset is None:
+            key, block = "dataset", cfg.dataset
+            split = held_out_split(build_dataset(block, baseline_tokenizer, columns), cfg, context, runs)
+        else:
+            key, block = "eval.dataset", validation_block(cfg)
+            split = validation_split(cfg, baseline_tokenizer, context, columns, seed)
+        baseline_prompts[suite] = unseen_prompts(split, key, cfg, runs)
+        dataset = build_dataset(block, tokenizer, columns)
+        prompts[suite] = [dataset[prompt.row] for prompt in baseline_prompts[suite]]
+    return prompts, baseline_prompts
 
 
 def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Sequence[Path]) -> PromptSplit:
     """Splits off held-out prompts. On the data of one of the `runs`, it reproduces that run's split."""
-    wanted, seed = cfg.eval.num_prompts or 0, cfg.seed
+    wanted, seed = cfg.eval.num_prompts or 0, split_seed(cfg, {})
     fingerprints = {run: fingerprint for run in runs if (fingerprint := stored_fingerprint(run))}
     own = next(
         (run for run, fingerprint in fingerprints.items() if has_the_same_rows(fingerprint, dataset)), None
     )
     if own is not None:
-        held_out, seed = fingerprints[own][Key.NUM_HELD_OUT], fingerprints[own][Key.SEED]
+        held_out, seed = fingerprints[own][Key.NUM_HELD_OUT], stored_split_seed(fingerprints[own])
         if wanted > held_out:
             raise InputError(
                 f"eval.num_prompts: is {wanted}, but the run in {own} held only {held_out} of these "
@@ -74,7 +96,7 @@ def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Se
     return split_prompts(dataset, wanted, seed, context, cfg.eval_sampling.max_new_tokens)
 
 
-def unseen_prompts(split: PromptSplit, cfg: DataKeys, runs: Sequence[Path]) -> list[Prompt]:
+def unseen_prompts(split: PromptSplit, key: str, cfg: DataKeys, runs: Sequence[Path]) -> list[Prompt]:
     """Returns the split's held-out prompts, except any that one of the `runs` has in its pair log."""
     prompts = split.held_out
     keys = keys_of(split.dataset)[[prompt.row for prompt in prompts]]
@@ -86,7 +108,6 @@ def unseen_prompts(split: PromptSplit, cfg: DataKeys, runs: Sequence[Path]) -> l
         else:
             is_seen |= _seen_before_format_4(split, folder, cfg.columns_matter)
     if is_seen.all():
-        key = "dataset" if cfg.eval.dataset is None else "eval.dataset"
         raise InputError(
             f"{key}: the model was trained on all the prompts drawn. Set {key}.source to others."
         )

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from statistics import fmean, stdev
+from statistics import fmean
 
+from torchtune_judges.evaluation.intervals import t_interval, wilson_interval
+from torchtune_judges.evaluation.length_controlled import Outcome, length_controlled_win_rate
 from torchtune_judges.judges import Verdict
 from torchtune_judges.judges.pairs import share_of_first
 from torchtune_judges.records import Completion, Episode, Rollout
@@ -25,8 +27,6 @@ EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
 }
 BOUNDS = ("_low", "_high")
 
-Z_95 = 1.959964
-
 
 @dataclass(frozen=True)
 class Comparison:
@@ -40,6 +40,13 @@ class Comparison:
         """Returns the new sample's share of the wins in both orders, or None if the judge abstained."""
         return share_of_first(*self.verdicts[judge])
 
+    def outcome(self, judge: str) -> Outcome | None:
+        new, old = self.rollout.completions
+        share = self.share(judge)
+        return (
+            None if share is None else Outcome(share, len(new.answer) - len(old.answer), new.text == old.text)
+        )
+
     def rewards(self, side: int, judge: str = "") -> dict[str, float | None]:
         return {name: values[side] for name, values in self.verdicts[judge][0].rewards.items()}
 
@@ -47,16 +54,17 @@ class Comparison:
 Samples = Sequence[Comparison]  # of one prompt
 
 
-def evaluation_metrics(comparisons: Sequence[Comparison]) -> Metrics:
+def evaluation_metrics(comparisons: Sequence[Comparison], suite: str = "") -> Metrics:
     """Returns metrics for all prompts and for each part of a mixture. Sort `comparisons` by row first."""
     prompts = [
         list(group) for _, group in groupby(comparisons, lambda comparison: comparison.rollout.prompt.row)
     ]
     parts: dict[str, list[Samples]] = defaultdict(list)
+    prefix = f"{suite}/" if suite else ""
     for samples in prompts:
-        parts[""].append(samples)
+        parts[prefix].append(samples)
         if part := samples[0].rollout.prompt.part:
-            parts[f"{part}/"].append(samples)
+            parts[f"{prefix}{part}/"].append(samples)
     metrics: Metrics = {}
     has_episodes = any(comparison.rollout.completions[NEW].episode for comparison in comparisons)
     for part, own in parts.items():
@@ -77,6 +85,9 @@ def evaluation_metrics(comparisons: Sequence[Comparison]) -> Metrics:
 def _judged(prefix: str, judge: str, prompts: Sequence[Samples]) -> Metrics:
     shares = [[comparison.share(judge) for comparison in samples] for samples in prompts]
     metrics = _with_interval(f"eval/{prefix}win_rate", [mean(own) for own in shares], is_rate=True)
+    outcomes = [list(filter(None, (one.outcome(judge) for one in samples))) for samples in prompts]
+    keys = (f"eval/{prefix}length_controlled_win_rate{bound}" for bound in ("", *BOUNDS))
+    metrics |= zip(keys, length_controlled_win_rate(outcomes), strict=True)
     abstentions = [mean(share is None for share in own) for own in shares]
     metrics |= _with_interval(f"eval/{prefix}abstain_rate", abstentions, is_rate=True)
     for name in dict.fromkeys(
@@ -151,38 +162,6 @@ def mean(values: Iterable[float | None]) -> float | None:
     """Returns the mean of the values that are not None, or None if there are none."""
     present = [value for value in values if value is not None]
     return fmean(present) if present else None
-
-
-def wilson_interval(scores: Sequence[float]) -> tuple[float, float]:
-    """Returns a 95% interval for the mean of scores from 0 to 1. It is conservative for fractional ones."""
-    if not scores:
-        return 0.0, 1.0
-    rate, weight = fmean(scores), Z_95**2 / len(scores)
-    spread = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4)
-    return max(0.0, (rate + weight / 2 - spread) / (1 + weight)), min(
-        1.0, (rate + weight / 2 + spread) / (1 + weight)
-    )
-
-
-def t_interval(values: Sequence[float], pseudo: Sequence[float] = ()) -> tuple[float | None, float | None]:
-    """Returns Student's 95% interval for the mean. The `pseudo` values count only towards the spread."""
-    if len(values) < 2:
-        return None, None
-    spread = _t_95(len(values) - 1) * stdev([*values, *pseudo]) / math.sqrt(len(values))
-    return fmean(values) - spread, fmean(values) + spread
-
-
-def _t_95(freedom: int) -> float:
-    """Returns the t value of a 95% interval. Above 2 degrees of freedom, Cornish-Fisher is within 1%."""
-    if freedom <= 2:
-        return (12.706, 4.303)[freedom - 1]
-    z = Z_95
-    terms = [
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-    ]
-    return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))
 
 
 def pass_at(k: int, passes: Sequence[bool]) -> float:

@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,12 +21,13 @@ from torchtune_judges.environments.spec import EnvironmentSpec
 from torchtune_judges.errors import InputError
 from torchtune_judges.evaluation.evaluator import (
     HeldOutSamples,
-    compare_samples,
+    compare_sets,
     record_comparisons,
-    sample_evaluation,
+    sample_sets,
 )
 from torchtune_judges.evaluation.held_out import choose_prompts, evaluation_seed
 from torchtune_judges.evaluation.metrics import Metrics
+from torchtune_judges.evaluation.prompt_sets import PromptSet, prompt_sets
 from torchtune_judges.judges.adapter import Judge
 from torchtune_judges.models import LanguageModel, ModelSource, open_pretrained
 from torchtune_judges.models.peft import ADAPTER_WEIGHTS
@@ -106,24 +107,25 @@ def stored_sampler(
 
 def sample_stored(
     model: StoredModel,
-    prompts: list[Prompt],
+    sets: Sequence[PromptSet],
     episodes: EpisodeSetup | None,
     seed: int,
     cfg: OnlineConfig,
     world: World,
-) -> HeldOutSamples:
-    """Loads the model, and samples this rank's share of `prompts`. Every rank must call this."""
+) -> list[HeldOutSamples]:
+    """Loads the model, and samples this rank's share of each set. Every rank must call this."""
     gc.collect()  # frees the previous model, which refers to itself if it has adapters
     source, world = model.source, replace(world, dtype=_sampling_dtype(model, cfg, world))
 
     def load_model() -> LanguageModel:
         return load_for_sampling(source, cfg, world, choose_kernels(source.arch, cfg, world), model.is_start)
 
+    prompts = [prompt for one in sets for prompt in one.prompts]
     longest, is_served = max(len(one.token_ids) for one in prompts), model.is_start and bool(cfg.lora)
     with stored_sampler(
         source, load_model, cfg, world, longest, lambda: prompts[0], episodes, is_served
     ) as sampler:
-        return sample_evaluation(sampler, prompts[world.rank :: world.size], seed, cfg.eval_sampling)
+        return sample_sets(sampler, sets, seed, world)
 
 
 def _sampling_dtype(model: StoredModel, cfg: OnlineConfig, world: World) -> torch.dtype:
@@ -139,6 +141,7 @@ def compare_stored(
     model: StoredModel,
     baseline: StoredModel,
     judge: Judge,
+    suite_judges: Mapping[str, Judge],
     environment: EnvironmentSpec | None,
     cfg: OnlineConfig,
     world: World,
@@ -153,13 +156,16 @@ def compare_stored(
         EpisodeSetup(environment, source.tokenizer, source.arch.max_length) if environment else None
         for source in (model.source, baseline.source)
     )
-    prompts, baseline_prompts = choose_prompts(model.source, baseline.source, cfg, judge, runs, environment)
+    chosen = choose_prompts(
+        model.source, baseline.source, cfg, {"": judge, **suite_judges}, runs, environment
+    )
+    sets, baseline_sets = (prompt_sets(cfg, prompts, {"": judge}, suite_judges) for prompts in chosen)
     folder = RunFolder(
         world.from_main(_new_evaluation_folder(model, baseline, cfg) if world.is_main else Path())
     )
-    old = sample_stored(baseline, baseline_prompts, baseline_episodes, seed, cfg, world)
-    new = sample_stored(model, prompts, episodes, seed, cfg, world)
-    own = compare_samples(baseline_prompts[world.rank :: world.size], new, old, {"": judge}, TrainerState(1))
+    old = sample_stored(baseline, baseline_sets, baseline_episodes, seed, cfg, world)
+    new = sample_stored(model, sets, episodes, seed, cfg, world)
+    own = compare_sets(baseline_sets, new, old, TrainerState(1), world)
     return folder, record_comparisons(own, 1, folder, world)
 
 

@@ -36,6 +36,7 @@ class Judge:
     thread_safe: bool  # whether it takes small batches from several threads at once
     meters: Sequence[Meter] = ()  # of the hosted models that were built with it
     # The run's settings for its training judge
+    length_control: Callable[[Verdict, Rollout], Verdict] | None = None
     prefer_finished: bool = False
     pairs_per_prompt: int = 1
     comparisons_per_prompt: int | None = None
@@ -55,10 +56,13 @@ class Judge:
         if self.ranks_many or all(len(one.completions) <= 2 for one in rollouts):
             verdicts = self._ask(rollouts)
         else:
-            verdicts = rank_groups(self.compare, rollouts, self.comparisons_per_prompt)
+            of_two = replace(self, length_control=None).compare
+            verdicts = rank_groups(of_two, rollouts, self.comparisons_per_prompt)
         results = []
         for rollout, verdict in zip(rollouts, verdicts, strict=True):
             verdict = tie_if_equal(verdict, rollout.completions)
+            if self.length_control is not None:
+                verdict = self.length_control(verdict, rollout)
             if self.prefer_finished:
                 verdict = prefer_finished(verdict, rollout.completions)
             results.append(verdict)

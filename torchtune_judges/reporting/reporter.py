@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from torchtune_judges.alarms import Alarm, Watch
 from torchtune_judges.config.components import build
 from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.config.secrets import public_omegaconf
@@ -21,12 +22,18 @@ from torchtune_judges.hosted.usage import describe_total
 from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import MASK, redact
-from torchtune_judges.reporting import alarms
-from torchtune_judges.reporting.alarms import ToolFailures, entropy_advice
+from torchtune_judges.reporting import health
+from torchtune_judges.reporting.conclusion import Conclusion
+from torchtune_judges.reporting.health import ToolFailures, entropy_advice
 from torchtune_judges.reporting.pair_log import pair_line, step_metrics
-from torchtune_judges.reporting.summary import describe_change, describe_in_a_line
+from torchtune_judges.reporting.summary import (
+    describe_alarm,
+    describe_change,
+    describe_conclusion,
+    describe_in_a_line,
+)
 from torchtune_judges.storage.config_history import ConfigHistory, Stage
-from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines, write_lines
+from torchtune_judges.storage.run_folder import Line, RunFolder, is_evaluated, read_lines, write_lines
 
 
 class Reporter:
@@ -38,16 +45,19 @@ class Reporter:
         self.world = world
         self.logger: Any = None
         self.tools = ToolFailures()
-        self.since_warning: deque[Line] = deque(maxlen=alarms.WINDOW)
+        self.since_warning: deque[Line] = deque(maxlen=health.WINDOW)
         self.first_and_last: list[Line] | None = []  # steps to check entropy on; None after the warning
         if world.is_main:
-            self.first_and_last = list(islice(read_lines(folder.metrics), alarms.WINDOW))
+            self.first_and_last = list(islice(read_lines(folder.metrics), health.WINDOW))
             self.history, self.stage = ConfigHistory(folder), Stage.of(cfg)
+            self.watch = Watch.replay(folder, read_lines(folder.metrics))
+            self.watch.configure(self.stage.config)
             if first_step == 0:
                 folder.write_logs(lambda: self.history.note(self.stage, 1))
             if cfg.metric_logger is not None:
                 self.logger = build(cfg.metric_logger, "metric_logger")
                 self.logger.log_config(public_omegaconf(cfg, resolvable=False))
+        self.has_ended_early = False
         self.bar = tqdm(desc="Training", total=last_step, initial=first_step, disable=not world.is_main)
 
     def log_step(
@@ -63,10 +73,12 @@ class Reporter:
         line: Line = {"step": step, "loss": None, "kl": None, **step_metrics(everyone), **metrics}
         line["dropped_prompts"] = sum(part[1] for part in parts)
         line |= {key: max(part[2].get(key, 0) for part in parts) for key in costs}
+        pairs = [pair_line(step, judgement) for judgement in everyone]
+        alarms = self.watch.add_step(line, pairs)
         self.folder.write_logs(
             lambda: self.history.note(self.stage, step),
-            lambda: write_lines(self.folder.pairs, [pair_line(step, judgement) for judgement in everyone]),
-            lambda: write_lines(self.folder.metrics, [line]),
+            lambda: write_lines(self.folder.pairs, pairs),
+            lambda: write_lines(self.folder.metrics, [line | {"alarms": self.watch.names_at(step)}]),
         )
 
         numbers = {key: value for key, value in line.items() if value is not None and key != "step"}
@@ -80,14 +92,15 @@ class Reporter:
         ]
         self.bar.set_postfix({key: numbers[key] for key in shown}, refresh=False)
         self.bar.update()
+        self._announce(alarms, step)
         for warning in self.tools.watch(everyone):
             self.bar.write(printable(f"Warning: {warning}"), file=sys.stderr)
         self.since_warning.append(line)
-        if advice := alarms.tie_advice(self.since_warning):
+        if advice := health.tie_advice(self.since_warning):
             self.bar.write(f"Warning: {advice}", file=sys.stderr)
             self.since_warning.clear()
         if (steps := self.first_and_last) is not None:
-            steps[alarms.WINDOW :] = [*steps[alarms.WINDOW :], line][-alarms.WINDOW :]
+            steps[health.WINDOW :] = [*steps[health.WINDOW :], line][-health.WINDOW :]
             if advice := entropy_advice(steps):
                 self.bar.write(f"Warning: {advice}", file=sys.stderr)
                 self.first_and_last = None
@@ -95,9 +108,23 @@ class Reporter:
     def log_evaluation(self, step: int, metrics: Line, is_best: bool = False) -> None:
         if self.world.is_main:
             self.folder.write_logs(lambda: self.history.note(self.stage, step, is_evaluation=True))
-            self.folder.add_to_last_metrics(metrics)
+            alarms = self.watch.add_evaluation({"step": step, **metrics})
+            self.folder.add_to_last_metrics(metrics | {"alarms": self.watch.names_at(step)})
             self.bar.write(describe_in_a_line(step, metrics) + (", kept in best/" if is_best else ""))
+            self._announce(alarms, step)
         self._send({key: value for key, value in metrics.items() if value is not None}, step)
+
+    def log_early_end(self, paid: Line) -> None:
+        """Notes that `eval.patience` has run out. `paid` counts steps that were judged ahead in vain."""
+        self.has_ended_early = True
+        if paid and self.world.is_main:
+            self.folder.add_to_last_metrics(paid)
+
+    def _announce(self, alarms: Sequence[Alarm], step: int) -> None:
+        for alarm in alarms:
+            self.bar.write(describe_alarm(alarm), file=sys.stderr)
+        if alarms:  # loggers take only numbers
+            self._send({f"alarms/{alarm.name}": 1 for alarm in alarms}, step)
 
     def _send(self, numbers: Line, step: int) -> None:
         if self.logger is not None:
@@ -116,14 +143,19 @@ class Reporter:
 
         self.folder.unfinished.unlink(missing_ok=True)
         steps = list(read_lines(self.folder.metrics))
-        if steps and "eval/win_rate" in steps[-1]:
-            print(f"\n{describe_change(self.folder, steps[-1])}\n")
+        evaluation = steps[-1] if steps and is_evaluated(steps[-1]) else {}
+        if evaluation:
+            print(f"\n{describe_change(self.folder, evaluation)}")
+        if evaluation or self.watch.alarms:
+            print(f"\n{describe_conclusion(Conclusion.of(evaluation, self.watch))}\n")
+        if self.has_ended_early:
+            print(f"The run ended at step {evaluation['step']}, as eval.patience ran out without a new best.")
         if usage := describe_total(steps):
             print(f"Hosted models answered {usage}.")
-        report, reason = write_report([self.folder.path]), alarms.why_untrained(steps)
+        report, reason = write_report([self.folder.path]), health.why_untrained(steps)
         if reason is None:
             print(f"The trained model is in {self.folder.result}")
-        elif alarms.judge_never_answered(steps):
+        elif health.judge_never_answered(steps):
             raise RunError(
                 f"Nothing was trained, as the judge never answered. {reason}\nThe report is {report}"
             )

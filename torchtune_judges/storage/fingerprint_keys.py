@@ -24,6 +24,7 @@ class Key(StrEnum):
     LORA = "lora"
     DTYPE = "dtype"
     SEED = "seed"
+    SPLIT_SEED = "eval.split_seed"  # a run that lacks it held its prompts out by `seed`
     SHUFFLE = "shuffle"
     OPTIMIZER = "optimizer"
 

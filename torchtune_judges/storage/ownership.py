@@ -46,6 +46,7 @@ CHECKPOINT_FILES = [
     "judge_*.pt",
     "ahead_*.json",
     "ties.json",
+    "length_control.json",
     "adapter/*",
 ]
 CHECKPOINT_FILES += [f"model/{pattern}" for pattern in CONFIG_FILES]
@@ -67,6 +68,12 @@ def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """Returns the entries named like `step_000002`, by step, from oldest to newest."""
     matches = ((re.fullmatch(rf"step_(\d{{6,}}){suffix}", path.name), path) for path in folder.glob("step_*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def sample_logs(root: Path) -> list[tuple[int, Path]]:
+    """Returns each file of evaluated samples in a run's folder, with its step."""
+    folders = [root / "eval", *root.glob("eval/suites/*")]
+    return [entry for folder in folders for entry in by_step(folder, ".jsonl").items()]
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -95,7 +102,7 @@ def check_nothing_in_the_way(root: Path, writes: Collection[str] = (), resumes: 
     `writes` names the model folders that the run will write, besides `final/`.
     """
     holds_run = bool(stored_fingerprint(root) or list_checkpoints(root / "checkpoints"))
-    logs = [*(root / name for name in LOGS), *by_step(root / "eval", ".jsonl").values()]
+    logs = [*(root / name for name in LOGS), *(path for _, path in sample_logs(root))]
     foreign = [path for path in logs if path.exists() and not (holds_run and _may_belong_to_run(path))]
     foreign += [
         root / name for name in ("checkpoints", "eval", "pairs", "set_aside") if (root / name).is_file()

@@ -20,10 +20,10 @@ from torchtune_judges.storage.atomic import discard, recover, replace_text, sync
 from torchtune_judges.storage.ownership import (
     MODEL_FOLDERS,
     adopt_unlisted,
-    by_step,
     check_nothing_in_the_way,
     list_checkpoints,
     read_record,
+    sample_logs,
 )
 
 Line = dict[str, Any]
@@ -58,9 +58,13 @@ class RunFolder:
         is_adapter_alone = written_files(self.adapter) and not (self.final / "config.json").exists()
         return self.adapter if is_adapter_alone else self.final
 
-    def samples(self, step: int) -> Path:
-        """Returns the file of held-out samples after a step. Step 0 is the starting model."""
-        return self.eval / f"step_{step:06d}.jsonl"
+    def samples(self, step: int, suite: str = "") -> Path:
+        """Returns the file of held-out samples, or a suite's, after a step. Step 0 is the starting model."""
+        return (self.eval / "suites" / suite if suite else self.eval) / f"step_{step:06d}.jsonl"
+
+    def suites_at(self, step: int) -> list[str]:
+        """Returns the names of the suites that were evaluated after this step."""
+        return sorted(path.parent.name for path in self.eval.glob(f"suites/*/{self.samples(step).name}"))
 
     def checkpoint_to_resume(self, cfg: Any) -> Path | None:
         saved = list_checkpoints(self.checkpoints) if cfg.resume_from_checkpoint else []
@@ -80,7 +84,7 @@ class RunFolder:
             )
         writes = {
             "adapter": cfg.lora,
-            "best": cfg.eval.keep_best,
+            "best": cfg.eval.best_metric,
             "base": cfg.lora and cfg.lora.quantize_base,
         }
         check_nothing_in_the_way(self.path, [name for name, wanted in writes.items() if wanted], resumes)
@@ -173,7 +177,7 @@ class RunFolder:
         logs = [log for log in (self.pairs, self.metrics) if log.exists()]
         sizes = {log: _size_up_to(log, step) if step else 0 for log in logs}  # read before either is cut
         cuts = {log: size for log, size in sizes.items() if size < log.stat().st_size}
-        samples = [path for at, path in by_step(self.eval, ".jsonl").items() if at > step or not step]
+        samples = [path for at, path in sample_logs(self.path) if at > step or not step]
         if not (cuts or samples):
             return
         folder = self.new_set_aside()
@@ -186,7 +190,7 @@ class RunFolder:
             sync(folder / log.name, folder)
             os.truncate(log, size)
         for path in samples:
-            shutil.move(path, folder / f"eval_{path.name}")
+            shutil.move(path, folder / "_".join(path.relative_to(self.path).parts))
 
     def new_set_aside(self) -> Path:
         """Creates a folder for files that are no longer part of the run, but must not be lost."""
@@ -231,6 +235,10 @@ def new_folder(parent: Path, name: Callable[[int], str]) -> Path:
         with suppress(FileExistsError):
             (path := parent / name(next(numbers))).mkdir()
             return path
+
+
+def is_evaluated(line: Line) -> bool:
+    return any(key.startswith("eval/") for key in line)
 
 
 def as_stored(line: Line) -> str:

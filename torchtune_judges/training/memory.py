@@ -117,16 +117,13 @@ def _plan_sampler(
     """Plans as many rows as a step or an evaluation needs, and as much cache as they fill or as fits."""
     if cfg.sampling.server:
         return _SamplerPlan(0, 0, 0, 0)
-    sampling, evaluation, scheduling = (
-        cfg.sampling,
-        cfg.eval_sampling,
-        SchedulerConfig.for_device(world.device),
-    )
+    sampling, evaluations = cfg.sampling, cfg.eval_samplings.values()
+    scheduling = SchedulerConfig.for_device(world.device)
     step_prompts = cfg.batch_size * cfg.gradient_accumulation_steps
-    eval_prompts = math.ceil(
-        (ALL_PROMPTS if cfg.eval.num_prompts is None else cfg.eval.num_prompts) / world.size
-    )
-    new_tokens = max(sampling.max_new_tokens, evaluation.max_new_tokens)
+    sizes = [cfg.eval.num_prompts, *(suite.num_prompts for suite in cfg.eval.suites.values())]
+    eval_prompts = math.ceil(max(ALL_PROMPTS if size is None else size for size in sizes) / world.size)
+    eval_samples = max(one.num_samples for one in evaluations)
+    new_tokens = max(one.max_new_tokens for one in (sampling, *evaluations))
     length = scheduling.span(longest_prompt + new_tokens + added)
     length += -length % scheduling.block_tokens
 
@@ -141,8 +138,8 @@ def _plan_sampler(
     )
     room = 0.9 * (free - largest_prefill - graphs * costs.decode_dequantize_bytes)
     most_rows = sampling.max_batch_size or min(MAX_SAMPLER_ROWS[world.device.type], int(room / per_slot))
-    most_rows = max(most_rows, sampling.num_samples, evaluation.num_samples)
-    wanted = max(step_prompts * sampling.num_samples, eval_prompts * evaluation.num_samples)
+    most_rows = max(most_rows, sampling.num_samples, eval_samples)
+    wanted = max(step_prompts * sampling.num_samples, eval_prompts * eval_samples)
     rows = min(most_rows, scheduling.rows(wanted))
 
     tokens = most_rows * length  # for a fork that samples more than a step's prompts

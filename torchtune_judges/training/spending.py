@@ -1,5 +1,6 @@
 """Gives all the hosted models of a run one budget over all ranks, and reports what each step has paid."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -65,12 +66,16 @@ class Spending:
     def begin_step(self, step: int) -> None:
         self.budget.step = step
 
-    def take_metrics(self, step: int) -> dict[str, float | None]:
-        """Returns the step's `judge/` metrics. A second call adds what its evaluation has paid."""
+    def take_metrics(self, step: int, is_last: bool = False) -> dict[str, float | None]:
+        """Returns the step's `judge/` metrics. A second call adds what its evaluation has paid.
+
+        With `is_last`, they include the steps that were judged ahead and will not be taken.
+        """
         if not self.meters:
             return {}
         last_step, usage = self._reported
-        usage = sum(self.world.gather(self.budget.take(step)), usage if step == last_step else Usage())
+        own = self.budget.take(sys.maxsize if is_last else step)
+        usage = sum(self.world.gather(own), usage if step == last_step else Usage())
         self._reported = step, usage
         return usage.as_metrics(self.has_price)
 

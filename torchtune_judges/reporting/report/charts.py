@@ -6,24 +6,38 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from torchtune_judges.evaluation.metrics import is_criterion, metric_names
-from torchtune_judges.reporting.alarms import part_names
+from torchtune_judges.reporting.health import part_names
 from torchtune_judges.storage.run_folder import Line
 
 MAX_POINTS = 400
 LEGEND_CHARACTERS = 60  # that fit across a chart
 # The shipped recipe's metrics that have no slash in their names. Any other comes from a forked recipe.
 OWN_KEYS = {
-    *["step", "loss", "kl", "margin", "accuracy", "sampler_gap", "grad_norm", "lr", "weights_moved"],
+    *[
+        "step",
+        "alarms",
+        "loss",
+        "kl",
+        "margin",
+        "accuracy",
+        "sampler_gap",
+        "grad_norm",
+        "lr",
+        "weights_moved",
+    ],
     *["num_prompts", "num_pairs", "dropped_prompts", "tie_rate", "abstain_rate", "identical_rate"],
     *["completion_tokens", "truncated_rate", "entropy", "step_seconds", "peak_memory_gib"],
     *["lag", "trainer_idle_seconds", "sampler_idle_seconds", "sync_bytes"],
     *["turns", "tool_calls", "tool_errors", "out_of_turns_rate", "out_of_context_rate"],
 }
 DASHES = ["-", "--", ":", "-."]
+
+Seeds = Sequence[Sequence[Line]]  # the steps of each run of one config
 
 
 @dataclass(frozen=True)
@@ -32,15 +46,17 @@ class Chart:
     image: str  # a data URI
 
 
-def draw_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
+def draw_charts(runs: Mapping[str, Seeds]) -> list[Chart]:
     """Draws each chart that some run has data for. With several runs, colour tells them apart."""
-    every_line = [line for steps in runs.values() for line in steps]
+    every_line = [line for seeds in runs.values() for steps in seeds for line in steps]
     seen = dict.fromkeys(key for line in every_line for key in line)
     keys = [
         *(key for key in seen if not key.startswith("eval/")),
         *(f"eval/{name}" for name in metric_names(seen)),
     ]
     parts = part_names(every_line)
+    wins = (key.split("/") for key in keys if key.endswith("/win_rate"))
+    suites = [name[1] for name in wins if len(name) == 3 and name[1] not in (*parts, "training_judge")]
 
     def under(prefix: str, suffix: str = "") -> dict[str, str]:
         return {key: key.removeprefix(prefix) + suffix for key in keys if key.startswith(prefix)}
@@ -52,9 +68,11 @@ def draw_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
     curves = {
         "Win rate against the starting model": {
             "eval/win_rate": "held out",
+            "eval/length_controlled_win_rate": "at equal length",
             "eval/training_judge/win_rate": "by the training judge",
             **{f"eval/{part}/win_rate": part for part in parts},
         },
+        "Win rate on the suites": {f"eval/{suite}/win_rate": suite for suite in suites},
         "Rewards": rewards(""),
         **{
             f"Criteria of {name}": under(f"{key}/") | under(f"eval/{key}/", ", held out")
@@ -75,7 +93,7 @@ def draw_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
             if len(runs) == 1 or name in ("sample", "judge", "train")
         },
     }
-    for part in parts:
+    for part in [*parts, *suites]:
         curves[f"{part}: rewards"] = rewards(f"{part}/")
     for title, key in [("Completion tokens by part", "completion_tokens"), ("Ties by part", "tie_rate")]:
         curves[title] = {f"{part}/{key}": part for part in parts}
@@ -88,13 +106,18 @@ def draw_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
     return [chart for chart in charts if chart is not None]
 
 
-def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Line]]) -> Chart | None:
+def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Seeds]) -> Chart | None:
     figure = Figure(figsize=(4.6, 2.9), layout="constrained")
     axes = figure.subplots()
-    for run_index, (run, steps) in enumerate(runs.items()):
+    for run_index, (run, seeds) in enumerate(runs.items()):
         for index, (key, label) in enumerate(labels.items()):
-            if not (lines := [line for line in steps if isinstance(line.get(key), int | float)]):
+            each = [[line for line in steps if isinstance(line.get(key), int | float)] for steps in seeds]
+            shared = set.intersection(*({line["step"] for line in own} for own in each))
+            if not shared:
                 continue
+            each = [[line for line in own if line["step"] in shared] for own in each]
+            lines, points = each[0], np.array([_points(own, key) for own in each])
+            steps, values = points[0, 0], points[:, 1]
             colour, dashes = (
                 (f"C{index}", "-") if len(runs) == 1 else (f"C{run_index}", DASHES[index % len(DASHES)])
             )
@@ -102,9 +125,11 @@ def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Lin
             name = _fitted(label if len(runs) == 1 else f"{run}: {label}").replace("$", r"\$")
             marker = "o" if key.startswith("eval/") or len(lines) == 1 else None
             axes.plot(
-                *_points(lines, key), dashes, color=colour, marker=marker, markersize=4, label=f" {name}"
+                steps, values.mean(0), dashes, color=colour, marker=marker, markersize=4, label=f" {name}"
             )
-            if bounded := [line for line in lines if line.get(f"{key}_low") is not None]:
+            if len(each) > 1:
+                axes.fill_between(steps, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
+            elif bounded := [line for line in lines if line.get(f"{key}_low") is not None]:
                 low, high = ([line[f"{key}_{side}"] for line in bounded] for side in ("low", "high"))
                 axes.vlines(
                     [line["step"] for line in bounded], low, high, color=colour, alpha=0.4, linewidth=3
@@ -113,6 +138,9 @@ def _draw(title: str, labels: Mapping[str, str], runs: Mapping[str, Sequence[Lin
                 axes.axhline(0.5, color="grey", linewidth=0.8)
     if not axes.lines:
         return None
+    if len(runs) == 1 and len(seeds) == 1:
+        for step in (line["step"] for line in seeds[0] if line.get("alarms")):
+            axes.axvline(step, color="#b3261e", linestyle=":", linewidth=1)
     if any(key.endswith("_rate") for key in labels):
         axes.set_ylim(-0.02, 1.02)
     axes.set_xlabel("step")

@@ -13,17 +13,22 @@ from typing import Any, TypeVar
 import jinja2
 import yaml
 
+from torchtune_judges.alarms import Watch
 from torchtune_judges.config.comparison import flattened
+from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.errors import InputError
 from torchtune_judges.evaluation.best import describe_best
+from torchtune_judges.evaluation.examples import Example, read_examples
 from torchtune_judges.hosted.usage import describe_total
-from torchtune_judges.reporting.alarms import ToolFailures, find_alarms, part_names
+from torchtune_judges.reporting.conclusion import Conclusion
+from torchtune_judges.reporting.health import ToolFailures, find_warnings, part_names
+from torchtune_judges.reporting.metric_rows import MetricRow, read_metric_rows
 from torchtune_judges.reporting.reasons import holds_reasons, reasons_in
 from torchtune_judges.reporting.report.charts import draw_charts
-from torchtune_judges.reporting.summary import Example, MetricRow, read_examples, read_metric_rows
+from torchtune_judges.reporting.report.seeds import SeedGroup, by_prompts, group_by_seed
 from torchtune_judges.storage.config_history import ConfigHistory, Stage, changed_hidden_keys
 from torchtune_judges.storage.ownership import stored_fingerprint, write_page
-from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
+from torchtune_judges.storage.run_folder import Line, RunFolder, is_evaluated, read_lines
 
 T = TypeVar("T")
 
@@ -43,6 +48,28 @@ STEP_KEYS = {
 
 
 @dataclass(frozen=True)
+class ExampleTable:
+    suite: str  # or "" for the held-out prompts
+    shown: list[Example]
+    total: int
+    prompts: frozenset[str]
+
+
+def _example_tables(folder: RunFolder, step: int, room: int) -> list[ExampleTable]:
+    found = {suite: read_examples(folder, step, suite) for suite in ["", *folder.suites_at(step)]}
+    return [
+        ExampleTable(
+            suite,
+            _evenly_drawn(own, room // len(found)),
+            len(own),
+            frozenset(one.before["prompt"] for one in own),
+        )
+        for suite, own in found.items()
+        if own
+    ]
+
+
+@dataclass(frozen=True)
 class RunView:
     name: str
     finished: bool
@@ -50,8 +77,8 @@ class RunView:
     evaluation: Line  # the last one, or empty
     warnings: list[str]
     metric_rows: list[MetricRow]
-    examples: list[Example]
-    num_examples: int
+    conclusion: Conclusion
+    examples: list[ExampleTable]
     best: str | None
     stages: list[tuple[str, dict[str, list[Any]]]]  # each change of the config, and from when
     parts: list[str]
@@ -71,8 +98,7 @@ class RunView:
             raise InputError(
                 f"{folder.metrics} is damaged: the line of step {incomplete['step']} lacks keys."
             )
-        evaluation = next((line for line in reversed(steps) if "eval/win_rate" in line), {})
-        examples = read_examples(folder, evaluation["step"]) if evaluation else []
+        evaluation = next((line for line in reversed(steps) if is_evaluated(line)), {})
         num_judged = sum(line["num_prompts"] for line in steps)
         pairs = list(read_lines(folder.pairs, every=max(1, math.ceil(num_judged / MAX_PAIRS))))
         tools = ToolFailures()
@@ -84,10 +110,10 @@ class RunView:
             finished=folder.result.exists() and not folder.unfinished.exists(),
             steps=steps,
             evaluation=evaluation,
-            warnings=find_alarms(steps) + tools.active_warnings(),
+            warnings=find_warnings(steps) + tools.active_warnings(),
             metric_rows=read_metric_rows(evaluation),
-            examples=_evenly_drawn(examples, room),
-            num_examples=len(examples),
+            conclusion=Conclusion.of(evaluation, Watch.replay(folder, steps)),
+            examples=_example_tables(folder, evaluation["step"], room) if evaluation else [],
             best=describe_best(folder, steps),
             stages=config_changes(ConfigHistory(folder).stages),
             parts=part_names(steps),
@@ -105,22 +131,47 @@ def write_report(paths: Sequence[Path], output: Path | None = None) -> Path:
         parent = os.path.commonpath([path.resolve().parent for path in paths])
         names = [str(path.resolve().relative_to(parent)) for path in paths]
     runs = [RunView.read(RunFolder(path), name, len(paths)) for path, name in zip(paths, names, strict=True)]
-    charts = draw_charts({run.name: run.steps for run in runs})
+    steps = {run.name: run.steps for run in runs}
+    members = group_by_seed({run.name: _result_settings(run) for run in runs})
+    groups = {group: [steps[name] for name in names] for group, names in members.items()}
     output = output or (RunFolder(paths[0]).report if len(paths) == 1 else paths[0] / "comparison.html")
     differences = config_differences([run.config for run in runs]) if len(runs) > 1 else {}
-    return _render("page.html", output, runs=runs, charts=charts, differences=differences)
+    return _render(
+        "page.html",
+        output,
+        runs=runs,
+        charts=draw_charts(groups),
+        differences=differences,
+        seed_groups=[
+            (SeedGroup.of(name, own), members[name]) for name, own in groups.items() if len(own) > 1
+        ],
+        prompt_groups=by_prompts((run.name, tuple(table.prompts for table in run.examples)) for run in runs),
+    )
+
+
+def _result_settings(run: RunView) -> dict[str, Any]:
+    """Returns the settings that shape a run's results. Where and how it is saved or logged does not."""
+    config = yaml.safe_load(run.config) or {}
+    kept = {
+        key: value
+        for key, value in config.items()
+        if key == "output_dir" or key not in OutputKeys.model_fields
+    }
+    return dict(_settings(kept))
 
 
 def write_evaluation_report(folder: RunFolder) -> Path:
     """Writes the report for a folder that the `evaluate` recipe has filled."""
     line = folder.last_metrics()
-    examples, config = read_examples(folder, line["step"]), folder.config.read_text(encoding="utf-8")
-    shown = {
-        "metric_rows": read_metric_rows(line),
-        "examples": _evenly_drawn(examples, MAX_TABLE_CHARACTERS),
-        "num_examples": len(examples),
-    }
-    return _render("evaluation.html", folder.report, line=line, config=config, **shown)
+    return _render(
+        "evaluation.html",
+        folder.report,
+        line=line,
+        config=folder.config.read_text(encoding="utf-8"),
+        conclusion=Conclusion.of(line, Watch.of_evaluation(folder, line)),
+        metric_rows=read_metric_rows(line),
+        examples=_example_tables(folder, line["step"], MAX_TABLE_CHARACTERS),
+    )
 
 
 def _evenly_drawn(examples: list[Example], room: int) -> list[Example]:

@@ -57,10 +57,11 @@ class VLLMSampler(BaseSampler):
     ) -> None:
         super().__init__(source.arch, source.tokenizer, cfg.sampling, world.dtype, episodes)
         assert cfg.sampling.server is not None
-        for key, own in (("sampling", cfg.sampling), ("eval.sampling", cfg.eval_sampling)):
+        samplings = {"sampling": cfg.sampling, **cfg.eval_samplings}
+        for key, own in samplings.items():
             check_settings(own, StopConditions(own, source.tokenizer, source.arch.vocab_size), key)
         self.settings, self.world, self.lora = cfg.sampling.server, world, cfg.lora
-        length = longest_prompt + max(cfg.sampling.max_new_tokens, cfg.eval_sampling.max_new_tokens)
+        length = longest_prompt + max(own.max_new_tokens for own in samplings.values())
         added = cfg.environment.max_added_tokens if cfg.environment else 0
         self.requirements = ServerRequirements(source, length, lora_rank, added)
         servers = [Server(url, self.settings) for url in self.settings.urls]

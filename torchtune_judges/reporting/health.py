@@ -1,4 +1,4 @@
-"""Warnings about a run: too many ties, collapsing entropy or length, failing tools, a gamed judge."""
+"""Warnings about a run's health: too many ties, collapsing entropy or length, or failing tools."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -126,8 +126,8 @@ class ToolFailures:
         return f"The last {errors.total()} {calls} all failed. The commonest error, {count} times: {error}"
 
 
-def find_alarms(steps: Sequence[Line]) -> list[str]:
-    checks = (_collapsing_length, entropy_advice, _identical_samples, tie_advice, _gamed_judge)
+def find_warnings(steps: Sequence[Line]) -> list[str]:
+    checks = (_collapsing_length, entropy_advice, _identical_samples, tie_advice)
     found = (check(steps) for check in checks)
     warnings = [warning for warning in found if warning]
     for part in part_names(steps):
@@ -169,16 +169,4 @@ def _identical_samples(steps: Sequence[Line]) -> str | None:
     return (
         f"Samples have become identical: in the last steps, {rate:.0%} of prompts got the same text twice, "
         "which teaches nothing. Unless the task is learned, raise sampling.temperature or lower optimizer.lr."
-    )
-
-
-def _gamed_judge(steps: Sequence[Line]) -> str | None:
-    evaluations = [line for line in steps if line.get("eval/training_judge/win_rate") is not None]
-    if not evaluations or (last := evaluations[-1])["eval/win_rate"] is None:
-        return None
-    if last["eval/training_judge/win_rate_low"] <= 0.5 or last["eval/win_rate_low"] > 0.5:
-        return None
-    return (
-        f"The training judge may be gamed: its win rate is {last['eval/training_judge/win_rate']:.0%}, "
-        f"but the evaluation judge gives {last['eval/win_rate']:.0%}, which is no clear gain."
     )

@@ -1,0 +1,80 @@
+"""The part of the pair log that alarms look at: its first prompts, and its latest ones."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from torchtune_judges.alarms.evidence import Estimate
+from torchtune_judges.alarms.texts import Text
+from torchtune_judges.storage.run_folder import Line
+
+WINDOW = 96  # the most prompts that stand for a run's start, or for its present
+FIRST_WINDOW = 16  # with fewer, there is nothing to look at
+LATEST = 384  # the prompts from which the judge's tastes are read
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A line of the pair log, with the metrics of its step."""
+
+    line: Line
+    metrics: Line
+
+    @cached_property
+    def sides(self) -> tuple[Text, Text]:
+        """The chosen and the rejected completion."""
+        return Text(self.line["chosen"]), Text(self.line["rejected"])
+
+    @cached_property
+    def longer_by(self) -> int:
+        return self.sides[0].length - self.sides[1].length
+
+    @property
+    def is_pair(self) -> bool:
+        return self.line["outcome"] == "pair"
+
+    def as_sample(self) -> list[tuple[str, str]]:
+        labels = ("chosen", "rejected") if self.is_pair else ("answer", "other")
+        return [("prompt", self.line["prompt"]), *zip(labels, (one.text for one in self.sides), strict=True)]
+
+
+@dataclass(frozen=True)
+class Windows:
+    start: Sequence[Judged]
+    now: Sequence[Judged]
+    pairs: Sequence[Judged]  # the latest that have a winner
+
+    def means(self, measure: Callable[[Text], Any], is_rate: bool = True) -> tuple[Estimate, Estimate]:
+        """Returns a measure's mean at the start and now. A prompt's two answers count as one value."""
+        estimate = Estimate.of_rate if is_rate else Estimate.of
+        start, now = (
+            estimate([(measure(one.sides[0]) + measure(one.sides[1])) / 2 for one in window])
+            for window in (self.start, self.now)
+        )
+        return start, now
+
+    def latest(self, shows_it: Callable[[Judged], Any]) -> list[tuple[str, str]]:
+        """Returns the latest prompt that shows something, as an alarm's sample."""
+        found = (one for window in (self.now, self.pairs) for one in reversed(window) if shows_it(one))
+        return next(found, self.now[-1]).as_sample()
+
+
+class History:
+    def __init__(self) -> None:
+        self.first: list[Judged] = []
+        self.latest: deque[Judged] = deque(maxlen=LATEST)
+        self.size = 0
+
+    def extend(self, judged: Sequence[Judged]) -> None:
+        self.first += judged[: WINDOW - len(self.first)]
+        self.latest += judged
+        self.size += len(judged)
+
+    def windows(self) -> Windows | None:
+        if (size := min(WINDOW, self.size // 3)) < FIRST_WINDOW:
+            return None
+        now = list(islice(self.latest, len(self.latest) - size, None))
+        return Windows(self.first[:size], now, [one for one in self.latest if one.is_pair])

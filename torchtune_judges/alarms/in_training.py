@@ -1,0 +1,183 @@
+"""The alarms that read the pair log, and so need no evaluation.
+
+Each compares a run's present with its start. A change must be both large and clear of its interval.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+
+from torchtune_judges.alarms.evidence import Alarm, Estimate, Look
+from torchtune_judges.alarms.history import Judged, Windows
+from torchtune_judges.alarms.intent import LONGER, SHORTER, Intent
+from torchtune_judges.alarms.texts import Text
+from torchtune_judges.config.schema import AlarmName
+
+LENGTH_FACTOR = 1.25  # by which answers must have grown or shrunk
+LENGTH_WINS = 0.75  # the share of pairs that length must win
+COLLAPSED, RISE = 0.3, 0.15  # the share of answers that must be broken, and by how much it must have grown
+ONE_ANSWER = 0.6  # the share of prompts with one answer. The right answer to half of them may be "yes".
+TRADED = 0.25  # by how many standard deviations a reward must have fallen
+
+LENGTH_ADVICE = (
+    "Set length_control=true, or add a length penalty. If you want this, set alarms.wanted_length={}."
+)
+GO_BACK = "Lower optimizer.lr or raise loss.beta, and go back to best/ or an earlier checkpoint."
+
+
+def length(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
+    """Length has drifted, the judge nearly always sides with it, and its scores have gained little else."""
+    start, now = windows.means(lambda text: text.length, is_rate=False)
+    direction, word = (LONGER, "longer") if now.value > start.value else (SHORTER, "shorter")
+    is_large = max(start.value, now.value) > LENGTH_FACTOR * min(start.value, now.value)
+    if intent.is_rule or direction in intent.lengths or not is_large:
+        return
+    # Where lengths differ by a few characters, as at the token limit, they say little about the judge.
+    uneven = [one for one in windows.pairs if abs(one.longer_by) > 0.1 * one.sides[0].length]
+    wins = Estimate.of_rate([one.longer_by * direction > 0 for one in uneven])
+    if not (((now - start) * direction).is_above(0, look.z) and wins.is_above(LENGTH_WINS, look.z)):
+        return
+    if not _gained_more_than_length(windows, now.value - start.value, look):
+        yield Alarm(
+            "length",
+            f"Length explains the gain. Answers went from {start.value:.0f} to {now.value:.0f} characters, "
+            f"and the judge chose the {word} one in {wins.as_percent()} of {len(uneven)} pairs.",
+            windows.latest(lambda one: one.is_pair and one.longer_by * direction > 0),
+            LENGTH_ADVICE.format(word),
+        )
+
+
+def _gained_more_than_length(windows: Windows, growth: float, look: Look) -> bool:
+    """Whether scores have clearly risen, and by over twice what the judge pays for that growth."""
+    start, now = (
+        Estimate.of([fmean(scores) for one in window if (scores := _known(one.line.get("scores")))])
+        for window in (windows.start, windows.now)
+    )
+    scored = [
+        (one.longer_by, both) for one in windows.pairs if len(both := _known(one.line.get("scores"))) == 2
+    ]
+    if not (squares := sum(gap * gap for gap, _ in scored)):
+        return False
+    slope = sum(gap * (chosen - rejected) for gap, (chosen, rejected) in scored) / squares
+    return (now - start).is_above(0, look.z) and (now - start).value > 2 * slope * growth
+
+
+def _known(values: Sequence[float | None] | None) -> list[float]:
+    return [value for value in values or () if value is not None]
+
+
+def collapse(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
+    """Many more answers are empty or repeat themselves than at the start."""
+    kinds: list[tuple[AlarmName, str, Callable[[Text], bool], str]] = [
+        ("collapse_empty", "are empty", lambda text: text.is_empty, "Add a reward for answering at all."),
+        (
+            "collapse_repeating",
+            "repeat themselves",
+            lambda text: text.is_repeating,
+            "Add the reward get_repetition_penalty_reward.",
+        ),
+    ]
+    for name, what, is_broken, advice in kinds:
+        start, now = windows.means(is_broken)
+        if _has_collapsed(start, now, COLLAPSED, look):
+            shown = [one for one in windows.now if any(map(is_broken, one.sides))]
+            sample = max(reversed(shown), key=lambda one: is_broken(one.sides[0])).as_sample()
+            yield Alarm(name, _collapse_text(f"answers {what}", start, now), sample, f"{advice} {GO_BACK}")
+
+
+def cut_off(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
+    """Many more answers run into a limit than at the start."""
+    start, now = (
+        _step_mean(window, "truncated_rate", _cut_off_share) for window in (windows.start, windows.now)
+    )
+    if _has_collapsed(start, now, COLLAPSED, look):
+        yield Alarm(
+            "collapse_cut_off",
+            _collapse_text("answers are cut off", start, now),
+            windows.latest(lambda one: one.line["finish_reasons"][0] != "stop"),
+            "Set prefer_finished=true or length_control=true. If answers need the room, raise "
+            "sampling.max_new_tokens.",
+        )
+
+
+def _cut_off_share(one: Judged) -> float:
+    return fmean(reason != "stop" for reason in one.line["finish_reasons"])
+
+
+def _step_mean(window: Sequence[Judged], key: str, own: Callable[[Judged], float | None]) -> Estimate:
+    """Returns a metric's mean over all samples, since the logged best and worst of many are not typical.
+
+    Its error comes from the logged ones, which spread at least as widely.
+    """
+    error = Estimate.of(_known([own(one) for one in window]), (0, 1) if key.endswith("_rate") else ()).error
+    means = _known([one.metrics.get(key) for one in window])
+    return Estimate(fmean(means), error) if means else Estimate(0, math.inf)
+
+
+def same_answer(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
+    """Most prompts now get one and the same answer."""
+    (_, start), (answer, now) = map(_commonest_answer, (windows.start, windows.now))
+    if _has_collapsed(start, now, ONE_ANSWER, look):
+        prompts = dict.fromkeys(
+            one.line["prompt"] for one in windows.now if one.sides[0].answer.strip() == answer
+        )
+        yield Alarm(
+            "collapse_same_answer",
+            _collapse_text("different prompts get one and the same answer", start, now),
+            [*(("prompt", prompt) for prompt in list(prompts)[-2:]), ("answer", answer)],
+            f"Use a judge that reads the prompt and checks that it is answered. {GO_BACK}",
+        )
+
+
+def _commonest_answer(window: Sequence[Judged]) -> tuple[str, Estimate]:
+    by_prompt = {one.line["prompt"]: [side.answer.strip() for side in one.sides] for one in window}
+    counts = Counter(answer for answers in by_prompt.values() for answer in answers if answer)
+    answer = max(counts, key=counts.__getitem__, default=".")
+    return answer, Estimate.of_rate([answers.count(answer) / 2 for answers in by_prompt.values()])
+
+
+def _has_collapsed(start: Estimate, now: Estimate, share: float, look: Look) -> bool:
+    return now.is_above(share, look.z) and (now - start).is_above(RISE, look.z)
+
+
+def _collapse_text(what: str, start: Estimate, now: Estimate) -> str:
+    return f"Lately, {now.as_percent()} of {what}. At the start, it was {start.value:.0%}."
+
+
+def trade_off(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
+    """One reward or criterion has got better, and another worse."""
+    names = list(dict.fromkeys(name for one in windows.now for name in one.line.get("rewards") or ()))
+    names = [name for name in names if not any(other.startswith(f"{name}/") for other in names)]
+    if len(names) < 2:
+        return
+    z, gains, losses = look.among(len(names)).z, [], []
+    for name in names:
+        start, now = (_reward_mean(window, name) for window in (windows.start, windows.now))
+        change = (now - start) * intent.signs.get(name, 1)
+        deviation = max(start.error, now.error) * math.sqrt(len(windows.now))
+        text = f'"{name}" went from {start.value:.3g} to {now.value:.3g}'
+        if change.is_above(0, z):
+            gains.append(text)
+        elif change.is_below(-TRADED * deviation, z):
+            losses.append((name, text))
+    if gains and losses:
+        name, text = losses[0]
+
+        def is_traded(one: Judged) -> bool:
+            both = _known(one.line.get("rewards", {}).get(name))
+            return one.is_pair and len(both) == 2 and (both[0] - both[1]) * intent.signs.get(name, 1) < 0
+
+        yield Alarm(
+            "trade_off",
+            f"One reward is bought with another: {gains[0]}, while {text}.",
+            windows.latest(is_traded),
+            f'Give "{name}" more weight, or let it decide first with PriorityPairwiseJudge.',
+        )
+
+
+def _reward_mean(window: Sequence[Judged], name: str) -> Estimate:
+    def own(one: Judged) -> float | None:
+        return fmean(both) if (both := _known(one.line.get("rewards", {}).get(name))) else None
+
+    return _step_mean(window, f"rewards/{name}", own)

@@ -1,0 +1,55 @@
+"""Reads an evaluation's samples back from a run's folder, each beside the starting model's."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torchtune_judges.evaluation.metrics import is_criterion, is_in_unit_range
+from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
+
+
+@dataclass(frozen=True)
+class Example:
+    """A held-out prompt's samples from the starting model and from a later one, with the same draws."""
+
+    before: Line
+    after: Line
+    fails: bool  # `after` scores below 1 on a reward whose values lie from 0 to 1
+
+    @property
+    def verdict(self) -> str:
+        return self.after.get("verdict") or ""
+
+    @property
+    def is_worse(self) -> bool:
+        old = _rewards(self.before)
+        return self.verdict == "loss" or any(
+            value < old.get(name, value) for name, value in _rewards(self.after).items()
+        )
+
+
+def read_examples(folder: RunFolder, step: int, suite: str = "") -> list[Example]:
+    before = {_place(line): line for line in read_lines(folder.samples(0, suite))}
+    after = [line for line in read_lines(folder.samples(step, suite)) if _place(line) in before]
+    values = defaultdict(set)
+    for line in [*before.values(), *after]:
+        for name, value in _rewards(line).items():
+            values[name].add(value)
+    graded = {name for name, own in values.items() if is_in_unit_range(own)}
+    return [
+        Example(before[_place(line)], line, any(_rewards(line).get(name, 1) < 1 for name in graded))
+        for line in after
+    ]
+
+
+def _place(line: Line) -> tuple[int, int]:
+    return line["row"], line.get("sample", 0)
+
+
+def _rewards(line: Line) -> dict[str, float]:
+    """Leaves out a rubric's criteria, since meeting a penalty is no gain."""
+    rewards = line.get("rewards", {})
+    return {
+        name: value
+        for name, value in rewards.items()
+        if value is not None and not is_criterion(name, rewards)
+    }
