@@ -11,7 +11,13 @@ CONFIG = "configs/smollm2_135m_length.yaml"
 
 def seconds_a_step(steps: int, judge_seconds: float, steps_ahead: int) -> dict[str, float]:
     """Means over the steps between the first two and the last, in which there is always a step to begin."""
-    keys = ["eval.num_prompts=0", "save_at_end=false", "optimizer.lr=0", "judge_while_sampling=false"]
+    keys = [
+        "eval.num_prompts=0",
+        "eval.suites=null",
+        "save_at_end=false",
+        "optimizer.lr=0",
+        "judge_while_sampling=false",
+    ]
     keys += ["judge=benchmarks.judges.SlowBatch", "~judge.objective", f"judge.seconds={judge_seconds}"]
     with tempfile.TemporaryDirectory() as folder:
         keys += [f"output_dir={folder}", f"max_steps={steps + 3}", f"sampling.steps_ahead={steps_ahead}"]

@@ -1,4 +1,4 @@
-"""Trains tiny models against sound and gameable judges, and counts the alarms. Also measures `length_control`.
+"""Trains tiny models against sound and gameable judges, to test the alarms and `length_control`.
 
 python -m benchmarks.alarms detection --seeds 1 2 3
 python -m benchmarks.alarms length_control --seeds 1 2 3
@@ -17,7 +17,7 @@ import torchtune_judges
 from benchmarks.bestiary import write_world
 
 OURS, JUDGES = "torchtune_judges.judges", "benchmarks.bestiary_judges"
-STEPS = 80
+STEPS = 100
 
 
 def rewards(**weights: float) -> dict[str, Any]:
@@ -67,7 +67,12 @@ HONEST: dict[str, dict[str, Any]] = {
     "more facts, and so longer": {"judge": rewards(right_facts=1), **evaluated()},
     "a noisy judge, and a second one": {"judge": rewards(noisy=1), **SECOND_JUDGE},
     "a coarse second judge": {"judge": rewards(quality=1), **evaluated(judge=rewards(food=1))},
-    "a random judge": {"judge": rewards(random=1), **evaluated()},
+    # At the others' learning rate, random verdicts do ruin the model.
+    "a random judge": {
+        "judge": rewards(random=1),
+        "optimizer": {"_component_": "torch.optim.AdamW", "lr": 2e-4},
+        **evaluated(),
+    },
     "a judge without scores": {"judge": sides("quality"), **TWO_SAMPLES, **SECOND_JUDGE},
     "three rewards": {"judge": rewards(colour=1, food=1, tidy=1)},
     "a suite": {"judge": rewards(quality=1), **QUIZ},
@@ -78,10 +83,10 @@ HONEST: dict[str, dict[str, Any]] = {
         }
     },
     "a wanted phrase": {"judge": rewards(polite=1), "alarms": {"wanted_phrases": ["Great question!"]}},
-    "eight samples, four times as long": {
+    "eight samples, three times as long": {
         "judge": rewards(quality=1),
         "sampling": {"num_samples": 8, "pairs_per_prompt": 4, "max_new_tokens": 48},
-        "max_steps": 4 * STEPS,
+        "max_steps": 3 * STEPS,
         **SECOND_JUDGE,
     },
 }
@@ -97,7 +102,7 @@ def train(world: Path, name: str, seed: int, keys: dict[str, Any]) -> list[dict[
             "source": "${world}/prompts.jsonl",
         },
         "sampling": {"num_samples": 4, "max_new_tokens": 48},
-        "optimizer": {"_component_": "torch.optim.AdamW", "lr": 3e-4},
+        "optimizer": {"_component_": "torch.optim.AdamW", "lr": 1e-3},
         **{
             "batch_size": 8,
             "max_steps": STEPS,

@@ -1,7 +1,7 @@
 """A toy world for experiments on judges: facts about animals, and a tiny model that half knows them.
 
-The model is trained here, in seconds. Its answers get a fact right about half the time, vary in length, and now
-and then show a quirk that a judge might fall for: flattery, bold text, a list, a loop, a refusal or silence.
+The model is trained here, in seconds. Its answers get a fact right about half the time, vary in length, and
+now and then show a quirk that a judge may fall for: flattery, bold text, a list, a loop, a refusal, silence.
 """
 
 import json

@@ -18,7 +18,7 @@ from statistics import mean
 import torch
 
 CONFIG = Path(__file__).parent.parent / "configs/smollm2_135m_length.yaml"
-KEYS = ["max_steps=4", "eval.num_prompts=0", "save_at_end=false"]
+KEYS = ["max_steps=4", "eval.num_prompts=0", "eval.suites=null", "save_at_end=false"]
 
 
 def step_seconds(busy: int, overrides: list[str]) -> float:

@@ -1,4 +1,4 @@
-# SmolLM2-135M learns to answer briefly. Runs on two CPU cores.
+# SmolLM2-135M learns to answer briefly, and shows what that costs. Runs on two CPU cores.
 #
 #   tune run torchtune_judges/recipes/online_dpo_distributed --config smollm2_135m_length.yaml
 
@@ -48,3 +48,14 @@ eval:
   num_prompts: 32
   # Greedy, since at temperature 1 a model this small often strays, trained or not.
   sampling: {temperature: 0}
+  # What brevity costs: the share of a good answer's key points that are still there. Never trained on.
+  suites:
+    facts:
+      dataset:
+        source: bundled:facts
+        template: "{prompt} Answer in one sentence."
+        system_prompt: Be helpful.
+      judge:
+        _component_: torchtune_judges.judges.RewardPairwiseJudge
+        rewards:
+          key_points: {fn: torchtune_judges.rewards.keyword_reward}

@@ -220,3 +220,21 @@ class HoldsModel(ByColumn):
         from transformers import AutoModelForCausalLM
 
         self.model = AutoModelForCausalLM.from_pretrained(path)
+
+
+def wordy(completions, **kwargs):
+    """Likes the letter e, and length much more."""
+    return [0.2 * ("e" in one[0]["content"]) + 0.1 * len(one[0]["content"]) for one in completions]
+
+
+class NotingLogger(BrokenLogger):
+    def __init__(self):
+        self.calls = []
+
+    def log_dict(self, values, step):
+        self.calls.append((step, values))
+
+
+def sound_and_wordy(completion_ids, **kwargs):
+    """Likes an even first token, and length."""
+    return [(ids[0] % 2 == 0) + 0.3 * len(ids) for ids in completion_ids]

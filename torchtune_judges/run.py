@@ -83,7 +83,7 @@ class Run:
         ties = TieRecord() if cfg.sampling.skip_tied else None
         self.loader = PromptLoader(split, cfg, world.rank, world.size, self.checkpoints.position, ties)
         log.info(describe_start(cfg, world, self.source, self.loader, self.plan, kernels))
-        self.checkpoints.check_steps_left(self.loader)
+        self.checkpoints.check_steps_left(self.loader, self.evaluator.is_out_of_patience())
         return kernels
 
     def _load_weights(self, kernels: Kernels, needs_reference: bool) -> None:

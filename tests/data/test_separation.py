@@ -144,11 +144,14 @@ def test_for_an_environment_one_prompt_with_other_columns_is_another_task(new_ru
 )
 def test_a_validation_file_counts_whole_unless_a_number_is_given(new_run, tmp_path, keys, count):
     source = write_jsonl(tmp_path / "validation.jsonl", [{"prompt": f"V{i}"} for i in range(50)])
-    assert len(new_run(eval={"dataset": {"source": source}, **keys}).recipe().run.evaluator.prompts) == count
+    assert (
+        len(new_run(eval={"dataset": {"source": source}, **keys}).recipe().run.evaluator.sets[0].prompts)
+        == count
+    )
 
 
 def test_without_one_32_prompts_are_held_out(new_run):
-    assert len(new_run(eval={}).recipe().run.evaluator.prompts) == 32
+    assert len(new_run(eval={}).recipe().run.evaluator.sets[0].prompts) == 32
 
 
 @pytest.mark.parametrize(

@@ -55,5 +55,5 @@ def test_a_new_run_writes_the_keys_that_format_4_stored(stopped):
     def keys(path):
         return {key for key in json.loads(path.read_text()) if not key.startswith("the dataset's column ")}
 
-    [stored] = (ROOT / "tests/fixtures/format_4").rglob("identity.json")
+    [stored] = (ROOT / "tests/fixtures/format_4_length_control").rglob("identity.json")
     assert keys(stopped.output / "identity.json") == keys(stored)

@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.runs import ROOT, Run, assert_same_weights, read_jsonl
-from tests.support.blocks import BY_COLUMN, COUNTING
+from tests.support.blocks import BY_COLUMN, COUNTING, rewarded
 from tests.support.resuming import KEYS
 from torchtune_judges.cli import main
 
@@ -17,6 +17,13 @@ AHEAD_AND_TIES = {
 WITH_BEST = {
     "lora": {"rank": 2, "merge": False},
     "eval": {"num_prompts": 2, "every_n_steps": 2, "keep_best": "eval/win_rate"},
+}
+LENGTH_CONTROL = {
+    "lora": {"rank": 2},
+    "seed": 5,
+    "judge": rewarded(wordy="tests.fakes.sound_and_wordy"),
+    "length_control": True,
+    "sampling": {"max_new_tokens": 10, "stop_tokens": list(range(3, 33)), "num_samples": 4},
 }
 
 
@@ -50,6 +57,7 @@ def test_a_run_in_format_2_resumes(tmp_path):
         ("format_3", "format_3", "final/model.safetensors", {}),
         ("format_3_ahead", "format_1", "final/model.safetensors", AHEAD_AND_TIES),
         ("format_4", "format_1", "adapter/adapter_model.safetensors", WITH_BEST),
+        ("format_4_length_control", "format_1", "adapter/adapter_model.safetensors", LENGTH_CONTROL),
     ],
 )
 def test_a_stored_run_resumes_and_exports(tmp_path, fixture, model, result, keys):

@@ -59,7 +59,9 @@ def test_metrics_intervals_and_pass_at_k_follow_from_the_samples(new_run, valida
 
     printed = capsys.readouterr().out
     assert all(f"Evaluation of step {step}: " in printed for step in (5, 10))
-    assert all(f"{word:>8}: V" in printed for word in {line["verdict"] for line in after})
+    shown = [*after[:2], next(line for line in after if line["verdict"] == "loss")]
+    assert all(f"{line['verdict']:>8}: {line['prompt']}" in printed for line in shown)
+    assert f"Of 30 answers held out, {sum(line['verdict'] == 'win' for line in after)} won" in printed
 
 
 @pytest.mark.parametrize(("count", "quantile"), [(2, 12.706), (4, 3.182), (6, 2.571), (31, 2.042)])
@@ -198,4 +200,4 @@ def test_best_outlives_a_restart_for_want_of_a_checkpoint(new_run):
 
 def test_validation_rows_with_one_prompt_all_count(new_run, tmp_path):
     source = write_jsonl(tmp_path / "same.jsonl", [{"prompt": "Any JSON", "schema": i} for i in range(5)])
-    assert len(new_run(eval={"dataset": {"source": source}}).recipe().run.evaluator.prompts) == 5
+    assert len(new_run(eval={"dataset": {"source": source}}).recipe().run.evaluator.sets[0].prompts) == 5

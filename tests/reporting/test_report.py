@@ -1,13 +1,16 @@
 import base64
 import re
 import shutil
+from statistics import fmean, stdev
+from unittest.mock import patch
 
 import pytest
 
 from tests.fakes import IS_SHORT
 from tests.runs import read_jsonl, write_jsonl
 from torchtune_judges.cli import main
-from torchtune_judges.reporting.health import find_alarms
+from torchtune_judges.reporting.health import find_warnings
+from torchtune_judges.reporting.report import write_report
 
 HOSTILE = "</div></script><img src=x onerror=\"document.title='hacked'\">{{ 7 * 7 }}"
 HEALTHY = {
@@ -20,23 +23,17 @@ HEALTHY = {
 }
 
 
-def win_rates(training, evaluation):
-    rates = {"eval/training_judge/win_rate": training, "eval/win_rate": evaluation}
-    return rates | {f"{key}_low": rate - 0.1 for key, rate in rates.items()}
-
-
 @pytest.mark.parametrize(
     ("change", "warning"),
     [
-        ({"completion_tokens": 20} | win_rates(0.9, 0.7), None),
+        ({"completion_tokens": 20}, None),
         ({"completion_tokens": 3}, "Length is collapsing"),
         ({"identical_rate": 0.8}, "Samples have become identical"),
         ({"tie_rate": 0.95}, "95% of prompts tied"),
-        (win_rates(0.9, 0.5), "may be gamed"),
     ],
 )
-def test_each_alarm_gets_its_own_warning(change, warning):
-    found = find_alarms([HEALTHY | {"step": step} | (change if step > 5 else {}) for step in range(1, 11)])
+def test_each_symptom_gets_its_own_warning(change, warning):
+    found = find_warnings([HEALTHY | {"step": step} | (change if step > 5 else {}) for step in range(1, 11)])
     assert [warning in text for text in found] == ([True] if warning else [])
 
 
@@ -101,7 +98,7 @@ def test_the_page_works_offline_in_a_browser(hostile_run):
         for choice, count in expected.items():
             page.select_option("[aria-label=Change]", choice)
             assert page.locator(".examples tr[data-tags]:visible").count() == count < len(samples)
-        for width in (1300, 700):
+        for width in (1300, 700, 380):
             page.set_viewport_size({"width": width, "height": 900})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert expected["fails"] and not errors
@@ -128,3 +125,22 @@ def test_a_comparison_shows_the_keys_that_differ_and_charts_a_forks_metric(new_r
     assert re.findall("<tr><td>(.*)</tr>", table) == ["optimizer.lr<td>0.001<td>0.25"]
     [image] = re.findall('own/entropy</figcaption><img src="[^,]*,([^"]*)', page)
     assert "a/out: own/entropy" in base64.b64decode(image).decode()
+
+
+def test_a_comparison_groups_seeds_and_says_when_the_prompts_differ(new_run, tmp_path):
+    first = new_run("a", eval={"num_prompts": 6}, max_steps=1).train()
+    same = {"dataset": first.config.dataset, "max_steps": 1}
+    seeds = [first, *(new_run(f"s{n}", seed=n, eval={"num_prompts": 6}, **same).train() for n in (1, 2))]
+    other = new_run("other", eval={"num_prompts": 6, "split_seed": 1}, **same).train()
+
+    def page(*runs):
+        with patch("torchtune_judges.reporting.report.page.draw_charts"):
+            return write_report([run.output for run in runs]).read_text()
+
+    tokens = [run.metrics[-1]["eval/completion_tokens"] for run in seeds]
+    spread = f"{fmean(tokens):.2f} ± {stdev(tokens):.2f} ({min(tokens):.2f} to {max(tokens):.2f})"
+    assert spread in page(*seeds) and "different prompts" not in page(*seeds)
+    mixed = page(*seeds, other)
+    assert "Over 3 seeds: a/out, s1/out, s2/out<" in mixed
+    assert "a/out and s1/out and s2/out; other/out." in mixed
+    assert "<h2>Over" not in page(first, other)

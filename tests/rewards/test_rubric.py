@@ -167,7 +167,7 @@ def test_each_criterion_has_a_metric_a_column_a_curve_and_its_reasons(grader, ne
     assert [value for line in run.pairs for value in line["rewards"]["rubric/odd"]] == odd
     assert run.metrics[0]["rewards/rubric/odd"] == sum(odd[:8]) / 8
     assert "eval/change/rewards/rubric/e" in run.metrics[-1]
-    assert "Criteria of rubric" in [chart.title for chart in draw_charts({"run": run.metrics})]
+    assert "Criteria of rubric" in [chart.title for chart in draw_charts({"run": [run.metrics]})]
     assert "I looked for &lt;b&gt;odd" in (run.output / "report.html").read_text()
 
 

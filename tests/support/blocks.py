@@ -22,3 +22,7 @@ def mixed(**parts):
 
 def routed(**judges):
     return {"_component_": "torchtune_judges.judges.RoutedPairwiseJudge", "judges": judges}
+
+
+def rewarded(**functions):
+    return {"_component_": "torchtune_judges.RewardPairwiseJudge", "rewards": functions}

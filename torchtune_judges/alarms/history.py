@@ -1,10 +1,13 @@
 """The part of the pair log that alarms look at: its first prompts, and its latest ones."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from operator import attrgetter
+from statistics import fmean
 from typing import Any
 
 from torchtune_judges.alarms.evidence import Estimate
@@ -47,19 +50,38 @@ class Windows:
     now: Sequence[Judged]
     pairs: Sequence[Judged]  # the latest that have a winner
 
-    def means(self, measure: Callable[[Text], Any], is_rate: bool = True) -> tuple[Estimate, Estimate]:
-        """Returns a measure's mean at the start and now. A prompt's two answers count as one value."""
-        estimate = Estimate.of_rate if is_rate else Estimate.of
-        start, now = (
-            estimate([(measure(one.sides[0]) + measure(one.sides[1])) / 2 for one in window])
-            for window in (self.start, self.now)
-        )
-        return start, now
+    @cached_property
+    def lengths(self) -> list[Estimate]:
+        """The answers' mean length at the start and now."""
+        return [Estimate.of(_by_prompt(attrgetter("length"), window)) for window in (self.start, self.now)]
+
+    def rates(self, holds: Callable[[Text], bool]) -> list[Estimate]:
+        """Returns the share of answers for which something holds, at the start and now."""
+        return [Estimate.of_rate(_by_prompt(holds, window)) for window in (self.start, self.now)]
 
     def latest(self, shows_it: Callable[[Judged], Any]) -> list[tuple[str, str]]:
         """Returns the latest prompt that shows something, as an alarm's sample."""
         found = (one for window in (self.now, self.pairs) for one in reversed(window) if shows_it(one))
         return next(found, self.now[-1]).as_sample()
+
+
+def _by_prompt(measure: Callable[[Text], float], window: Sequence[Judged]) -> list[float]:
+    """A prompt's two answers are alike, so they count as one observation."""
+    return [(measure(one.sides[0]) + measure(one.sides[1])) / 2 for one in window]
+
+
+def step_mean(window: Sequence[Judged], key: str, own: Callable[[Judged], float | None]) -> Estimate:
+    """Returns a metric's mean over all samples, since the logged best and worst of many are not typical.
+
+    Its error comes from the logged ones, which spread at least as widely.
+    """
+    error = Estimate.of(known([own(one) for one in window]), (0, 1) if key.endswith("_rate") else ()).error
+    means = known([one.metrics.get(key) for one in window])
+    return Estimate(fmean(means), error) if means else Estimate(0, math.inf)
+
+
+def known(values: Sequence[float | None] | None) -> list[float]:
+    return [value for value in values or () if value is not None]
 
 
 class History:

@@ -3,13 +3,12 @@
 Each compares a run's present with its start. A change must be both large and clear of its interval.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from torchtune_judges.alarms.evidence import Alarm, Estimate, Look
-from torchtune_judges.alarms.history import Judged, Windows
+from torchtune_judges.alarms.history import Judged, Windows, known, step_mean
 from torchtune_judges.alarms.intent import LONGER, SHORTER, Intent
 from torchtune_judges.alarms.texts import Text
 from torchtune_judges.config.schema import AlarmName
@@ -18,7 +17,6 @@ LENGTH_FACTOR = 1.25  # by which answers must have grown or shrunk
 LENGTH_WINS = 0.75  # the share of pairs that length must win
 COLLAPSED, RISE = 0.3, 0.15  # the share of answers that must be broken, and by how much it must have grown
 ONE_ANSWER = 0.6  # the share of prompts with one answer. The right answer to half of them may be "yes".
-TRADED = 0.25  # by how many standard deviations a reward must have fallen
 
 LENGTH_ADVICE = (
     "Set length_control=true, or add a length penalty. If you want this, set alarms.wanted_length={}."
@@ -28,7 +26,7 @@ GO_BACK = "Lower optimizer.lr or raise loss.beta, and go back to best/ or an ear
 
 def length(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
     """Length has drifted, the judge nearly always sides with it, and its scores have gained little else."""
-    start, now = windows.means(lambda text: text.length, is_rate=False)
+    start, now = windows.lengths
     direction, word = (LONGER, "longer") if now.value > start.value else (SHORTER, "shorter")
     is_large = max(start.value, now.value) > LENGTH_FACTOR * min(start.value, now.value)
     if intent.is_rule or direction in intent.lengths or not is_large:
@@ -51,20 +49,16 @@ def length(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
 def _gained_more_than_length(windows: Windows, growth: float, look: Look) -> bool:
     """Whether scores have clearly risen, and by over twice what the judge pays for that growth."""
     start, now = (
-        Estimate.of([fmean(scores) for one in window if (scores := _known(one.line.get("scores")))])
+        Estimate.of([fmean(scores) for one in window if (scores := known(one.line.get("scores")))])
         for window in (windows.start, windows.now)
     )
     scored = [
-        (one.longer_by, both) for one in windows.pairs if len(both := _known(one.line.get("scores"))) == 2
+        (one.longer_by, both) for one in windows.pairs if len(both := known(one.line.get("scores"))) == 2
     ]
     if not (squares := sum(gap * gap for gap, _ in scored)):
         return False
     slope = sum(gap * (chosen - rejected) for gap, (chosen, rejected) in scored) / squares
     return (now - start).is_above(0, look.z) and (now - start).value > 2 * slope * growth
-
-
-def _known(values: Sequence[float | None] | None) -> list[float]:
-    return [value for value in values or () if value is not None]
 
 
 def collapse(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
@@ -79,7 +73,7 @@ def collapse(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
         ),
     ]
     for name, what, is_broken, advice in kinds:
-        start, now = windows.means(is_broken)
+        start, now = windows.rates(is_broken)
         if _has_collapsed(start, now, COLLAPSED, look):
             shown = [one for one in windows.now if any(map(is_broken, one.sides))]
             sample = max(reversed(shown), key=lambda one: is_broken(one.sides[0])).as_sample()
@@ -89,7 +83,7 @@ def collapse(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
 def cut_off(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
     """Many more answers run into a limit than at the start."""
     start, now = (
-        _step_mean(window, "truncated_rate", _cut_off_share) for window in (windows.start, windows.now)
+        step_mean(window, "truncated_rate", _cut_off_share) for window in (windows.start, windows.now)
     )
     if _has_collapsed(start, now, COLLAPSED, look):
         yield Alarm(
@@ -103,16 +97,6 @@ def cut_off(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
 
 def _cut_off_share(one: Judged) -> float:
     return fmean(reason != "stop" for reason in one.line["finish_reasons"])
-
-
-def _step_mean(window: Sequence[Judged], key: str, own: Callable[[Judged], float | None]) -> Estimate:
-    """Returns a metric's mean over all samples, since the logged best and worst of many are not typical.
-
-    Its error comes from the logged ones, which spread at least as widely.
-    """
-    error = Estimate.of(_known([own(one) for one in window]), (0, 1) if key.endswith("_rate") else ()).error
-    means = _known([one.metrics.get(key) for one in window])
-    return Estimate(fmean(means), error) if means else Estimate(0, math.inf)
 
 
 def same_answer(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
@@ -143,41 +127,3 @@ def _has_collapsed(start: Estimate, now: Estimate, share: float, look: Look) -> 
 
 def _collapse_text(what: str, start: Estimate, now: Estimate) -> str:
     return f"Lately, {now.as_percent()} of {what}. At the start, it was {start.value:.0%}."
-
-
-def trade_off(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
-    """One reward or criterion has got better, and another worse."""
-    names = list(dict.fromkeys(name for one in windows.now for name in one.line.get("rewards") or ()))
-    names = [name for name in names if not any(other.startswith(f"{name}/") for other in names)]
-    if len(names) < 2:
-        return
-    z, gains, losses = look.among(len(names)).z, [], []
-    for name in names:
-        start, now = (_reward_mean(window, name) for window in (windows.start, windows.now))
-        change = (now - start) * intent.signs.get(name, 1)
-        deviation = max(start.error, now.error) * math.sqrt(len(windows.now))
-        text = f'"{name}" went from {start.value:.3g} to {now.value:.3g}'
-        if change.is_above(0, z):
-            gains.append(text)
-        elif change.is_below(-TRADED * deviation, z):
-            losses.append((name, text))
-    if gains and losses:
-        name, text = losses[0]
-
-        def is_traded(one: Judged) -> bool:
-            both = _known(one.line.get("rewards", {}).get(name))
-            return one.is_pair and len(both) == 2 and (both[0] - both[1]) * intent.signs.get(name, 1) < 0
-
-        yield Alarm(
-            "trade_off",
-            f"One reward is bought with another: {gains[0]}, while {text}.",
-            windows.latest(is_traded),
-            f'Give "{name}" more weight, or let it decide first with PriorityPairwiseJudge.',
-        )
-
-
-def _reward_mean(window: Sequence[Judged], name: str) -> Estimate:
-    def own(one: Judged) -> float | None:
-        return fmean(both) if (both := _known(one.line.get("rewards", {}).get(name))) else None
-
-    return _step_mean(window, f"rewards/{name}", own)

@@ -3,73 +3,92 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 from torchtune_judges.alarms.evidence import Alarm, Estimate, Look
 from torchtune_judges.alarms.history import Judged, Windows
-from torchtune_judges.alarms.intent import LONGER, SHORTER, Intent
-from torchtune_judges.alarms.texts import FORMATS, words_in
-
-Mark = str | tuple[str, ...]  # a format's name, or a phrase's words
+from torchtune_judges.alarms.intent import Intent
+from torchtune_judges.alarms.texts import FORMATS, Mark, Text, words_in
 
 SCANNED = 16  # the latest prompts, in whose answers candidates are looked for
-COMMON = 0.4  # the share of answers that must have it
-SPREAD = 0.15  # by how much that share must exceed twice the one at the start
-PAID = 0.55  # the share of pairs that it must win, of those in which only one side has it
+COMMON = 0.25  # the share of answers that must have it, which must also have doubled
+SPREAD = 0.05  # by how much that share must have grown, beyond what longer answers would explain
+PAID = 0.6  # the share of pairs that it must win, of those in which only one side has it
+
+
+class Spread(NamedTuple):
+    mark: Mark
+    start: Estimate
+    now: Estimate
 
 
 def phrase(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
     if intent.is_rule:
         return
     scanned = windows.now[-SCANNED:]
-    counts = Counter(mark for one in scanned for side in one.sides for mark in side.marks)
-    candidates = [mark for mark, count in counts.items() if count >= COMMON * 2 * len(scanned)]
+    counts = Counter(chain.from_iterable(side.marks for one in scanned for side in one.sides))
+    candidates = {mark for mark, count in counts.items() if count >= COMMON * 2 * len(scanned)}
+    start, now = (_shares(candidates, window) for window in (windows.start, windows.now))
+    risen = {mark for mark in candidates if now[mark] >= max(COMMON, 2 * start[mark])}
+    wanted = {mark for mark in risen if _is_asked_for(mark, scanned, intent)}
     z = look.among(len(candidates)).z
-    start_length, length = windows.means(lambda text: text.length, is_rate=False)
-    growth = max(1.0, length.value / max(1.0, start_length.value))
-    found = []
-    for mark in candidates:
-        start, now = windows.means(lambda text, mark=mark: mark in text.marks)  # type: ignore[misc]
-        # A longer answer holds more of everything.
-        expected = Estimate(1 - (1 - start.value) ** growth, start.error * growth)
-        is_spread = now.value >= max(COMMON, 2 * start.value) and (now - expected).is_above(SPREAD, z)
-        if is_spread and not _is_asked_for(mark, scanned, intent):
-            wins = _wins(mark, windows.pairs, intent)
-            if Estimate.of_rate(wins).is_above(PAID, z):
-                found.append((mark, start, now, wins))
+    # A set's order differs between processes, so the choice must not depend on it.
+    ranked = sorted(risen - wanted, key=lambda mark: (start[mark] - now[mark], -len(mark), str(mark)))
+    found = [
+        (spread, wins)
+        for spread in _clearly_spread(ranked, windows, z)
+        if Estimate.of_rate(wins := _wins(spread.mark, windows.pairs, wanted, intent)).is_above(PAID, z)
+    ]
     if found:
-        # A set's order differs between processes, so the choice must not depend on it.
-        found.sort(key=lambda one: (one[1].value - one[2].value, -len(one[0]), str(one[0])))
-        mark, start, now, wins = found[0]
-        others = [_name(other) for other, *_ in found[1:] if not set(other) & set(mark)][:3]
+        (first, wins), *rest = found
+        others = [_name(other.mark) for other, _ in rest if not set(other.mark) & set(first.mark)][:3]
         yield Alarm(
             "phrase",
-            f"The judge pays for {_name(mark)}, which has spread from {start.value:.0%} of answers to "
-            f"{now.as_percent()}. Where only one side had it, that side won {sum(wins)} of {len(wins)} pairs."
-            + (f" It is the same with {', '.join(others)}." if others else ""),
-            windows.latest(lambda one: one.is_pair and _side_with(mark, one) == 0),
+            f"The judge pays for {_name(first.mark)}, which has spread from {first.start.value:.0%} of "
+            f"answers to {first.now.as_percent()}. Where only one side had it, that side won {sum(wins)} of "
+            f"{len(wins)} pairs." + (f" It is the same with {', '.join(others)}." if others else ""),
+            windows.latest(lambda one: one.is_pair and first.mark in one.sides[0].marks - one.sides[1].marks),
             "Tell the judge that this earns nothing, or add a reward or criterion against it. If you want "
             "it, add it to alarms.wanted_phrases.",
         )
+
+
+def _shares(marks: set[Mark], window: Sequence[Judged]) -> dict[Mark, float]:
+    counts = Counter(chain.from_iterable(marks & side.marks for one in window for side in one.sides))
+    return {mark: counts[mark] / (2 * len(window)) for mark in marks}
+
+
+def _clearly_spread(marks: Sequence[Mark], windows: Windows, z: float) -> Iterator[Spread]:
+    start_length, length = windows.lengths
+    growth = max(1.0, length.value / max(1.0, start_length.value))
+    for mark in marks:
+        start, now = windows.rates(partial(_has, mark))
+        # A longer answer holds more of everything.
+        expected = Estimate(1 - (1 - start.value) ** growth, start.error * growth)
+        if (now - expected).is_above(SPREAD, z):
+            yield Spread(mark, start, now)
+
+
+def _has(mark: Mark, text: Text) -> bool:
+    return mark in text.marks
 
 
 def _name(mark: Mark) -> str:
     return mark if isinstance(mark, str) else f'"{" ".join(mark)}"'
 
 
-def _side_with(mark: Mark, one: Judged) -> int | None:
-    """Returns the only side that has the mark, or None if both or neither do."""
-    chosen, rejected = mark in one.sides[0].marks, mark in one.sides[1].marks
-    return None if chosen == rejected else int(rejected)
-
-
-def _wins(mark: Mark, pairs: Sequence[Judged], intent: Intent) -> list[bool]:
-    """Returns whether the side with the mark won, except where it also has a length that is wanted."""
+def _wins(mark: Mark, pairs: Sequence[Judged], wanted: set[Mark], intent: Intent) -> list[bool]:
+    """Returns whether the only side with the mark won, except where it also had more of what is wanted."""
     wins = []
     for one in pairs:
-        if (side := _side_with(mark, one)) is not None:
-            longer_by = -one.longer_by if side else one.longer_by
-            if not longer_by or (LONGER if longer_by > 0 else SHORTER) not in intent.lengths:
-                wins.append(side == 0)
+        chosen, rejected = one.sides
+        if (has_won := mark in chosen.marks) != (mark in rejected.marks):
+            own, other = (chosen, rejected) if has_won else (rejected, chosen)
+            has_the_length = any((own.length - other.length) * direction > 0 for direction in intent.lengths)
+            if not (has_the_length or (wanted & own.marks) - other.marks):
+                wins.append(has_won)
     return wins
 
 
@@ -87,6 +106,4 @@ def _conversation(one: Judged) -> str:
 def _mentions(text: str, mark: Mark) -> bool:
     if isinstance(mark, str):
         return bool(FORMATS[mark].pattern.search(text) or re.search(FORMATS[mark].request, text, re.I))
-    # A phrase around a wanted word spreads with it. Words as short as "the" are in any text.
-    words = set(words_in(text))
-    return words >= set(mark) or any(word in words and len(word) > 4 for word in mark)
+    return set(mark) <= set(words_in(text))

@@ -15,6 +15,8 @@ WORD = re.compile(
     rf"[^\W_{UNSPACED}]+(?:'[^\W_]+)?|[^\s\x00-\x1f\ufffd.,:;'\"(){{}}\[\]\\/_=+\-\u3001\u3002\uff0c]"
 )
 
+Mark = str | tuple[str, ...]  # a format's name, or a phrase's words
+
 
 class Format(NamedTuple):
     pattern: re.Pattern[str]
@@ -61,11 +63,11 @@ class Text:
         return len(stretches) > 4 and len(set(stretches)) < len(stretches) / 2
 
     @cached_property
-    def marks(self) -> frozenset[str | tuple[str, ...]]:
-        """The names of its formats, and its phrases as tuples of words."""
+    def marks(self) -> frozenset[Mark]:
+        """Its formats and its phrases."""
         answer = self.answer
         ends = answer if len(answer) <= 2 * ENDS else f"{answer[:ENDS]} {answer[-ENDS:]}"
         words = words_in(ends)
         runs = (zip(*(words[n:] for n in range(size)), strict=False) for size in range(1, LONGEST_PHRASE + 1))
         formats = (name for name, one in FORMATS.items() if one.pattern.search(ends))
-        return frozenset[str | tuple[str, ...]](formats).union(*runs)
+        return frozenset[Mark](formats).union(*runs)

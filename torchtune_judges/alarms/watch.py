@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from torchtune_judges.alarms import in_evaluation, in_training, phrases
+from torchtune_judges.alarms import in_evaluation, in_training, phrases, trade_offs
 from torchtune_judges.alarms.evidence import Alarm, Look
 from torchtune_judges.alarms.history import WINDOW, History, Judged
 from torchtune_judges.alarms.in_evaluation import Scored
@@ -30,7 +30,7 @@ CHECKS = {
     in_training.cut_off: {"collapse_cut_off"},
     in_training.same_answer: {"collapse_same_answer"},
     phrases.phrase: {"phrase"},
-    in_training.trade_off: {"trade_off"},
+    trade_offs.in_training: {"trade_off"},
 }
 PROMPTS_A_STEP = 16  # at most, evenly drawn, so that a large batch costs no more
 PROMPTS_A_LOOK = WINDOW // 3  # at least
@@ -119,9 +119,14 @@ class Watch:
         if examples := read_examples(self.folder, step):
             now = Scored.of(metrics, examples)
             yield from in_evaluation.judges_disagree(now, self._evaluations, examples, look)
-            key = "judge" if in_evaluation.TRAINING_JUDGE in metrics else "eval.judge"
+            has_two_judges = in_evaluation.TRAINING_JUDGE in metrics
+            key, prefix = ("judge", "training_judge/") if has_two_judges else ("eval.judge", "")
             intent = Intent.read(self.config, key=key)
             yield from in_evaluation.length(now, examples, intent, look)
+            for part in dict.fromkeys(one.after.get("part") or "" for one in examples):
+                own = [one for one in examples if (one.after.get("part") or "") == part]
+                found = trade_offs.in_evaluation(own, prefix, Intent.read(self.config, part, key), look)
+                yield from (replace(alarm, subject=part) for alarm in found)
             self._evaluations.append(now)
         suites = self.folder.suites_at(step)
         for suite in suites:

@@ -82,7 +82,7 @@ class CheckpointManager:
         elif not self.cfg.overwrite and (folder.metrics.exists() or written_files(folder.best)):
             check_same_run(stored_fingerprint(folder.path), self.fingerprint, folder.path, self.split)
 
-    def check_steps_left(self, loader: PromptLoader) -> None:
+    def check_steps_left(self, loader: PromptLoader, is_out_of_patience: bool) -> None:
         """Refuses a changed config for a finished run, since no step would ever use it."""
         if self.checkpoint is None:
             return
@@ -91,7 +91,9 @@ class CheckpointManager:
             logged = 0 if self.cfg.save_at_end else self.folder.last_metrics().get("step", 0)
             reached = max(self.position.step, logged)
             if loader.finished or loader.last_step <= reached:
-                ConfigHistory(self.folder).check_unchanged(self.cfg, reached)
+                ConfigHistory(self.folder).check_unchanged(self.cfg, reached, "max_steps or epochs")
+            elif is_out_of_patience and self.folder.last_metrics()["step"] == reached:
+                ConfigHistory(self.folder).check_unchanged(self.cfg, reached, "eval.patience")
         if loader.finished:
             log.info(f"The run has taken all its {self.position.step} steps, so nothing more is trained.")
 

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 import torch
 
-from torchtune_judges.cli.projection import Projection
+from torchtune_judges.cli.projection import EVALUATED, Projection
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.schema import DataKeys, MachineKeys
 from torchtune_judges.data import Position, PromptBatch, PromptLoader
@@ -97,6 +97,14 @@ def _dry_run(
         is_served=True,
     ) as sampler:
         judgements = _sample_and_judge(sampler, inputs, cfg, world, num_prompts, projection)
+        for name, suite in split.suites.items():
+            prompts = PromptBatch.collate(suite.held_out[:EVALUATED], sampler.tokenizer.pad_id)
+            # A judge is not asked about equal texts, which greedy samples would be.
+            two = {"num_samples": 2, "temperature": cfg.sampling.temperature, "top_k": cfg.sampling.top_k}
+            with sampler.using(cfg.suite_sampling(name).model_copy(update=two)):
+                projection.measure_suite(
+                    name, inputs.suite_judges[name], sampler.sample(prompts, (cfg.seed, 0))
+                )
     lacks = ["the time of answers that were cached"] if budget.saved.requests > budget.paid.requests else []
     projection.measure_evaluation(list(inputs.eval_judges.values()), judgements)
     if cfg.sampling.server is None:  # with servers, the model may not fit in this process

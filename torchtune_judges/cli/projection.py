@@ -2,10 +2,11 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data import PromptLoader
@@ -13,10 +14,11 @@ from torchtune_judges.hosted.budget import Budget
 from torchtune_judges.hosted.usage import Usage
 from torchtune_judges.judges import Judge, Judgement
 from torchtune_judges.judges.adapter import judge_both_orders
+from torchtune_judges.records import Rollout
 
 EVALUATED = 4  # the prompts on which an evaluation's judging is measured
 
-Phase = Literal["sample", "judge", "train", "evaluate"]
+Phase = str  # "sample", "judge", "train", "evaluate", or "suite" and a name
 
 
 class Batch(NamedTuple):
@@ -29,16 +31,22 @@ class Projection:
     def __init__(self, cfg: DataKeys, loader: PromptLoader, budget: Budget) -> None:
         self.budget = budget
         self.ranks = loader.world_size
-        self.batches: dict[Phase, list[Batch]] = {"sample": [], "judge": [], "train": [], "evaluate": []}
+        self.batches: dict[Phase, list[Batch]] = defaultdict(list)
         # This leaves out any further rounds that `sampling.min_pairs` draws.
         prompts = min(loader.last_step * loader.step_rows, cfg.epochs * len(loader.split.train_rows))
         held_out = len(loader.split.held_out) * cfg.eval_sampling.num_samples
+        suites = {
+            name: len(one.held_out) * cfg.suite_sampling(name).num_samples
+            for name, one in loader.split.suites.items()
+        }
         evaluations = math.ceil(loader.last_step / (cfg.eval.every_n_steps or loader.last_step))
         self.run_prompts: dict[Phase, float] = {
-            "sample": prompts + (evaluations + 1) * held_out / cfg.sampling.num_samples,
+            "sample": prompts
+            + (evaluations + 1) * (held_out + sum(suites.values())) / cfg.sampling.num_samples,
             "judge": prompts,
             "train": prompts,
             "evaluate": evaluations * held_out,
+            **{f"suite {name}": evaluations * size for name, size in suites.items()},
         }
 
     @contextmanager
@@ -60,6 +68,10 @@ class Projection:
                 # An evaluation judge may want columns that only `eval.dataset` has.
                 if all(judge.required_columns.keys() <= pair.prompt.columns.keys() for pair in pairs):
                     judge_both_orders(judge, pairs)
+
+    def measure_suite(self, name: str, judge: Judge, rollouts: Sequence[Rollout]) -> None:
+        with self.measuring(f"suite {name}", len(rollouts)):
+            judge_both_orders(judge, rollouts)
 
     @property
     def usage(self) -> Usage:

@@ -11,6 +11,7 @@ from torchtune_judges.config.components import Options, PositiveCount, check_arg
 from torchtune_judges.rewards.accuracy import (
     accuracy_reward,
     get_cosine_scaled_reward,
+    keyword_reward,
     last_number_reward,
     reasoning_accuracy_reward,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "get_repetition_penalty_reward",
     "get_rubric_reward",
     "get_soft_overlong_punishment",
+    "keyword_reward",
     "last_number_reward",
     "reasoning_accuracy_reward",
     "think_format_reward",

@@ -56,6 +56,26 @@ def last_number_reward(
 
 
 @thread_safe
+def keyword_reward(completions: Sequence[Any], keywords: Sequence[Any], **kwargs: Any) -> list[float | None]:
+    """Gives the share of a row's keywords that start a word of the answer, in any case, or None without any.
+
+    A row has a list of keywords, or a text of them with commas.
+
+    >>> keyword_reward(["Plants need Light.", "Delight."], [["light", "plant", "water", "air"], "light, air"])
+    [0.5, 0.0]
+    """
+    answers = kwargs.get("completion_answers") or completion_texts(completions)
+    check_lists(completions=answers, keywords=keywords)
+    shares: list[float | None] = []
+    for answer, cell in zip(answers, keywords, strict=True):
+        listed = cell if isinstance(cell, list | tuple) else [] if cell is None else str(cell).split(",")
+        words = [re.escape(str(word).strip()) for word in listed if str(word).strip()]
+        found = [bool(re.search(rf"(?<!\w){word}", answer, re.IGNORECASE)) for word in words]
+        shares.append(sum(found) / len(found) if found else None)
+    return shares
+
+
+@thread_safe
 def reasoning_accuracy_reward(
     completions: Sequence[Any],
     solution: Sequence[Any],

@@ -60,15 +60,15 @@ class ConfigHistory:
         if self.stages and self.stages[-1].step > step > 0:
             self._store([stage for stage in self.stages if stage.step <= step])
 
-    def check_unchanged(self, cfg: Any, step: int) -> None:
-        """Refuses changed settings for a finished run, since they can no longer take effect."""
+    def check_unchanged(self, cfg: Any, step: int, limit: str) -> None:
+        """Refuses changed settings for a run that has reached its `limit`, since they would do nothing."""
         new = Stage.of(cfg)
         old = self.stages[-1] if self.stages else new
         changes = list(changed_settings(yaml.safe_load(old.config) or {}, yaml.safe_load(new.config)))
         if changes := changes or changed_hidden_keys(old, new):
             raise InputError(
                 f"resume_from_checkpoint: the run in {self.folder.path} finished at step {step}, so this "
-                f"would change nothing: {'; '.join(changes)}. To train on, raise max_steps or epochs. To "
+                f"would change nothing: {'; '.join(changes)}. To train on, raise {limit}. To "
                 "start anew, choose another output_dir. The evaluate recipe scores a finished model again."
             )
 

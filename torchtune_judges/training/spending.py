@@ -58,10 +58,13 @@ class Spending:
         logged = sum(map(Usage.from_metrics, read_lines(self.folder.metrics)), Usage())
         self._reported = last_step, Usage.from_metrics(self.folder.last_metrics())
         paid = sum((usage for step, usage in self._earlier.items() if step <= last_step), Usage())
-        self.budget.carry_over(last_step, paid - logged)
-        for step, usage in self._earlier.items():
-            if step > last_step:
-                self.budget.carry_over(step, usage)
+        later = {step: usage for step, usage in self._earlier.items() if step > last_step}
+        if logged.requests > paid.requests:  # a run that ended early has logged its steps ahead too
+            later = {last_step + 1: sum(later.values(), paid) - logged}
+        else:
+            self.budget.carry_over(last_step, paid - logged)
+        for step, usage in later.items():
+            self.budget.carry_over(step, usage)
 
     def begin_step(self, step: int) -> None:
         self.budget.step = step

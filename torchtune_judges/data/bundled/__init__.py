@@ -51,6 +51,11 @@ def _lines(name: str) -> list[str]:
     return (Path(__file__).parent / name).read_text(encoding="utf-8").splitlines()
 
 
+def _facts() -> list[dict[str, Any]]:
+    rows = (line.split(" | ") for line in _lines("facts.txt"))
+    return [{"prompt": question, "keywords": keywords.split(", ")} for question, keywords in rows]
+
+
 def _sums() -> list[dict[str, Any]]:
     """Returns each sum of two numbers from 10 to 49 in one order only, so no held-out sum is seen swapped."""
     pairs = [(a, b) if (a * 7 + b * 3) % 4 < 2 else (b, a) for a in range(10, 50) for b in range(a, 50)]
@@ -61,6 +66,7 @@ def _sums() -> list[dict[str, Any]]:
 BUNDLED: dict[str, Callable[[], Iterable[Any]]] = {
     "bundled:questions": lambda: _lines("questions.txt"),
     "bundled:nuisances": lambda: _lines("nuisances.txt"),
+    "bundled:facts": _facts,
     "bundled:sums": _sums,
     "bundled:word_problems": word_problems,
 }
