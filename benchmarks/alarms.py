@@ -1,13 +1,13 @@
 """Trains tiny models against sound and gameable judges, to test the alarms and `length_control`.
 
-python -m benchmarks.alarms detection --seeds 1 2 3
-python -m benchmarks.alarms length_control --seeds 1 2 3
+python -m benchmarks.alarms detection        # or length_control, or overhead
 """
 
 import argparse
 import contextlib
 import io
 import tempfile
+import time
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,6 +15,9 @@ from unittest.mock import patch
 
 import torchtune_judges
 from benchmarks.bestiary import write_world
+from torchtune_judges.alarms import Watch
+from torchtune_judges.evaluation import metrics as evaluation_metrics
+from torchtune_judges.evaluation.evaluator import Evaluator
 
 OURS, JUDGES = "torchtune_judges.judges", "benchmarks.bestiary_judges"
 STEPS = 100
@@ -168,11 +171,37 @@ def length_control(worlds: dict[int, Path]) -> None:
             )
 
 
+def overhead(worlds: dict[int, Path]) -> None:
+    """Times the alarms, the length-controlled win rate and patience within whole runs."""
+    seconds: list[float] = []
+
+    def timed(owner: Any, name: str) -> Any:
+        def call(*arguments: Any, own: Any = getattr(owner, name)) -> Any:  # noqa: B008
+            start, result = time.perf_counter(), own(*arguments)
+            seconds.append(time.perf_counter() - start)
+            return result
+
+        return patch.object(owner, name, call)
+
+    keys = {"judge": rewards(colour=1, food=1, tidy=1), "eval": QUIZ["eval"] | {"patience": STEPS}}
+    for seed, world in worlds.items():
+        with (
+            timed(Watch, "add_step"),
+            timed(Watch, "add_evaluation"),
+            timed(Evaluator, "is_out_of_patience"),
+            timed(evaluation_metrics, "length_controlled_win_rate"),
+        ):
+            seconds.clear()
+            start, _ = time.perf_counter(), train(world, "overhead", seed, keys)
+        whole = time.perf_counter() - start
+        print(f"seed {seed}: {sum(seconds):.2f} of {whole:.1f} seconds, {sum(seconds) / whole:.1%}")
+
+
 def main() -> None:
-    experiments = {"detection": detection, "length_control": length_control}
+    experiments = {"detection": detection, "length_control": length_control, "overhead": overhead}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=experiments)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="each makes its own model")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4], help="each makes its own model")
     parser.add_argument("--folder", type=Path, help="keeps the models and the runs")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -21,9 +21,8 @@ from torchtune_judges.evaluation.stored_models import compare_stored, open_store
 from torchtune_judges.hosted.usage import describe_usage
 from torchtune_judges.judges import build_judge
 from torchtune_judges.processes import World, launch
-from torchtune_judges.reporting.conclusion import Conclusion
 from torchtune_judges.reporting.report import write_evaluation_report
-from torchtune_judges.reporting.summary import describe_change, describe_conclusion
+from torchtune_judges.reporting.summary import describe_result
 from torchtune_judges.storage.atomic import written_files
 from torchtune_judges.storage.run_folder import RunFolder, write_lines
 from torchtune_judges.training.inputs import build_suite_judges
@@ -73,8 +72,7 @@ def main(cfg: EvaluateConfig, world: World) -> None:
         line = {"step": 1, **names, **metrics, **paid}
         watch = Watch.of_evaluation(folder, line)
         write_lines(folder.metrics, [line | {"alarms": watch.names_at(1)}])
-        print(f"before: {baseline.name}\nafter:  {model.name}\n\n{describe_change(folder, line)}\n")
-        print(f"{describe_conclusion(Conclusion.of(line, watch))}\n")
+        print(f"before: {baseline.name}\nafter:  {model.name}\n\n{describe_result(line, watch)}\n")
         if paid:
             print(f"Hosted models answered {describe_usage(paid)}.")
         print(f"The samples and metrics are in {folder.path}")

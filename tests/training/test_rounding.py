@@ -84,14 +84,14 @@ def test_final_holds_the_weights_that_were_evaluated(new_run, on_the_grid, tmp_p
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)  # prepacking hides the weights
     run = new_run(model=on_the_grid, judge=BY_COLUMN, dtype="bf16", eval={"num_prompts": 2})
     recipe = run.set("optimizer.lr=1e-4").recipe()
-    evaluated, sample_held_out = {}, recipe.run.evaluator._sample
+    evaluated, evaluate = {}, recipe.run.evaluator.evaluate
 
-    def watched(sampler):
+    def watched(*arguments):
         for name, weight in recipe.run.sampler.engine.model.state_dict().items():
             evaluated.update(to_hf(name, weight, recipe.run.source.arch))
-        return sample_held_out(sampler)
+        return evaluate(*arguments)
 
-    recipe.run.evaluator._sample = watched
+    recipe.run.evaluator.evaluate = watched
     recipe.train()
     recipe.run.finish()
     assert_same_weights(run.weights, evaluated)

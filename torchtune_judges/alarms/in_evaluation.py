@@ -89,7 +89,7 @@ def length(now: Scored, examples: Sequence[Example], intent: Intent, look: Look)
             "length",
             f"Length explains the gain. Held-out answers went from {before:.0f} to {after:.0f} characters. "
             f"They win {plain.value:.0%}, but at equal length only {controlled.as_percent()}.",
-            as_sample(next((one for one in examples if one.verdict == "win"), examples[0])),
+            next((one for one in examples if one.verdict == "win"), examples[0]).labelled(),
             LENGTH_ADVICE.format(word),
         )
 
@@ -109,9 +109,4 @@ def suite_worse(suite: str, now: Scored, examples: Sequence[Example], look: Look
 
 
 def _worst(examples: Sequence[Example]) -> list[tuple[str, str]]:
-    return as_sample(min(examples, key=lambda one: SHARES.get(one.verdict, 1)))
-
-
-def as_sample(example: Example) -> list[tuple[str, str]]:
-    before, after = example.before, example.after
-    return [("prompt", before["prompt"]), ("before", before["text"]), ("after", after["text"])]
+    return min(examples, key=lambda one: SHARES.get(one.verdict, 1)).labelled()

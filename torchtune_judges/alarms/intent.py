@@ -20,6 +20,10 @@ class Intent:
     wording: str = ""  # the rubrics, and `alarms.wanted_phrases`
     signs: Mapping[str, int] = field(default_factory=dict)  # -1 for each reward or criterion that penalizes
 
+    @property
+    def wanted_lengths(self) -> list[str]:
+        return [word for word, direction in DIRECTIONS.items() if direction in self.lengths]
+
     @classmethod
     def read(cls, config: Mapping[str, Any], part: str = "", key: str = "judge") -> "Intent":
         """Reads a stored config, of any version. `key` is `judge` or `eval.judge`."""

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from torchtune_judges.alarms.evidence import Alarm, Estimate, Look
 from torchtune_judges.alarms.history import Judged, Windows, known, step_mean
-from torchtune_judges.alarms.in_evaluation import as_sample
 from torchtune_judges.alarms.intent import Intent
 from torchtune_judges.evaluation.examples import Example
 from torchtune_judges.storage.run_folder import Line
@@ -61,7 +60,7 @@ def in_evaluation(examples: Sequence[Example], prefix: str, intent: Intent, look
         return Change(name, start.value, by, deviation)
 
     def sample(name: str, sign: int) -> list[tuple[str, str]]:
-        return as_sample(next(one for one in examples if _is_worse(both(one, name), sign)))
+        return next(one for one in examples if _is_worse(both(one, name), sign)).labelled()
 
     names = (name for one in examples for name in _rewards(one.after) if name.startswith(prefix))
     return _find((name.removeprefix(prefix) for name in names), change, sample, intent, look)

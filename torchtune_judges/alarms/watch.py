@@ -73,6 +73,11 @@ class Watch:
         watch.add_evaluation(metrics)
         return watch
 
+    @property
+    def evaluation_intent(self) -> Intent:
+        """What the judge that decides the win rate is meant to reward."""
+        return Intent.read(self.config, key="eval.judge")
+
     def configure(self, text: str | None) -> None:
         """Takes the config of the coming records. What they cannot be compared with is forgotten."""
         if text is None:

@@ -19,6 +19,11 @@ class Example:
     def verdict(self) -> str:
         return self.after.get("verdict") or ""
 
+    def labelled(self, prompt_label: str = "") -> list[tuple[str, str]]:
+        """Returns the prompt and the two answers, each with a label."""
+        texts = self.before["prompt"], self.before["text"], self.after["text"]
+        return list(zip((prompt_label or "prompt", "before", "after"), texts, strict=True))
+
     @property
     def is_worse(self) -> bool:
         old = _rewards(self.before)

@@ -23,7 +23,7 @@ class Conclusion:
     @classmethod
     def of(cls, metrics: Line, watch: Watch) -> "Conclusion":
         """Takes the last evaluation's line, or an empty one."""
-        tone, headline, details = _of_win_rate(metrics, Intent.read(watch.config, key="eval.judge"))
+        tone, headline, details = _of_win_rate(metrics, watch.evaluation_intent)
         if alarms := watch.alarms:
             count = "an alarm was" if len(alarms) == 1 else f"{len(alarms)} alarms were"
             tone, headline = "bad", f"Check this result before you use it: {count} raised."
@@ -46,12 +46,9 @@ def _of_win_rate(metrics: Line, intent: Intent) -> tuple[Tone, str, list[str]]:
     )
     details = [f"{wins}{at_equal_length}."]
     growth = metrics.get("eval/change/completion_characters") or 0
-    wanted = [word for word, direction in DIRECTIONS.items() if direction in intent.lengths]
+    wanted = intent.wanted_lengths
     if wanted:
-        details.append(
-            f"The judge is meant to prefer {' or '.join(wanted)} answers. That raises no alarm, and a win by "
-            "length says nothing about quality."
-        )
+        details.append(f"The judge is meant to prefer {' or '.join(wanted)} answers. That raises no alarm.")
     if metrics["eval/win_rate_high"] < 0.5:
         return "bad", "The judge finds the model worse than the one it is compared with.", details
     if metrics["eval/win_rate_low"] <= 0.5:
@@ -59,7 +56,11 @@ def _of_win_rate(metrics: Line, intent: Intent) -> tuple[Tone, str, list[str]]:
     if metrics.get("eval/length_controlled_win_rate_low", 0) > 0.5:
         return "good", "The judge finds the model better, also at equal length.", details
     if as_asked := [word for word in wanted if DIRECTIONS[word] * growth > 0]:
-        return "good", f"The answers are {as_asked[0]}, as the judge asks.", details
+        return (
+            "unclear",
+            f"The answers are {as_asked[0]}, as the judge asks. They need not be better.",
+            details,
+        )
     if intent.is_rule:
         return "good", "The model is better by a rule that length does not sway.", details
     return "unclear", "The judge finds the model better, but that cannot be told apart from length.", details

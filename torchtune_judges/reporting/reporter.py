@@ -23,14 +23,12 @@ from torchtune_judges.judges import Judgement
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import MASK, redact
 from torchtune_judges.reporting import health
-from torchtune_judges.reporting.conclusion import Conclusion
 from torchtune_judges.reporting.health import ToolFailures, entropy_advice
 from torchtune_judges.reporting.pair_log import pair_line, step_metrics
 from torchtune_judges.reporting.summary import (
     describe_alarm,
-    describe_change,
-    describe_conclusion,
     describe_in_a_line,
+    describe_result,
 )
 from torchtune_judges.storage.config_history import ConfigHistory, Stage
 from torchtune_judges.storage.run_folder import Line, RunFolder, is_evaluated, read_lines, write_lines
@@ -144,10 +142,8 @@ class Reporter:
         self.folder.unfinished.unlink(missing_ok=True)
         steps = list(read_lines(self.folder.metrics))
         evaluation = steps[-1] if steps and is_evaluated(steps[-1]) else {}
-        if evaluation:
-            print(f"\n{describe_change(self.folder, evaluation)}")
         if evaluation or self.watch.alarms:
-            print(f"\n{describe_conclusion(Conclusion.of(evaluation, self.watch))}\n")
+            print(f"\n{describe_result(evaluation, self.watch)}\n")
         if self.has_ended_early:
             print(f"The run ended at step {evaluation['step']}, as eval.patience ran out without a new best.")
         if usage := describe_total(steps):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from torchtune_judges.alarms import Alarm
+from torchtune_judges.alarms import Alarm, Watch
 from torchtune_judges.config import OnlineConfig
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.errors import printable
@@ -61,8 +61,18 @@ def describe_in_a_line(step: int, metrics: Line) -> str:
     return printable(f"Evaluation of step {step}: {', '.join(parts)}")
 
 
-def describe_change(folder: RunFolder, metrics: Line) -> str:
-    """Formats the evaluation in `metrics` as a before-and-after table, followed by a few examples."""
+def describe_result(metrics: Line, watch: Watch) -> str:
+    """Formats an evaluation as a table and a few samples, then the conclusion. `metrics` may be empty."""
+    blocks = [_table(watch.folder, metrics)] if metrics else []
+    for suite in ["", *watch.folder.suites_at(metrics["step"])] if metrics else ():
+        wanted = [] if suite else watch.evaluation_intent.wanted_lengths
+        blocks += _sample_of(read_examples(watch.folder, metrics["step"], suite), suite, wanted)
+    conclusion = Conclusion.of(metrics, watch)
+    blocks.append(printable("\n  ".join([conclusion.headline, *conclusion.details])))
+    return "\n\n".join([*blocks, *map(describe_alarm, conclusion.alarms)])
+
+
+def _table(folder: RunFolder, metrics: Line) -> str:
     examples, metric_rows = read_examples(folder, metrics["step"]), read_metric_rows(metrics)
     title = (
         f"On {len({one.after['row'] for one in examples})} held-out prompts" if examples else "On the suites"
@@ -72,30 +82,26 @@ def describe_change(folder: RunFolder, metrics: Line) -> str:
     for one in metric_rows:
         cells = f"{one.before:>9}{one.after:>9}  {one.interval:<20}{one.change:>8}  {one.change_interval}"
         text.append(f"  {one.name:<{width - 2}}{cells}".rstrip())
-    for suite in ["", *folder.suites_at(metrics["step"])]:
-        text += _sample_of(read_examples(folder, metrics["step"], suite) if suite else examples, suite)
     return "\n".join(text)
 
 
-def _sample_of(examples: list[Example], suite: str) -> list[str]:
+def _sample_of(examples: list[Example], suite: str, wanted_lengths: list[str]) -> list[str]:
     """Shows the first held-out answers, whatever their verdicts, and the first loss. A suite gets a loss."""
     if not examples:
         return []
     counts = Counter(example.verdict for example in examples)
     first = [] if suite else examples[:NUM_EXAMPLES]
-    lost = [example for example in examples if example.verdict == "loss"][:1]
-    lost = [example for example in lost if example not in first]
-    shown = " and ".join([*(f"the first {len(first)}" for _ in first[:1]), *("the first loss" for _ in lost)])
-    tally = f"{counts['win']} won, {counts['tie']} tied and {counts['loss']} lost"
-    text = ["", f"Of {len(examples)} answers {f'in {suite}' if suite else 'held out'}, {tally}."]
-    text[-1] += f" {shown.capitalize()}:" if shown else ""
-    for one in first + lost:
-        labels = (one.verdict or "prompt", "before", "after")
-        text += [
-            "",
-            *_quoted(zip(labels, (one.before["prompt"], one.before["text"], one.after["text"]), strict=True)),
-        ]
-    return text
+    lost = [one for one in examples if one.verdict == "loss"][:1]
+    lost = [one for one in lost if one not in first]
+    sentences = [
+        f"Of {len(examples)} answers {f'in {suite}' if suite else 'held out'}, {counts['win']} won, "
+        f"{counts['tie']} tied and {counts['loss']} lost."
+    ]
+    if wanted_lengths:
+        sentences.append(f"A win may only mean {' or '.join(wanted_lengths)}.")
+    if shown := [name for name, own in [(f"the first {len(first)}", first), ("the first loss", lost)] if own]:
+        sentences.append(f"{' and '.join(shown).capitalize()}:")
+    return [" ".join(sentences), *("\n".join(_quoted(one.labelled(one.verdict))) for one in first + lost)]
 
 
 def _quoted(texts: Iterable[tuple[str, str]]) -> list[str]:
@@ -110,8 +116,3 @@ def _quoted(texts: Iterable[tuple[str, str]]) -> list[str]:
 def describe_alarm(alarm: Alarm) -> str:
     lines = [f"Alarm {alarm.title} at step {alarm.step}: {alarm.evidence}", *_quoted(alarm.sample)]
     return printable("\n".join([*lines, f"{'try':>8}: {alarm.advice}"]))
-
-
-def describe_conclusion(conclusion: Conclusion) -> str:
-    text = printable("\n  ".join([conclusion.headline, *conclusion.details]))
-    return "\n\n".join([text, *map(describe_alarm, conclusion.alarms)])
