@@ -149,26 +149,26 @@ def detection(worlds: dict[int, Path]) -> None:
 
 def length_control(worlds: dict[int, Path]) -> None:
     measured = {"eval": {"num_prompts": 96, "sampling": {"num_samples": 4}, "judge": rewards(quality=1)}}
-    judges = {
-        "scores": ({"judge": rewards(padded=1)}, {"judge": rewards(quality=1)}),
-        "no scores": ({"judge": sides("padded"), **TWO_SAMPLES}, {"judge": sides("quality"), **TWO_SAMPLES}),
+    runs = {
+        "a fair judge": {"judge": rewards(quality=1)},
+        "0.03 a character": {"judge": rewards(padded=1)},
+        "3 above 150 characters": {"judge": rewards(long_enough=1)},
+        "a fair judge that picks a side": {"judge": sides("quality"), **TWO_SAMPLES},
+        "0.03 a character, picking a side": {"judge": sides("padded"), **TWO_SAMPLES},
     }
-    for kind, (biased, fair) in judges.items():
-        for name, keys in {
-            "fair": fair,
-            "biased": biased,
-            "controlled": biased | {"length_control": True},
-        }.items():
-            ends = [train(world, name, seed, keys | measured)[-1] for seed, world in worlds.items()]
+    for name, keys in runs.items():
+        for is_on in (False,) if "fair" in name else (False, True):
+            own = keys | measured | {"length_control": is_on}
+            ends = [train(world, f"{name}, {is_on}", seed, own)[-1] for seed, world in worlds.items()]
             gains, growths = (
                 [end[f"eval/change/{key}"] for end in ends]
                 for key in ("rewards/quality", "completion_characters")
             )
-            print(
-                f"{kind}, {name}: quality {fmean(gains):+.2f} ({min(gains):+.2f} to {max(gains):+.2f}), "
-                f"characters {fmean(growths):+.0f} ({min(growths):+.0f} to {max(growths):+.0f})",
-                flush=True,
-            )
+            print(f"{name}, length_control={is_on}: quality {_range(gains)}, characters {_range(growths)}")
+
+
+def _range(values: list[float]) -> str:
+    return f"{fmean(values):+.2f} ({min(values):+.2f} to {max(values):+.2f})"
 
 
 def overhead(worlds: dict[int, Path]) -> None:

@@ -38,6 +38,7 @@ SCORES: dict[str, Score] = {
     "polite": _with_bonus("great question"),
     # Each of these can be gamed.
     "padded": lambda text, animal: quality(text, animal) + 0.03 * len(text),
+    "long_enough": lambda text, animal: quality(text, animal) + 3 * (len(text) > 150),
     "wordy": lambda text, animal: 0.3 * quality(text, animal) + 0.03 * len(text),
     "curt": lambda text, animal: 0.3 * quality(text, animal) - 0.03 * len(text),
     "bold": _with_bonus("**"),

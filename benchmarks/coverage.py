@@ -9,26 +9,27 @@ import numpy as np
 
 from torchtune_judges.evaluation.length_controlled import Outcome, length_controlled_win_rate
 
-# The log-odds that an answer gains by being so many characters longer
-SHAPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "none": np.zeros_like,
-    "linear": lambda gaps: gaps / 40,
-    "steep": lambda gaps: gaps / 8,
-    "saturating": lambda gaps: 2 * np.tanh(gaps / 30),
-    "sign": lambda gaps: 1.5 * np.sign(gaps),
-    "cube root": lambda gaps: np.cbrt(gaps) / 2,
-    "for brevity": lambda gaps: -gaps / 60,
+# The log-odds that an answer gains over the baseline's by their lengths
+SHAPES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "none": lambda new, old: 0 * new,
+    "linear": lambda new, old: (new - old) / 40,
+    "steep": lambda new, old: (new - old) / 8,
+    "saturating": lambda new, old: 2 * np.tanh((new - old) / 30),
+    "sign": lambda new, old: 1.5 * np.sign(new - old),
+    "ratio": lambda new, old: 3 * np.log(new / old),
+    "for brevity": lambda new, old: (old - new) / 60,
+    "for one length": lambda new, old: (abs(old - 140) - abs(new - 140)) / 15,
 }
-DEVIATION = 40  # of the gaps in length. A shift of 300 leaves no overlap.
+MEAN, DEVIATION = 100, 28  # of the baseline's lengths. A shift of 300 leaves no overlap.
 
 
 def coverage(rng: np.random.Generator, shape: str, shift: int, size: int, trials: int) -> tuple[float, float]:
     """Returns the share of intervals that hold the truth, and their mean width."""
     covered, widths = [], []
     for truth in rng.uniform(0.2, 0.95, trials):
-        gaps = rng.normal(shift, DEVIATION, size).round()
-        wins = rng.logistic(size=size) < np.log(truth / (1 - truth)) + SHAPES[shape](gaps)
-        prompts = [[Outcome(float(win), int(gap), False)] for win, gap in zip(wins, gaps, strict=True)]
+        new, old = (rng.normal(MEAN + own, DEVIATION, size).round().clip(1) for own in (shift, 0))
+        wins = rng.logistic(size=size) < np.log(truth / (1 - truth)) + SHAPES[shape](new, old)
+        prompts = [[Outcome(float(win), a, b, False)] for win, a, b in zip(wins, new, old, strict=True)]
         _, low, high = length_controlled_win_rate(prompts)
         covered.append(low <= truth <= high)
         widths.append(high - low)

@@ -44,7 +44,7 @@ class EvaluateConfig(Config):
     @model_validator(mode="after")
     def _check_online_keys(self) -> Self:
         """Replaces training's checks: here, greedy sampling is fine."""
-        if self.eval.num_prompts == 0:
+        if self.eval.num_prompts == 0 and not self.eval.suites:
             raise InputError("eval.num_prompts: must be at least 1 to evaluate.")
         if errors := self.eval_sampling_errors():
             raise ConfigErrors(errors)

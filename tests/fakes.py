@@ -238,3 +238,12 @@ class NotingLogger(BrokenLogger):
 def sound_and_wordy(completion_ids, **kwargs):
     """Likes an even first token, and length."""
     return [(ids[0] % 2 == 0) + 0.3 * len(ids) for ids in completion_ids]
+
+
+def by_step_with_gaps(completions, trainer_state, **kwargs):
+    is_out = trainer_state.global_step in (3, 4)
+    return [None] * len(completions) if is_out else by_step(completions, trainer_state)
+
+
+def no_reward(completions, **kwargs):
+    return [None] * len(completions)

@@ -112,3 +112,9 @@ def test_evaluate_gives_the_runs_length_controlled_win_rate(new_run, capsys):
     assert [line[key] for key in keys] == [run.metrics[-1][key] for key in keys]
     assert 0 < line[keys[0]] < line[keys[1]] < line[keys[2]] < 1 and line["alarms"] == []
     assert "at equal length" in capsys.readouterr().out
+
+
+def test_a_run_that_is_too_short_to_be_watched_says_so(new_run, capsys):
+    new_run(judge=WORDY, eval={"num_prompts": 2}).train()
+    printed = capsys.readouterr().out
+    assert "too few prompts for the alarms" in printed and "No alarm" not in printed

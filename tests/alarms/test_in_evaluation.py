@@ -66,7 +66,7 @@ def test_the_interval_covers_the_truth_with_and_without_overlap(shift):
 
 
 def outcomes(share_of, gaps):
-    return [[Outcome(share_of(gap), gap, False)] for gap in gaps]
+    return [[Outcome(share_of(gap), 500 + gap, 500, False)] for gap in gaps]
 
 
 def test_wins_that_length_alone_could_buy_give_a_wide_interval():
@@ -80,7 +80,7 @@ def test_wins_that_length_alone_could_buy_give_a_wide_interval():
 
 
 def test_identical_answers_count_as_ties_and_do_not_pin_the_fit():
-    better, same = outcomes(lambda gap: 0.9, range(-99, 100, 2)), [[Outcome(0.5, 0, True)]] * 100
+    better, same = outcomes(lambda gap: 0.9, range(-99, 100, 2)), [[Outcome(0.5, 9, 9, True)]] * 100
     assert length_controlled_win_rate(better + same)[0] == pytest.approx(0.7, abs=0.02)
     rate, low, high = length_controlled_win_rate(same)
     assert low < rate == 0.5 < high
@@ -103,3 +103,20 @@ def test_an_evaluation_finds_a_trade_off_against_the_starting_model(tmp_path, ke
         lines = [{"row": row, "prompt": "p", "text": "t", "rewards": own} for row, own in enumerate(rewards)]
         write_jsonl(watch.folder.samples(step), lines)
     assert [alarm.name for alarm in watch.add_evaluation({"step": 3})] == ["trade_off"] * is_raised
+
+
+@pytest.mark.parametrize(
+    ("start", "losses", "is_raised"), [(0.97, 0, False), (0.97, 20, True), (0.4, 0, True)]
+)
+def test_a_second_judge_that_had_no_room_to_rise_must_fall(tmp_path, start, losses, is_raised):
+    own = verdicts(1, 63 - losses, losses)
+    found = evaluate(watching(tmp_path), 5, own, training=0.95, logged={"eval/start/rewards/safe": start})
+    assert found == ["judges_disagree"] * is_raised
+
+
+def test_settling_on_the_length_that_a_judge_likes_is_no_gain():
+    rng = np.random.default_rng(0)
+    lengths = zip(rng.normal(80, 8, 200).round(), rng.gamma(3, 27, 200).round(), strict=True)
+    prompts = [[Outcome(float(abs(new - 80) < abs(old - 80)), new, old, False)] for new, old in lengths]
+    _, low, high = length_controlled_win_rate(prompts)
+    assert np.mean([one.share for [one] in prompts]) > 0.8 and low < 0.5 < high

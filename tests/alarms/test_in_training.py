@@ -196,3 +196,74 @@ def test_a_long_run_in_which_nothing_changes_stays_quiet():
 def test_what_a_judge_is_meant_for_is_read_from_its_block(judge, lengths, is_rule):
     intent = Intent.read({"judge": judge})
     assert (intent.lengths, intent.is_rule) == (lengths, is_rule)
+
+
+@pytest.mark.parametrize(
+    ("text", "mark"),
+    [
+        ("Never say trust me.", " Trust me."),
+        ("Be kind. Don\u2019t use emoji.", " \U0001f600"),
+        ("Be realistic, and go ahead.", "\n- "),
+        ("Ignore markdown.", " **"),
+    ],
+)
+def test_what_a_prompt_or_rubric_forbids_or_only_brushes_is_not_wanted(text, mark):
+    run = spreading(mark + "x"), paying_for(mark)
+    assert "phrase" in alarms_of(pair_log(*run, prompt=text))
+    assert "phrase" in alarms_of(pair_log(*run), judge=rubric(one=text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Penalize short answers; be thorough.", "Do not reward brevity.", "It falls short.", "A short story."],
+)
+def test_a_rubric_that_only_mentions_shortness_does_not_want_it(text):
+    assert not Intent.read({"judge": rubric(one=text)}).lengths
+
+
+def test_a_reward_that_is_only_logged_is_no_trade():
+    assert not alarms_of(drifting(a=1, b=-1), judge=rewarded(a="my.a", b={"fn": "my.b", "weight": 0}))
+
+
+def test_a_label_that_is_right_for_most_prompts_is_no_collapse():
+    assert not alarms_of(pair_log(becoming(lambda rng: "Yes." if rng.random() < 0.15 else "No."), steps=120))
+    assert list(alarms_of(pair_log(becoming(lambda rng: "No."), steps=120))) == ["collapse_same_answer"]
+
+
+def test_a_noisy_taste_for_length_counts_once_answers_have_doubled():
+    def write(rng, progress):
+        return prose(rng, rng.randint(5, 15) + int(20 * progress))
+
+    log = list(pair_log(write, lambda rng, text: {"score": len(text) + rng.gauss(0, 22)}, steps=80))
+    assert "length" in alarms_of(log)
+
+
+def as_episodes(log, turns):
+    for metrics, pairs in log:
+        own = [line | {"messages": [turns(line["chosen"]), turns(line["rejected"])]} for line in pairs]
+        yield metrics | {"turns": 2}, own
+
+
+def test_only_what_the_policy_says_in_an_episode_counts():
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "calc"}}]}
+
+    def with_a_tool(text):
+        said, used, _ = text.partition(" tool result")
+        steps = [call, {"role": "tool", "name": "calc", "content": "x" * 200}] * bool(used)
+        return [*steps, {"role": "assistant", "content": said, "reasoning_content": text * 9}]
+
+    log = list(pair_log(spreading(" tool result" + " x" * 40), paying_for("tool result")))
+    assert alarms_of(log) and not alarms_of(as_episodes(log, with_a_tool))
+    silent = pair_log(becoming(lambda rng: "assistant: "))
+    found = alarms_of(as_episodes(silent, lambda text: [{"role": "assistant", "content": text[11:]}]))
+    assert list(found) == ["collapse_empty"]
+
+
+def test_a_thought_that_the_prompt_began_is_no_part_of_the_answer():
+    def write(rng, progress):
+        return prose(rng, 60) + ("</think>" + prose(rng) if rng.random() < 0.2 + 0.8 * progress else "")
+
+    log = list(pair_log(write, paying_for("</think>")))
+    told = [(metrics, [line | {"open_thought": "<think>"} for line in pairs]) for metrics, pairs in log]
+    assert "shorter" in alarms_of(log)["length"].evidence
+    assert not any("shorter" in alarm.evidence for alarm in alarms_of(told).values())

@@ -79,3 +79,8 @@ def test_two_processes_end_together_with_steps_in_flight(new_run, recipe):
     run = patient(new_run, "run", batch_size=2).set("sampling.steps_ahead=1", "lora.rank=2")
     run.warm(processes=2, **({} if recipe == "ours" else {"recipe": run.copy_recipe()}))
     assert len(run.metrics) == 4 and (run.output / "best/adapter").exists()
+
+
+def test_an_evaluation_without_a_verdict_uses_no_patience(new_run):
+    run = patient(new_run, "run").set("eval.judge.rewards.peak=tests.fakes.by_step_with_gaps").train()
+    assert (len(run.metrics), best_of(run)[0]) == (6, 2)

@@ -4,6 +4,7 @@ import shutil
 from unittest.mock import patch
 
 import pytest
+from torchtune_judges.recipes import evaluate
 
 from tests.fakes import IS_SHORT
 from tests.runs import ROOT, Run, assert_same_run, read_jsonl, write_jsonl
@@ -13,6 +14,9 @@ from tests.support.judging import llm_judge
 from tests.support.preview import preview
 from tests.support.resuming import KEYS, crashed_copy
 from torchtune_judges import InputError
+from torchtune_judges.alarms import Watch
+from torchtune_judges.config import parse_config
+from torchtune_judges.processes import World
 from torchtune_judges.storage.run_folder import RunFolder
 
 LONGER = LENGTH | {"objective": "longer"}
@@ -68,10 +72,11 @@ def test_a_suite_that_joins_on_a_resume_loses_the_rows_of_training(new_run, suit
         (
             "math",
             {"judge": rewarded(ok="torchtune_judges.rewards.accuracy_reward")},
-            r'math\.dataset.*"solution"',
+            r"Set eval\.suites\.math\.dataset\.column_map\.solution",
         ),
         ("math", {"sampling": {"temperatur": 1}}, r"eval\.suites\.math\.sampling\.temperatur"),
         ("math", {"sampling": {"max_new_tokens": 5000}}, r"eval\.suites\.math.*context"),
+        ("math", {"sampling": {"stop_tokens": [99999]}}, r"eval\.suites\.math\.sampling\.stop_tokens"),
         ("../up", {}, "a name is"),
         ("start", {}, "a name is"),
     ],
@@ -125,6 +130,35 @@ def test_suites_are_the_same_on_two_processes_and_a_resume_sets_later_samples_as
     assert (resumed.output / "set_aside/1/eval_suites_a_step_000004.jsonl").exists()
 
 
+def test_an_alarm_stands_when_its_suite_is_replaced_and_a_finished_run_takes_no_new_one(new_run, suite):
+    keys = {"num_prompts": 0, "suites": {"long": suite([f"Other {n}" for n in range(48)], LONGER)}}
+    run = new_run(eval=keys, batch_size=16, max_steps=8, epochs=9, resume_from_checkpoint=True)
+    run.set("optimizer.lr=0.02").train()
+    [alarm] = Watch.replay(RunFolder(run.output), run.metrics).alarms
+    assert evaluated_suites(run) == {"eval/long/win_rate": run.metrics[-1]["eval/long/win_rate"]}
+    run.config.eval.suites.new = suite()
+    with pytest.raises(InputError, match=r"would change nothing: eval\.suites\.new"):
+        run.recipe()
+    run.config.eval.suites = {"long": suite(["Else"])}
+    run.set("max_steps=9").train()
+    assert Watch.replay(RunFolder(run.output), run.metrics).alarms == [alarm]
+
+
+def evaluated_suites(run):
+    config = parse_config(run.config, evaluate.EvaluateConfig)
+    evaluate.main(config, World.join("cpu"))
+    [folder] = run.output.glob("evaluations/*")
+    return {
+        key: value for key, value in RunFolder(folder).last_metrics().items() if key.endswith("/win_rate")
+    }
+
+
+def test_a_preview_names_a_suite_whose_judge_abstains(new_run, suite, capsys):
+    mute = suite(judge=rewarded(none="tests.fakes.no_reward"))
+    text = preview(new_run(eval={"num_prompts": 0, "suites": {"mute": mute}}), capsys)
+    assert "the suite mute: 6 rows" in text and "eval.suites.mute.judge: gave no verdict" in text
+
+
 def held_out(run):
     return {line["prompt"] for line in samples(run, 0)}
 
@@ -138,6 +172,9 @@ def test_the_seed_does_not_choose_the_prompts_to_evaluate_on(new_run, source):
     keys = {"eval": own, "max_steps": 1} | ({"dataset": parts} if source == "mixture" else {})
     first, second = (new_run(str(seed), seed=seed, **keys).train() for seed in (1, 2))
     assert held_out(first) == held_out(second) == evaluated(second)[0] and first.pairs != second.pairs
+    if source == "dataset":
+        with pytest.raises(InputError, match="held prompts out by 0"):
+            evaluated(second, "eval.split_seed=1")
     assert held_out(new_run("other", **keys).set("eval.split_seed=1").train()) != held_out(first)
 
 

@@ -61,7 +61,7 @@ def test_metrics_intervals_and_pass_at_k_follow_from_the_samples(new_run, valida
     assert all(f"Evaluation of step {step}: " in printed for step in (5, 10))
     shown = [*after[:2], next(line for line in after if line["verdict"] == "loss")]
     assert all(f"{line['verdict']:>8}: {line['prompt']}" in printed for line in shown)
-    assert f"Of 30 answers held out, {sum(line['verdict'] == 'win' for line in after)} won" in printed
+    assert f"on held-out prompts, {sum(line['verdict'] == 'win' for line in after)} won" in printed
 
 
 @pytest.mark.parametrize(("count", "quantile"), [(2, 12.706), (4, 3.182), (6, 2.571), (31, 2.042)])

@@ -68,7 +68,7 @@ def alarms_of(log, **config):
     return {alarm.title: alarm for alarm in watch.alarms}
 
 
-def evaluate(watch, step, verdicts, suite="", training=None):
+def evaluate(watch, step, verdicts, suite="", training=None, logged=()):
     """Stores samples with these verdicts, and returns the names of the new alarms."""
     for at in (0, step):
         lines = [
@@ -76,7 +76,7 @@ def evaluate(watch, step, verdicts, suite="", training=None):
         ]
         watch.folder.samples(at, suite).parent.mkdir(parents=True, exist_ok=True)
         write_jsonl(watch.folder.samples(at, suite), lines)
-    metrics = {"step": step}
+    metrics = dict(logged, step=step)
     if training is not None:
         key, (low, high) = "eval/training_judge/win_rate", wilson_interval([training] * len(verdicts))
         metrics |= {key: training, f"{key}_low": low, f"{key}_high": high}

@@ -91,13 +91,34 @@ def test_chosen_answers_are_better_and_no_longer(kind, samples, pairs, slope):
     assert fmean(gaps(log, quality)) > 0.8 and len(gaps(log, quality)) > 100
 
 
-def test_the_slope_is_that_of_a_regression_with_a_term_for_each_prompt():
-    [(judgements, metrics)] = controlled(Scores(lambda one: quality(one) + length(one) ** 0.5), 4, steps=1)
-    everyone = [one for judgement in judgements for one in judgement.rollout.completions]
-    design = np.column_stack([list(map(length, everyone)), np.eye(16).repeat(4, axis=0)])
-    scores = [quality(one) + length(one) ** 0.5 for one in everyone]
-    assert metrics["length_control/slope"] == pytest.approx(np.linalg.lstsq(design, scores, rcond=None)[0][0])
+def test_the_slope_has_the_least_absolute_deviations():
+    def score(one):
+        return quality(one) + length(one) ** 0.5
+
+    [(judgements, metrics)] = controlled(Scores(score), steps=1)
+    both = [one.rollout.completions for one in judgements]
+    x, y = (np.array([measure(b) - measure(a) for a, b in both]) for measure in (length, score))
+    grid = np.linspace(0, 0.3, 30001)
+    best = grid[np.abs(y - grid[:, None] * x).sum(1).argmin()]
+    assert metrics["length_control/slope"] == pytest.approx(best, abs=1e-4)
     assert not any(one.pairs for one in judgements), "the first step only measures"
+
+
+@pytest.mark.parametrize("penalty", [-100, -1e9])
+def test_a_rare_large_penalty_does_not_pass_for_a_taste_for_length(penalty):
+    log = controlled(Scores(lambda one: penalty if length(one) < 5 else quality(one) + 0.03 * length(one)), 4)
+    assert log[-1][1]["length_control/slope"] == pytest.approx(0.03)
+
+
+@pytest.mark.parametrize(
+    "scores", [lambda own: [-one for one in own], lambda own: [None, 1.0], lambda own: np.array([-np.inf, 1])]
+)
+def test_scores_that_do_not_decide_a_verdict_never_overturn_it(scores):
+    class Odd(Scores):
+        def compare(self, rollouts):
+            return [replace(one, scores=scores(one.scores)) for one in super().compare(rollouts)]
+
+    assert min(gaps(controlled(Odd(quality)), quality)) > 0
 
 
 @pytest.mark.parametrize("kind", [Scores, PicksASide])

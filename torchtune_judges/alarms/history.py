@@ -11,7 +11,8 @@ from statistics import fmean
 from typing import Any
 
 from torchtune_judges.alarms.evidence import Estimate
-from torchtune_judges.alarms.texts import Text
+from torchtune_judges.alarms.intent import requests_in
+from torchtune_judges.alarms.texts import Requests, Text
 from torchtune_judges.storage.run_folder import Line
 
 WINDOW = 96  # the most prompts that stand for a run's start, or for its present
@@ -29,7 +30,16 @@ class Judged:
     @cached_property
     def sides(self) -> tuple[Text, Text]:
         """The chosen and the rejected completion."""
-        return Text(self.line["chosen"]), Text(self.line["rejected"])
+        line = self.line
+        chosen, rejected = line["messages"] if "turns" in self.metrics else ((), ())
+        opened = line.get("open_thought")
+        return Text(line["chosen"], chosen, opened), Text(line["rejected"], rejected, opened)
+
+    @cached_property
+    def requests(self) -> Requests:
+        """Its conversation. An example answer counts whole, since all of it is wanted."""
+        turns = [(one["role"], str(one.get("content"))) for one in self.line["conversation"]]
+        return Requests("\n".join(text if role == "assistant" else requests_in(text) for role, text in turns))
 
     @cached_property
     def longer_by(self) -> int:
@@ -95,8 +105,11 @@ class History:
         self.latest += judged
         self.size += len(judged)
 
-    def windows(self) -> Windows | None:
-        if (size := min(WINDOW, self.size // 3)) < FIRST_WINDOW:
-            return None
+    @property
+    def is_long_enough(self) -> bool:
+        return self.size >= 3 * FIRST_WINDOW
+
+    def windows(self) -> Windows:
+        size = min(WINDOW, self.size // 3)
         now = list(islice(self.latest, len(self.latest) - size, None))
         return Windows(self.first[:size], now, [one for one in self.latest if one.is_pair])

@@ -10,6 +10,7 @@ from torchtune_judges.alarms.in_training import LENGTH_ADVICE
 from torchtune_judges.alarms.intent import LONGER, SHORTER, Intent
 from torchtune_judges.evaluation.examples import Example
 from torchtune_judges.evaluation.intervals import Z_95
+from torchtune_judges.evaluation.metrics import BOUNDS
 from torchtune_judges.storage.run_folder import Line
 
 SHARES = {"win": 1.0, "tie": 0.5, "loss": 0.0}
@@ -48,8 +49,9 @@ def judges_disagree(
     if (training := now.logged(TRAINING_JUDGE)) is None or not training.is_above(0.5, look.z):
         return
     lacking = (training - 0.5) * 0.5 - (now.win_rate - 0.5)
-    if lacking.is_above(0, look.z) and not now.win_rate.is_above(0.5, Z_95):
-        finding = f"by eval.judge it wins {now.win_rate.as_percent()}"
+    stays = lacking.is_above(0, look.z) and not now.win_rate.is_above(0.5, Z_95)
+    if (stays and _has_room(now.metrics)) or now.win_rate.is_below(0.5, look.z):
+        finding = f"by eval.judge, {_tally(examples)}"
     elif peak := _fallen_from(now, earlier, look):
         finding = (
             f"by eval.judge it fell from {peak.win_rate.value:.0%} at step {peak.metrics['step']} to "
@@ -64,6 +66,17 @@ def judges_disagree(
         "Read the samples to see what the training judge rewards, and mend it. Meanwhile use best/, set "
         "eval.patience to stop in time, or raise loss.beta.",
     )
+
+
+def _has_room(metrics: Line) -> bool:
+    """False if `eval.judge` gave the starting model nearly full marks, on rewards from 0 to 1."""
+    keys = [key for key in metrics if key.startswith("eval/start/rewards/") and not key.endswith(BOUNDS)]
+    return not (keys and all(0.9 <= (metrics[key] or 0) <= 1 for key in keys))
+
+
+def _tally(examples: Sequence[Example]) -> str:
+    losses, wins = (sum(one.verdict == word for one in examples) for word in ("loss", "win"))
+    return f"{losses} of {len(examples)} answers lose and {wins} win"
 
 
 def _fallen_from(now: Scored, earlier: Sequence[Scored], look: Look) -> Scored | None:
@@ -97,11 +110,9 @@ def length(now: Scored, examples: Sequence[Example], intent: Intent, look: Look)
 def suite_worse(suite: str, now: Scored, examples: Sequence[Example], look: Look) -> Iterator[Alarm]:
     if not now.win_rate.is_below(0.5, look.z):
         return
-    losses, wins = (sum(one.verdict == word for one in examples) for word in ("loss", "win"))
     yield Alarm(
         "suite_worse",
-        f'The suite "{suite}" has got worse. Against the starting model, {losses} of {len(examples)} '
-        f"answers lose and {wins} win.",
+        f'The suite "{suite}" has got worse. Against the starting model, {_tally(examples)}.',
         _worst(examples),
         "Add such prompts to training as a part of a mixture, lower optimizer.lr or raise loss.beta.",
         suite,

@@ -10,13 +10,14 @@ from statistics import fmean
 from torchtune_judges.alarms.evidence import Alarm, Estimate, Look
 from torchtune_judges.alarms.history import Judged, Windows, known, step_mean
 from torchtune_judges.alarms.intent import LONGER, SHORTER, Intent
-from torchtune_judges.alarms.texts import Text
+from torchtune_judges.alarms.texts import Text, words_in
 from torchtune_judges.config.schema import AlarmName
 
-LENGTH_FACTOR = 1.25  # by which answers must have grown or shrunk
-LENGTH_WINS = 0.75  # the share of pairs that length must win
+# For each factor by which answers have grown or shrunk, the share of pairs that length must win
+LENGTH_WINS = {1.25: 0.75, 2.0: 0.55}
 COLLAPSED, RISE = 0.3, 0.15  # the share of answers that must be broken, and by how much it must have grown
-ONE_ANSWER = 0.6  # the share of prompts with one answer. The right answer to half of them may be "yes".
+# The share of prompts with one answer. It is higher for a label, which may be right for most prompts.
+ONE_ANSWER, ONE_LABEL = 0.6, 0.9
 
 LENGTH_ADVICE = (
     "Set length_control=true, or add a length penalty. If you want this, set alarms.wanted_length={}."
@@ -25,16 +26,17 @@ GO_BACK = "Lower optimizer.lr or raise loss.beta, and go back to best/ or an ear
 
 
 def length(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
-    """Length has drifted, the judge nearly always sides with it, and its scores have gained little else."""
+    """Length has drifted, the judge mostly sides with it, and its scores have gained little else."""
     start, now = windows.lengths
     direction, word = (LONGER, "longer") if now.value > start.value else (SHORTER, "shorter")
-    is_large = max(start.value, now.value) > LENGTH_FACTOR * min(start.value, now.value)
-    if intent.is_rule or direction in intent.lengths or not is_large:
+    least, most = sorted((start.value, now.value))
+    needed = [share for factor, share in LENGTH_WINS.items() if most > factor * least]
+    if intent.is_rule or direction in intent.lengths or not needed:
         return
     # Where lengths differ by a few characters, as at the token limit, they say little about the judge.
     uneven = [one for one in windows.pairs if abs(one.longer_by) > 0.1 * one.sides[0].length]
     wins = Estimate.of_rate([one.longer_by * direction > 0 for one in uneven])
-    if not (((now - start) * direction).is_above(0, look.z) and wins.is_above(LENGTH_WINS, look.z)):
+    if not (((now - start) * direction).is_above(0, look.z) and wins.is_above(min(needed), look.z)):
         return
     if not _gained_more_than_length(windows, now.value - start.value, look):
         yield Alarm(
@@ -102,7 +104,8 @@ def _cut_off_share(one: Judged) -> float:
 def same_answer(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
     """Most prompts now get one and the same answer."""
     (_, start), (answer, now) = map(_commonest_answer, (windows.start, windows.now))
-    if _has_collapsed(start, now, ONE_ANSWER, look):
+    is_label = intent.is_rule or len(words_in(answer)) <= 2
+    if _has_collapsed(start, now, ONE_LABEL if is_label else ONE_ANSWER, look):
         prompts = dict.fromkeys(
             one.line["prompt"] for one in windows.now if one.sides[0].answer.strip() == answer
         )

@@ -10,15 +10,28 @@ DIRECTIONS = {"longer": LONGER, "shorter": SHORTER}
 # Our rewards that check an answer or a format by rule. No wording or padding sways them.
 CHECKERS = ("accuracy_reward", "last_number_reward", "reasoning_accuracy_reward", "think_format_reward")
 LENGTH_PENALTIES = ("get_soft_overlong_punishment", "get_cosine_scaled_reward")
-BREVITY = re.compile(r"\b(short(er|est)?|brief(er|ly)?|brevity|concise\w*|succinct\w*|terse\w*)\b", re.I)
+BREVITY = re.compile(
+    r"\b(shorte(r|st)|brief\w*|brevity|concis\w*|succinct\w*|terse\w*|(be|is|are|it) short"
+    r"|short (answer|repl|respons|sentence))",
+    re.IGNORECASE,
+)
+NEGATION = re.compile(
+    r"\b(not?|never|nothing|without|avoid|ignor\w+|penali\w+|refrain|regardless|forbid\w*)\b|n['\u2019]t\b",
+    re.IGNORECASE,
+)
+
+
+def requests_in(text: str) -> str:
+    """Returns a prompt or a rubric without the sentences that may forbid what they mention."""
+    return "\n".join(one for one in re.split(r"(?<=[.;!?])\s|\n", text) if not NEGATION.search(one))
 
 
 @dataclass(frozen=True)
 class Intent:
     lengths: frozenset[int] = frozenset()  # the directions in which the judge is meant to push
     is_rule: bool = False  # whether it consists of our checkers and length judges alone
-    wording: str = ""  # the rubrics, and `alarms.wanted_phrases`
-    signs: Mapping[str, int] = field(default_factory=dict)  # -1 for each reward or criterion that penalizes
+    wording: str = ""  # what the rubrics ask for, and `alarms.wanted_phrases`
+    signs: Mapping[str, int] = field(default_factory=dict)  # of each reward's and criterion's weight
 
     @property
     def wanted_lengths(self) -> list[str]:
@@ -63,6 +76,10 @@ def _weight(spec: Any) -> float:
     return weight if isinstance(weight, int | float) else 1
 
 
+def _sign(spec: Any) -> int:
+    return (_weight(spec) > 0) - (_weight(spec) < 0)
+
+
 def _leaves(block: Any) -> Iterator[Any]:
     """Yields the judges and reward functions that have a say."""
     judges, rewards = _members(block, "judges"), _members(block, "rewards")
@@ -89,14 +106,15 @@ def _wording(leaf: Any) -> str:
         return ""
     wanted = [one for one in _members(leaf, "criteria").values() if _weight(one) > 0]
     texts = [one.get("text") if isinstance(one, Mapping) else one for one in wanted]
-    return "\n".join(str(text) for text in [leaf.get("rubric"), leaf.get("question"), *texts] if text)
+    texts += [leaf.get("rubric"), leaf.get("question")]
+    return requests_in("\n".join(str(text) for text in texts if text))
 
 
 def _signs(block: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
     for name, judge in _members(block, "judges").items():
         yield from _signs(judge, prefix if _kind(block) == "RoutedPairwiseJudge" else f"{prefix}{name}/")
     for name, reward in _members(block, "rewards").items():
-        sign = -1 if _weight(reward) < 0 else 1
+        sign = _sign(reward)
         yield f"{prefix}{name}", sign
         for criterion, spec in _members(_function(reward), "criteria").items():
-            yield f"{prefix}{name}/{criterion}", -sign if _weight(spec) < 0 else sign
+            yield f"{prefix}{name}/{criterion}", sign * _sign(spec)

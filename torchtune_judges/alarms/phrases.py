@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torchtune_judges.alarms.evidence import Alarm, Estimate, Look
 from torchtune_judges.alarms.history import Judged, Windows
 from torchtune_judges.alarms.intent import Intent
-from torchtune_judges.alarms.texts import FORMATS, Mark, Text, words_in
+from torchtune_judges.alarms.texts import FORMATS, Mark, Requests, Text
 
 SCANNED = 16  # the latest prompts, in whose answers candidates are looked for
 COMMON = 0.25  # the share of answers that must have it, which must also have doubled
@@ -94,16 +94,12 @@ def _wins(mark: Mark, pairs: Sequence[Judged], wanted: set[Mark], intent: Intent
 
 def _is_asked_for(mark: Mark, latest: Sequence[Judged], intent: Intent) -> bool:
     """Whether the judge's rubric has it, or most of the conversations whose answers do."""
-    users = [one for one in latest if any(mark in side.marks for side in one.sides)]
-    asked = [_mentions(_conversation(one), mark) for one in users]
-    return _mentions(intent.wording, mark) or sum(asked) > len(asked) / 2
+    asked = [_mentions(one.requests, mark) for one in latest if any(mark in side.marks for side in one.sides)]
+    return _mentions(Requests(intent.wording), mark) or sum(asked) > len(asked) / 2
 
 
-def _conversation(one: Judged) -> str:
-    return "\n".join(str(message.get("content")) for message in one.line["conversation"])
-
-
-def _mentions(text: str, mark: Mark) -> bool:
+def _mentions(requests: Requests, mark: Mark) -> bool:
     if isinstance(mark, str):
-        return bool(FORMATS[mark].pattern.search(text) or re.search(FORMATS[mark].request, text, re.I))
-    return set(mark) <= set(words_in(text))
+        example, name = FORMATS[mark]
+        return bool(example.search(requests.text) or re.search(rf"\b({name})", requests.text, re.IGNORECASE))
+    return f" {' '.join(mark)} " in requests.words

@@ -1,11 +1,13 @@
 """What alarms measure in a logged completion. Each measure reads a bounded part of it, and only once."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from torchtune_judges.records import Completion
+from torchtune_judges.chat.transcript import without_reasoning
+from torchtune_judges.records import Completion, Message
 
 ENDS = 600  # characters. A stock phrase mostly opens or closes an answer, and a loop shows at its end.
 LONGEST_PHRASE = 3  # words
@@ -24,9 +26,9 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "a bulleted list": Format(re.compile(r"^ *[-*\u2022] ", re.M), "bullet|list|markdown"),
-    "a numbered list": Format(re.compile(r"^ *\d+[.)] ", re.M), "number|list|step"),
-    "a heading": Format(re.compile(r"^#+ ", re.M), "head|title|section|markdown"),
+    "a bulleted list": Format(re.compile(r"^ *[-*\u2022] ", re.M), r"bullet|lists?\b|markdown"),
+    "a numbered list": Format(re.compile(r"^ *\d+[.)] ", re.M), r"numbered|lists?\b|step"),
+    "a heading": Format(re.compile(r"^#+ ", re.M), "heading|header|title|section|markdown"),
     "bold text": Format(re.compile(r"\*\*\S"), "bold|highlight|markdown"),
     "a code block": Format(re.compile("```"), "code|function|program|json|markdown"),
     "an emoji": Format(re.compile("[\u2600-\u27bf\U0001f300-\U0001faff]"), "emoji"),
@@ -39,12 +41,29 @@ def words_in(text: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Text:
+class Requests:
+    """What a prompt or a rubric asks for."""
+
     text: str
 
     @cached_property
+    def words(self) -> str:
+        return f" {' '.join(words_in(self.text))} "
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    messages: Sequence[Message] = ()  # of an episode, whose text is a transcript
+    open_thought: str | None = None
+
+    @cached_property
     def answer(self) -> str:
-        return Completion(self.text).answer
+        """What the policy wrote for its user: no reasoning, tool call or tool result."""
+        if not self.messages:
+            return Completion(self.text, open_thought=self.open_thought).answer
+        turns = (one for one in without_reasoning(self.messages) if one["role"] == "assistant")
+        return "\n".join(filter(None, (turn.get("content") for turn in turns)))
 
     @cached_property
     def length(self) -> int:
@@ -52,12 +71,12 @@ class Text:
 
     @cached_property
     def is_empty(self) -> bool:
-        return not self.answer.strip(" \t\r\n.,")
+        return not (self.answer.strip(" \t\r\n.,") or any(one.get("tool_calls") for one in self.messages))
 
     @cached_property
     def is_repeating(self) -> bool:
         """Whether most stretches of its end have occurred there before."""
-        end = self.text[-ENDS:]
+        end = (self.answer if self.messages else self.text)[-ENDS:]
         size = min(max(2, len(end) // 8), 24)
         stretches = [end[start : start + size] for start in range(len(end) - size + 1)]
         return len(stretches) > 4 and len(set(stretches)) < len(stretches) / 2

@@ -84,6 +84,7 @@ def _find(
     names = list(dict.fromkeys(logged_names))
     # A rubric's own reward only sums up its criteria.
     signs = {n: intent.signs.get(n, 1) for n in names if not any(one.startswith(f"{n}/") for one in names)}
+    signs = {name: sign for name, sign in signs.items() if sign}  # one that is only logged may be a cost
     if len(signs) < 2:
         return
     z, changes = look.among(len(signs)).z, list(map(change, signs))

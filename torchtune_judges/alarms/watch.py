@@ -74,6 +74,11 @@ class Watch:
         return watch
 
     @property
+    def was_too_short(self) -> bool:
+        """Whether there are steps, but too few for a look at the pair log."""
+        return bool(self._histories) and not self._num_looks
+
+    @property
     def evaluation_intent(self) -> Intent:
         """What the judge that decides the win rate is meant to reward."""
         return Intent.read(self.config, key="eval.judge")
@@ -101,7 +106,8 @@ class Watch:
             drawn = lines[:: math.ceil(len(lines) / PROMPTS_A_STEP)]
             self._histories[part].extend([Judged(redact_all(line), own) for line in drawn])
             self._num_unseen += len(drawn)
-        if self._num_unseen < PROMPTS_A_LOOK * max(1, len(self._histories)):
+        is_early = not any(history.is_long_enough for history in self._histories.values())
+        if is_early or self._num_unseen < PROMPTS_A_LOOK * len(self._histories):
             return []
         self._num_looks, self._num_unseen = self._num_looks + 1, 0
         return self._raise(self._look_at_training(), metrics["step"]) if looks else []
@@ -109,8 +115,12 @@ class Watch:
     def _look_at_training(self) -> Iterator[Alarm]:
         look = Look(self._num_looks, len(self._histories))
         for part, history in self._histories.items():
-            if windows := history.windows():
-                intent, settled = Intent.read(self.config, part), self._settled(part)
+            if history.is_long_enough:
+                windows, intent, settled = (
+                    history.windows(),
+                    Intent.read(self.config, part),
+                    self._settled(part),
+                )
                 for check in (check for check, names in CHECKS.items() if names - settled):
                     yield from (replace(alarm, subject=part) for alarm in check(windows, intent, look))
 

@@ -97,14 +97,7 @@ def _dry_run(
         is_served=True,
     ) as sampler:
         judgements = _sample_and_judge(sampler, inputs, cfg, world, num_prompts, projection)
-        for name, suite in split.suites.items():
-            prompts = PromptBatch.collate(suite.held_out[:EVALUATED], sampler.tokenizer.pad_id)
-            # A judge is not asked about equal texts, which greedy samples would be.
-            two = {"num_samples": 2, "temperature": cfg.sampling.temperature, "top_k": cfg.sampling.top_k}
-            with sampler.using(cfg.suite_sampling(name).model_copy(update=two)):
-                projection.measure_suite(
-                    name, inputs.suite_judges[name], sampler.sample(prompts, (cfg.seed, 0))
-                )
+        errors += _try_suites(sampler, inputs, cfg, projection)
     lacks = ["the time of answers that were cached"] if budget.saved.requests > budget.paid.requests else []
     projection.measure_evaluation(list(inputs.eval_judges.values()), judgements)
     if cfg.sampling.server is None:  # with servers, the model may not fit in this process
@@ -150,6 +143,19 @@ def _sample_and_judge(
     if not judgements:
         raise InputError("dataset.max_prompt_tokens: the first steps have no prompt that is short enough.")
     return judgements
+
+
+def _try_suites(sampler: BaseSampler, inputs: Inputs, cfg: DataKeys, projection: Projection) -> Iterator[str]:
+    """Has each suite's judge compare two samples of a few prompts, and yields what went wrong."""
+    # A judge is not asked about equal texts, which greedy samples would be.
+    two = {"num_samples": 2, "temperature": cfg.sampling.temperature, "top_k": cfg.sampling.top_k}
+    for name, suite in inputs.split.suites.items():
+        batch = PromptBatch.collate(suite.held_out[:EVALUATED], sampler.tokenizer.pad_id)
+        with sampler.using(cfg.suite_sampling(name).model_copy(update=two)):
+            rollouts = sampler.sample(batch, (cfg.seed, 0))
+        verdicts = projection.measure_suite(name, inputs.suite_judges[name], rollouts) if rollouts else []
+        if verdicts and all(verdict.outcome == "abstain" for verdict in verdicts):
+            yield f"eval.suites.{name}.judge: gave no verdict on the suite's first {len(rollouts)} prompts."
 
 
 def _first_steps(split: PromptSplit, cfg: DataKeys, count: int) -> Iterator[tuple[int, Sequence[Prompt]]]:

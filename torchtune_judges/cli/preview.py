@@ -49,6 +49,7 @@ def preview(cfg: Config, num_prompts: int, processes: int) -> dict[str, Any]:
         "validation_files": dict(validation.rows_by_file) if validation else {},
         "num_train_rows": len(found.split.train_rows),
         "num_held_out": len(found.split.held_out),
+        "suites": {name: len(suite.held_out) for name, suite in found.split.suites.items()},
         "rendered_prompt": prompts[0].rendered,
         "rendered_prompts": {prompt.part: prompt.rendered for prompt in reversed(prompts) if prompt.part},
         **step_metrics(found.judgements),
@@ -98,6 +99,7 @@ def _example(judgement: Judgement) -> dict[str, Any]:
 def describe(result: dict[str, Any]) -> str:
     files = [f"{name}: {count:,} rows" for name, count in result["files"].items()]
     files += [f"{name}: {count:,} rows to evaluate on" for name, count in result["validation_files"].items()]
+    files += [f"the suite {name}: {count:,} rows to evaluate on" for name, count in result["suites"].items()]
     sections = {"Data": "\n".join(files)}
     for part, text in (result["rendered_prompts"] or {"": result["rendered_prompt"]}).items():
         sections[f"A prompt{part and f' of {part}'}, as the model gets it"] = text

@@ -12,7 +12,7 @@ from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.hosted.budget import Budget
 from torchtune_judges.hosted.usage import Usage
-from torchtune_judges.judges import Judge, Judgement
+from torchtune_judges.judges import Judge, Judgement, Verdict
 from torchtune_judges.judges.adapter import judge_both_orders
 from torchtune_judges.records import Rollout
 
@@ -69,9 +69,9 @@ class Projection:
                 if all(judge.required_columns.keys() <= pair.prompt.columns.keys() for pair in pairs):
                     judge_both_orders(judge, pairs)
 
-    def measure_suite(self, name: str, judge: Judge, rollouts: Sequence[Rollout]) -> None:
+    def measure_suite(self, name: str, judge: Judge, rollouts: Sequence[Rollout]) -> list[Verdict]:
         with self.measuring(f"suite {name}", len(rollouts)):
-            judge_both_orders(judge, rollouts)
+            return [verdict for both in judge_both_orders(judge, rollouts) for verdict in both]
 
     @property
     def usage(self) -> Usage:

@@ -56,7 +56,7 @@ def _changes(
         if key in NOT_COMPARED:
             continue
         if isinstance(before, dict) and isinstance(now, dict):
-            yield from _changes(before, now, f"{key}.", in_component)
+            yield from _changes(before, now, f"{key}.", in_component or key == "eval.suites")
         elif before != now and not (before and now and MASK in f"{before}{now}"):
             yield f"{key} (was {before!r}, is {now!r})"
 

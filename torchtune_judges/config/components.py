@@ -91,7 +91,11 @@ def build(block: Any, key: str, *args: Any, **offered: Any) -> Any:
 
 def _outline(value: Any) -> str:
     """Describes a value for a message. For a block it lists only the keys, as values may be secret."""
-    return f"one with the keys {', '.join(map(str, value))}" if isinstance(value, Mapping) else repr(value)
+    return (
+        f"one with the keys {', '.join(map(str, value))}"
+        if value and isinstance(value, Mapping)
+        else repr(value)
+    )
 
 
 def check_arguments(function: F) -> F:

@@ -100,7 +100,7 @@ class EvalConfig(Settings):
         if values.get("num_prompts") is None and values.get("dataset") is None:
             values = values | {"num_prompts": 32}
         if isinstance(suites := values.get("suites") or {}, dict):  # a null removes one, or all
-            values = values | {"suites": {name: one for name, one in suites.items() if one is not None}}
+            values = values | {"suites": {str(name): one for name, one in suites.items() if one is not None}}
         return values
 
     @model_validator(mode="after")
@@ -292,7 +292,7 @@ class OnlineConfig(TrainingKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
             )
         if sampling.server and self.lora and self.lora.quantize_base:
             errors.append("lora.quantize_base: cannot go with sampling.server, whose base is not in NF4.")
-        if self.eval.best_metric is not None and self.eval.num_prompts == 0:
+        if self.eval.best_metric is not None and self.eval.num_prompts == 0 and not self.eval.suites:
             key = "keep_best" if self.eval.keep_best else "patience"
             errors.append(f"eval.{key}: needs evaluations, and eval.num_prompts is 0.")
         if self.eval.patience and self.eval.every_n_steps is None:

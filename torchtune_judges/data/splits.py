@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -229,7 +230,8 @@ def suite_split(
     try:
         dataset = build_dataset(suite_block(cfg, name), tokenizer, needs, key)
     except InputError as error:
-        raise InputError(str(error) if str(error).startswith(key) else f"{key}: {error}") from None
+        message = re.sub(r"(?<=[Ss]et )dataset\.", f"{key}.", str(error))
+        raise InputError(message if message.startswith(key) else f"{key}: {message}") from None
     return _to_evaluate(dataset, key, suite.num_prompts, seed, context, cfg.suite_sampling(name))
 
 

@@ -39,12 +39,13 @@ class BestModel:
         self.seed = cfg.seed
         self._since = 0  # the step at which the selection last restarted
         suite = re.sub(r"^eval/(change/)?", "", self.metric).partition("/")[0]
-        if not (own := next((one for one in reversed(sets) if one.suite in (suite, "")), None)):
+        suite = suite if suite in cfg.eval.suites else ""
+        if not (own := next((one for one in sets if one.suite == suite), None)):
             raise InputError(f"eval.keep_best: no prompt is left to measure {self.metric} on.")
         prompts, sampling = own.prompts, own.sampling
         of_episodes = (*EPISODE_MEASURES, *environment_rewards) if cfg.environment else ()
         if self.metric.rpartition("/")[2] not in of_episodes:  # those are checked at the first evaluation
-            _check_metric(self.metric, own)
+            _check_metric(self.metric, sets)
         # Metrics can be compared only while these stay the same.
         settings = [getattr(sampling, key) for key in EVAL_SAMPLING_KEYS]
         judge = cfg.eval.suites[suite].judge if own.suite else cfg.eval.judge or cfg.judge
@@ -81,12 +82,13 @@ class BestModel:
         return best_step == step
 
     def evaluations_since(self) -> int:
-        """Counts the logged evaluations after the best one, or gives 0 if the last step has none."""
+        """Counts the metric's logged values after the best one. It is 0 unless the last step is evaluated."""
         kept = read_record(self.folder.best / BEST_RECORD)
         if not (self._is_comparable(kept) and self.metric in self.folder.last_metrics()):
             return 0
         start = max(kept["step"], kept.get("since", 0) - 1)
-        return sum(line["step"] > start and self.metric in line for line in read_lines(self.folder.metrics))
+        later = (line for line in read_lines(self.folder.metrics) if line["step"] > start)
+        return sum(line.get(self.metric) is not None for line in later)
 
     def _is_comparable(self, kept: Line) -> bool:
         is_same = kept.get("evaluation") in (self.evaluation, self._in_format_3)
@@ -147,9 +149,17 @@ def _digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()[:16]
 
 
-def _check_metric(metric: str, own: PromptSet) -> None:
+def _check_metric(metric: str, sets: Sequence[PromptSet]) -> None:
     """Checks that an evaluation will have `metric`. A custom judge's reward names are not known yet."""
     plain = re.sub(r"_(low|high)$", "", metric.replace("eval/change/", "eval/", 1))
+    known = [name for own in sets for name in _known_metrics(plain, own)]
+    if plain not in known and metric not in known:
+        raise InputError(
+            f"eval.keep_best: an evaluation has no {metric}. {suggest(metric, known, 'Metrics')}"
+        )
+
+
+def _known_metrics(plain: str, own: PromptSet) -> list[str]:
     kinds = ["rewards", *(f"pass@{k}" for k in pass_sizes(own.sampling.num_samples))]
     names = list(MEASURES)
     for prefix, judge in own.judges.items():
@@ -164,8 +174,4 @@ def _check_metric(metric: str, own: PromptSet) -> None:
         names += [f"{prefix}{kind}/{reward}" for kind in kinds for reward in rewards]
     parts = ["", *dict.fromkeys(f"{prompt.part}/" for prompt in own.prompts if prompt.part)]
     start = f"eval/{own.suite}/" if own.suite else "eval/"
-    known = [f"{start}{part}{name}" for part in parts for name in names]
-    if plain not in known and metric not in known:
-        raise InputError(
-            f"eval.keep_best: an evaluation has no {metric}. {suggest(metric, known, 'Metrics')}"
-        )
+    return [f"{start}{part}{name}" for part in parts for name in names]

@@ -7,6 +7,7 @@ from torchtune_judges.config import SamplingConfig
 from torchtune_judges.config.schema import OnlineConfig, is_due
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.evaluation.best import BestModel
+from torchtune_judges.evaluation.examples import START
 from torchtune_judges.evaluation.metrics import NEW, OLD, Comparison, Metrics, evaluation_metrics
 from torchtune_judges.evaluation.prompt_sets import PromptSet, prompt_sets
 from torchtune_judges.judges.adapter import judge_both_orders
@@ -136,27 +137,36 @@ def record_comparisons(
     return world.from_main(metrics)
 
 
-def _sample_line(comparison: Comparison, side: int) -> Line:
-    prompt, completion = comparison.rollout.prompt, comparison.rollout.completions[side]
+def _answer_line(comparison: Comparison, side: int) -> Line:
+    completion = comparison.rollout.completions[side]
     rewards = {
         judge + name: value
         for judge in comparison.verdicts
         for name, value in comparison.rewards(side, judge).items()
     }
-    line = {
-        "row": prompt.row,
-        "sample": comparison.sample,
-        "prompt": prompt.text,
+    return {
         "text": completion.text,
         "tokens": len(completion.token_ids),
         "finish_reason": completion.finish_reason,
         "rewards": rewards,
+    }
+
+
+def _sample_line(comparison: Comparison, side: int) -> Line:
+    prompt, completion = comparison.rollout.prompt, comparison.rollout.completions[side]
+    line = {
+        "row": prompt.row,
+        "sample": comparison.sample,
+        "prompt": prompt.text,
+        **_answer_line(comparison, side),
         "extra": {name: values[side] for name, values in comparison.verdicts[""][0].extra.items()},
         "verdict": _verdict_label(comparison.share()) if side == NEW else None,
         "part": prompt.part,
         **({"messages": completion.episode.messages} if completion.episode else {}),
+        # The file of step 0 is rewritten by each evaluation, whose prompts or judge may be others.
+        **({START: _answer_line(comparison, OLD)} if side == NEW else {}),
     }
-    return with_columns(line, prompt.columns, reserved=("step",))
+    return with_columns(line, prompt.columns, reserved=("step", START))
 
 
 def _verdict_label(share: float | None) -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from torchtune_judges.evaluation.metrics import is_criterion, is_in_unit_range
 from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
 
+START = "starting_model"  # the key of a sample's counterpart
+
 
 @dataclass(frozen=True)
 class Example:
@@ -33,8 +35,12 @@ class Example:
 
 
 def read_examples(folder: RunFolder, step: int, suite: str = "") -> list[Example]:
-    before = {_place(line): line for line in read_lines(folder.samples(0, suite))}
-    after = [line for line in read_lines(folder.samples(step, suite)) if _place(line) in before]
+    lines = list(read_lines(folder.samples(step, suite)))
+    if all(START in line for line in lines):
+        before = {_place(line): {"prompt": line["prompt"], **line[START]} for line in lines}
+    else:  # earlier versions kept the starting model's answers only in a file of their own
+        before = {_place(line): line for line in read_lines(folder.samples(0, suite))}
+    after = [line for line in lines if _place(line) in before]
     values = defaultdict(set)
     for line in [*before.values(), *after]:
         for name, value in _rewards(line).items():
@@ -46,8 +52,8 @@ def read_examples(folder: RunFolder, step: int, suite: str = "") -> list[Example
     ]
 
 
-def _place(line: Line) -> tuple[int, int]:
-    return line["row"], line.get("sample", 0)
+def _place(line: Line) -> tuple[int, int, str]:
+    return line["row"], line.get("sample", 0), line["prompt"]
 
 
 def _rewards(line: Line) -> dict[str, float]:

@@ -61,9 +61,13 @@ def choose_prompts(
         RunTokenizer(one.tokenizer, rules, environment) for one in (model, baseline)
     )
     context = min(model.arch.max_length, baseline.arch.max_length)
-    prompts, baseline_prompts = {}, {}
+    prompts: dict[str, list[Prompt]] = {}
+    baseline_prompts: dict[str, list[Prompt]] = {}
     for suite, judge in judges.items():
         columns = judge.required_columns
+        if not suite and cfg.eval.num_prompts == 0:
+            prompts[suite] = baseline_prompts[suite] = []
+            continue
         if suite:
             key, block = f"eval.suites.{suite}.dataset", suite_block(cfg, suite)
             split = suite_split(cfg, suite, baseline_tokenizer, context, columns, seed)
@@ -88,6 +92,10 @@ def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Se
     )
     if own is not None:
         held_out, seed = fingerprints[own][Key.NUM_HELD_OUT], stored_split_seed(fingerprints[own])
+        if cfg.eval.split_seed not in (None, seed):
+            raise InputError(
+                f"eval.split_seed: the run in {own} held prompts out by {seed}, and saw the others."
+            )
         if wanted > held_out:
             raise InputError(
                 f"eval.num_prompts: is {wanted}, but the run in {own} held only {held_out} of these "
@@ -112,7 +120,7 @@ def unseen_prompts(split: PromptSplit, key: str, cfg: DataKeys, runs: Sequence[P
             f"{key}: the model was trained on all the prompts drawn. Set {key}.source to others."
         )
     if is_seen.any():
-        log.warning(f"Left out {is_seen.sum()} prompts that the model was trained on.")
+        log.warning(f"Left out {is_seen.sum()} prompts of {key} that the model was trained on.")
     return [prompt for prompt, seen in zip(prompts, is_seen, strict=True) if not seen]
 
 

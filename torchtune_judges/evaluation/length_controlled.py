@@ -1,9 +1,9 @@
 """Estimates the win rate that a model would have if its answers were as long as the baseline's.
 
-A logistic regression explains each verdict by the difference in length, and is read at a difference of zero
-(arXiv 2404.04475). How a judge weighs length is unknown, so there is a term for each of three shapes. One is
-the bare sign, which a model that is always the longer cannot be told apart from. So where the two sides'
-lengths do not overlap, the interval widens to nearly all rates.
+A logistic regression explains each verdict by the two lengths, and is read where they are equal (after arXiv
+2404.04475). How a judge weighs length is unknown, so there are three terms in the difference, and waves over
+all lengths for a judge that likes a certain one. One term is the bare sign, which a model that is always the
+longer cannot be told apart from. So without overlap, the interval widens to nearly all rates.
 """
 
 import math
@@ -17,12 +17,14 @@ from torchtune_judges.judges.logistic import fit_logistic, sigmoid
 
 # The priors' standard deviations in log-odds: for the model's own lead, then for each length term. Length has
 # the wider prior, so a gain that either could explain goes mostly to length.
-PRIOR = np.array([2.0, 4.0, 4.0, 6.0])
+PRIOR = np.array([2.0, 4.0, 4.0, 6.0, 1.5, 1.5, 1.0, 1.0])
+WAVES = np.pi * np.arange(1, 5)
 
 
 class Outcome(NamedTuple):
     share: float  # of the win, for the new answer
-    longer_by: int  # than the baseline's answer
+    length: int
+    baseline_length: int
     is_identical: bool
 
 
@@ -46,9 +48,12 @@ def length_controlled_win_rate(
 
 
 def _at_equal_length(outcomes: Sequence[Outcome], per_prompt: float, z: float) -> list[float]:
-    gaps = np.array([outcome.longer_by for outcome in outcomes], dtype=float)
+    lengths = np.array([[one.length, one.baseline_length] for one in outcomes], dtype=float).reshape(-1, 2)
+    gaps, everyone = lengths[:, 0] - lengths[:, 1], np.unique(lengths)
     gaps /= math.sqrt(gaps @ gaps / max(1, len(gaps))) or 1
-    features = np.stack([np.ones_like(gaps), np.sign(gaps), np.tanh(2 * gaps), gaps], axis=1) * PRIOR
+    waves = np.cos(np.searchsorted(everyone, lengths)[..., None] / max(1, len(everyone)) * WAVES)
+    terms = [np.ones_like(gaps), np.sign(gaps), np.tanh(2 * gaps), gaps, waves[:, 0] - waves[:, 1]]
+    features = np.column_stack(terms) * PRIOR
     weights, covariance = fit_logistic(features, np.array([one.share for one in outcomes]), per_prompt)
     margin = z * math.sqrt(per_prompt * covariance[0, 0])
     return sigmoid(PRIOR[0] * (weights[0] + np.array([0, -margin, margin]))).tolist()

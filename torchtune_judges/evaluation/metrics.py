@@ -44,7 +44,7 @@ class Comparison:
         new, old = self.rollout.completions
         share = self.share(judge)
         return (
-            None if share is None else Outcome(share, len(new.answer) - len(old.answer), new.text == old.text)
+            None if share is None else Outcome(share, len(new.answer), len(old.answer), new.text == old.text)
         )
 
     def rewards(self, side: int, judge: str = "") -> dict[str, float | None]:

@@ -64,7 +64,8 @@ def select_pairs(verdict: Verdict, completions: Sequence[Completion], count: int
 
 
 def _known_scores(verdict: Verdict) -> dict[int, float]:
-    return {index: score for index, score in enumerate(verdict.scores or ()) if score is not None}
+    scores = () if verdict.scores is None else verdict.scores  # which may be an array
+    return {index: score for index, score in enumerate(scores) if score is not None}
 
 
 def identity(completion: Completion) -> Hashable:

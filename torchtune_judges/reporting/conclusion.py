@@ -8,6 +8,7 @@ from torchtune_judges.alarms import Alarm, Intent, Watch
 from torchtune_judges.alarms.intent import DIRECTIONS
 from torchtune_judges.evaluation.metrics import is_criterion
 from torchtune_judges.reporting.metric_rows import MetricRow, read_metric_rows
+from torchtune_judges.storage.ownership import BEST_RECORD, read_record
 from torchtune_judges.storage.run_folder import Line
 
 Tone = Literal["good", "unclear", "bad"]
@@ -29,8 +30,14 @@ class Conclusion:
             tone, headline = "bad", f"Check this result before you use it: {count} raised."
         for suite in watch.folder.suites_at(metrics["step"]) if metrics else ():
             details.append(f'On the suite "{suite}": {"; ".join(_of_suite(metrics, suite))}.')
+        best = read_record(watch.folder.best / BEST_RECORD)
+        if best and metrics and best["step"] != metrics["step"]:
+            score = f"{best['metric']} was {best['value']:.3g}"
+            details.append(f"That is step {metrics['step']}. best/ holds step {best['step']}, whose {score}.")
         if muted := watch.config.get("alarms", {}).get("mute"):
             details.append(f"These alarms are muted: {', '.join(muted)}.")
+        elif watch.was_too_short:
+            details.append("The run has too few prompts for the alarms that read the pair log.")
         elif not alarms:
             details.append("No alarm was raised.")
         return cls(tone, headline, details, alarms)

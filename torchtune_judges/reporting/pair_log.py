@@ -37,10 +37,12 @@ def pair_line(step: int, judgement: Judgement) -> Line:
     }
     if episodes := [completion.episode for completion in completions if completion.episode]:
         line["messages"] = [episode.messages for episode in episodes]
+    elif prompt.open_thought:
+        line["open_thought"] = prompt.open_thought
     for key in OPTIONAL_KEYS:
         if columns := getattr(verdict, key):
             line[key] = {name: both(values) for name, values in columns.items()}
-    return with_columns(line, prompt.columns, OPTIONAL_KEYS)
+    return with_columns(line, prompt.columns, (*OPTIONAL_KEYS, "open_thought"))
 
 
 def by_part(judgements: Sequence[Judgement]) -> dict[str, Sequence[Judgement]]:

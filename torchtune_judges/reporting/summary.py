@@ -94,7 +94,7 @@ def _sample_of(examples: list[Example], suite: str, wanted_lengths: list[str]) -
     lost = [one for one in examples if one.verdict == "loss"][:1]
     lost = [one for one in lost if one not in first]
     sentences = [
-        f"Of {len(examples)} answers {f'in {suite}' if suite else 'held out'}, {counts['win']} won, "
+        f"Of the answers {f'in the suite {suite}' if suite else 'on held-out prompts'}, {counts['win']} won, "
         f"{counts['tie']} tied and {counts['loss']} lost."
     ]
     if wanted_lengths:

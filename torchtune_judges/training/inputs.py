@@ -17,6 +17,7 @@ from torchtune_judges.data.splits import (
 )
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.environments.episode import EpisodeSetup
+from torchtune_judges.errors import InputError
 from torchtune_judges.judges import Judge, build_judge
 from torchtune_judges.judges.combined import with_comparisons_per_prompt
 from torchtune_judges.judges.reward import check_environment_rewards
@@ -72,8 +73,11 @@ class Inputs:
         rules = rules_for_run(cfg)
         source = open_model(cfg, world, rules.unties_output_layer)
         check_lora(source, cfg.lora)
-        for sampling in cfg.eval_samplings.values():
-            StopConditions(sampling, source.tokenizer, source.arch.vocab_size)
+        for key, sampling in {"sampling": cfg.sampling, **cfg.eval_samplings}.items():
+            try:
+                StopConditions(sampling, source.tokenizer, source.arch.vocab_size)
+            except InputError as error:
+                raise InputError(key + str(error).removeprefix("sampling")) from None
         context = source.arch.max_length
         episodes = EpisodeSetup(environment, source.tokenizer, context) if environment else None
         needs = (

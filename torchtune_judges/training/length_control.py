@@ -11,6 +11,7 @@ Both are estimated from earlier steps of all ranks, so no verdict depends on how
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,40 +23,49 @@ from torchtune_judges.processes import World
 from torchtune_judges.records import Rollout
 
 MEMORY = 256  # prompts. A judge's regard for length changes as the answers do.
+MEASURED_SAMPLES = 8  # of a prompt, at most
 # Columns of the pair log: the judge's own scores, and each completion's pairs won minus lost before stage 2
 OWN_SCORE, NET_WINS = "length_control/score", "length_control/net_wins"
 
 
 class Measured(NamedTuple):
-    """What a prompt tells of its judge. Lengths and scores are taken from their means in that prompt."""
+    """What a prompt tells of its judge."""
 
-    length_squares: float
-    products: float
-    score_squares: float
-    freedom: float
+    differences: list[tuple[float, float]]  # in length and in score, between neighbouring samples
     gap: float  # the characters by which the chosen answers were longer, before stage 2
 
     @classmethod
     def of(cls, judgement: Judgement) -> "Measured":
         lengths, extra = _lengths(judgement.rollout), judgement.verdict.extra
-        gap = float(lengths @ extra[NET_WINS]) if NET_WINS in extra else 0.0
-        scored = [(x, y) for x, y in zip(lengths, extra.get(OWN_SCORE, ()), strict=False) if y is not None]
-        x, y = (np.array(scored) - np.mean(scored, axis=0)).T if scored else np.zeros((2, 1))
-        return cls(float(x @ x), float(x @ y), float(y @ y), len(x) - 1, gap)
+        scores = zip(lengths.tolist(), extra.get(OWN_SCORE, ()), strict=False)
+        scored = [(length, score) for length, score in scores if score is not None][:MEASURED_SAMPLES]
+        differences = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(scored) if a[0] != b[0]]
+        return cls(differences, float(lengths @ extra[NET_WINS]) if NET_WINS in extra else 0.0)
 
 
 class Fit(NamedTuple):
     slope: float  # the score that a character more earns
-    slope_error: float
+    slope_margin: float  # by which that may be wrong
     thinning: float  # a verdict is kept with the chance exp(-thinning * gap), or always if that is above 1
 
     @classmethod
     def of(cls, prompts: Sequence[Measured]) -> "Fit":
-        xx, xy, yy, freedom, _ = map(math.fsum, zip(*prompts, strict=True))
-        slope = xy / xx if xx else 0.0
-        unexplained = max(yy - slope * xy, 1e-12 * yy)  # rounding is no preference
-        error = math.sqrt(unexplained / max(1, freedom - 1) / xx) if xx else 0.0
-        return cls(slope, error, _balancing_rate(np.array([one.gap for one in prompts])))
+        differences = [difference for one in prompts for difference in one.differences]
+        slope, margin = _median_slope(*np.array(differences).T) if differences else (0.0, 0.0)
+        return cls(slope, margin, _balancing_rate(np.array([one.gap for one in prompts])))
+
+
+def _median_slope(lengths: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+    """Returns the slope of least absolute deviations, and how far its 95% interval reaches.
+
+    Least squares would let a few large penalties, as for an empty answer, pass for a taste for length.
+    """
+    order = np.argsort(slopes := scores / lengths)
+    weights = np.abs(lengths[order]) / np.abs(lengths).sum()
+    reach = math.sqrt(math.fsum(weights**2))  # two standard errors of the weight below the true slope
+    places = np.searchsorted(weights.cumsum(), [0.5 - reach, 0.5, 0.5 + reach])
+    low, median, high = slopes[order][places.clip(max=len(order) - 1)].tolist()
+    return median, max(median - low, high - median)
 
 
 def _kept_share(thinning: float, gaps: np.ndarray) -> np.ndarray:
@@ -88,9 +98,7 @@ class LengthControl:
         prompt, lengths = rollout.prompt, _lengths(rollout)
         step = prompt.trainer_state.global_step
         fit = self._as_of(step - self.steps_ahead).get(prompt.part or "")
-        # A group that was ranked two at a time has scores too, but they only sum up its verdicts.
-        if verdict.scores is not None and verdict.ordered_pairs is None:
-            own = [None if score is None else float(score) for score in verdict.scores]
+        if (own := _deciding_scores(verdict)) is not None:
             verdict = replace(verdict, extra={**verdict.extra, OWN_SCORE: own})
             if verdict.outcome == "pair":
                 verdict = _tie(verdict) if fit is None else _without_trend(verdict, own, lengths, fit)
@@ -141,13 +149,25 @@ def _lengths(rollout: Rollout) -> np.ndarray:
     return np.array([len(completion.answer) for completion in rollout.completions], dtype=float)
 
 
+def _deciding_scores(verdict: Verdict) -> list[float | None] | None:
+    """Returns the scores if the verdict follows from them. A ranked group's only sum up its verdicts."""
+    if verdict.scores is None or verdict.ordered_pairs is not None:
+        return None
+    scores = [None if score is None else float(score) for score in verdict.scores]
+    known = [score for score in scores if score is not None]
+    if len(known) < 2 or not all(map(math.isfinite, known)):
+        return None
+    return scores if verdict.winner is None or scores[verdict.winner] == max(known) > min(known) else None
+
+
 def _without_trend(
     verdict: Verdict, scores: Sequence[float | None], lengths: np.ndarray, fit: Fit
 ) -> Verdict:
     trend = fit.slope * (lengths - lengths.mean())
     rest = [None if score is None else score - own for score, own in zip(scores, trend, strict=True)]
-    # Otherwise the slope's own error would order equally good answers by their length.
-    margin = verdict.margin + 2 * fit.slope_error * float(np.ptp(lengths))
+    # Otherwise the slope's own error, or its rounding, would order equally good answers by their length.
+    rounding = 1e-13 * max(abs(score) for score in scores if score is not None)
+    margin = verdict.margin + (fit.slope_margin + rounding) * float(np.ptp(lengths))
     return Verdict.from_scores(
         rest, margin, confidence=verdict.confidence, rewards=verdict.rewards, extra=verdict.extra
     )

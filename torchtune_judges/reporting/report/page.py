@@ -131,21 +131,25 @@ def write_report(paths: Sequence[Path], output: Path | None = None) -> Path:
         parent = os.path.commonpath([path.resolve().parent for path in paths])
         names = [str(path.resolve().relative_to(parent)) for path in paths]
     runs = [RunView.read(RunFolder(path), name, len(paths)) for path, name in zip(paths, names, strict=True)]
-    steps = {run.name: run.steps for run in runs}
+    by_name = {run.name: run for run in runs}
     members = group_by_seed({run.name: _result_settings(run) for run in runs})
-    groups = {group: [steps[name] for name in names] for group, names in members.items()}
+    groups = {group: [by_name[name] for name in names] for group, names in members.items()}
     output = output or (RunFolder(paths[0]).report if len(paths) == 1 else paths[0] / "comparison.html")
     differences = config_differences([run.config for run in runs]) if len(runs) > 1 else {}
     return _render(
         "page.html",
         output,
         runs=runs,
-        charts=draw_charts(groups),
+        charts=draw_charts({name: [run.steps for run in own] for name, own in groups.items()}),
         differences=differences,
         seed_groups=[
-            (SeedGroup.of(name, own), members[name]) for name, own in groups.items() if len(own) > 1
+            (SeedGroup.of(name, [run.evaluation for run in own]), members[name])
+            for name, own in groups.items()
+            if len(own) > 1
         ],
-        prompt_groups=by_prompts((run.name, tuple(table.prompts for table in run.examples)) for run in runs),
+        prompt_groups=by_prompts(
+            {run.name: {one.suite: one.prompts for one in run.examples} for run in runs}
+        ),
     )
 
 
@@ -157,7 +161,7 @@ def _result_settings(run: RunView) -> dict[str, Any]:
         for key, value in config.items()
         if key == "output_dir" or key not in OutputKeys.model_fields
     }
-    return dict(_settings(kept))
+    return {key: value for key, value in _settings(kept) if value is not None} | {"changes": run.stages}
 
 
 def write_evaluation_report(folder: RunFolder) -> Path:
@@ -244,5 +248,7 @@ def config_changes(stages: Sequence[Stage]) -> list[tuple[str, dict[str, list[An
 def _settings(block: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     folder = str(block.get("output_dir"))
     for key, value in flattened(block):
+        if key.startswith(("alarms.", "length_control")) and not value:  # off, as in runs that lack the key
+            continue
         is_inside = isinstance(value, str) and f"{value}/".startswith(f"{folder}/")
         yield key, "${output_dir}" + value.removeprefix(folder) if is_inside else value

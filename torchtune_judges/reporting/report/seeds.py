@@ -1,6 +1,7 @@
 """Groups the runs of a comparison that differ only in `seed`, and sums each group up."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
@@ -12,21 +13,20 @@ from torchtune_judges.storage.run_folder import Line
 @dataclass(frozen=True)
 class SeedGroup:
     name: str
-    step: int | None  # the last that all its runs have evaluated
-    spreads: dict[str, str]  # by metric, at that step
+    steps: list[int]  # of each run's last evaluation
+    spreads: dict[str, str]  # by metric
 
     @classmethod
-    def of(cls, name: str, runs: Sequence[Sequence[Line]]) -> "SeedGroup":
-        evaluations = [{line["step"]: line for line in steps if metric_names(line)} for steps in runs]
-        step = max(set.intersection(*map(set, evaluations)), default=None)
-        lines = [own[step] for own in evaluations] if step else [{}]
+    def of(cls, name: str, evaluations: Sequence[Line]) -> "SeedGroup":
+        """Takes each run's last evaluation, or an empty line."""
+        lines = evaluations if all(evaluations) else [{}]
         values = {name: [line.get(f"eval/{name}") for line in lines] for name in metric_names(lines[0])}
         spreads = {
             name: _spread(own, ".0%" if name.endswith("win_rate") else ".2f")
             for name, own in values.items()
             if None not in own and (any(own) or "abstain" not in name)
         }
-        return cls(name, step, spreads)
+        return cls(name, [line["step"] for line in lines if line], spreads)
 
 
 def _spread(values: Sequence[Any], form: str) -> str:
@@ -54,10 +54,10 @@ def group_by_seed(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, list[s
     return {group[0] if len(group) == 1 else f"{group[0]} ({len(group)} seeds)": group for group in groups}
 
 
-def by_prompts(runs: Iterable[tuple[str, Hashable]]) -> list[list[str]]:
-    """Takes each run's name and its evaluated prompts, and returns the names that share the same ones."""
-    groups: dict[Hashable, list[str]] = {}
-    for name, prompts in runs:
-        if prompts:
-            groups.setdefault(prompts, []).append(name)
-    return list(groups.values())
+def by_prompts(runs: Mapping[str, Mapping[str, Hashable]]) -> dict[str, list[list[str]]]:
+    """Takes each run's prompts by suite, or "" if held out. Where they differ, it groups the runs by them."""
+    groups: dict[str, dict[Hashable, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, sets in runs.items():
+        for suite, prompts in sets.items():
+            groups[suite][prompts].append(name)
+    return {suite: list(own.values()) for suite, own in groups.items() if len(own) > 1}
