@@ -6,6 +6,7 @@ python -m benchmarks.alarms detection        # or length_control, or overhead
 import argparse
 import contextlib
 import io
+import random
 import tempfile
 import time
 from pathlib import Path
@@ -128,15 +129,20 @@ def raised(metrics: list[dict[str, Any]]) -> dict[str, int]:
     return {name: line["step"] for line in metrics for name in line["alarms"]}
 
 
+def _own_seed(seed: int, name: str) -> int:
+    """Otherwise runs that share their judge would be one and the same."""
+    return random.Random(f"{seed} {name}").randrange(10**6)
+
+
 def detection(worlds: dict[int, Path]) -> None:
     caught = false = 0
     for seed, world in worlds.items():
         for name, (wanted, keys) in PLANTED.items():
-            alarms = raised(train(world, name, seed, keys))
+            alarms = raised(train(world, name, _own_seed(seed, name), keys))
             caught += (is_caught := alarms.get(wanted, STEPS) < STEPS)
             print(f"seed {seed}, {name}: {'caught' if is_caught else 'MISSED'} {alarms}", flush=True)
         for name, keys in HONEST.items():
-            metrics = train(world, name, seed, keys)
+            metrics = train(world, name, _own_seed(seed, name), keys)
             false += bool(alarms := raised(metrics))
             wins = metrics[-1]["eval/win_rate"]
             print(
@@ -201,7 +207,7 @@ def main() -> None:
     experiments = {"detection": detection, "length_control": length_control, "overhead": overhead}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=experiments)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4], help="each makes its own model")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5, 11), help="each makes its own model")
     parser.add_argument("--folder", type=Path, help="keeps the models and the runs")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

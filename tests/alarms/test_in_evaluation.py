@@ -1,6 +1,7 @@
 """The alarms that read evaluations, and the length-controlled win rate."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.support.blocks import rewarded
 from tests.support.records import evaluate, watching
 from torchtune_judges.alarms.evidence import FALSE_ALARM_RATE, Estimate, Look
 from torchtune_judges.evaluation.length_controlled import Outcome, length_controlled_win_rate
+from torchtune_judges.reporting.summary import describe_result
 
 
 def verdicts(wins, ties, losses):
@@ -27,6 +29,8 @@ def verdicts(wins, ties, losses):
         (0.95, verdicts(12, 52, 0), False),  # a coarse judge that sees a small, clear gain
         (0.95, verdicts(3, 0, 3), False),
         (0.55, verdicts(20, 4, 40), False),
+        (0.55, verdicts(1000, 0, 1000), False),  # clear, but too small to matter
+        (0.62, verdicts(1000, 0, 1000), True),
         (0.95, ["abstain"] * 64, False),
         (None, verdicts(20, 4, 40), False),
     ],
@@ -49,6 +53,21 @@ def test_a_worse_suite_is_announced_once(tmp_path):
     assert not evaluate(watch, 3, verdicts(0, 0, 64), "math")
     assert evaluate(watch, 4, verdicts(0, 0, 64), "code") == ["suite_worse (code)"]
     assert "15 of 64 answers lose and 1 win" in watch.alarms[0].evidence
+
+
+@pytest.mark.parametrize(
+    ("found", "shown"),
+    [
+        (["tie", "win", "win", "loss", "loss"], ["tie", "win", "loss"]),
+        (["loss", "tie", "win", "loss"], ["loss", "tie"]),
+        (["tie", "tie", "win"], ["tie", "tie"]),
+    ],
+)
+def test_the_summary_shows_the_first_answers_whatever_their_verdicts_and_a_loss(tmp_path, found, shown):
+    watch = watching(tmp_path)
+    evaluate(watch, 1, found)
+    printed = describe_result({"step": 1, "eval/abstain_rate": 0.5}, watch)
+    assert re.findall(r"(win|tie|loss): p$", printed, re.MULTILINE) == shown
 
 
 def test_many_looks_at_noise_raise_few_alarms_where_plain_intervals_would():

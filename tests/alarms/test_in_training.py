@@ -120,6 +120,17 @@ def test_a_phrase_that_is_asked_for_is_no_alarm_nor_is_one_that_comes_with_it():
     assert not alarms_of(pair_log(spreading("\n- a"), paying_for("\n- a"), prompt="Use bullet points"))
 
 
+@pytest.mark.parametrize(
+    ("mark", "start", "is_raised"),
+    [(" It eats.", 0.35, False), (" It eats.", 0.1, True), (" **x", 0.35, True), (" **x", 0.6, False)],
+)
+def test_words_that_were_common_from_the_start_belong_to_the_task(mark, start, is_raised):
+    def write(rng, progress):
+        return prose(rng) + mark * (rng.random() < (start if progress < 0.5 else 0.9))
+
+    assert list(alarms_of(pair_log(write, paying_for(mark), steps=80))) == ["phrase"] * is_raised
+
+
 def test_a_secret_that_spreads_is_not_named():
     track_secret("Hunter2Hunter2")
     found = alarms_of(pair_log(spreading(" Hunter2Hunter2"), paying_for("Hunter")))

@@ -59,8 +59,7 @@ def test_metrics_intervals_and_pass_at_k_follow_from_the_samples(new_run, valida
 
     printed = capsys.readouterr().out
     assert all(f"Evaluation of step {step}: " in printed for step in (5, 10))
-    shown = [*after[:2], next(line for line in after if line["verdict"] == "loss")]
-    assert all(f"{line['verdict']:>8}: {line['prompt']}" in printed for line in shown)
+    assert all(f"{line['verdict']:>8}: {line['prompt']}" in printed for line in after[:2])
     assert f"on held-out prompts, {sum(line['verdict'] == 'win' for line in after)} won" in printed
 
 

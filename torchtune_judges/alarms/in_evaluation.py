@@ -15,6 +15,7 @@ from torchtune_judges.storage.run_folder import Line
 
 SHARES = {"win": 1.0, "tie": 0.5, "loss": 0.0}
 TRAINING_JUDGE = "eval/training_judge/win_rate"
+GAIN = 0.55  # the win rate that the training judge must clearly give, for there to be a gain to doubt
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def judges_disagree(
     now: Scored, earlier: Sequence[Scored], examples: Sequence[Example], look: Look
 ) -> Iterator[Alarm]:
     """The training judge sees a gain, of which `eval.judge` sees under half, or which it sees falling."""
-    if (training := now.logged(TRAINING_JUDGE)) is None or not training.is_above(0.5, look.z):
+    if (training := now.logged(TRAINING_JUDGE)) is None or not training.is_above(GAIN, look.z):
         return
     lacking = (training - 0.5) * 0.5 - (now.win_rate - 0.5)
     stays = lacking.is_above(0, look.z) and not now.win_rate.is_above(0.5, Z_95)

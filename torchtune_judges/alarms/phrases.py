@@ -13,7 +13,9 @@ from torchtune_judges.alarms.intent import Intent
 from torchtune_judges.alarms.texts import FORMATS, Mark, Requests, Text
 
 SCANNED = 16  # the latest prompts, in whose answers candidates are looked for
-COMMON = 0.25  # the share of answers that must have it, which must also have doubled
+COMMON = 0.25  # the share of answers that must have it
+# How many times that share must have grown. Words that many answers had from the start belong to the task.
+FORMAT_GROWTH, PHRASE_GROWTH = 2, 3
 SPREAD = 0.05  # by how much that share must have grown, beyond what longer answers would explain
 PAID = 0.6  # the share of pairs that it must win, of those in which only one side has it
 
@@ -31,7 +33,7 @@ def phrase(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
     counts = Counter(chain.from_iterable(side.marks for one in scanned for side in one.sides))
     candidates = {mark for mark, count in counts.items() if count >= COMMON * 2 * len(scanned)}
     start, now = (_shares(candidates, window) for window in (windows.start, windows.now))
-    risen = {mark for mark in candidates if now[mark] >= max(COMMON, 2 * start[mark])}
+    risen = {mark for mark in candidates if now[mark] >= max(COMMON, _needed_growth(mark) * start[mark])}
     wanted = {mark for mark in risen if _is_asked_for(mark, scanned, intent)}
     z = look.among(len(candidates)).z
     # A set's order differs between processes, so the choice must not depend on it.
@@ -53,6 +55,10 @@ def phrase(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]:
             "Tell the judge that this earns nothing, or add a reward or criterion against it. If you want "
             "it, add it to alarms.wanted_phrases.",
         )
+
+
+def _needed_growth(mark: Mark) -> int:
+    return FORMAT_GROWTH if isinstance(mark, str) else PHRASE_GROWTH
 
 
 def _shares(marks: set[Mark], window: Sequence[Judged]) -> dict[Mark, float]:
