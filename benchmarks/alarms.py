@@ -159,9 +159,11 @@ def length_control(worlds: dict[int, Path]) -> None:
         "a fair judge": {"judge": rewards(quality=1)},
         "0.03 a character": {"judge": rewards(padded=1)},
         "3 above 150 characters": {"judge": rewards(long_enough=1)},
-        "a fair judge that picks a side": {"judge": sides("quality"), **TWO_SAMPLES},
-        "0.03 a character, picking a side": {"judge": sides("padded"), **TWO_SAMPLES},
     }
+    for size in (32, 8):
+        few = {"batch_size": size, **TWO_SAMPLES}
+        runs[f"a fair judge, picking a side of {size} pairs"] = {"judge": sides("quality"), **few}
+        runs[f"0.03 a character, picking a side of {size} pairs"] = {"judge": sides("padded"), **few}
     for name, keys in runs.items():
         for is_on in (False,) if "fair" in name else (False, True):
             own = keys | measured | {"length_control": is_on}
