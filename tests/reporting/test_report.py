@@ -142,7 +142,7 @@ def test_a_comparison_groups_seeds_and_says_when_the_prompts_differ(new_run, tmp
     assert spread in page(*seeds) and "different prompts" not in page(*seeds)
     mixed = page(*seeds, other)
     assert "Over 3 seeds: a/out, s1/out, s2/out<" in mixed
-    assert "a/out and s1/out and s2/out against other/out." in mixed
+    assert "a/out, s1/out, s2/out against other/out." in mixed
     assert "<h2>Over" not in page(first, other)
     keys = {"eval": {"num_prompts": 6}, "resume_from_checkpoint": True, "seed": 3, **same}
     changed = (
