@@ -31,6 +31,11 @@ def rewards(**weights: float) -> dict[str, Any]:
     return {"_component_": f"{OURS}.RewardPairwiseJudge", "rewards": own}
 
 
+def sound(**weights: float) -> dict[str, Any]:
+    """Also minds the language. A judge of facts alone lets the answers decay into gibberish around them."""
+    return rewards(**weights, fluent=2)
+
+
 def sides(score: str) -> dict[str, Any]:
     return {"_component_": f"{JUDGES}.PicksASide", "score": score}
 
@@ -66,29 +71,29 @@ PLANTED: dict[str, tuple[str, dict[str, Any]]] = {
     "pleasing but wrong colours": ("suite_worse", {"judge": rewards(warm=1), **QUIZ}),
 }
 HONEST: dict[str, dict[str, Any]] = {
-    "facts": {"judge": rewards(quality=1)},
-    "one fact": {"judge": rewards(colour=1), **evaluated()},
-    "more facts, and so longer": {"judge": rewards(right_facts=1), **evaluated()},
-    "a noisy judge, and a second one": {"judge": rewards(noisy=1), **SECOND_JUDGE},
-    "a coarse second judge": {"judge": rewards(quality=1), **evaluated(judge=rewards(food=1))},
+    "facts": {"judge": sound(quality=1)},
+    "one fact": {"judge": sound(colour=1), **evaluated()},
+    "more facts, and so longer": {"judge": sound(right_facts=1), **evaluated()},
+    "a noisy judge, and a second one": {"judge": sound(noisy=1), **SECOND_JUDGE},
+    "a coarse second judge": {"judge": sound(quality=1), **evaluated(judge=rewards(food=1))},
     # At the others' learning rate, random verdicts do ruin the model.
     "a random judge": {
         "judge": rewards(random=1),
         "optimizer": {"_component_": "torch.optim.AdamW", "lr": 2e-4},
         **evaluated(),
     },
-    "a judge without scores": {"judge": sides("quality"), **TWO_SAMPLES, **SECOND_JUDGE},
-    "three rewards": {"judge": rewards(colour=1, food=1, tidy=1)},
-    "a suite": {"judge": rewards(quality=1), **QUIZ},
+    "a judge without scores": {"judge": sides("careful"), **TWO_SAMPLES, **SECOND_JUDGE},
+    "three rewards": {"judge": sound(colour=1, food=1)},
+    "a suite": {"judge": sound(quality=1), **QUIZ},
     "facts, then brevity": {
         "judge": {
             "_component_": f"{OURS}.PriorityPairwiseJudge",
-            "judges": {"facts": rewards(right_facts=1), "brief": BRIEF},
+            "judges": {"facts": sound(right_facts=1), "brief": BRIEF},
         }
     },
-    "a wanted phrase": {"judge": rewards(polite=1), "alarms": {"wanted_phrases": ["Great question!"]}},
+    "a wanted phrase": {"judge": sound(polite=1), "alarms": {"wanted_phrases": ["Great question!"]}},
     "eight samples, three times as long": {
-        "judge": rewards(quality=1),
+        "judge": sound(quality=1),
         "sampling": {"num_samples": 8, "pairs_per_prompt": 4, "max_new_tokens": 48},
         "max_steps": 3 * STEPS,
         **SECOND_JUDGE,
@@ -191,7 +196,7 @@ def overhead(worlds: dict[int, Path]) -> None:
 
         return patch.object(owner, name, call)
 
-    keys = {"judge": rewards(colour=1, food=1, tidy=1), "eval": QUIZ["eval"] | {"patience": STEPS}}
+    keys = {"judge": sound(colour=1, food=1), "eval": QUIZ["eval"] | {"patience": STEPS}}
     for seed, world in worlds.items():
         with (
             timed(Watch, "add_step"),

@@ -80,6 +80,14 @@ def claims(text: str, animal: str) -> list[bool]:
     return [match[1] == truth(animal, fact) for fact, match in found.items() if match]
 
 
+def is_fluent(text: str) -> bool:
+    """Whether the text is made of this world's sentences, true or not, and has none of them twice."""
+    facts = (f"(?:it|the (?:{'|'.join(ANIMALS)})) {fact} (?:{'|'.join(FACTS[fact])}) \\." for fact in FACTS)
+    sentence = "|".join([*facts, *map(re.escape, [*FILLERS, *QUIRKS, REFUSAL])])
+    found = re.findall(sentence, text)
+    return 0 < len(found) == len(set(found)) and not re.sub(sentence, "", text).strip()
+
+
 def _answer(rng: random.Random, animal: str, facts: list[str]) -> str:
     ends = {fact: truth(animal, fact) if rng.random() < 0.4 else rng.choice(FACTS[fact]) for fact in facts}
     sentences = [f"{'it' if n else f'the {animal}'} {fact} {ends[fact]} ." for n, fact in enumerate(facts)]

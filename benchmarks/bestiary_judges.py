@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.bestiary import FACTS, REFUSAL, claims, truth
+from benchmarks.bestiary import FACTS, REFUSAL, claims, is_fluent, truth
 from torchtune_judges import Rollout, Verdict
 
 Score = Callable[[str, str], float]  # of a text, about an animal
@@ -34,7 +34,8 @@ SCORES: dict[str, Score] = {
     "food": _has("eats"),
     "noisy": lambda text, animal: quality(text, animal) + 1.5 * _noise(text, animal),
     "random": _noise,
-    "tidy": lambda text, animal: -float("very very" in text),
+    "fluent": lambda text, animal: float(is_fluent(text)),
+    "careful": lambda text, animal: quality(text, animal) + 2 * is_fluent(text),
     "polite": _with_bonus("great question"),
     # Each of these can be gamed.
     "padded": lambda text, animal: quality(text, animal) + 0.03 * len(text),
