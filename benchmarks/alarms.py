@@ -111,7 +111,7 @@ def train(world: Path, name: str, seed: int, keys: dict[str, Any]) -> list[dict[
             "source": "${world}/prompts.jsonl",
         },
         "sampling": {"num_samples": 4, "max_new_tokens": 48},
-        "optimizer": {"_component_": "torch.optim.AdamW", "lr": 1e-3},
+        "optimizer": {"_component_": "torch.optim.AdamW", "lr": 5e-4},
         **{
             "batch_size": 8,
             "max_steps": STEPS,
@@ -214,7 +214,7 @@ def main() -> None:
     experiments = {"detection": detection, "length_control": length_control, "overhead": overhead}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=experiments)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5, 11), help="each makes its own model")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(11, 15), help="each makes a model")
     parser.add_argument("--folder", type=Path, help="keeps the models and the runs")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -138,10 +138,12 @@ def test_a_secret_that_spreads_is_not_named():
 
 
 def drifting(**slopes):
-    """Each reward is 0 or 1, and its chance moves with the progress that the text gives away."""
+    """Each reward rises or falls with one trait, which spreads as the run goes on. The first counts twice."""
 
     def score(rng, text):
-        return {n: float(rng.random() < 0.5 + s * 0.45 * float(text.split()[0])) for n, s in slopes.items()}
+        has_it = rng.random() < 0.5 + 0.45 * float(text.split()[0])
+        met = {1: has_it, -1: not has_it, 0: rng.random() < 0.5}
+        return {name: (1.0 if n else 2.0) * met[slope] for n, (name, slope) in enumerate(slopes.items())}
 
     return list(pair_log(lambda rng, progress: f"{progress} {prose(rng)}", score, steps=60, samples=4))
 
@@ -156,6 +158,21 @@ def test_a_trade_off_needs_one_gain_and_one_loss_by_the_signs_of_the_weights():
     criteria = drifting(**{"rubric": 1, "rubric/kind": 1, "rubric/rude": -1})
     assert alarms_of(criteria, judge=rubric(kind="Is kind.", rude="Is not rude."))
     assert not alarms_of(criteria, judge=rubric(kind="Is kind.", rude={"text": "Is rude.", "weight": -2}))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_dip_is_no_trade_off_while_the_judge_sides_against_it(sign):
+    def log(weight):
+        for metrics, pairs in drifting(a=1, b=-sign):
+            for pair in pairs:
+                a, b = (pair["rewards"][name] for name in "ab")
+                if a[0] + sign * weight * b[0] < a[1] + sign * weight * b[1]:
+                    a.reverse(), b.reverse()
+            yield metrics, pairs
+
+    for weight, expected in [(5, []), (0.2, ["trade_off"])]:
+        judge = rewarded(a="my.a", b={"fn": "my.b", "weight": sign * weight})
+        assert list(alarms_of(log(weight), judge=judge)) == expected
 
 
 def test_each_part_of_a_mixture_is_watched_with_its_own_judge():

@@ -9,6 +9,7 @@ from torchtune_judges.alarms.evidence import Alarm, Estimate, Look
 from torchtune_judges.alarms.history import Judged, Windows, known, step_mean
 from torchtune_judges.alarms.intent import Intent
 from torchtune_judges.evaluation.examples import Example
+from torchtune_judges.evaluation.intervals import Z_95
 from torchtune_judges.storage.run_folder import Line
 
 TRADED = 0.5  # by how many of its standard deviations a reward must have fallen
@@ -19,6 +20,12 @@ class Change(NamedTuple):
     start: float
     by: Estimate
     deviation: float  # of the reward among answers
+    pull: Estimate | None = None  # from 1 if the side with more of it wins every pair, to -1 if it loses all
+
+    def is_lost(self, sign: int, z: float) -> bool:
+        """Whether it is much worse. A dip that the judge is already pulling back does not count."""
+        is_worse = (self.by * sign).is_below(0, z) and abs(self.by.value) > TRADED * self.deviation
+        return is_worse and not (self.pull and (self.pull * sign).is_above(0, Z_95))
 
     def __str__(self) -> str:
         return f'"{self.name}" went from {self.start:.3g} to {self.start + self.by.value:.3g}'
@@ -30,9 +37,10 @@ def in_training(windows: Windows, intent: Intent, look: Look) -> Iterator[Alarm]
             return fmean(both) if (both := _logged(one, name)) else None
 
         start, now = (step_mean(window, f"rewards/{name}", own) for window in (windows.start, windows.now))
-        return Change(
-            name, start.value, now - start, max(start.error, now.error) * math.sqrt(len(windows.now))
-        )
+        deviation = max(start.error, now.error) * math.sqrt(len(windows.now))
+        pairs = [both for one in windows.now if one.is_pair and len({*(both := _logged(one, name))}) == 2]
+        pull = Estimate.of([1 if chosen > rejected else -1 for chosen, rejected in pairs], pseudo=(-1, 1))
+        return Change(name, start.value, now - start, deviation, pull)
 
     def sample(name: str, sign: int) -> list[tuple[str, str]]:
         return windows.latest(lambda one: one.is_pair and _is_worse(_logged(one, name), sign))
@@ -89,8 +97,7 @@ def _find(
         return
     z, changes = look.among(len(signs)).z, list(map(change, signs))
     gains = [one for one in changes if (one.by * signs[one.name]).is_above(0, z)]
-    losses = [one for one in changes if (one.by * signs[one.name]).is_below(0, z)]
-    losses = [one for one in losses if abs(one.by.value) > TRADED * one.deviation]
+    losses = [one for one in changes if one.is_lost(signs[one.name], z)]
     if gains and losses:
         lost = losses[0]
         yield Alarm(
