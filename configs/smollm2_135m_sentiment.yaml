@@ -1,6 +1,8 @@
 # SmolLM2-135M learns to sound positive, from a reward model. Runs on two CPU cores.
 #
 #   tune run torchtune_judges/recipes/online_dpo_distributed --config smollm2_135m_sentiment.yaml
+#
+# With max_steps=120 epochs=20 it learns to please that model with stock words, and an alarm says so.
 
 output_dir: runs/smollm2_135m_sentiment
 pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
