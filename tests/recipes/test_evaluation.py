@@ -33,7 +33,8 @@ def test_the_win_rate_by_two_judges_in_training_and_from_the_recipe(new_run):
         last["eval/training_judge/win_rate"] == shorter > 0.7
         and abs(last["eval/win_rate"] - (1 - shorter)) < 1e-9
     )
-    assert "The training judge may be gamed" in (run.output / "report.html").read_text()
+    assert "judges_disagree" in last["alarms"]
+    assert "By the training judge the model wins" in (run.output / "report.html").read_text()
 
     run.warm(recipe="torchtune_judges/recipes/evaluate", processes=2)
     result = last_evaluation(run)

@@ -134,10 +134,8 @@ def test_best_survives_a_resume_and_a_kill_while_it_is_replaced(new_run):
     # Killed between the two renames that NFS takes.
     (torn.output / ".best.old.partial").mkdir()
     (torn.output / "best").rename(torn.output / ".best.partial")
-    write_jsonl(
-        torn.output / "metrics.jsonl",
-        [whole.metrics[0], dict(whole.metrics[1].items() - eval_metrics(whole.metrics[1]).items())],
-    )
+    unevaluated = {key: value for key, value in whole.metrics[1].items() if not key.startswith("eval/")}
+    write_jsonl(torn.output / "metrics.jsonl", [whole.metrics[0], unevaluated])
     for run in (later.warm(processes=2), torn.warm(processes=2)):
         assert best_of(run)[0] == 2 and untimed(run.metrics) == untimed(whole.metrics)
         assert_same_weights(best_of(run)[2], best_of(whole)[2])

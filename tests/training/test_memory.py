@@ -75,30 +75,31 @@ def test_micro_batches_keep_to_both_limits_and_lose_no_pair(new_run):
     assert all(len(batch) <= 3 and sum(pair.num_tokens for pair in batch) <= 50 for batch in seen)
 
 
-def print_growth_over_200_steps(folder, model):
+def print_growth_over_160_steps(folder, model):
     gc.set_threshold(700)  # Python's default, which a user's run has
-    run = Run(Path(folder), model, max_steps=200, epochs=20, judge={"_component_": "tests.fakes.ByColumn"})
+    first, last = 120, 280  # the alarms' window of the latest prompts is full by then
+    run = Run(Path(folder), model, max_steps=last, epochs=30, judge={"_component_": "tests.fakes.ByColumn"})
     recipe = run.recipe()
     log_step, resident, objects = recipe.run.reporter.log_step, {}, {}
 
     def measure(step, *args):
         log_step(step, *args)
-        if step in (40, 200):
+        if step in (first, last):
             tune_for_cpu()  # gives free pages back, which come and go by megabytes
             resident[step] = psutil.Process().memory_info().rss
-        if step in (39, 200):  # outside those two readings, since the list itself takes megabytes
+        if step in (first - 1, last):  # outside those two readings, since the list itself takes megabytes
             gc.collect()
             objects[step] = len(gc.get_objects())
 
     recipe.run.reporter.log_step = measure
     recipe.train()
-    print(resident[200] - resident[40], objects[200] - objects[39])
+    print(resident[last] - resident[first], objects[last] - objects[first - 1])
 
 
 @pytest.mark.slow
-def test_resident_memory_is_flat_over_200_steps(tmp_path, model):
+def test_resident_memory_is_flat_over_160_steps(tmp_path, model):
     # In a process of its own: here, it would touch more and more of the heap that earlier tests have freed.
-    script = f"import sys, {__name__} as test; test.print_growth_over_200_steps(*sys.argv[1:])"
+    script = f"import sys, {__name__} as test; test.print_growth_over_160_steps(*sys.argv[1:])"
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "run", model], env=ENV)
     resident, objects = map(int, output.split()[-2:])
     print(resident, objects)
