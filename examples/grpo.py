@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchtune_judges.config import OnlineConfig, setting
+from torchtune_judges.config import Block, OnlineConfig, setting
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.judges import judge_stream
 from torchtune_judges.processes import World, launch
@@ -20,6 +20,7 @@ from torchtune_judges.training import Preferences, Weighted, WeightedBatch
 
 
 class Config(OnlineConfig):
+    judge: Block  # required
     clip: float = setting(0.2, above=0)
     kl_weight: float = setting(0.0, at_least=0)
 

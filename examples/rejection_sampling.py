@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config import Block, OnlineConfig
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.judges import judge_stream
 from torchtune_judges.processes import World, launch
@@ -19,7 +19,7 @@ from torchtune_judges.training import Preferences, Weighted, WeightedBatch
 
 
 class Config(OnlineConfig):
-    """It has no keys of its own, and none of DPO's."""
+    judge: Block  # required
 
 
 class Recipe:

@@ -13,7 +13,7 @@ from typing import ClassVar, Self
 from pydantic import Field, model_validator
 
 from torchtune_judges.alarms import Watch
-from torchtune_judges.config import Config, EvalConfig
+from torchtune_judges.config import EvalConfig, OnlineConfig
 from torchtune_judges.config.components import Block
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.errors import ConfigErrors, InputError
@@ -34,7 +34,7 @@ class ComparisonConfig(EvalConfig):
     baseline: str | None = None
 
 
-class EvaluateConfig(Config):
+class EvaluateConfig(OnlineConfig):
     takes_any_recipes_config: ClassVar[bool] = True
     unused_blocks: ClassVar[tuple[str, ...]] = ("loss", "optimizer", "lr_scheduler", "metric_logger")
 
@@ -44,6 +44,8 @@ class EvaluateConfig(Config):
     @model_validator(mode="after")
     def _check_online_keys(self) -> Self:
         """Replaces training's checks: here, greedy sampling is fine."""
+        if not (self.judge or self.eval.judge):
+            raise InputError("judge: this key is required, to compare the two models' answers.")
         if self.eval.num_prompts == 0 and not self.eval.suites:
             raise InputError("eval.num_prompts: must be at least 1 to evaluate.")
         if errors := self.eval_sampling_errors():
@@ -52,7 +54,7 @@ class EvaluateConfig(Config):
 
 
 def main(cfg: EvaluateConfig, world: World) -> None:
-    key, block = ("eval.judge", cfg.eval.judge) if cfg.eval.judge else ("judge", cfg.judge)
+    key, block = ("eval.judge", cfg.eval.judge) if cfg.eval.judge else ("judge", cfg.judge or {})
     judge = build_judge(block, key, world.rank)
     suite_judges = build_suite_judges(cfg.eval, world.rank)
     environment = EnvironmentSpec(cfg.environment) if cfg.environment else None

@@ -4,7 +4,7 @@ import pytest
 
 from tests.runs import ROOT, write_jsonl
 from torchtune_judges.cli import main
-from torchtune_judges.data.labelled_pairs import AuditConfig, read_pairs
+from torchtune_judges.data.labelled_pairs import PairColumns, read_pairs
 from torchtune_judges.evaluation.metrics import wilson_interval
 
 # The better text, then the worse. The length judge is right on three, wrong on one, and ties on one.
@@ -99,7 +99,7 @@ ANSWERS = {side: {"from": "gpt", "value": text} for side, text in [("chosen", "2
     ],
 )
 def test_the_usual_layouts_of_pairs_are_read_whole(tmp_path, row, turns):
-    [pair], _ = read_pairs(write_jsonl(tmp_path / "pairs.jsonl", [row]), AuditConfig(), {})
+    [pair], _ = read_pairs(write_jsonl(tmp_path / "pairs.jsonl", [row]), PairColumns(), "audit", {})
     assert (pair.prompt.messages, pair.texts) == (CHAT[-turns:], ["2", "11"])
 
 
@@ -118,5 +118,5 @@ def test_0_is_a_tie_only_once_the_two_sides_are_named(audit):
 )
 def test_either_half_of_an_instruction_may_be_blank(tmp_path, instruction, given, prompt):
     row = {"instruction": instruction, "input": given, "chosen": "a", "rejected": "b"}
-    [pair], _ = read_pairs(write_jsonl(tmp_path / "pairs.jsonl", [row]), AuditConfig(), {})
+    [pair], _ = read_pairs(write_jsonl(tmp_path / "pairs.jsonl", [row]), PairColumns(), "audit", {})
     assert pair.prompt.text == prompt

@@ -6,6 +6,8 @@ from pathlib import Path
 from torchtune_judges.api import TrainingResult, train
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.judges import (
+    HumanPairwiseJudge,
+    LearnedPairwiseJudge,
     LengthPairwiseJudge,
     LLMPairwiseJudge,
     PairwiseJudge,
@@ -20,8 +22,10 @@ from torchtune_judges.records import Completion, Prompt, Rollout
 
 __all__ = [
     "Completion",
+    "HumanPairwiseJudge",
     "InputError",
     "LLMPairwiseJudge",
+    "LearnedPairwiseJudge",
     "LengthPairwiseJudge",
     "PairwiseJudge",
     "PriorityPairwiseJudge",

@@ -50,6 +50,13 @@ class Prompt:
         return next(message["content"] for message in reversed(self.messages) if message["role"] == "user")
 
     @property
+    def preamble(self) -> list[int]:
+        """The indices of the messages that the config has added: its system prompt and examples."""
+        own = as_chat(self.content)
+        first = int(own[0]["role"] == "system")
+        return list(range(first, first + len(self.messages) - len(own)))
+
+    @property
     def open_thought(self) -> str | None:
         """The marker of a thought that the prompt leaves open, or "". None if it was never rendered."""
         if not len(self.token_ids):
@@ -151,6 +158,10 @@ class Rollout:
         ids = columns.get("completion_ids") or [()] * len(candidates)
         completions = tuple(Completion(*parts) for parts in zip(candidates, ids, strict=True))
         return cls(Prompt(prompt, messages, columns, rendered=prompt), completions)
+
+
+def as_chat(prompt: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def as_reward(value: Any) -> float | None:

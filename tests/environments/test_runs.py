@@ -222,7 +222,7 @@ def test_a_fork_and_a_user_on_a_server_need_no_change(agent_run, server):
     ],
 )
 def test_what_cannot_work_is_refused_before_weights_load(agent_run, monkeypatch, keys, overrides, message):
-    monkeypatch.setattr("torchtune_judges.run.load_policy", None)
+    monkeypatch.setattr("torchtune_judges.run.base.load_policy", None)
     with pytest.raises(InputError, match=message):
         agent_run(**keys).set(*overrides).recipe()
 

@@ -196,7 +196,7 @@ def test_a_cap_is_refused_where_the_server_reports_no_usage(server, caplog):
 )
 def test_bad_keys_are_refused_before_anything_is_paid(server, new_run, monkeypatch, keys, message):
     monkeypatch.chdir((run := new_run(judge=llm_judge(server, **keys))).folder)
-    monkeypatch.setattr("torchtune_judges.run.load_policy", None)
+    monkeypatch.setattr("torchtune_judges.run.base.load_policy", None)
     with pytest.raises(InputError, match=message):
         run.recipe()
     assert not server.requests and (run.folder / "prompts.jsonl").read_text().startswith("{")

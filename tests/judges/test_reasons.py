@@ -72,7 +72,7 @@ def test_a_question_of_ones_own_is_filled_once_and_fences_the_responses(server):
     ],
 )
 def test_a_bad_question_is_refused_before_weights_load(server, new_run, monkeypatch, keys, message):
-    monkeypatch.setattr("torchtune_judges.run.load_policy", None)
+    monkeypatch.setattr("torchtune_judges.run.base.load_policy", None)
     with pytest.raises(InputError, match=message):
         new_run(judge=llm_judge(server, **keys)).recipe()
 

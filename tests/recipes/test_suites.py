@@ -83,7 +83,7 @@ def test_a_suite_that_joins_on_a_resume_loses_the_rows_of_training(new_run, suit
 )
 def test_a_faulty_suite_is_refused_before_weights_load(new_run, suite, name, change, message):
     block = {key: value for key, value in (suite() | change).items() if value is not None}
-    with patch("torchtune_judges.run.load_policy", None), pytest.raises(InputError, match=message):
+    with patch("torchtune_judges.run.base.load_policy", None), pytest.raises(InputError, match=message):
         new_run(eval={"suites": {name: block}}).recipe()
 
 

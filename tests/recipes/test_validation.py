@@ -174,7 +174,7 @@ def test_best_is_a_runs_own_to_replace_and_nobody_elses(new_run, model):
     ],
 )
 def test_a_mistake_in_eval_is_refused_before_weights_load(new_run, monkeypatch, override, message):
-    monkeypatch.setattr("torchtune_judges.run.load_policy", None)
+    monkeypatch.setattr("torchtune_judges.run.base.load_policy", None)
     with pytest.raises(InputError, match=message):
         new_run(judge=IS_SHORT, eval={"num_prompts": 4}).set(override).recipe()
 

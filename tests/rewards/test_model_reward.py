@@ -68,6 +68,6 @@ def test_judges_that_load_in_several_threads_each_get_their_tied_weights(model_o
     folder = str(model_of("qwen2"))
     with ThreadPoolExecutor(4) as pool:
         models = list(
-            pool.map(lambda _: JudgeModel(folder, None, False, "cpu", is_classifier=False).module, range(16))
+            pool.map(lambda _: JudgeModel(folder, None, False, "cpu", "generate").module, range(16))
         )
     assert all(model.lm_head.weight is model.model.embed_tokens.weight for model in models)

@@ -148,7 +148,7 @@ def test_the_grader_sees_an_answer_or_a_transcript_and_no_reasoning(grader):
     ],
 )
 def test_a_bad_rubric_is_refused_before_weights_load(grader, new_run, monkeypatch, criteria, cell, message):
-    monkeypatch.setattr("torchtune_judges.run.load_policy", None)
+    monkeypatch.setattr("torchtune_judges.run.base.load_policy", None)
     rows = [{"prompt": f"Q{i}", "own": cell if i == 2 else ["T"]} for i in range(8)]
     with pytest.raises(InputError, match=message):
         new_run(

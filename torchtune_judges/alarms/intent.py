@@ -85,6 +85,8 @@ def _leaves(block: Any) -> Iterator[Any]:
     judges, rewards = _members(block, "judges"), _members(block, "rewards")
     yield from (leaf for judge in judges.values() for leaf in _leaves(judge))
     yield from (_function(reward) for reward in rewards.values() if _weight(reward))
+    if _kind(block) == "LearnedPairwiseJudge" and isinstance(block.get("teacher"), Mapping):
+        yield from _leaves(block["teacher"])
     if not (judges or rewards):
         yield block
 

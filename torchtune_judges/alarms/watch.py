@@ -15,6 +15,7 @@ from torchtune_judges.alarms.evidence import Alarm, Look
 from torchtune_judges.alarms.history import WINDOW, History, Judged
 from torchtune_judges.alarms.in_evaluation import Scored
 from torchtune_judges.alarms.intent import Intent
+from torchtune_judges.alarms.learned_judge import Agreement
 from torchtune_judges.columns import PART_COLUMN
 from torchtune_judges.config.comparison import comparable
 from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS
@@ -43,6 +44,7 @@ class Watch:
         self.folder = folder
         self.alarms: list[Alarm] = []
         self.config: dict[str, Any] = {}
+        self.agreement = Agreement()
         self._histories: dict[str, History] = defaultdict(History)  # by part
         self._evaluations: list[Scored] = []
         self._num_looks = self._num_evaluations = self._num_unseen = 0
@@ -74,6 +76,11 @@ class Watch:
         return watch
 
     @property
+    def has_seen_samples(self) -> bool:
+        """Whether there was anything to raise an alarm about. A run on stored rows may sample nothing."""
+        return bool(self._histories or self._evaluations)
+
+    @property
     def was_too_short(self) -> bool:
         """Whether there are steps, but too few for a look at the pair log."""
         return bool(self._histories) and not self._num_looks
@@ -95,6 +102,10 @@ class Watch:
 
     def add_step(self, metrics: Line, pairs: Sequence[Line], looks: bool = True) -> list[Alarm]:
         """Takes a step's line and its lines of the pair log, and returns the alarms that are new."""
+        of_learning = self._raise(self.agreement.add(metrics), metrics["step"])
+        return of_learning + self._add_pairs(metrics, pairs, looks)
+
+    def _add_pairs(self, metrics: Line, pairs: Sequence[Line], looks: bool) -> list[Alarm]:
         by_part = defaultdict(list)
         for line in pairs:
             by_part[line[PART_COLUMN] if f"{line.get(PART_COLUMN)}/num_prompts" in metrics else ""].append(

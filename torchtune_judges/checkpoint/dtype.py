@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
-from torchtune_judges.config import OnlineConfig
-from torchtune_judges.config.schema import MachineKeys
+from torchtune_judges.config.schema import MachineKeys, RunConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.linear import product_dtype
 from torchtune_judges.models.source import DTYPES, dtype_name, noted_dtype
@@ -36,7 +35,7 @@ def _run_dtype(folder: RunFolder) -> torch.dtype | None:
     return None
 
 
-def with_run_dtype(cfg: OnlineConfig, world: World) -> World:
+def with_run_dtype(cfg: RunConfig, world: World) -> World:
     """Returns the world to train in. A resume keeps its dtype, and a CPU keeps an fp32-trained model's."""
     folder, is_cpu = RunFolder(cfg.output_dir), world.device.type == "cpu"
     if folder.is_continued_by(cfg) and stored_fingerprint(folder.path):

@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
-from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config.schema import RunConfig, StoredConfig
 from torchtune_judges.data import PromptDataset
 from torchtune_judges.data.mixtures import Mixture
 from torchtune_judges.data.splits import PromptSplit, stored_split_seed
+from torchtune_judges.data.stored import StoredDataset
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import ModelSource
 from torchtune_judges.models.source import dtype_name
@@ -14,12 +15,18 @@ from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.models.weights import combined_digest, digest, tensor_digests
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import redact_all
-from torchtune_judges.storage.fingerprint_keys import COLUMN_PREFIX, INHERITED_KEYS, MODEL_PREFIX, Key
+from torchtune_judges.storage.fingerprint_keys import (
+    COLUMN_PREFIX,
+    INHERITED_KEYS,
+    MODEL_PREFIX,
+    REWARD_MODEL,
+    Key,
+)
 
 Fingerprint = dict[str, Any]
 
 
-def run_fingerprint(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, world: World) -> Fingerprint:
+def run_fingerprint(cfg: RunConfig, source: ModelSource, split: PromptSplit, world: World) -> Fingerprint:
     """Fingerprints contents, not paths, so files may move. It is stored, so keys must keep their meaning."""
     dataset, lora = split.dataset, cfg.lora
     tags = source.tokenizer.answer_tags
@@ -51,6 +58,9 @@ def run_fingerprint(cfg: OnlineConfig, source: ModelSource, split: PromptSplit, 
         Key.SHUFFLE: cfg.shuffle,
         Key.OPTIMIZER: cfg.optimizer["_component_"].rpartition(".")[2],
     }
+    if isinstance(cfg, StoredConfig) and isinstance(dataset, StoredDataset):
+        trains_on = REWARD_MODEL if source.arch.head_parameters else dataset.kind
+        fingerprint |= {Key.TRAINS_ON: trains_on, Key.MAX_TOKENS: dataset.max_tokens}
     return json.loads(json.dumps(fingerprint))
 
 
@@ -90,7 +100,8 @@ def check_same_run(stored: Fingerprint, current: Fingerprint, place: object, spl
         )
     if Key.READING_RULES not in stored:  # format 1 has one digest of prompts and columns
         current = current | {Key.PROMPTS: split.dataset.format_1_digest}
-    changes = []
+    online: Fingerprint = {Key.TRAINS_ON: "its own samples"}
+    stored, current, changes = online | stored, online | current, []
     for key, old in ({Key.LORA: None, Key.SPLIT_SEED: stored_split_seed(stored)} | stored).items():
         # A column may come or go, since another judge may need other columns.
         if key in INHERITED_KEYS or (key.startswith(COLUMN_PREFIX) and key not in current):

@@ -25,6 +25,7 @@ from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import ModelSource, open_pretrained
 from torchtune_judges.models.files import tensors_in
 from torchtune_judges.models.peft import write_adapter_weights
+from torchtune_judges.models.reward_models import open_reward_model
 from torchtune_judges.models.source import DTYPES, dtype_name, dtype_note
 from torchtune_judges.processes import World
 from torchtune_judges.redaction import redact, redact_all
@@ -38,7 +39,7 @@ from torchtune_judges.storage.atomic import (
     publishing,
     recover,
 )
-from torchtune_judges.storage.fingerprint_keys import Key
+from torchtune_judges.storage.fingerprint_keys import REWARD_MODEL, Key
 from torchtune_judges.storage.ownership import DTYPE_RECORD, UNTRAINED, list_checkpoints, read_record
 from torchtune_judges.training.learner import Learner
 from torchtune_judges.training.weight_sync import WeightSync
@@ -48,7 +49,8 @@ log = logging.getLogger(__name__)
 FORMAT = 4
 # An object is pickled by each rank as `<name>_<rank>.pt`, except for these, which are JSON.
 AHEAD = "ahead"  # each rank writes its own entries, and reads those of all ranks
-TIES, LENGTH_CONTROL = SHARED = "ties", "length_control"  # the same on all ranks, so rank 0 writes them
+# These are the same on all ranks, so rank 0 writes them.
+TIES, LENGTH_CONTROL, LEARNED_JUDGE = SHARED = "ties", "length_control", "learned_judge"
 
 
 class Stateful(Protocol):
@@ -166,9 +168,11 @@ class Checkpoint:
         self.verify(world)
         if not world.is_main:
             return
-        source = open_pretrained(
-            str(self.path / "model"), trust_remote_code=trust_remote_code, will_run=False
-        )
+        model_folder = str(self.path / "model")
+        if self.fingerprint.get(Key.TRAINS_ON) == REWARD_MODEL:
+            source = open_reward_model(model_folder, None, trust_remote_code)
+        else:
+            source = open_pretrained(model_folder, trust_remote_code=trust_remote_code, will_run=False)
         kind = DTYPES[dtype] if dtype else source.config.dtype
         note = dtype_note(DTYPES[self.fingerprint.get(Key.DTYPE, "fp32")])
         if (self.path / "adapter").exists():

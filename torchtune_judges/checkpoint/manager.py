@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchtune_judges.checkpoint.fingerprint import check_same_run, run_fingerprint, storable, template_digest
 from torchtune_judges.checkpoint.format import Checkpoint, TrainingState, save_checkpoint
-from torchtune_judges.config.schema import OnlineConfig, is_due
+from torchtune_judges.config.schema import RunConfig, is_due
 from torchtune_judges.data.loader import Position, PromptLoader
 from torchtune_judges.data.separation import save_row_keys
 from torchtune_judges.data.splits import PromptSplit
@@ -38,7 +38,7 @@ class CheckpointManager:
     """
 
     def __init__(
-        self, cfg: OnlineConfig, world: World, folder: RunFolder, source: ModelSource, split: PromptSplit
+        self, cfg: RunConfig, world: World, folder: RunFolder, source: ModelSource, split: PromptSplit
     ) -> None:
         self.cfg = cfg
         self.world = world
@@ -121,7 +121,9 @@ class CheckpointManager:
         self.folder.rewind(self.position.step, keep_best=not self.cfg.overwrite)
         ConfigHistory(self.folder).rewind(self.position.step)
         replace_text(self.folder.fingerprint, json.dumps(storable(self.fingerprint), indent=2))
-        save_row_keys(self.split.dataset, self.folder.row_keys)
+        # An online run's pair log says which of its rows it has trained on.
+        trained = self.split.train_rows if Key.TRAINS_ON in self.fingerprint else None
+        save_row_keys(self.split.dataset, self.folder.row_keys, trained)
         self.folder.mark_unfinished(self.position.step)
 
     def commit_step(self, position: Position) -> None:

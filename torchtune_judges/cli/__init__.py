@@ -62,6 +62,12 @@ def audit_command(args: argparse.Namespace) -> None:
     run_audit(args.config, args.pairs, args.overrides, args.json, args.disagreements, args.fit)
 
 
+def label_command(args: argparse.Namespace) -> None:
+    from torchtune_judges.cli.label import run_label
+
+    run_label(args.source, args.labels, args.only, args.overrides)
+
+
 def preview_command(args: argparse.Namespace) -> None:
     from torchtune_judges.cli.preview import run_preview
 
@@ -124,6 +130,17 @@ def main(argv: list[str] | None = None) -> None:
     test.add_argument("pairs", metavar="PAIRS_FILE")
     test.add_argument("overrides", nargs="*", metavar="key=value")
     test.set_defaults(run=audit_command)
+
+    label = commands.add_parser("label", help="choose between pairs of answers in the terminal")
+    label.add_argument("source", metavar="RUN_DIR", help="a run's folder, or a file of pairs")
+    label.add_argument("labels", type=Path, metavar="LABELS.jsonl", help="the file to add the labels to")
+    label.add_argument(
+        "--only",
+        choices=["held-out", "training"],
+        help="only the last evaluation's answers beside the starting model's, or only the pair log",
+    )
+    label.add_argument("overrides", nargs="*", metavar="key=value", help="such as first_column=NAME")
+    label.set_defaults(run=label_command)
 
     check = commands.add_parser(
         "selfcheck", help="test this machine's kernels, collectives, memory and speed"

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,7 +19,7 @@ from torchtune_judges.config import parse_config
 from torchtune_judges.config.components import Block
 from torchtune_judges.config.loading import read_config
 from torchtune_judges.config.settings import Settings
-from torchtune_judges.data.labelled_pairs import AuditConfig, read_pairs
+from torchtune_judges.data.labelled_pairs import PairColumns, read_pairs
 from torchtune_judges.errors import InputError, logging_to_stderr, printable
 from torchtune_judges.evaluation.intervals import wilson_interval
 from torchtune_judges.evaluation.metrics import mean
@@ -33,6 +34,10 @@ from torchtune_judges.records import Rollout
 from torchtune_judges.redaction import redact_all
 
 CHUNK = 32
+
+
+class AuditConfig(PairColumns):
+    tokenizer: str | None = None
 
 
 class _Keys(Settings):
@@ -118,12 +123,17 @@ def _read_keys(config: str, overrides: list[str]) -> _Keys:
     for override in overrides:
         if (section := override.lstrip("~").split("=")[0].split(".")[0]) not in known:
             raise InputError(f"{section}: unknown key. An audit reads the judge and audit blocks.")
-    cfg = parse_config(raw, _Keys, ignore_others=True)
-    if cfg.audit.labels and len(set(cfg.audit.labels)) != 2:
-        raise InputError(
-            f"audit.labels: expected two labels, the first's and the second's, got {cfg.audit.labels}."
-        )
-    return cfg
+    return parse_config(raw, _Keys, ignore_others=True)
+
+
+def _with_token_ids(pairs: Sequence[Rollout], name: str) -> list[Rollout]:
+    from torchtune_judges.models.tokenizer import HuggingFaceTokenizer  # it loads torch
+
+    encode = HuggingFaceTokenizer(name).encode
+    return [
+        replace(pair, completions=tuple(replace(one, token_ids=encode(one.text)) for one in pair.completions))
+        for pair in pairs
+    ]
 
 
 def run_audit(
@@ -135,7 +145,8 @@ def run_audit(
     with redirect_stdout(sys.stderr), logging_to_stderr():  # a judge's own prints must not spoil the JSON
         judge = build_judge(cfg.judge)
         names = fitted_names(judge) if fit else []
-        pairs, skipped = read_pairs(source, cfg.audit, judge.required_columns)
+        pairs, skipped = read_pairs(source, cfg.audit, "audit", judge.required_columns)
+        pairs = _with_token_ids(pairs, cfg.audit.tokenizer) if cfg.audit.tokenizer else pairs
         meters = meters_of(judge)
         folder = Path(cfg.output_dir).expanduser() if cfg.output_dir else Path(config).parent
         start = time.perf_counter()

@@ -77,7 +77,8 @@ def _dry_run(
     kernels, planned_world = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
     capacity = device_capacity(world.device) / (processes if world.device.type == "cpu" else 1)
     errors = list(_folder_errors(cfg))
-    needs = split.longest_prompt, has_reference, capacity, kernels, inputs.all_judges
+    has_reference |= inputs.replay is not None and inputs.replay.needs_reference
+    needs = split.longest_prompt, has_reference, capacity, kernels, inputs.all_judges, inputs.sizes
     try:
         plan = plan_memory(source.arch, cfg, planned_world, *needs)
     except InputError as error:

@@ -33,6 +33,8 @@ BLOCKS: dict[str, tuple[int, tuple[str, ...]]] = {
     "judge": (0, ("rank",)),
     "eval.judge": (0, ("rank",)),
     "loss": (0, ()),
+    "replay.dataset": (1, ("required_columns",)),
+    "replay.loss": (0, ()),
     "optimizer": (1, ()),
     "lr_scheduler": (1, ("num_training_steps",)),
     "metric_logger": (0, ()),

@@ -12,7 +12,7 @@ from torchtune_judges.errors import ConfigErrors, InputError
 NO_MEANING = "it means nothing here, so remove it."
 
 ADVICE = {
-    "loss": f"{NO_MEANING} It is online DPO's, and this recipe computes a loss of its own.",
+    "loss": f"{NO_MEANING} It is for preference training, and this recipe computes a loss of its own.",
     "ref_checkpointer": f"{NO_MEANING} The reference is always the starting model.",
     "ref_policy_checkpointer": f"{NO_MEANING} The reference is always the starting model.",
     "log_peak_memory_stats": f"{NO_MEANING} The metric peak_memory_gib is always logged.",

@@ -64,6 +64,13 @@ EVAL_SAMPLING_KEYS = [
 ]
 
 
+ONLINE_KEYS = [
+    *["sync_every_n_steps", "pairs_per_prompt", "comparisons_per_prompt", "skip_tied", "min_pairs"],
+    *["steps_ahead", "server"],
+]
+DEFAULT_LOSS: Block = {"_component_": "torchtune.rlhf.loss.DPOLoss"}
+
+
 class ReferenceConfig(Settings):
     sync_every_n_steps: int | None = Field(default=None, ge=1)
     mix: float = Field(default=1.0, gt=0, le=1)
@@ -129,6 +136,7 @@ AlarmName = Literal[
     "phrase",
     "trade_off",
     "suite_worse",
+    "judge_at_chance",
 ]
 
 
@@ -163,6 +171,12 @@ class EnvironmentConfig(Settings):
         return self
 
 
+class ReplayConfig(Settings):
+    dataset: Block
+    share: float = Field(default=0.25, gt=0, le=0.9)
+    loss: Block | None = None
+
+
 class StepKeys(Settings):
     """The keys that define a step. Several parts of a run need them."""
 
@@ -172,6 +186,11 @@ class StepKeys(Settings):
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     reference: ReferenceConfig = Field(default_factory=ReferenceConfig)
     environment: EnvironmentConfig | None = None
+
+    @property
+    def samples_in_process(self) -> bool:
+        """Whether each rank holds a sampler, with its own copy of the weights."""
+        return self.sampling.server is None
 
 
 class ModelKeys(Settings):
@@ -224,7 +243,6 @@ class DataKeys(StepKeys):
 
 
 class JudgeKeys(Settings):
-    judge: Block
     prefer_finished: bool = False
     length_control: bool = False
     judge_while_sampling: bool | None = None
@@ -268,14 +286,46 @@ class OutputKeys(Settings):
     alarms: AlarmConfig = Field(default_factory=AlarmConfig)
 
 
-class OnlineConfig(TrainingKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
+class RunConfig(TrainingKeys, DataKeys, ModelKeys, OutputKeys):
+    """The keys that every recipe has."""
+
+    judge: Block | None = None
+
+    def evaluation_errors(self) -> list[str]:
+        errors = []
+        if self.eval.best_metric is not None and self.eval.num_prompts == 0 and not self.eval.suites:
+            key = "patience" if self.eval.patience else "keep_best"
+            errors.append(f"eval.{key}: needs evaluations, and eval.num_prompts is 0.")
+        if self.eval.patience and self.eval.every_n_steps is None:
+            errors.append("eval.patience: counts evaluations during the run, so set eval.every_n_steps.")
+        return errors + self.eval_sampling_errors()
+
+    def eval_sampling_errors(self) -> list[str]:
+        try:
+            samplings = self.eval_samplings
+        except ConfigErrors as found:
+            return found.messages
+        return [
+            f"{key}.num_samples: greedy samples are all equal, so take 1."
+            for key, sampling in samplings.items()
+            if sampling.num_samples > 1 and (sampling.temperature == 0 or sampling.top_k == 1)
+        ]
+
+
+class OnlineConfig(JudgeKeys, RunConfig):
     """The keys that any online trainer needs. A fork with its own loss adds its keys in a subclass."""
+
+    replay: ReplayConfig | None = None
 
     @model_validator(mode="after")
     def _check_online_keys(self) -> Self:
         sampling = self.sampling
         errors = []
-        if sampling.num_samples < 2:
+        if self.judge is None:
+            needing = {"prefer_finished": self.prefer_finished, "length_control": self.length_control}
+            needing |= {"sampling.skip_tied": sampling.skip_tied}
+            errors += [f"{key}: needs a judge." for key, is_set in needing.items() if is_set]
+        elif sampling.num_samples < 2:
             errors.append("sampling.num_samples: a judge needs at least 2 to compare, got 1.")
         if sampling.temperature == 0:
             errors.append("sampling.temperature: at 0 all samples are equal, so none can win. Try 1.0.")
@@ -292,31 +342,59 @@ class OnlineConfig(TrainingKeys, JudgeKeys, DataKeys, ModelKeys, OutputKeys):
             )
         if sampling.server and self.lora and self.lora.quantize_base:
             errors.append("lora.quantize_base: cannot go with sampling.server, whose base is not in NF4.")
-        if self.eval.best_metric is not None and self.eval.num_prompts == 0 and not self.eval.suites:
-            key = "keep_best" if self.eval.keep_best else "patience"
-            errors.append(f"eval.{key}: needs evaluations, and eval.num_prompts is 0.")
-        if self.eval.patience and self.eval.every_n_steps is None:
-            errors.append("eval.patience: counts evaluations during the run, so set eval.every_n_steps.")
-        if errors := errors + self.eval_sampling_errors():
+        if errors := errors + self.evaluation_errors():
             raise ConfigErrors(errors)
         return self
-
-    def eval_sampling_errors(self) -> list[str]:
-        try:
-            samplings = self.eval_samplings
-        except ConfigErrors as found:
-            return found.messages
-        return [
-            f"{key}.num_samples: greedy samples are all equal, so take 1."
-            for key, sampling in samplings.items()
-            if sampling.num_samples > 1 and (sampling.temperature == 0 or sampling.top_k == 1)
-        ]
 
 
 class Config(OnlineConfig):
     """Online DPO's keys. A fork that keeps `loss` adds its own in a subclass of this."""
 
-    loss: Block = Field(default_factory=lambda: {"_component_": "torchtune.rlhf.loss.DPOLoss"})
+    judge: Block
+    loss: Block = Field(default_factory=DEFAULT_LOSS.copy)
+
+
+class StoredConfig(RunConfig):
+    """The keys of a recipe that trains on stored rows. Its `judge` and `sampling` serve only to evaluate."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _be_patient_by_the_loss(cls, values: Any) -> Any:
+        own = values.get("eval") if isinstance(values, dict) else None
+        if isinstance(own, dict) and own.get("patience") and not own.get("keep_best"):
+            return values | {"eval": own | {"keep_best": "eval/loss"}}
+        return values
+
+    @property
+    def samples_in_process(self) -> bool:
+        return bool(self.eval.suites or ((self.judge or self.eval.judge) and self.eval.num_prompts != 0))
+
+    @model_validator(mode="after")
+    def _check_stored_keys(self) -> Self:
+        defaults = SamplingConfig()
+        online = [f"sampling.{k}" for k in ONLINE_KEYS if getattr(self.sampling, k) != getattr(defaults, k)]
+        online += ["environment"] * bool(self.environment)
+        errors = [f"{key}: is for online training, and this recipe trains on stored rows." for key in online]
+        if errors := errors + self.evaluation_errors():
+            raise ConfigErrors(errors)
+        return self
+
+
+class OfflineConfig(StoredConfig):
+    loss: Block = Field(default_factory=DEFAULT_LOSS.copy)  # for pairs
+
+
+class RewardModelConfig(StoredConfig):
+    center_rewards_coefficient: float = Field(default=0.0, ge=0)
+
+    @model_validator(mode="after")
+    def _check_nothing_samples(self) -> Self:
+        keys = {"judge": self.judge, "eval.judge": self.eval.judge, "eval.suites": self.eval.suites}
+        if given := [key for key, value in keys.items() if value]:
+            raise ConfigErrors(
+                f"{key}: a reward model writes no answers to judge. Remove it." for key in given
+            )
+        return self
 
 
 def is_due(step: int, every: int | None) -> bool:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchtune_judges.data.dataset import PromptDataset, build_dataset, prompt_dataset
 from torchtune_judges.data.mixtures import mixture
+from torchtune_judges.data.stored import demonstration_dataset, pair_dataset
 
 if TYPE_CHECKING:
     from torchtune_judges.data.loader import Position, PromptBatch, PromptLoader
@@ -15,7 +16,9 @@ __all__ = [
     "PromptDataset",
     "PromptLoader",
     "build_dataset",
+    "demonstration_dataset",
     "mixture",
+    "pair_dataset",
     "prompt_dataset",
 ]
 

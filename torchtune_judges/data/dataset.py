@@ -84,7 +84,7 @@ class PromptDataset:
             digest.update(prompt + others)
             self.rows_by_file[origin.rpartition(", row")[0]] += 1
             self.prompt_hashes.frombytes(hashlib.blake2b(prompt, digest_size=8).digest())
-            self.prompt_sizes.append(len(prompt) + len(str(columns.get("tools", ""))))
+            self.prompt_sizes.append(len(prompt) + self._size_of(columns))
             self._offsets.append(
                 self._offsets[-1] + self._file.write(pickle.dumps((origin, content, columns)))
             )
@@ -92,6 +92,10 @@ class PromptDataset:
         self.column_digests, self.row_keys = reader.column_digests, reader.row_keys
         self.format_1_digest = digest.hexdigest()[:16]  # includes the columns, under the judge's names
         self.prompts_digest = hashlib.sha256(self.prompt_hashes).hexdigest()[:16]
+
+    def _size_of(self, columns: Mapping[str, Any]) -> int:
+        """Returns the size of what the model will see of a row's columns."""
+        return len(str(columns.get("tools", "")))
 
     def __len__(self) -> int:
         return len(self.prompt_hashes)
@@ -182,9 +186,31 @@ def prompt_dataset(
     tokenizer = RunTokenizer.of(tokenizer)
     rules = {1: FORMAT_1_RULES, 2: CURRENT_RULES, None: tokenizer.rules}[reading_rules]
 
-    template, options = "{prompt}" if template is None else template, chat_template_kwargs or {}
-    pattern = rules.placeholder
-    if not (names := placeholders(template, pattern)):
+    prompts = template, system_prompt, examples, chat_template_kwargs
+    column_map = {"prompt": prompt_column, **(column_map or {})}
+    reader, preamble = prompt_reading(tokenizer, rules, required_columns, *prompts, column_map, rendered)
+    hub_options = {"name": name, "revision": revision, "data_dir": data_dir, "data_files": data_files}
+    rows = read_rows(source, reader.wanted, split, hub_options, rules)
+    dataset = PromptDataset(rows, reader, tokenizer, preamble, max_prompt_tokens, bool(rendered))
+    if not len(dataset):
+        raise InputError(f"{source} holds no prompt ({dataset.num_empty} empty rows).")
+    return dataset
+
+
+def prompt_reading(
+    tokenizer: RunTokenizer,
+    rules: ReadingRules,
+    required_columns: Mapping[str, str] | None,
+    template: str | None,
+    system_prompt: str | None,
+    examples: list[Any] | None,
+    chat_template_kwargs: Options | None,
+    column_map: Options | None,
+    rendered: bool | None,
+) -> tuple[RowReader, list[Message]]:
+    """Returns what turns rows into prompts, and the messages that go before each."""
+    template, pattern = "{prompt}" if template is None else template, rules.placeholder
+    if not placeholders(template, pattern):
         raise InputError(f"template names no column, so all prompts would be equal: {template!r}.")
     if rules.refuses_unclear_prompts and (unclear := latex_arguments(template)):
         raise InputError(
@@ -193,21 +219,12 @@ def prompt_dataset(
     needs = {
         n: "the run" if n == "prompt" else "dataset.template" for n in template_columns(template, pattern)
     }
-    mapper = ColumnMapper(
-        {**(required_columns or {}), **needs}, {"prompt": prompt_column, **(column_map or {})}
-    )
-    hub_options = {"name": name, "revision": revision, "data_dir": data_dir, "data_files": data_files}
-    wanted = [*mapper.stored_names.values(), *(name for name in names if "." in name)]
-    rows = read_rows(source, wanted, split, hub_options, rules)
-
+    mapper = ColumnMapper({**(required_columns or {}), **needs}, column_map or {})
     preamble = [{"role": "system", "content": system_prompt}] if system_prompt else []
     preamble += read_messages(examples or [], rules)
     cue = _answer_cue(tokenizer.tokenizer) if rendered is None and rules.refuses_unclear_prompts else None
-    reader = RowReader(mapper, template, options, rules, cue, RequiredColumns(required_columns or {}))
-    dataset = PromptDataset(rows, reader, tokenizer, preamble, max_prompt_tokens, bool(rendered))
-    if not len(dataset):
-        raise InputError(f"{source} holds no prompt ({dataset.num_empty} empty rows).")
-    return dataset
+    required = RequiredColumns(required_columns or {})
+    return RowReader(mapper, template, chat_template_kwargs or {}, rules, cue, required), preamble
 
 
 def _answer_cue(tokenizer: "ChatTokenizer") -> str | None:

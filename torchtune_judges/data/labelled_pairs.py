@@ -1,19 +1,23 @@
 """Reads a file of labelled pairs, in the layouts that preference data sets use."""
 
+import os
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from pydantic import Field, StrictInt
 
+from torchtune_judges.chat.transcript import transcript
 from torchtune_judges.columns import RequiredColumns, checked_depth, from_text
 from torchtune_judges.config.settings import Settings
 from torchtune_judges.data.conversation import is_blank, is_message, read_chat, read_messages, read_prompt
 from torchtune_judges.data.rows import ColumnMapper, fold
 from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
-from torchtune_judges.records import Completion, Message, Prompt, Rollout
+from torchtune_judges.records import Completion, Episode, Message, Prompt, Rollout, as_chat
+
+Outcome = Literal["pair", "tie", "abstain"]
 
 # The column names that are tried where the config gives none.
 USUAL_NAMES = {
@@ -23,129 +27,267 @@ USUAL_NAMES = {
     "label": ["label", "winner", "preference"],
 }
 TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+# A line with all of these is from a run's pair log.
+LOG_KEYS = {"step", "row", "outcome", "scores", "tokens", "finish_reasons", "conversation"}
 
 
-class AuditConfig(Settings):
+class PairColumns(Settings):
     prompt_column: str | None = None
     first_column: str | None = None
     second_column: str | None = None
     label_column: str | None = None
     labels: list[StrictInt | str] = Field(default_factory=list)  # what "first" and "second" are called
     column_map: dict[str, str] = Field(default_factory=dict)
-    tokenizer: str | None = None
+
+
+@dataclass(frozen=True)
+class LabelledPair:
+    prompt: list[Message]  # empty if the row's is
+    answers: tuple[list[Message], list[Message]]  # the turns of each side, the better one first
+    outcome: Outcome
+    columns: Mapping[str, Any]
+    origin: str = "the pair"
+    conversation: list[Message] | None = None  # if a run put a system prompt or examples before `prompt`
+
+    def as_rollout(self, row: int = 0) -> Rollout:
+        content = self.prompt if len(self.prompt) > 1 else self.prompt[0]["content"]
+        prompt = Prompt(content, self.conversation or self.prompt, self.columns, row=row, origin=self.origin)
+        return Rollout(prompt, tuple(map(as_completion, self.answers)))
+
+    @classmethod
+    def of_rollout(cls, rollout: Rollout) -> "LabelledPair":
+        """Takes a rollout of two completions, which nobody has judged yet."""
+        first, second = (
+            one.episode.messages if one.episode else as_turns(one.text, one.open_thought)
+            for one in rollout.completions
+        )
+        prompt = rollout.prompt
+        return cls(
+            as_chat(prompt.content),
+            (first, second),
+            "abstain",
+            prompt.columns,
+            prompt.origin,
+            prompt.messages,
+        )
+
+    def decided(self, outcome: Outcome, winner: int | None) -> "LabelledPair":
+        first, second = self.answers
+        return replace(self, answers=(second, first) if winner else (first, second), outcome=outcome)
+
+
+def as_turns(text: str, open_thought: str | None = None) -> list[Message]:
+    """Returns a completion as a turn that can be read without its prompt, which may have opened a thought."""
+    is_open = open_thought and not text.lstrip().startswith(open_thought)
+    return [{"role": "assistant", "content": f"{open_thought}\n{text}" if is_open else text}]
+
+
+def as_completion(turns: list[Message]) -> Completion:
+    if len(turns) == 1 and not turns[0].get("tool_calls"):
+        return Completion(turns[0]["content"])
+    written = sum(len(turn["content"] or "") for turn in turns if turn["role"] == "assistant")
+    return Completion(transcript(turns), episode=Episode(turns, num_characters=written))
+
+
+class PairReader:
+    """Turns rows into pairs. `section` is the config's block with the `PairColumns`, for messages."""
+
+    def __init__(
+        self, cfg: PairColumns, section: str, needs: Mapping[str, str] | None = None, has_labels: bool = True
+    ) -> None:
+        if cfg.labels and len(set(cfg.labels)) != 2:
+            raise InputError(
+                f"{section}.labels: expected two labels, the first's and the second's, got {cfg.labels}."
+            )
+        self.cfg = cfg
+        self.section = section
+        self.has_labels = has_labels
+        self.needs = RequiredColumns(needs or {})
+        self.mapper = ColumnMapper(needs or {}, cfg.column_map, section)
+        self.given = {role: getattr(cfg, f"{role}_column") for role in USUAL_NAMES}
+        self.usual = USUAL_NAMES | {role: [name] for role, name in self.given.items() if name}
+        self.wanted = [name for names in self.usual.values() for name in names]
+        self._names: dict[tuple[str, ...], dict[str, Any]] = {}
+
+    def read_file(self, source: str) -> Iterator[LabelledPair]:
+        for origin, row in read_rows(source, self.wanted, "train", {}):
+            try:
+                pair = self.read(row, origin)
+                if pair.outcome == "pair" and not pair.prompt:
+                    raise InputError("the prompt is empty.")
+            except InputError as error:
+                raise InputError(f"{origin}: {error}") from None
+            yield pair
+
+    def read(self, row: Any, origin: str) -> LabelledPair:
+        if not isinstance(row, dict):
+            raise InputError("expected an object with columns.")
+        conversation = logged_prompt(row)[1] if row.keys() >= LOG_KEYS else None
+        row = _from_pair_log(row) if conversation else checked_depth(row)
+        names = self._find(row)
+        outcome, winner = self._verdict(row, names) if self.has_labels else ("pair", 0)
+        prompt, answers = self._conversation(row, names)
+        columns = {
+            name: value
+            for name, value in self.mapper(row).items()
+            if name in self.needs or name not in names.values()
+        }
+        if outcome == "pair":
+            self.needs.check(columns)
+        return LabelledPair(prompt, answers, outcome, columns, origin, conversation).decided(outcome, winner)
+
+    def holds_whole_texts(self, row: Any) -> bool:
+        """Whether the row is two plain texts that start with their prompt, as in TRL's implicit layout."""
+        if not isinstance(row, dict) or (names := self._find(row))["prompt"]:
+            return False
+        sides = [row[names[side]] for side in ("first", "second")]
+        # Any other text could be the prompt, under a name that we do not know.
+        texts = [cell for name, cell in row.items() if isinstance(cell, str) and name != names["label"]]
+        return len(texts) == 2 and all(isinstance(one, str) and len(read_turns(one)) == 1 for one in sides)
+
+    def _find(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        if (header := tuple(row)) not in self._names:
+            names = {role: find_column(row, usual) for role, usual in self.usual.items()}
+            for role in (role for role, name in names.items() if name is None):
+                if self.given[role] or role in ("first", "second"):
+                    raise self._no_column(row, role)
+            self._names = {header: names}
+        return self._names[header]
+
+    def _no_column(self, row: Mapping[str, Any], role: str) -> InputError:
+        return InputError(
+            f'no column "{self.usual[role][0]}". Columns: {", ".join(row)}. Set {self.section}.{role}_column.'
+        )
+
+    def _verdict(self, row: Mapping[str, Any], names: Mapping[str, Any]) -> tuple[Outcome, int | None]:
+        cfg = self.cfg
+        if cfg.label_column is None and fold(names["first"]) == "chosen":
+            return (row["outcome"], None) if row.get("outcome") in ("tie", "abstain") else ("pair", 0)
+        if names["label"] is None:
+            raise self._no_column(row, "label")
+        label = str(row[names["label"]]).strip().lower().removesuffix(".0")
+        if is_blank(row[names["label"]]):
+            return "abstain", None
+        if label.startswith("tie"):
+            return "tie", None
+        for first, second in (
+            [[str(name).lower() for name in cfg.labels]] if cfg.labels else [["1", "2"], ["a", "b"]]
+        ):
+            if label in (first, second):
+                return "pair", int(label == second)
+        if cfg.labels and label == "0":  # it is neither side's
+            return "tie", None
+        # Data sets disagree on whether 1 is the second of two, or "yes, the first".
+        raise InputError(
+            f"the label \"{label}\" is unclear. Name the first's and the second's, as in "
+            f"{self.section}.labels=[0,1]. With {self.section}.labels=[1,2], 0 is a tie."
+        )
+
+    def _conversation(
+        self, row: Mapping[str, Any], names: Mapping[str, Any]
+    ) -> tuple[list[Message], tuple[list[Message], list[Message]]]:
+        """Returns the prompt's messages and each side's turns. A side may be a chat that holds the prompt."""
+        if self.holds_whole_texts(row):
+            first, second = row[names["first"]], row[names["second"]]
+            shared = os.path.commonprefix([first, second])  # noqa: RUF071
+            if not (text := re.sub(r"\s*\S*\Z", "", shared)).strip() and first != second:
+                raise self._no_column(row, "prompt")
+            answers = as_turns(first[len(text) :]), as_turns(second[len(text) :])
+            return [{"role": "user", "content": text}], answers
+        prompt = prompt_in(row, names["prompt"], joins_input=self.cfg.prompt_column is None)
+        sides = [read_turns(row[names[side]]) for side in ("first", "second")]
+        chats = [side for side in sides if holds_prompt(side, prompt)]
+        if chats:
+            size = _prompt_size(chats)
+            prompt, sides = chats[0][:size], [side[size:] if side in chats else side for side in sides]
+        elif names["prompt"] is None:
+            raise self._no_column(row, "prompt")
+        return with_system(prompt, row), (sides[0] or as_turns(""), sides[1] or as_turns(""))
 
 
 def read_pairs(
-    source: str, cfg: AuditConfig, required_columns: Mapping[str, str]
+    source: str, cfg: PairColumns, section: str, required_columns: Mapping[str, str]
 ) -> tuple[list[Rollout], int]:
     """Returns the labelled pairs, better text first, and the number of rows that prefer neither text."""
-    given = {role: getattr(cfg, f"{role}_column") for role in USUAL_NAMES}
-    wanted = [
-        name for role, names in USUAL_NAMES.items() for name in ([given[role]] if given[role] else names)
-    ]
-    mapper = ColumnMapper(required_columns, cfg.column_map, section="audit")
-    needs = RequiredColumns(required_columns)
-    tokenizer = HuggingFaceTokenizer(cfg.tokenizer) if cfg.tokenizer else None
-    pairs: list[Rollout] = []
-    skipped = 0
-    for origin, row in read_rows(source, wanted, "train", {}):
-        try:
-            if not isinstance(row, dict):
-                raise InputError("expected an object with columns.")
-            names = {role: _find(checked_depth(row), role, given[role]) for role in USUAL_NAMES}
-            better = _better_side(row, names, cfg)
-            if better is None:
-                skipped += 1
-                continue
-            chat, texts = _conversation(row, names, joins_input=cfg.prompt_column is None)
-            columns = {
-                name: value
-                for name, value in mapper(row).items()
-                if name in needs or name not in names.values()
-            }
-            needs.check(columns)
-        except InputError as error:
-            raise InputError(f"{origin}: {error}") from None
-        content = chat if len(chat) > 1 else chat[0]["content"]
-        completions = [Completion(text, tokenizer.encode(text) if tokenizer else ()) for text in texts]
-        prompt = Prompt(content, chat, columns, row=len(pairs), origin=origin)
-        pairs.append(Rollout(prompt, (completions[better], completions[1 - better])))
-    if not pairs:
+    rows = list(PairReader(cfg, section, required_columns).read_file(source))
+    if not (pairs := [pair for pair in rows if pair.outcome == "pair"]):
         raise InputError(f"{source} holds no labelled pair.")
-    return pairs, skipped
+    return [pair.as_rollout(row) for row, pair in enumerate(pairs)], len(rows) - len(pairs)
 
 
-def _find(row: Mapping[str, Any], role: str, given: str | None) -> str | None:
+def find_column(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
+    """Returns the row's own spelling of the first of `names` that it has."""
     stored = {fold(name): name for name in row}
-    found = next(
-        (stored[fold(name)] for name in ([given] if given else USUAL_NAMES[role]) if fold(name) in stored),
-        None,
-    )
-    if found is None and (given or role in ("first", "second")):
-        raise _no_column(row, role, given)
-    return found
+    return next((stored[fold(name)] for name in names if fold(name) in stored), None)
 
 
-def _no_column(row: Mapping[str, Any], role: str, given: str | None = None) -> InputError:
-    return InputError(
-        f'no column "{given or USUAL_NAMES[role][0]}". Columns: {", ".join(row)}. Set audit.{role}_column.'
-    )
-
-
-def _better_side(row: Mapping[str, Any], names: Mapping[str, Any], cfg: AuditConfig) -> int | None:
-    if cfg.label_column is None and fold(names["first"]) == "chosen":
-        return None if row.get("outcome") in ("tie", "abstain") else 0  # a run's own pair log has these
-    if names["label"] is None:
-        raise _no_column(row, "label")
-    label = str(row[names["label"]]).strip().lower().removesuffix(".0")
-    if is_blank(row[names["label"]]) or label.startswith("tie"):
-        return None
-    for first, second in (
-        [[str(name).lower() for name in cfg.labels]] if cfg.labels else [["1", "2"], ["a", "b"]]
-    ):
-        if label in (first, second):
-            return int(label == second)
-    if cfg.labels and label == "0":  # it is neither side's
-        return None
-    # Data sets disagree on whether 1 is the second of two, or "yes, the first".
-    raise InputError(
-        f"the label \"{label}\" is unclear. Name the first's and the second's, as in audit.labels=[0,1]. "
-        "With audit.labels=[1,2], 0 is a tie."
-    )
-
-
-def _conversation(
-    row: Mapping[str, Any], names: Mapping[str, Any], joins_input: bool
-) -> tuple[list[Message], list[str]]:
-    """Returns the prompt's messages and the two texts. A text may be a chat that holds the prompt too."""
-    first, second = (_side(row[names[side]]) for side in ("first", "second"))
-    if len(first) > 1 and len(second) > 1 and read_prompt(first) != read_prompt(second):
-        raise InputError("the two chats differ before their last turn, so they answer different prompts.")
-    prompt = read_prompt(first) or read_prompt(row[names["prompt"]] if names["prompt"] else "")
-    folded = {fold(name): value for name, value in row.items() if not is_blank(value)}
+def prompt_in(row: Mapping[str, Any], column: str | None, joins_input: bool) -> list[Message]:
+    prompt = read_prompt(row[column]) if column else ""
     # In Alpaca's layout, the input is the other half of the instruction. Either may be blank.
-    if isinstance(prompt, str) and joins_input and fold(names["prompt"] or "") == "instruction":
-        prompt = "\n\n".join(filter(None, [prompt, str(folded.get("input", ""))]))
-    if not prompt:
-        raise InputError("the prompt is empty.") if names["prompt"] else _no_column(row, "prompt")
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if isinstance(folded.get("system"), str) and prompt[0]["role"] != "system":
-        prompt = [{"role": "system", "content": folded["system"]}, *prompt]
-    return prompt, [first[-1]["content"], second[-1]["content"]]
+    if isinstance(prompt, str) and joins_input and fold(column or "") == "instruction":
+        given = row.get(find_column(row, ["input"]) or "")
+        prompt = "\n\n".join(filter(None, [prompt, "" if is_blank(given) else str(given)]))
+    return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}] * bool(prompt)
 
 
-def _side(cell: Any) -> list[Message]:
-    """Reads one side of a pair as a chat: from text, messages or a "Human: ... Assistant: ..." transcript."""
+def with_system(prompt: list[Message], row: Mapping[str, Any]) -> list[Message]:
+    system = next((row[name] for name in row if name.strip().casefold() == "system"), None)
+    if prompt and isinstance(system, str) and system.strip() and prompt[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *prompt]
+    return prompt
+
+
+def read_turns(cell: Any) -> list[Message]:
+    """Reads a cell as a chat: from text, messages or a "Human: ... Assistant: ..." transcript."""
     cell = read_chat(cell)
     if is_message(message := from_text(cell)) or isinstance(cell, dict):
         cell = [message]
     if isinstance(cell, list):
-        return read_messages(cell or [{"role": "assistant", "content": ""}])
+        return read_messages(cell or as_turns(""))
     text = "" if cell is None or cell != cell else str(cell)
     before, *turns = TRANSCRIPT_TURN.split(text)
     if before or turns[:1] != ["Human"] or turns[-2] != "Assistant":
-        return [{"role": "assistant", "content": text}]
+        return as_turns(text)
     return read_messages(
         [{"from": role, "value": value} for role, value in zip(turns[::2], turns[1::2], strict=True)]
     )
+
+
+def holds_prompt(side: list[Message], prompt: list[Message]) -> bool:
+    """A side that starts with the assistant's turn goes on from the row's prompt, unless it repeats that."""
+    questions = [turn for turn in side if turn["role"] == "user"]
+    return bool(questions) and (side[0]["role"] != "assistant" or not prompt or prompt[-1] in questions)
+
+
+def _prompt_size(chats: Sequence[list[Message]]) -> int:
+    """Returns the number of turns up to the answer at which the chats part."""
+    first, last = chats[0], chats[-1]
+    shared = next((n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+    size = min(shared, *(len(chat) - (chat[-1]["role"] == "assistant") for chat in chats))
+    is_asked = any(turn["role"] == "user" for turn in first[:size])
+    if not is_asked or any(turn["role"] != "assistant" for chat in chats for turn in chat[size : size + 1]):
+        raise InputError("the two chats differ before their answers, so they answer different prompts.")
+    return size
+
+
+def logged_prompt(line: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
+    """Returns a log line's prompt as its data set had it, and with what the run's config put before it."""
+    conversation = line.get("conversation") or as_chat(line["prompt"])
+    return [one for n, one in enumerate(conversation) if n not in line.get("preamble", ())], conversation
+
+
+def _from_pair_log(line: dict[str, Any]) -> dict[str, Any]:
+    """Returns a row with all that the policy saw and wrote, and the columns that its prompt had."""
+    turns = line.get("messages")
+    is_episode = isinstance(turns, list) and len(turns) == 2 and all(isinstance(one, list) for one in turns)
+    sides = [as_turns(line[side], line.get("open_thought")) for side in ("chosen", "rejected")]
+    chosen, rejected = line["messages"] if is_episode else sides
+    own = LOG_KEYS - {"outcome"} | {
+        "rewards",
+        "extra",
+        "open_thought",
+        "preamble",
+        *["messages"] * is_episode,
+    }
+    columns = {name: value for name, value in line.items() if name not in own}
+    return columns | {"prompt": logged_prompt(line)[0], "chosen": chosen, "rejected": rejected}

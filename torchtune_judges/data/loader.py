@@ -159,14 +159,19 @@ class PromptLoader:
             outcomes = [*outcomes, *((row, False) for row in self.dropped_rows)]
             self.ties.note(world.gather_lists(outcomes), self.position.epoch)
 
+    def take_rows(self) -> np.ndarray:
+        """Returns all ranks' next batch of row numbers, and moves past them."""
+        at = self.position
+        rows = self._order(at.epoch)[at.rows_in_epoch : at.rows_in_epoch + self.step_rows]
+        self.position = replace(at, rows_in_epoch=at.rows_in_epoch + len(rows))
+        return rows
+
     def _batches(self) -> Iterator[PromptBatch]:
         draws: Counter[int] = Counter()
         for _ in range(self.cfg.sampling.max_rounds if self.cfg.sampling.min_pairs else 1):
             at = self.position
-            rows = self._order(at.epoch)[at.rows_in_epoch : at.rows_in_epoch + self.step_rows]
-            if not len(rows):
+            if not len(rows := self.take_rows()):
                 return
-            self.position = replace(at, rows_in_epoch=at.rows_in_epoch + len(rows))
             epoch = at.epoch + at.rows_in_epoch / len(self.split.train_rows)
             state = TrainerState(at.step - 1, self.last_step, epoch)
             kept = []

@@ -114,6 +114,11 @@ class RowReader:
             set(self._names), key=lambda name: (fold(stored.get(name) or name), name)
         )
 
+    @property
+    def wanted(self) -> list[str]:
+        """The stored names of the columns that it needs."""
+        return [*self.mapper.stored_names.values(), *(name for name in self._names if "." in name)]
+
     def entries(self, rows: Iterable[tuple[str, Any]]) -> Iterator[Entry]:
         count = 0
         for origin, row in rows:

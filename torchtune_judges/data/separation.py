@@ -62,8 +62,8 @@ def _general_prompts(keys: np.ndarray) -> np.ndarray:
     return inputs[counts > 1]
 
 
-def save_row_keys(dataset: Any, path: Path) -> None:
-    np.save(buffer := io.BytesIO(), keys_of(dataset))
+def save_row_keys(dataset: Any, path: Path, rows: np.ndarray | None = None) -> None:
+    np.save(buffer := io.BytesIO(), keys_of(dataset) if rows is None else keys_of(dataset)[rows])
     replace_bytes(path, buffer.getbuffer())
 
 

@@ -55,6 +55,14 @@ def _token_limits(dataset: PromptDataset | Mixture, rows: np.ndarray) -> np.ndar
     return np.full(len(rows), math.inf if dataset.max_prompt_tokens is None else dataset.max_prompt_tokens)
 
 
+def measured_rows(dataset: PromptDataset | Mixture) -> np.ndarray:
+    """Returns all rows or, of many, those with the most bytes and a sample, since tokens differ in size."""
+    if (size := len(dataset)) <= MAX_SCREENED_ROWS:
+        return np.arange(size)
+    largest = np.argsort(dataset.prompt_sizes)[-NUM_MEASURED:]
+    return np.concatenate([largest, np.arange(0, size, size // NUM_MEASURED + 1)])
+
+
 def split_prompts(
     dataset: PromptDataset | Mixture,
     num_held_out: int,
@@ -76,9 +84,7 @@ def split_prompts(
 
     rows = np.arange(len(dataset))
     screened = len(dataset) <= MAX_SCREENED_ROWS
-    # In a large data set: the prompts with the most bytes, and a sample of all, since tokens differ in size.
-    largest = np.argsort(dataset.prompt_sizes)[-NUM_MEASURED:]
-    measured = rows if screened else np.concatenate([largest, rows[:: len(rows) // NUM_MEASURED + 1]])
+    measured = measured_rows(dataset)
     lengths = np.array([len(dataset[row].token_ids) for row in measured])
     limits = _token_limits(dataset, measured)
     if screened:
@@ -179,16 +185,20 @@ def read_prompts(
     lengths = [len(prompt.token_ids) for one in (split, *suites.values()) for prompt in one.held_out]
     longest = max([split.longest_prompt, *lengths])
     split = replace(split, longest_prompt=longest, default_size=default_size, suites=suites)
-    return _separated(split, cfg.columns_matter, left_out)
+    return separated(split, cfg.columns_matter, left_out)
 
 
-def _separated(split: PromptSplit, columns_matter: bool, left_out: Sequence[int] | None) -> PromptSplit:
-    """Drops rows that are on both sides: from training in a new run, and from evaluation in a resumed one."""
-    keys, rows = keys_of(split.dataset), split.train_rows
-    evaluated = {
+def evaluated_keys(split: PromptSplit) -> dict[str, np.ndarray]:
+    """Returns the row keys of the held-out prompts, under "", and those of each suite."""
+    return {
         name: keys_of(one.validation or one.dataset)[[prompt.row for prompt in one.held_out]]
         for name, one in {"": split, **split.suites}.items()
     }
+
+
+def separated(split: PromptSplit, columns_matter: bool, left_out: Sequence[int] | None) -> PromptSplit:
+    """Drops rows that are on both sides: from training in a new run, and from evaluation in a resumed one."""
+    keys, rows, evaluated = keys_of(split.dataset), split.train_rows, evaluated_keys(split)
     if left_out is None:
         is_evaluated = [occur_among(keys[rows], own, columns_matter) for own in evaluated.values()]
         left_out = [int(row) for row in rows[np.any(is_evaluated, axis=0)]]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchtune_judges.config.comparison import comparable
-from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, OnlineConfig
+from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, RunConfig
 from torchtune_judges.errors import InputError, RunError, suggest
 from torchtune_judges.evaluation.metrics import EPISODE_MEASURES, MEASURES, Metrics, metric_names, pass_sizes
 from torchtune_judges.evaluation.prompt_sets import PromptSet
@@ -20,7 +20,7 @@ from torchtune_judges.training.export import write_model
 
 log = logging.getLogger(__name__)
 
-LOWER_IS_BETTER = re.compile(r"(?<!rewards)/(truncated_rate|abstain_rate|tool_errors)(_low|_high)?$")
+LOWER_IS_BETTER = re.compile(r"(?<!rewards)/(truncated_rate|abstain_rate|tool_errors|loss)(_low|_high)?$")
 
 
 class BestModel:
@@ -28,10 +28,11 @@ class BestModel:
 
     def __init__(
         self,
-        cfg: OnlineConfig,
+        cfg: RunConfig,
         sets: Sequence[PromptSet],
         folder: RunFolder,
         environment_rewards: Sequence[str] = (),
+        scored: Sequence[str] = (),
     ) -> None:
         self.metric = str(cfg.eval.best_metric)
         self.minimize = cfg.eval.minimize or LOWER_IS_BETTER.search(self.metric) is not None
@@ -45,12 +46,13 @@ class BestModel:
         prompts, sampling = own.prompts, own.sampling
         of_episodes = (*EPISODE_MEASURES, *environment_rewards) if cfg.environment else ()
         if self.metric.rpartition("/")[2] not in of_episodes:  # those are checked at the first evaluation
-            _check_metric(self.metric, sets)
+            _check_metric(self.metric, sets, scored)
         # Metrics can be compared only while these stay the same.
         settings = [getattr(sampling, key) for key in EVAL_SAMPLING_KEYS]
         judge = cfg.eval.suites[suite].judge if own.suite else cfg.eval.judge or cfg.judge
         blocks = [comparable(judge), comparable(cfg.environment, "environment")]
         blocks += [comparable(cfg.judge)] if "training_judge/" in self.metric else []
+        blocks += [comparable(getattr(cfg, "loss", None))] if scored else []
         rows = [(prompt.messages, dict(prompt.columns), dict(prompt.template_options)) for prompt in prompts]
         self.evaluation = _digest(settings, blocks, rows)
         self._in_format_3 = _digest(settings, _as_in_format_3(judge), [prompt.content for prompt in prompts])
@@ -149,10 +151,11 @@ def _digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()[:16]
 
 
-def _check_metric(metric: str, sets: Sequence[PromptSet]) -> None:
+def _check_metric(metric: str, sets: Sequence[PromptSet], scored: Sequence[str]) -> None:
     """Checks that an evaluation will have `metric`. A custom judge's reward names are not known yet."""
     plain = re.sub(r"_(low|high)$", "", metric.replace("eval/change/", "eval/", 1))
-    known = [name for own in sets for name in _known_metrics(plain, own)]
+    known = [name for own in sets if own.judges for name in _known_metrics(plain, own)]
+    known += [f"eval/{name}" for name in scored]
     if plain not in known and metric not in known:
         raise InputError(
             f"eval.keep_best: an evaluation has no {metric}. {suggest(metric, known, 'Metrics')}"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.config.schema import OnlineConfig, is_due
+from torchtune_judges.config.schema import RunConfig, is_due
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.evaluation.best import BestModel
 from torchtune_judges.evaluation.examples import START
@@ -36,22 +36,27 @@ def sample_evaluation(
 class Evaluator:
     """Evaluates the policy during a run, and keeps the best one. Every rank must call each method.
 
-    Creating it checks `eval.keep_best`, and needs no weights.
+    Creating it checks `eval.keep_best`, and needs no weights. `scored` names the metrics that a run on stored
+    rows measures itself, without sampling.
     """
 
-    def __init__(self, cfg: OnlineConfig, world: World, folder: RunFolder, inputs: Inputs) -> None:
+    def __init__(
+        self, cfg: RunConfig, world: World, folder: RunFolder, inputs: Inputs, scored: Sequence[str] = ()
+    ) -> None:
         self.cfg = cfg
         self.world = world
         self.folder = folder
         splits = {"": inputs.split, **inputs.split.suites}
         prompts = {name: split.held_out for name, split in splits.items()}
-        self.sets = prompt_sets(cfg, prompts, inputs.eval_judges, inputs.suite_judges)
+        sets = prompt_sets(cfg, prompts, inputs.eval_judges, inputs.suite_judges)
+        self.sets = [one for one in sets if one.judges]  # those to sample
+        self.has_metrics = bool(self.sets or scored)
         self.judges = inputs.all_judges
         self.baselines: list[HeldOutSamples] = []
         self.best = None
         if cfg.eval.best_metric:
             rewards = inputs.episodes.spec.reward_names if inputs.episodes else []
-            self.best = BestModel(cfg, self.sets, folder, rewards)
+            self.best = BestModel(cfg, sets, folder, rewards, scored)
 
     def sample_baseline(self, sampler: BaseSampler) -> None:
         """Samples the baseline completions. Call it while the sampler holds the starting model."""
@@ -59,7 +64,7 @@ class Evaluator:
 
     def is_due(self, step: int, is_last: bool) -> bool:
         """Whether this step is to be evaluated, is the last in the log, and has no evaluation there yet."""
-        if not (self.sets and (is_last or is_due(step, self.cfg.eval.every_n_steps))):
+        if not (self.has_metrics and (is_last or is_due(step, self.cfg.eval.every_n_steps))):
             return False
         last = self.folder.last_metrics() if self.world.is_main else {}
         return self.world.from_main(last.get("step") == step and not is_evaluated(last))
@@ -162,11 +167,15 @@ def _sample_line(comparison: Comparison, side: int) -> Line:
         "extra": {name: values[side] for name, values in comparison.verdicts[""][0].extra.items()},
         "verdict": _verdict_label(comparison.share()) if side == NEW else None,
         "part": prompt.part,
+        **({"conversation": prompt.messages, "preamble": prompt.preamble} if prompt.messages[1:] else {}),
+        **({"open_thought": prompt.open_thought} if prompt.open_thought and not completion.episode else {}),
         **({"messages": completion.episode.messages} if completion.episode else {}),
         # The file of step 0 is rewritten by each evaluation, whose prompts or judge may be others.
         **({START: _answer_line(comparison, OLD)} if side == NEW else {}),
     }
-    return with_columns(line, prompt.columns, reserved=("step", START))
+    return with_columns(
+        line, prompt.columns, reserved=("step", START, "conversation", "preamble", "open_thought")
+    )
 
 
 def _verdict_label(share: float | None) -> str:

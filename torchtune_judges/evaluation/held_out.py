@@ -105,12 +105,14 @@ def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Se
 
 
 def unseen_prompts(split: PromptSplit, key: str, cfg: DataKeys, runs: Sequence[Path]) -> list[Prompt]:
-    """Returns the split's held-out prompts, except any that one of the `runs` has in its pair log."""
+    """Returns the split's held-out prompts, except any that one of the `runs` has trained on."""
     prompts = split.held_out
     keys = keys_of(split.dataset)[[prompt.row for prompt in prompts]]
     is_seen = np.zeros(len(prompts), dtype=bool)
     for folder in (RunFolder(run) for run in dict.fromkeys(runs) if stored_fingerprint(run)):
-        if folder.row_keys.exists():
+        if Key.TRAINS_ON in stored_fingerprint(folder.path):
+            is_seen |= occur_among(keys, np.load(folder.row_keys), cfg.columns_matter)
+        elif folder.row_keys.exists():
             trained = np.load(folder.row_keys)[sorted({line["row"] for line in read_lines(folder.pairs)})]
             is_seen |= occur_among(keys, trained, cfg.columns_matter)
         else:

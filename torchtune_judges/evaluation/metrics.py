@@ -76,7 +76,7 @@ def evaluation_metrics(comparisons: Sequence[Comparison], suite: str = "") -> Me
                 ]
                 for side in (NEW, OLD)
             )
-            metrics |= _compared(part + name, new, old, is_rate=name.endswith("rate"))
+            metrics |= compared(part + name, new, old, is_rate=name.endswith("rate"))
         for judge in comparisons[0].verdicts:
             metrics |= _judged(part + judge, judge, own)
     return metrics
@@ -99,10 +99,10 @@ def _judged(prefix: str, judge: str, prompts: Sequence[Samples]) -> Metrics:
         ]
         values = {value for side in sides for own in side for value in own if value is not None}
         new, old = ([mean(own) for own in side] for side in sides)
-        metrics |= _compared(f"{prefix}rewards/{name}", new, old, is_rate=values <= {0, 1})
+        metrics |= compared(f"{prefix}rewards/{name}", new, old, is_rate=values <= {0, 1})
         for k in pass_sizes(len(prompts[0])) if is_in_unit_range(values) else ():
             new, old = ([_pass_at(k, own) for own in side] for side in sides)
-            metrics |= _compared(f"{prefix}pass@{k}/{name}", new, old, is_rate=True)
+            metrics |= compared(f"{prefix}pass@{k}/{name}", new, old, is_rate=True)
     return metrics
 
 
@@ -127,7 +127,7 @@ def _pass_at(k: int, rewards: Sequence[float | None]) -> float | None:
     )
 
 
-def _compared(name: str, new: Sequence[float | None], old: Sequence[float | None], is_rate: bool) -> Metrics:
+def compared(name: str, new: Sequence[float | None], old: Sequence[float | None], is_rate: bool) -> Metrics:
     """Returns a metric for both models, and its change. Pairing by prompt removes the prompts' variance."""
     changes = [a - b for a, b in zip(new, old, strict=True) if a is not None and b is not None]
     # A rate that changed on none of a few prompts is not yet known to be unchanged.

@@ -7,6 +7,8 @@ from torchtune_judges.judges.adapter import Judge, as_judge, build_judge, judge_
 from torchtune_judges.judges.base import BaseJudge, LengthPairwiseJudge
 from torchtune_judges.judges.batching import judge_all
 from torchtune_judges.judges.combined import PriorityPairwiseJudge, RoutedPairwiseJudge, VotePairwiseJudge
+from torchtune_judges.judges.human import HumanPairwiseJudge
+from torchtune_judges.judges.learned import LearnedPairwiseJudge
 from torchtune_judges.judges.llm import LLMPairwiseJudge
 from torchtune_judges.judges.pairs import Judgement
 from torchtune_judges.judges.protocol import BatchJudge, PairwiseJudge, Verdict
@@ -15,9 +17,11 @@ from torchtune_judges.judges.reward import RewardPairwiseJudge
 __all__ = [
     "BaseJudge",
     "BatchJudge",
+    "HumanPairwiseJudge",
     "Judge",
     "Judgement",
     "LLMPairwiseJudge",
+    "LearnedPairwiseJudge",
     "LengthPairwiseJudge",
     "PairwiseJudge",
     "PriorityPairwiseJudge",

@@ -10,7 +10,7 @@ from torchtune_judges.concurrency.threads import no_grad
 from torchtune_judges.config.components import check_arguments
 from torchtune_judges.errors import InputError, printable
 from torchtune_judges.judges.batching import check_batch, check_candidates, judge_all
-from torchtune_judges.judges.protocol import Verdict
+from torchtune_judges.judges.protocol import Unjudged, Verdict
 from torchtune_judges.records import Completion, Rollout
 
 BATCH = 64
@@ -64,6 +64,15 @@ class BaseJudge(ABC):
                     print(printable(f"  [{index}] {candidate}"))
                 print(f"Choice: {choice}\n")
         return choices
+
+
+class NoJudge:
+    """Stands in for the judge of a run whose config names none."""
+
+    ranks_many = True
+
+    def compare(self, rollouts: Sequence[Rollout]) -> list[Verdict]:
+        return [Unjudged() for _ in rollouts]
 
 
 class LengthPairwiseJudge(BaseJudge):

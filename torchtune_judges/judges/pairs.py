@@ -75,8 +75,7 @@ def identity(completion: Completion) -> Hashable:
 
 def tie_if_equal(verdict: Verdict, completions: Sequence[Completion]) -> Verdict:
     """Turns a pair of identical completions into a tie. A random judge may tell them apart."""
-    chosen, rejected = (identity(completions[index]) for index in verdict.order)
-    if verdict.outcome != "pair" or chosen != rejected:
+    if verdict.outcome != "pair" or len({identity(completions[index]) for index in verdict.order}) > 1:
         return verdict
     return replace(verdict, outcome="tie", winner=None, loser=None)
 

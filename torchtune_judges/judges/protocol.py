@@ -63,6 +63,13 @@ class Verdict:
         return cls("pair", best, scores=scores, loser=worst, margin=margin, **details)
 
 
+@dataclass(frozen=True)
+class Unjudged(Verdict):
+    """The verdict on every rollout of a run that has no judge."""
+
+    outcome: Literal["pair", "tie", "abstain"] = "abstain"
+
+
 @runtime_checkable
 class PairwiseJudge(Protocol):
     """A class with this one method is a complete judge."""

@@ -39,7 +39,9 @@ class LocalBackend:
         trust_remote_code: bool = False,
     ) -> None:
         self.kind = kind
-        self.model = JudgeModel(model, revision, trust_remote_code, device, False, dtype and DTYPES[dtype])
+        self.model = JudgeModel(
+            model, revision, trust_remote_code, device, "generate", dtype and DTYPES[dtype]
+        )
         self.batch_size = batch_size
         self.new_tokens = max_new_tokens if reasoning else 0
         # A model that starts by thinking would give neither label as its first token.

@@ -15,6 +15,8 @@ from torchtune_judges.models.packing import PackedTokens, ScoringBatch
 if TYPE_CHECKING:
     from torchtune_judges.models.cache import Cache, CacheLayout
 
+PREFIX = "lm."  # what a model on transformers' classes puts before their parameter names
+
 # Each tensor is read on demand, so no rank holds a whole model beside its shard.
 LazyWeights = Mapping[str, Callable[[], Tensor]]
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -112,6 +114,10 @@ class ModelShape(Protocol):
     @property
     def has_static_decode(self) -> bool:
         """Whether a decode step is free of host syncs, so that a CUDA graph can capture it."""
+
+    @property
+    def head_parameters(self) -> Sequence[str]:
+        """The names of a reward model's last layers, which LoRA trains whole. A language model has none."""
 
     @property
     def fingerprint(self) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""Loads a language model or a classifier for a judge, through transformers and PEFT. Nothing trains it."""
+"""Loads a judge's language model, classifier or encoder, through transformers and PEFT. None is trained."""
 
 import copy
 import inspect
@@ -7,12 +7,12 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, naming
@@ -25,6 +25,8 @@ from torchtune_judges.storage.ownership import read_record
 LOADING = threading.Lock()
 CLASSIFIER_OUTPUT = re.compile(r"(^|\.)(score|classifier|class\w+\.out_proj)\.weight$")
 UNBOUNDED = 10**9
+# These read the last position or mix in every one, so padding would change their scores.
+READS_PADDING = ("xlnet", "canine", "fnet", "funnel")
 
 
 class JudgeModel:
@@ -36,7 +38,7 @@ class JudgeModel:
         revision: str | None,
         trust_remote_code: bool,
         device: Any,
-        is_classifier: bool,
+        task: Literal["generate", "classify", "embed"],
         dtype: torch.dtype | None = None,
     ) -> None:
         self.name = str(name)
@@ -49,7 +51,11 @@ class JudgeModel:
             if self.adapter is not None:
                 self.files, adapted = _base_of(self.adapter), _tensors_of(self.adapter)
             self._adapted_names = set(adapted)
-            if is_classifier:
+            if task == "embed":
+                self.config, self.auto_class = self.files.read_config(), AutoModel
+                if self.config.is_encoder_decoder:
+                    raise InputError("It has a decoder too. Name a sentence encoder.")
+            elif task == "classify":
                 self.config = _classifier_config(self.files, adapted)
                 self.auto_class = AutoModelForSequenceClassification
             else:
@@ -75,6 +81,10 @@ class JudgeModel:
     def context(self) -> int:
         length = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
         return length if length > 0 else UNBOUNDED
+
+    @property
+    def positions(self) -> int:
+        return usable_positions(self.skeleton(), self.context)
 
     def accepted(self, **options: Any) -> dict[str, Any]:
         """Returns those of the options that the model's `forward` names."""
@@ -114,6 +124,8 @@ class JudgeModel:
             # transformers has filled these at random, and the judge would be noise.
             mismatched = {key for key, *_ in report["mismatched_keys"]}
             unset = {*report["missing_keys"], *mismatched}
+            if self.auto_class is AutoModel:  # only its hidden states are read
+                unset = {name for name in unset if not name.startswith("pooler.")}
             if self.adapter is not None:
                 model, needed = _with_adapter(model, self.adapter)
                 wanted = needed | {PREFIX + name for name in unset}
@@ -132,6 +144,13 @@ class JudgeModel:
             yield
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             raise InputError(f'The model "{self.name}" cannot be loaded: {error}') from None
+
+
+def usable_positions(model: Any, context: int) -> int:
+    """Returns the most tokens of an input. RoBERTa-like models count positions from their padding index."""
+    embeddings = getattr(model.base_model, "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return context - (0 if padding is None else padding + 1)
 
 
 def _base_of(adapter: ModelFiles) -> ModelFiles:

@@ -18,7 +18,7 @@ from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.reference import add_product
-from torchtune_judges.models.base import LanguageModel, LazyWeights, ModelShape, Projection, Reader
+from torchtune_judges.models.base import PREFIX, LanguageModel, LazyWeights, ModelShape, Projection, Reader
 from torchtune_judges.models.linear import has_onednn, linear, onednn_linear, prepack
 from torchtune_judges.models.weights import load_constants, read_parts, set_plain
 
@@ -46,6 +46,7 @@ def freeze(model: LanguageModel, weights: LazyWeights, dtype: torch.dtype, quant
     """Loads a new model's weights as frozen, one at a time. With `quantize`, its projections are in NF4."""
     read = model.reader(weights)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    shapes = {name: shape for name, shape in shapes.items() if name not in model.arch.head_parameters}
     for path in model.arch.projections:
         model.set_submodule(path, FrozenLinear(model.kernels))
     for name, shape in shapes.items():
@@ -174,6 +175,8 @@ def fresh_adapters(arch: ModelShape, rank: int, seed: int) -> LazyWeights:
 
 def adapter_reader(arch: ModelShape, weights: LazyWeights) -> Reader:
     def read(name: str, shape: torch.Size) -> Tensor:
+        if name in arch.head_parameters:
+            return read_parts([name.removeprefix(PREFIX)], shape, weights)
         path, _, kind = name.rpartition(".")
         return read_parts([f"{part}.{kind}" for part in arch.projections[path].parts], shape, weights)
 
@@ -186,13 +189,16 @@ def starting_adapters(arch: ModelShape, rank: int, seed: int, stored: LazyWeight
 
 
 def split_adapters(adapters: Mapping[str, Tensor], arch: ModelShape) -> Iterator[tuple[str, Tensor]]:
-    """Splits the unsharded, stacked adapters into one tensor for each Hugging Face module."""
+    """Splits the unsharded, stacked adapters into Hugging Face's tensors, by their names."""
     for name, stacked in adapters.items():
+        if name in arch.head_parameters:
+            yield name.removeprefix(PREFIX), stacked.to("cpu", copy=True)
+            continue
         path, _, kind = name.rpartition(".")
         parts = arch.projections[path].parts
         pieces = stacked.chunk(len(parts)) if kind == "lora_A" else stacked.split(list(parts.values()))
         for part, piece in zip(parts, pieces, strict=True):
-            yield f"{part}.{kind}", piece.to("cpu", copy=True)
+            yield f"{part}.{kind}.weight", piece.to("cpu", copy=True)
 
 
 def merged_weights(
@@ -207,3 +213,4 @@ def merged_weights(
                 weight + second_factor(second, list(shape.parts.values()), lora.alpha / lora.rank) @ first
             )
         yield name, weight
+    yield from ((name, adapters[name].float()) for name in base.arch.head_parameters)

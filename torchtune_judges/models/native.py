@@ -4,10 +4,10 @@ It works on a flat run of tokens and leaves attention to its caller, so the same
 training batches, prefill and cached decoding.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,7 @@ HF_MODULES = {
     "embedding": ["model.embed_tokens"],
     "norm": ["model.norm"],
     "output": ["lm_head"],
+    "score": ["score"],  # a reward model's
     "attention_norm": ["input_layernorm"],
     "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "q_norm": ["self_attn.q_norm"],
@@ -74,6 +75,7 @@ class Architecture:
 
     operations = frozenset(field.name for field in fields(Kernels)) - set(NF4_OPERATIONS)
     has_static_decode = True
+    head_parameters: ClassVar[Sequence[str]] = ()
 
     @property
     def max_length(self) -> int:

@@ -118,6 +118,10 @@ def _modules(arch: ModelShape) -> list[str]:
     return [part for projection in arch.projections.values() for part in projection.parts]
 
 
+def _head_module(parameter: str) -> str:
+    return "pooler" if ".pooler." in parameter else parameter.removeprefix("lm.").partition(".")[0]
+
+
 def write_adapter_config(
     folder: Path, arch: ModelShape, lora: LoraConfig, base: str, revision: str | None
 ) -> None:
@@ -132,11 +136,13 @@ def write_adapter_config(
         "bias": "none",
         "target_modules": _modules(arch),
     }
+    if heads := sorted({_head_module(name) for name in arch.head_parameters}):
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": heads}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def write_adapter_weights(folder: Path, adapters: Mapping[str, Tensor], arch: ModelShape) -> None:
     """Writes a model's unsharded, stacked adapters under PEFT's names."""
-    tensors = {PREFIX + name + SUFFIX: tensor for name, tensor in split_adapters(adapters, arch)}
+    tensors = {PREFIX + name: tensor for name, tensor in split_adapters(adapters, arch)}
     save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})

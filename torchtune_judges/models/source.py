@@ -69,6 +69,12 @@ class ModelSource:
             self.tokenizer.inner.chat_template if isinstance(self.tokenizer, HuggingFaceTokenizer) else None
         )
 
+    def trained_under_lora(self) -> LazyWeights:
+        """Returns the stored values of what LoRA trains: an earlier adapter, or a reward model's head."""
+        if self.arch.head_parameters:
+            return self.weights()
+        return self.adapter.weights() if self.adapter else {}
+
     def tensor_digests(self, world: World | None = None) -> dict[str, str]:
         """Hashes each base tensor, not the adapter's. With a `world`, every rank must make the first call."""
         if not self._digests:
@@ -144,12 +150,12 @@ def open_model_files(files: ModelFiles, may_untie: bool, will_run: bool) -> Mode
     @cache
     def weights() -> LazyWeights:
         stored = dequantized(files.weights())
-        return _with_native_names(stored, arch.tied_embeddings) if isinstance(arch, Architecture) else stored
+        return with_native_names(stored, arch.tied_embeddings) if isinstance(arch, Architecture) else stored
 
     return ModelSource(files.folder, config, arch, tokenizer, weights, changes=changes, hub_id=files.hub_id)
 
 
-def _with_native_names(weights: LazyWeights, is_tied: bool) -> LazyWeights:
+def with_native_names(weights: LazyWeights, is_tied: bool) -> LazyWeights:
     """Accepts what transformers does: a model saved without its head, or either one of two tied tensors."""
     if "embed_tokens.weight" in weights:
         return {name if name == HEAD else f"model.{name}": read for name, read in weights.items()}

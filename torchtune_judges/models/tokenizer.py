@@ -109,7 +109,7 @@ class HuggingFaceTokenizer:
         )
         named = (self.inner.bos_token_id, self.inner.pad_token_id, self.inner.unk_token_id)
         tags = answer_tags(special, {*named, *self.stop_ids, *question})
-        self._escape_answer = SpecialTokenEscaper(special[token] for token in self._special_ids - tags)
+        self.escape_answer = SpecialTokenEscaper(special[token] for token in self._special_ids - tags)
         self.answer_tags = tags | markers
         self._hidden_ids = self._special_ids - self.answer_tags
 
@@ -142,7 +142,7 @@ class HuggingFaceTokenizer:
             for key, value in {"add_generation_prompt": True, **options}.items()
         }
         # In an answer, a tag such as <think> is the model's own token.
-        chat = [(self._escape_answer if m["role"] == "assistant" else self._escape)(m) for m in messages]
+        chat = [(self.escape_answer if m["role"] == "assistant" else self._escape)(m) for m in messages]
         try:
             with suppress(TypeError):  # DeepSeek's take a call's arguments only as JSON text
                 return self.inner.apply_chat_template(chat, tokenize=False, **guarded)
@@ -173,6 +173,12 @@ class HuggingFaceTokenizer:
 
     def encode(self, text: str, **options: bool) -> list[int]:
         return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
+
+    def encode_document(self, text: str) -> list[int]:
+        """Encodes a plain text as in pretraining, with any BOS token, but leaves it open at its end."""
+        ids, own = self.inner.encode(text, verbose=False), self.encode(text)
+        start = self.inner.bos_token_id
+        return [start, *own] if ids[:1] == [start] != own[:1] else own
 
     def _encode_escaped(self, text: str) -> list[int]:
         """Keeps the template's special tokens, and encodes each escaped stretch between them as text."""

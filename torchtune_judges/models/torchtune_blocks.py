@@ -20,11 +20,12 @@ from torchtune.models.qwen2 import Qwen2RotaryPositionalEmbeddings, qwen2_tune_t
 from transformers import AutoConfig
 
 from torchtune_judges.config.components import bind, build
-from torchtune_judges.config.schema import ModelKeys, OnlineConfig
+from torchtune_judges.config.schema import ModelKeys, RunConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import LazyWeights
 from torchtune_judges.models.files import ModelFiles
 from torchtune_judges.models.native import FAMILIES, Architecture
+from torchtune_judges.models.reward_models import open_reward_model
 from torchtune_judges.models.source import DTYPES, ModelSource, open_pretrained, read_generator_config
 from torchtune_judges.models.tokenizer import (
     ChatTokenizer,
@@ -51,9 +52,22 @@ SUPPORTED_MODULES = {
 }
 
 
-def open_model(cfg: OnlineConfig, world: World | None = None, may_untie: bool = True) -> ModelSource:
+def open_model(cfg: RunConfig, world: World | None = None, may_untie: bool = True) -> ModelSource:
     """Opens the model that a config names, by `pretrained` or by torchtune's blocks."""
-    source = _open(cfg, world, may_untie)
+    return _for_run(_open(cfg, world, may_untie), cfg)
+
+
+def open_model_to_score(cfg: RunConfig, world: World) -> ModelSource:
+    """Opens the model that a config names as a reward model."""
+    if cfg.pretrained is None or cfg.model or cfg.tokenizer or cfg.checkpointer:
+        raise InputError("pretrained: a reward model starts from a hub id or a folder, without other blocks.")
+    source = open_reward_model(
+        cfg.pretrained, cfg.pretrained_revision, cfg.trust_remote_code, cfg.seed, world
+    )
+    return _for_run(source, cfg)
+
+
+def _for_run(source: ModelSource, cfg: RunConfig) -> ModelSource:
     rows, is_qlora = source.arch.vocab_size, cfg.lora is not None and cfg.lora.quantize_base
     return replace(
         source,

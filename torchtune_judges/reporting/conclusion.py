@@ -25,6 +25,11 @@ class Conclusion:
     def of(cls, metrics: Line, watch: Watch) -> "Conclusion":
         """Takes the last evaluation's line, or an empty one."""
         tone, headline, details = _of_win_rate(metrics, watch.evaluation_intent)
+        if metrics.get("eval/loss") is not None:
+            of_rows = _of_stored_rows(metrics)
+            tone, headline = (tone, headline) if details else of_rows[:2]
+            details += of_rows[2]
+        details += filter(None, [watch.agreement.describe()])
         if alarms := watch.alarms:
             count = "an alarm was" if len(alarms) == 1 else f"{len(alarms)} alarms were"
             tone, headline = "bad", f"Check this result before you use it: {count} raised."
@@ -38,7 +43,7 @@ class Conclusion:
             details.append(f"These alarms are muted: {', '.join(muted)}.")
         elif watch.was_too_short:
             details.append("The run has too few prompts for the alarms that read the pair log.")
-        elif not alarms:
+        elif not alarms and (watch.has_seen_samples or "eval/loss" not in metrics):
             details.append("No alarm was raised.")
         return cls(tone, headline, details, alarms)
 
@@ -71,6 +76,28 @@ def _of_win_rate(metrics: Line, intent: Intent) -> tuple[Tone, str, list[str]]:
     if intent.is_rule:
         return "good", "The model is better by a rule that length does not sway.", details
     return "unclear", "The judge finds the model better, but that cannot be told apart from length.", details
+
+
+def _of_stored_rows(metrics: Line) -> tuple[Tone, str, list[str]]:
+    loss, right, by_length = (
+        MetricRow.read(n, metrics) for n in ("loss", "accuracy", "length_baseline_accuracy")
+    )
+    change = loss.change + f" ({loss.change_interval})" * bool(loss.change_interval)
+    details = [f"On held-out rows the loss went from {loss.before} to {loss.after}, a change of {change}."]
+    if right.after:
+        beside = f" Length alone would score {by_length.after}." * bool(by_length.after)
+        details.append(f"Of their pairs, {right.after} ({right.interval}) are in the right order.{beside}")
+        if metrics["eval/accuracy_high"] < 0.5:
+            return "bad", "The model disagrees with most of the held-out labels.", details
+        if metrics["eval/accuracy_low"] > metrics.get("eval/length_baseline_accuracy", 0.5):
+            return "good", "The model agrees with the held-out labels.", details
+        rival = "length alone" if by_length.after else "chance"
+        return "unclear", f"On the held-out labels, the model is not clearly better than {rival}.", details
+    if (metrics["eval/change/loss_high"] or 0) < 0:
+        return "good", "The model fits the held-out demonstrations better.", details
+    if (metrics["eval/change/loss_low"] or 0) > 0:
+        return "bad", "The model fits the held-out demonstrations worse than at the start.", details
+    return "unclear", "The held-out loss shows no clear change.", details
 
 
 def _of_suite(metrics: Line, suite: str) -> Iterator[str]:

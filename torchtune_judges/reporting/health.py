@@ -19,9 +19,13 @@ LEAST_CALLS = 4  # fewer calls may all fail through the model's own mistakes
 ANY_TOOL = ""
 
 
+def judged_steps(steps: Sequence[Line]) -> list[Line]:
+    return [line for line in steps if line.get("tie_rate") is not None]
+
+
 def tie_advice(steps: Sequence[Line]) -> str | None:
     """Returns a warning if almost no prompt of the last few steps gave a pair."""
-    recent = [line for line in steps if line["num_prompts"]][-WINDOW:]
+    recent = judged_steps(steps)[-WINDOW:]
     if len(recent) < WINDOW:
         return None
     rate = mean_rates(recent)
@@ -34,9 +38,11 @@ def tie_advice(steps: Sequence[Line]) -> str | None:
 
 def why_untrained(steps: Sequence[Line]) -> str | None:
     """Explains why no step made an update. Returns None if one did."""
-    if any(line.get("loss") is not None for line in steps):
+    if any(line.get(key) is not None for line in steps for key in ("loss", "replay/loss")):
         return None
-    if not (judged := [line for line in steps if line["num_prompts"]]):
+    if any("dropped_rows" in line for line in steps):
+        return "Every row was skipped."
+    if not (judged := judged_steps(steps)):
         return "No prompt was judged: see the metric dropped_prompts."
     rate = mean_rates(judged)
     shares = f"Of the prompts, {rate['tie']:.0%} tied and {rate['abstain']:.0%} got no verdict."
@@ -45,7 +51,7 @@ def why_untrained(steps: Sequence[Line]) -> str | None:
 
 def judge_never_answered(steps: Sequence[Line]) -> bool:
     """Whether the judge abstained on every prompt, except those whose identical texts tie without it."""
-    judged = [line for line in steps if line["num_prompts"]]
+    judged = judged_steps(steps)
     no_verdicts = all(not line["num_pairs"] and line["tie_rate"] <= line["identical_rate"] for line in judged)
     return no_verdicts and any(line["abstain_rate"] for line in judged)
 
@@ -152,7 +158,7 @@ def part_names(steps: Sequence[Line]) -> list[str]:
 def _collapsing_length(steps: Sequence[Line]) -> str | None:
     window = max(1, min(WINDOW, len(steps) // 2))
     first, last = (
-        mean(line["completion_tokens"] for line in part) for part in (steps[:window], steps[-window:])
+        mean(line.get("completion_tokens") for line in part) for part in (steps[:window], steps[-window:])
     )
     if first is None or last is None or last > first / 4:
         return None
@@ -163,7 +169,7 @@ def _collapsing_length(steps: Sequence[Line]) -> str | None:
 
 
 def _identical_samples(steps: Sequence[Line]) -> str | None:
-    rate = mean(line["identical_rate"] for line in steps[-WINDOW:])
+    rate = mean(line.get("identical_rate") for line in steps[-WINDOW:])
     if rate is None or rate < 0.5:
         return None
     return (

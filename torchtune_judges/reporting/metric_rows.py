@@ -19,7 +19,7 @@ class MetricRow:
 
     @classmethod
     def read(cls, name: str, metrics: Line) -> "MetricRow":
-        is_share = name.endswith(("win_rate", "abstain_rate"))
+        is_share = name.endswith(("win_rate", "abstain_rate", "accuracy"))
 
         def number(key: str, sign: str = "") -> str:
             value = metrics.get(key)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchtune_judges.evaluation.metrics import EPISODE_MEASURES, mean
 from torchtune_judges.judges import Judgement
+from torchtune_judges.judges.protocol import Unjudged
 from torchtune_judges.records import Completion
 from torchtune_judges.storage.run_folder import Line, with_columns
 
@@ -17,7 +18,7 @@ def pair_line(step: int, judgement: Judgement) -> Line:
     prompt, verdict = judgement.rollout.prompt, judgement.verdict
 
     def both(values: Sequence[Any]) -> list[Any]:
-        return [values[index] for index in judgement.verdict.order]
+        return [values[index % len(values)] for index in verdict.order]  # a fork may take one sample
 
     completions = both(judgement.rollout.completions)
     line = {
@@ -25,8 +26,8 @@ def pair_line(step: int, judgement: Judgement) -> Line:
         "row": prompt.row,
         "prompt": prompt.text,
         "outcome": verdict.outcome,
-        "chosen": judgement.chosen.text,
-        "rejected": judgement.rejected.text,
+        "chosen": completions[0].text,
+        "rejected": completions[1].text,
         "scores": None
         if verdict.scores is None
         else [score and float(score) for score in both(verdict.scores)],
@@ -35,6 +36,8 @@ def pair_line(step: int, judgement: Judgement) -> Line:
         "finish_reasons": [completion.finish_reason for completion in completions],
         "conversation": prompt.messages,
     }
+    if prompt.preamble:
+        line["preamble"] = prompt.preamble
     if episodes := [completion.episode for completion in completions if completion.episode]:
         line["messages"] = [episode.messages for episode in episodes]
     elif prompt.open_thought:
@@ -42,7 +45,7 @@ def pair_line(step: int, judgement: Judgement) -> Line:
     for key in OPTIONAL_KEYS:
         if columns := getattr(verdict, key):
             line[key] = {name: both(values) for name, values in columns.items()}
-    return with_columns(line, prompt.columns, (*OPTIONAL_KEYS, "open_thought"))
+    return with_columns(line, prompt.columns, (*OPTIONAL_KEYS, "open_thought", "preamble"))
 
 
 def by_part(judgements: Sequence[Judgement]) -> dict[str, Sequence[Judgement]]:
@@ -60,7 +63,8 @@ def step_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
 
 def judging_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
     """Computes metrics of the verdicts and completions. Rates are None if there are no prompts."""
-    outcomes = [judgement.verdict.outcome for judgement in judgements]
+    judged = [judgement for judgement in judgements if not isinstance(judgement.verdict, Unjudged)]
+    outcomes = [judgement.verdict.outcome for judgement in judged]
     completions = [completion for judgement in judgements for completion in judgement.rollout.completions]
     rewards: dict[str, list[float]] = defaultdict(list)
     flags: Counter[str] = Counter()
@@ -75,7 +79,7 @@ def judging_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
         "num_pairs": sum(len(judgement.pairs) for judgement in judgements),
         "tie_rate": mean([outcome == "tie" for outcome in outcomes]),
         "abstain_rate": mean([outcome == "abstain" for outcome in outcomes]),
-        "identical_rate": mean([len(set(judgement.rollout.texts)) == 1 for judgement in judgements]),
+        "identical_rate": mean([len(set(judgement.rollout.texts)) == 1 for judgement in judged]),
         "completion_tokens": mean([len(completion.token_ids) for completion in completions]),
         # A sampled token's negative log-prob is an unbiased estimate of the entropy at its position.
         "entropy": mean([-logprob for completion in completions for logprob in completion.logprobs]),

@@ -59,23 +59,27 @@ class Reporter:
         self.bar = tqdm(desc="Training", total=last_step, initial=first_step, disable=not world.is_main)
 
     def log_step(
-        self, step: int, judgements: Sequence[Judgement], num_dropped: int, metrics: Mapping[str, Any]
+        self, step: int, judgements: Sequence[Judgement] | None, num_dropped: int, metrics: Mapping[str, Any]
     ) -> None:
-        """Logs a step from this rank's judgements and all ranks' metrics. Every rank must call this."""
+        """Logs a step from this rank's judgements and all ranks' metrics. Every rank must call this.
+
+        A step on stored rows has None for its judgements.
+        """
         costs = {key: value for key, value in metrics.items() if key.startswith("seconds/")}
         costs["peak_memory_gib"] = _peak_memory_gib(self.world.device)
-        parts = self.world.gather_on_main((judgements, num_dropped, costs))
+        parts = self.world.gather_on_main((judgements or (), num_dropped, costs))
         if not self.world.is_main:
             return
         everyone = sorted((j for part in parts for j in part[0]), key=lambda j: j.rollout.prompt.place)
-        line: Line = {"step": step, "loss": None, "kl": None, **step_metrics(everyone), **metrics}
-        line["dropped_prompts"] = sum(part[1] for part in parts)
+        of_samples = {} if judgements is None else {"kl": None, **step_metrics(everyone)}
+        line: Line = {"step": step, "loss": None, **of_samples, **metrics}
+        line["dropped_rows" if judgements is None else "dropped_prompts"] = sum(part[1] for part in parts)
         line |= {key: max(part[2].get(key, 0) for part in parts) for key in costs}
         pairs = [pair_line(step, judgement) for judgement in everyone]
         alarms = self.watch.add_step(line, pairs)
         self.folder.write_logs(
             lambda: self.history.note(self.stage, step),
-            lambda: write_lines(self.folder.pairs, pairs),
+            lambda: write_lines(self.folder.pairs, pairs) if of_samples else None,
             lambda: write_lines(self.folder.metrics, [line | {"alarms": self.watch.names_at(step)}]),
         )
 
@@ -142,12 +146,14 @@ class Reporter:
         self.folder.unfinished.unlink(missing_ok=True)
         steps = list(read_lines(self.folder.metrics))
         evaluation = steps[-1] if steps and is_evaluated(steps[-1]) else {}
-        if evaluation or self.watch.alarms:
+        if evaluation or self.watch.alarms or self.watch.agreement.num_comparisons:
             print(f"\n{describe_result(evaluation, self.watch)}\n")
         if self.has_ended_early:
             print(f"The run ended at step {evaluation['step']}, as eval.patience ran out without a new best.")
         if usage := describe_total(steps):
             print(f"Hosted models answered {usage}.")
+        if dropped := sum(line.get("dropped_rows", 0) for line in steps):
+            print(f"Warning: {dropped:,} rows were skipped when their step came.", file=sys.stderr)
         report, reason = write_report([self.folder.path]), health.why_untrained(steps)
         if reason is None:
             print(f"The trained model is in {self.folder.result}")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from torchtune_judges.alarms import Alarm, Watch
-from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config.schema import RunConfig, StoredConfig
 from torchtune_judges.data import PromptLoader
 from torchtune_judges.errors import printable
 from torchtune_judges.evaluation.examples import Example, read_examples
@@ -24,7 +24,7 @@ NUM_EXAMPLES = 2
 
 
 def describe_start(
-    cfg: OnlineConfig,
+    cfg: RunConfig,
     world: World,
     source: ModelSource,
     loader: PromptLoader,
@@ -41,9 +41,11 @@ def describe_start(
         "model": f"{cfg.pretrained or source.folder}, {size}",
         "device": f"{world.size} x {device}, {dtype_name(world.dtype)}, {kind} kernels",
         "rows": f"{len(split.train_rows):,} to train on, {len(split.held_out):,} "
+        + "prompts " * isinstance(cfg, StoredConfig)
         + ("held out" if split.validation is None else "of eval.dataset")
         + "".join(f", {len(one.held_out):,} of the suite {name}" for name, one in split.suites.items()),
-        "steps": f"{loader.last_step:,} of up to {loader.step_rows:,} prompts"
+        "steps": f"{loader.last_step:,} of up to {loader.step_rows:,} "
+        + ("rows" if isinstance(cfg, StoredConfig) else "prompts")
         + (f", {done:,} done" if done else ""),
         "memory": f"about {plan.peak_bytes / GIB:.1f} of {capacity:.1f} GiB a process",
     }
@@ -56,7 +58,7 @@ def describe_in_a_line(step: int, metrics: Line) -> str:
     for row in read_metric_rows(metrics):
         if row.name.endswith("win_rate") and "/length_controlled" not in row.name:
             parts.append(f"{row.name} {row.after} ({row.interval})")
-        elif row.name.startswith(("rewards/", "completion_tokens")):
+        elif row.name.startswith(("rewards/", "completion_tokens")) or row.name in ("loss", "accuracy"):
             parts.append(f"{row.name} {row.after} ({row.change})")
     return printable(f"Evaluation of step {step}: {', '.join(parts)}")
 
@@ -74,9 +76,9 @@ def describe_result(metrics: Line, watch: Watch) -> str:
 
 def _table(folder: RunFolder, metrics: Line) -> str:
     examples, metric_rows = read_examples(folder, metrics["step"]), read_metric_rows(metrics)
-    title = (
-        f"On {len({one.after['row'] for one in examples})} held-out prompts" if examples else "On the suites"
-    )
+    title = "On the held-out rows" if "eval/loss" in metrics else "On the suites"
+    if examples:
+        title = f"On {len({one.after['row'] for one in examples})} held-out prompts"
     width = max(len(title), *(len(row.name) + 2 for row in metric_rows))
     text = [f"{title:<{width}}{'before':>9}{'after':>9}  {'95% interval':<20}{'change':>8}  95% interval"]
     for one in metric_rows:

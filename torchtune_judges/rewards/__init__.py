@@ -58,7 +58,7 @@ def get_model_reward(
     from torchtune_judges.models.judge_models import JudgeModel  # these load torch
     from torchtune_judges.rewards.model import ModelReward
 
-    classifier = JudgeModel(model, revision, trust_remote_code, device, is_classifier=True)
+    classifier = JudgeModel(model, revision, trust_remote_code, device, "classify")
     return ModelReward(classifier, label, include_prompt, include_reasoning, max_tokens, batch_size)
 
 

@@ -3,18 +3,17 @@
 import bisect
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 
 from torchtune_judges.chat.reasoning import split_reasoning
-from torchtune_judges.chat.transcript import transcript, without_reasoning
+from torchtune_judges.chat.transcript import without_reasoning
 from torchtune_judges.errors import InputError
-from torchtune_judges.models.judge_models import JudgeModel
-from torchtune_judges.models.tokenizer import SPLIT
-from torchtune_judges.records import Message
+from torchtune_judges.models.judge_models import READS_PADDING, JudgeModel
+from torchtune_judges.records import Message, as_chat
 from torchtune_judges.rewards.arguments import LogExtra, check_lists, completion_texts
+from torchtune_judges.rewards.model_input import ModelInput
 
 
 class ModelReward:
@@ -33,13 +32,10 @@ class ModelReward:
     ) -> None:
         self.model = model
         self.label = _label_index(label, model.config.id2label)
-        self.include_prompt = include_prompt
+        self.input = ModelInput(model.tokenizer, include_prompt)
         self.include_reasoning = include_reasoning
-        # These read the last position or mix in every one, so padding would change their scores.
-        reads_padding = model.config.model_type in ("xlnet", "canine", "fnet", "funnel")
-        self.batch_size = 1 if reads_padding else batch_size
-        self.tokenizer = model.tokenizer
-        context = min(self.tokenizer.inner.model_max_length, _positions(model))
+        self.batch_size = 1 if model.config.model_type in READS_PADDING else batch_size
+        context = min(model.tokenizer.inner.model_max_length, model.positions)
         self.max_tokens = min(max_tokens or context, context)
 
     def memory_bytes(self, device: torch.device, row_tokens: int) -> int:
@@ -55,13 +51,14 @@ class ModelReward:
     ) -> list[float | None]:
         texts = completion_texts(completions)
         check_lists(prompts=prompts, completions=texts)
-        chats = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
-        chats = [[*chat, *_earlier_turns(one)] for chat, one in zip(chats, completions, strict=True)]
+        chats = [[*as_chat(p), *_earlier_turns(one)] for p, one in zip(prompts, completions, strict=True)]
         if not self.include_reasoning:
             chats = list(map(without_reasoning, chats))
             texts = list(completion_answers or (split_reasoning(text).answer for text in texts))
         with _LOCK:
-            fitted = [self._fit(self._readable(chat), text) for chat, text in zip(chats, texts, strict=True)]
+            fitted = [
+                self._fit(self.input.readable(chat), text) for chat, text in zip(chats, texts, strict=True)
+            ]
             inputs = {index: encoding for index, (encoding, _) in enumerate(fitted) if encoding is not None}
             order = sorted(inputs, key=lambda index: len(inputs[index]["input_ids"]))
             scores: dict[int, float] = {}
@@ -73,45 +70,18 @@ class ModelReward:
             log_extra("completion_too_long", [encoding is None for encoding, _ in fitted])
         return [scores.get(index) for index in range(len(texts))]
 
-    def _readable(self, chat: list[Message]) -> list[Message]:
-        """Returns the chat, or its transcript as one message if its template cannot show its tool calls."""
-        if not any(message.get("tool_calls") for message in chat):
-            return chat
-        if self.tokenizer.inner.chat_template is not None:
-            with suppress(InputError):  # it may know no tools, or only one call at a time
-                self._encode(chat, "")
-                return chat
-        return [{"role": "user", "content": transcript(chat)}]
-
-    def _encode(self, chat: list[Message], text: str) -> dict[str, list[int]]:
-        if self.tokenizer.inner.chat_template is not None:
-            messages = [*(chat if self.include_prompt else []), {"role": "assistant", "content": text}]
-            options = {"add_generation_prompt": False}
-            with suppress(InputError):
-                return {"input_ids": self.tokenizer.encode_chat(messages, options)[0]}
-            # Mistral's templates refuse an empty message. This character fills it, and becomes no token.
-            filled = [message | {"content": message["content"] or SPLIT} for message in messages]
-            return {"input_ids": self.tokenizer.encode_chat(filled, options)[0]}
-        prompt = "\n\n".join(message["content"] for message in chat)
-        parts = [prompt, text] if self.include_prompt else [text]
-        return dict(
-            self.tokenizer.inner(
-                *parts, split_special_tokens=True, return_attention_mask=False, verbose=False
-            )
-        )
-
     def _fit(self, chat: list[Message], text: str) -> tuple[dict[str, list[int]] | None, bool]:
         """Returns the input, or None if the completion cannot fit, and whether the prompt was truncated."""
 
         def fits(cut: int) -> bool:
-            return len(self._encode(_without_start(chat, cut), text)["input_ids"]) <= self.max_tokens
+            return len(self.input.encode(_without_start(chat, cut), text)["input_ids"]) <= self.max_tokens
 
-        if len((whole := self._encode(chat, text))["input_ids"]) <= self.max_tokens:
+        if len((whole := self.input.encode(chat, text))["input_ids"]) <= self.max_tokens:
             return whole, False
         characters = sum(len(message["content"]) for message in chat)
         if not fits(characters):
             return None, False
-        return self._encode(
+        return self.input.encode(
             _without_start(chat, bisect.bisect_left(range(characters), True, key=fits)), text
         ), True
 
@@ -152,13 +122,6 @@ def _earlier_turns(completion: Any) -> list[Message]:
     """Returns an episode's turns before the last. They count as part of the prompt."""
     turns = list(completion)[:-1] if isinstance(completion, list) and len(completion) > 1 else []
     return [turn | {"content": turn.get("content") or ""} for turn in turns]
-
-
-def _positions(model: JudgeModel) -> int:
-    """Returns the context length. RoBERTa-like models count positions from after their padding index."""
-    embeddings = getattr(model.skeleton().base_model, "embeddings", None)
-    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-    return model.context - (0 if padding is None else padding + 1)
 
 
 def _without_start(chat: list[Message], characters: int) -> list[Message]:

@@ -3,7 +3,7 @@
 To add a sampler, subclass `BaseSampler`, give it a key in `SamplingConfig`, and choose it in `build_sampler`.
 """
 
-from torchtune_judges.config.schema import LoraConfig, OnlineConfig
+from torchtune_judges.config.schema import LoraConfig, RunConfig
 from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.source import ModelSource
@@ -17,7 +17,7 @@ __all__ = ["BaseSampler", "build_sampler"]
 
 def build_sampler(
     source: ModelSource,
-    cfg: OnlineConfig,
+    cfg: RunConfig,
     world: World,
     longest_prompt: int,
     episodes: EpisodeSetup | None,

@@ -27,8 +27,11 @@ class Key(StrEnum):
     SPLIT_SEED = "eval.split_seed"  # a run that lacks it held its prompts out by `seed`
     SHUFFLE = "shuffle"
     OPTIMIZER = "optimizer"
+    TRAINS_ON = "what the run trains on"  # only a run on stored rows has these two
+    MAX_TOKENS = "dataset.max_tokens"
 
 
+REWARD_MODEL = "pairs, for a reward model"  # a value of `TRAINS_ON`, like "pairs" and "demonstrations"
 # Each starts a family of keys: one for each value of the model's shape, and one for each column.
 MODEL_PREFIX, COLUMN_PREFIX = "the model's ", "the dataset's column "
 # A resumed run inherits these, and does not compare them.

@@ -47,6 +47,7 @@ CHECKPOINT_FILES = [
     "ahead_*.json",
     "ties.json",
     "length_control.json",
+    "learned_judge.json",
     "adapter/*",
 ]
 CHECKPOINT_FILES += [f"model/{pattern}" for pattern in CONFIG_FILES]

@@ -45,6 +45,7 @@ class RunFolder:
         self.base = self.path / "base"
         self.history = self.path / "config_history.json"
         self.row_keys = self.path / "row_keys.npy"
+        self.teacher_labels = self.path / "teacher_labels.jsonl"
         self.usage = self.path / "usage"
         self.set_aside = self.path / "set_aside"
         self._spare_line = self.path / ".last_line.jsonl"  # a backup while the last metrics line is rewritten

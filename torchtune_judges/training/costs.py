@@ -133,7 +133,7 @@ def _full_finetune(arch: ModelShape, cfg: TrainingKeys, world: World, has_refere
     head, shard = arch.vocab_size * arch.dim, arch.num_parameters / world.shards
     reference = (width if cfg.reference.sync_every_n_steps is None else 4) if has_reference else 0
     resident = shard * (4 + _bytes_beside_weight(cfg, world, reference))
-    if not cfg.sampling.server:
+    if cfg.samples_in_process:
         resident += arch.num_parameters * product_dtype(world.device, world.dtype).itemsize
     if world.size == 1 and width == 4:
         return _WeightBytes(resident, 4 * shard + width * head, width * layer, 4 * shard + 2 * width * head)

@@ -11,6 +11,7 @@ from torchtune.data import padded_collate_dpo
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import Judgement
+from torchtune_judges.judges.protocol import Unjudged
 from torchtune_judges.losses import ScoredPairs
 from torchtune_judges.models import ScoringBatch
 from torchtune_judges.models.packing import CompletionBatch, ids_and_labels, pad
@@ -90,10 +91,24 @@ class Preferences:
     judgements: Sequence[Judgement]
 
     @property
+    def samples(self) -> list[Weighted]:
+        """Returns every completion, whatever its verdict. It needs no judge."""
+        rollouts = (judgement.rollout for judgement in self.judgements)
+        return [
+            Weighted(rollout.prompt.token_ids, one) for rollout in rollouts for one in rollout.completions
+        ]
+
+    @property
+    def _judged(self) -> Sequence[Judgement]:
+        if any(isinstance(judgement.verdict, Unjudged) for judgement in self.judgements):
+            raise InputError("judge: this recipe trains on verdicts, so its config needs a judge.")
+        return self.judgements
+
+    @property
     def pairs(self) -> list[Pair]:
         """Returns the pairs that have a winner. A tie or an abstention is never trained on."""
         pairs = []
-        for judgement in self.judgements:
+        for judgement in self._judged:
             rollout, indices = judgement.rollout, judgement.pairs
             used = sorted({index for pair in indices for index in pair}) if len(indices) > 1 else []
             group = [rollout.completions[index] for index in used]
@@ -107,7 +122,7 @@ class Preferences:
     def scored_groups(self) -> list[Group]:
         """Returns each prompt's completions, weighted by their scores. Skips ties and abstentions."""
         groups = []
-        for judgement in self.judgements:
+        for judgement in self._judged:
             rollout, scores = judgement.rollout, judgement.verdict.scores
             if judgement.verdict.outcome != "pair":
                 continue

@@ -85,7 +85,7 @@ def _starting_weights(
     if policy.lora is None:
         read = policy.reader(source.weights())
     else:
-        stored = source.adapter.weights() if source.adapter else {}
+        stored = source.trained_under_lora()
         read = starting_adapters(source.arch, policy.lora.rank, seed, stored)
     for name, parameter in policy.state_dict().items():
         yield name, read(name, parameter.shape).to(policy.device, dtype)

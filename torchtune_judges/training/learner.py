@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from torchtune_judges.config.components import build
@@ -30,6 +31,16 @@ class Example(Protocol):
 E = TypeVar("E", bound=Example)
 # Maps a micro-batch to "loss" and any other metrics. The mean of each tensor is its mean per example.
 LossStep = Callable[[Sequence[E]], Mapping[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Part(Generic[E]):
+    """Examples whose mean loss has `weight` in a step. Their metrics' names start with `prefix`."""
+
+    examples: Sequence[E]
+    loss_step: LossStep[E]
+    weight: float = 1.0
+    prefix: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,39 +79,65 @@ class Learner:
             )
 
     def update(
-        self, examples: Sequence[E], loss_step: LossStep[E], before_pass: Callable[[], None] = lambda: None
+        self,
+        examples: Sequence[E],
+        loss_step: LossStep[E],
+        before_pass: Callable[[], None] = lambda: None,
+        replay: Part[Any] | None = None,
     ) -> Update:
         """Takes a step on the mean loss of all ranks' examples. If there are none, no weight changes."""
-        micro_batches = split_examples(examples, self.cfg.batch_size, self.max_tokens, self.padding_cost)
-        smallest = min(examples, key=lambda example: example.num_tokens, default=None)
-        counts, rounds, spares = zip(
-            *self.world.gather((len(examples), len(micro_batches), smallest)), strict=True
+        parts = (
+            [Part(examples, loss_step, 1 - replay.weight), replay] if replay else [Part(examples, loss_step)]
         )
-        if not (total := sum(counts)):
+        passes = [self._passes(part.examples) for part in parts]
+        if not any(total for _, total in passes):
             if self.cfg.lr_scheduler_counts == "steps":
                 self.advance_schedule(1)
             return Update(0, {})
 
         self.is_updating = True
-        # Each pass makes collective calls, so a rank that runs out repeats an example with weight 0.
-        spare = next(example for example in spares if example is not None)
         zero = partial(torch.zeros, (), dtype=torch.float32, device=self.world.device)
         sums: dict[str, Tensor] = defaultdict(zero)
-        for round_number in range(max(rounds)):
-            micro_batch = micro_batches[round_number] if round_number < len(micro_batches) else []
-            before_pass()
-            share = len(micro_batch) / total
-            metrics = loss_step(micro_batch or [spare])
-            # FSDP averages gradients over the ranks, but these weighted shares must be summed.
-            (metrics["loss"].mean() * share * self.world.size).backward()
-            for name, values in metrics.items():
-                sums[name] += values.detach().float().mean() * share
+        for part, (micro_batches, total) in zip(parts, passes, strict=True):
+            for micro_batch, count in micro_batches:
+                before_pass()
+                share, metrics = count / total, part.loss_step(micro_batch)
+                # FSDP averages gradients over the ranks, but these weighted shares must be summed.
+                (metrics["loss"].mean() * (share * part.weight) * self.world.size).backward()
+                for name, values in metrics.items():
+                    sums[part.prefix + name] += values.detach().float().mean() * share
 
-        parts = self.world.gather({name: value.item() for name, value in sums.items()})
-        means = {name: sum(part[name] for part in parts) for name in sums}
-        means |= self._step(means["loss"])
+        by_rank = self.world.gather({name: value.item() for name, value in sums.items()})
+        means = {name: sum(own[name] for own in by_rank) for name in sums}
+        means |= self._step(sum(means.get(f"{part.prefix}loss", 0) for part in parts))
         self.is_updating = False
-        return Update(total, means)
+        return Update(passes[0][1], means)
+
+    @torch.no_grad()
+    def measure(self, examples: Sequence[E], loss_step: LossStep[E]) -> dict[str, list[float]]:
+        """Returns `loss_step`'s values for each of this rank's examples. Every rank must call this."""
+        order = sorted(range(len(examples)), key=lambda index: examples[index].num_tokens)
+        values: dict[str, list[float]] = defaultdict(list)
+        for micro_batch, count in self._passes([examples[index] for index in order])[0]:
+            for name, own in loss_step(micro_batch).items():
+                each = own if own.shape == (count,) else own.float().mean().expand(count)
+                values[name] += each.float().tolist()
+        if isinstance(self.policy, FSDPModule):
+            self.policy.reshard()  # FSDP would otherwise stay unsharded until a backward pass
+        places = sorted(range(len(order)), key=order.__getitem__)
+        return {name: [own[place] for place in places] for name, own in values.items()}
+
+    def _passes(self, examples: Sequence[E]) -> tuple[list[tuple[list[E], int]], int]:
+        """Returns each micro-batch with the number of its examples that count, and all ranks' total."""
+        micro_batches = split_examples(examples, self.cfg.batch_size, self.max_tokens, self.padding_cost)
+        smallest = min(examples, key=lambda example: example.num_tokens, default=None)
+        counts, rounds, spares = zip(
+            *self.world.gather((len(examples), len(micro_batches), smallest)), strict=True
+        )
+        # Each pass makes collective calls, so a rank that runs out repeats an example with weight 0.
+        spare = [example for example in spares if example is not None][:1]
+        fillers = [(spare, 0)] * (max(rounds) - len(micro_batches))
+        return [(one, len(one)) for one in micro_batches] + fillers, sum(counts)
 
     def advance_schedule(self, count: int) -> None:
         """Advances the LR schedule. A resume replays it, so that it follows the current config."""

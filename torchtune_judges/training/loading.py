@@ -4,14 +4,17 @@ With LoRA, each rank holds the frozen model unsharded, since its sampler needs a
 adapters are sharded.
 """
 
+from typing import cast
+
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from torchtune_judges.config.schema import LoraConfig, MachineKeys
+from torchtune_judges.config.schema import LoraConfig, MachineKeys, ReferenceConfig, RunConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import Kernels
-from torchtune_judges.models import LanguageModel, ModelSource
+from torchtune_judges.models import LanguageModel, ModelSource, open_pretrained
 from torchtune_judges.models.lora import check_quantizable, freeze, starting_adapters, with_adapters
+from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 from torchtune_judges.models.weights import load_parameters, load_weights
 from torchtune_judges.processes import World
 from torchtune_judges.training.rounding import dither_within_bf16
@@ -60,6 +63,26 @@ def load_reference(
     return _shard_and_load(model.requires_grad_(False), source, cfg, world)
 
 
+def open_teacher(name: str, policy: ModelSource, cfg: RunConfig, world: World) -> ModelSource:
+    """Opens a model that will score the policy's tokens, and refuses one that reads them as other text."""
+    source = open_pretrained(name, "teacher", world=world, trust_remote_code=cfg.trust_remote_code)
+    if not isinstance(policy.tokenizer, HuggingFaceTokenizer):
+        raise InputError(
+            "teacher: its tokens cannot be compared with a `tokenizer` block's. Remove that block."
+        )
+    own, theirs = (cast(HuggingFaceTokenizer, one.tokenizer).inner.get_vocab() for one in (policy, source))
+    if not own.items() <= theirs.items() or source.arch.vocab_size < policy.arch.vocab_size:
+        raise InputError(f'teacher: "{name}" must have all the tokens of `pretrained`, under the same ids.')
+    return source
+
+
+def load_teacher(source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels) -> LanguageModel:
+    """Loads another model's frozen weights, whatever the policy's LoRA and reference settings are."""
+    lora = source.adapter and source.adapter.lora
+    plain = cfg.model_copy(update={"lora": lora, "reference": ReferenceConfig()})
+    return load_reference(source, plain, world, kernels)
+
+
 def load_for_sampling(
     source: ModelSource, cfg: MachineKeys, world: World, kernels: Kernels, as_base: bool = False
 ) -> LanguageModel:
@@ -100,7 +123,7 @@ def _shard_and_load(
     if model.lora is None:
         load_weights(model, source.weights())
     else:
-        stored = source.adapter.weights() if source.adapter else {}
+        stored = source.trained_under_lora()
         load_parameters(model, starting_adapters(source.arch, model.lora.rank, cfg.seed, stored))
     if is_rounded:
         dither_within_bf16(model, cfg.seed)

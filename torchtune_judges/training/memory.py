@@ -3,14 +3,15 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 import torch
 
 from torchtune_judges.config import OnlineConfig
-from torchtune_judges.config.schema import DataKeys, MachineKeys, TrainingKeys
+from torchtune_judges.config.schema import DataKeys, MachineKeys, RunConfig, TrainingKeys
+from torchtune_judges.data.stored_splits import ExampleSizes
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import ModelShape
@@ -53,15 +54,20 @@ def device_capacity(device: torch.device) -> float:
 
 def plan_memory(
     arch: ModelShape,
-    cfg: OnlineConfig,
+    cfg: RunConfig,
     world: World,
     longest_prompt: int,
     has_reference: bool = True,
     capacity: float | None = None,
     kernels: Kernels | None = None,
     judges: Sequence[Any] = (),
+    stored: ExampleSizes | None = None,
+    teacher: ModelShape | None = None,
 ) -> MemoryPlan:
-    """Fills in the sizes that the config leaves open, or refuses a run that cannot fit."""
+    """Fills in the sizes that the config leaves open, or refuses a run that cannot fit.
+
+    `stored` describes the run's stored examples, if it has any. `teacher` is a further frozen model.
+    """
     sampling, kind, environment = cfg.sampling, world.device.type, cfg.environment
     room = max(0, arch.max_length - longest_prompt - sampling.max_new_tokens)
     added = min(environment.max_added_tokens, room) if environment else 0
@@ -70,7 +76,15 @@ def plan_memory(
     prompt_share = longest_prompt / pair_tokens
     # A prompt's pairs go into one micro-batch.
     pair_tokens *= math.ceil(min(sampling.num_samples, 2 * sampling.pairs_per_prompt) / 2)
+    if stored is not None and isinstance(cfg, OnlineConfig):
+        pair_tokens, row_length = max(pair_tokens, stored.num_tokens), max(row_length, stored.longest)
+    elif stored is not None:
+        pair_tokens, row_length, prompt_share = stored.num_tokens, stored.longest, 0.5
     costs = MemoryCosts.estimate(arch, cfg, world, has_reference, kernels, prompt_share, row_length)
+    if teacher is not None:  # it is sharded, and gathers its embeddings and two layers at a time
+        gathered = (teacher.embedding_parameters + 2 * teacher.layer_parameters) * (world.size > 1)
+        size = world.dtype.itemsize * (teacher.num_parameters / world.shards + gathered)
+        costs = replace(costs, resident=costs.resident + size)
     capacity = capacity or device_capacity(world.device)
     judging = judge_bytes(judges, world.device, row_length)
     free = USABLE * capacity - costs.resident - judging
@@ -115,7 +129,7 @@ def _plan_sampler(
     cfg: DataKeys, world: World, costs: MemoryCosts, longest_prompt: int, added: int, free: float
 ) -> _SamplerPlan:
     """Plans as many rows as a step or an evaluation needs, and as much cache as they fill or as fits."""
-    if cfg.sampling.server:
+    if not cfg.samples_in_process:
         return _SamplerPlan(0, 0, 0, 0)
     sampling, evaluations = cfg.sampling, cfg.eval_samplings.values()
     scheduling = SchedulerConfig.for_device(world.device)
@@ -167,9 +181,10 @@ def cache_tokens_without_training(arch: ModelShape, cfg: MachineKeys, world: Wor
 
 
 def _remedies(cfg: TrainingKeys, world: World) -> list[str]:
+    is_online = isinstance(cfg, OnlineConfig)
     remedies = {
         "more GPUs (--nproc_per_node)": True,
-        "sampling.server": cfg.lora is None and cfg.sampling.server is None,
+        "sampling.server": is_online and cfg.lora is None and cfg.sampling.server is None,
         "lora.rank=16": cfg.lora is None,
         "lora.quantize_base=true": cfg.lora is not None and not cfg.lora.quantize_base,
         "enable_activation_checkpointing=true": not cfg.enable_activation_checkpointing,
@@ -180,6 +195,8 @@ def _remedies(cfg: TrainingKeys, world: World) -> list[str]:
         "sampling.max_batch_size=null": cfg.sampling.max_batch_size is not None,
         "sampling.cache_tokens=null": cfg.sampling.cache_tokens is not None,
         "a lower environment.max_added_tokens": cfg.environment is not None,
-        "a lower sampling.max_new_tokens or dataset.max_prompt_tokens": True,
+        "a lower sampling.max_new_tokens or dataset.max_prompt_tokens": is_online,
+        "a lower dataset.max_tokens": not is_online,
+        "a lower replay.dataset.max_tokens": getattr(cfg, "replay", None) is not None,
     }
     return [remedy for remedy, applies in remedies.items() if applies]

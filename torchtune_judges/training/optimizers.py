@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import fully_shard
 
-from torchtune_judges.config import OnlineConfig
 from torchtune_judges.config.components import Block, bind, build, locate
 from torchtune_judges.config.loading import out_of_range
+from torchtune_judges.config.schema import RunConfig
 from torchtune_judges.errors import ConfigErrors, InputError
 from torchtune_judges.processes import World
 
@@ -71,7 +71,7 @@ def check_step(block: Block, world: World) -> None:
         raise InputError(f"optimizer: it cannot take a step{where}: {cause}. {way_out}") from None
 
 
-def check_components(cfg: OnlineConfig, world: World) -> None:
+def check_components(cfg: RunConfig, world: World) -> None:
     """Checks the optimizer, the LR schedule and the metric logger. Every rank must call this."""
     if errors := list(out_of_range(vars(cfg))):
         raise ConfigErrors(errors)

@@ -16,7 +16,11 @@ class WeightSync:
     """Syncs the sampler and the reference. Every rank must call each method, since a sync gathers shards."""
 
     def __init__(
-        self, cfg: StepKeys, policy: LanguageModel, reference: LanguageModel | None, sampler: BaseSampler
+        self,
+        cfg: StepKeys,
+        policy: LanguageModel,
+        reference: LanguageModel | None,
+        sampler: BaseSampler | None,
     ) -> None:
         self.cfg = cfg
         self.policy = policy
@@ -36,6 +40,8 @@ class WeightSync:
             self._reference_moved = True
 
     def _sync_sampler(self) -> None:
+        if self.sampler is None:
+            return
         if self.cfg.sampling.sync_every_n_steps != 1:
             dtype = self.sampler.dtype
             self._lagging = {name: w.to(dtype, copy=True) for name, w in self.policy.state_dict().items()}
@@ -44,10 +50,10 @@ class WeightSync:
     @contextmanager
     def newest_weights(self) -> Iterator[None]:
         """Gives a lagging sampler the policy's current weights within this block."""
-        if self._lagging is not None:
+        if self.sampler and self._lagging is not None:
             self.sampler.load_weights(self.policy)
         yield
-        if self._lagging is not None:
+        if self.sampler and self._lagging is not None:
             self.sampler.load_weights(self._lagging)
 
     def state_dict(self) -> dict[str, Weights]:
@@ -63,7 +69,7 @@ class WeightSync:
         self._reference_moved = "reference" in stored
         state = {group: weights for group, weights in self.state_dict().items() if group in stored}
         yield state
-        if "sampler" in state:
+        if self.sampler and "sampler" in state:
             self.sampler.load_weights(state["sampler"])
         else:
             self._sync_sampler()

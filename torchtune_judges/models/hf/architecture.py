@@ -12,12 +12,11 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.attention import CHUNK_SCORES
 from torchtune_judges.kernels.reference import suits_flash
-from torchtune_judges.models.base import Activations, Attention, PassSettings, Projection
+from torchtune_judges.models.base import PREFIX, Activations, Attention, PassSettings, Projection
 from torchtune_judges.models.cache import Cache, CacheLayout, KVCache
 from torchtune_judges.models.hf.caches import PaddedCache, RecurrentCache
 from torchtune_judges.models.hf.decoder import HFDecoder
 from torchtune_judges.models.hf.skeleton import (
-    PREFIX,
     build_skeleton,
     count_parameters,
     find_layers,
@@ -61,6 +60,8 @@ class HFArchitecture:
     scaling: Scaling = field(default_factory=Scaling)
     has_static_decode: bool = False
     footprint: Footprint = Footprint()
+
+    head_parameters = ()
 
     @property
     def operations(self) -> list[str]:

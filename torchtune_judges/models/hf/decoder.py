@@ -18,8 +18,16 @@ from transformers.pytorch_utils import Conv1D
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.attention import CacheEntry
-from torchtune_judges.models.base import Attend, Attention, LanguageModel, LazyWeights, NamedTensors, Reader
-from torchtune_judges.models.hf.skeleton import PREFIX, find_layers, find_mixers, is_fixed, path_of
+from torchtune_judges.models.base import (
+    PREFIX,
+    Attend,
+    Attention,
+    LanguageModel,
+    LazyWeights,
+    NamedTensors,
+    Reader,
+)
+from torchtune_judges.models.hf.skeleton import find_layers, find_mixers, is_fixed, path_of
 from torchtune_judges.models.hf.weights import StoredTensors
 from torchtune_judges.models.linear import Linear
 from torchtune_judges.models.logprobs import Head

@@ -10,14 +10,12 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
-PREFIX = "lm."  # what `HFDecoder` puts before transformers' parameter names
-
 
 def build_skeleton(
     config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32, attention: str = "eager"
 ) -> Any:
     """Builds the text model with parameters on the meta device. Buffers are real, as files lack RoPE's."""
-    with _parameters_on_meta():
+    with parameters_on_meta():
         model = generator_class(config).from_config(
             copy.deepcopy(config),
             trust_remote_code=trust_remote_code,
@@ -36,7 +34,7 @@ def generator_class(config: Any) -> Any:
 
 
 @contextmanager
-def _parameters_on_meta() -> Iterator[None]:
+def parameters_on_meta() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 

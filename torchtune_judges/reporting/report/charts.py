@@ -32,6 +32,7 @@ OWN_KEYS = {
     ],
     *["num_prompts", "num_pairs", "dropped_prompts", "tie_rate", "abstain_rate", "identical_rate"],
     *["completion_tokens", "truncated_rate", "entropy", "step_seconds", "peak_memory_gib"],
+    *["num_examples", "dropped_rows"],
     *["lag", "trainer_idle_seconds", "sampler_idle_seconds", "sync_bytes"],
     *["turns", "tool_calls", "tool_errors", "out_of_turns_rate", "out_of_context_rate"],
 }
@@ -83,7 +84,13 @@ def draw_charts(runs: Mapping[str, Seeds]) -> list[Chart]:
         "In an episode": {"turns": "turns", "tool_calls": "tool calls", "tool_errors": "tool errors"},
         "KL to the reference": {"kl": "per completion"},
         "Entropy": {"entropy": "nats a token"},
-        "Loss": {"loss": "loss"},
+        "Loss": {"loss": "loss", "eval/loss": "held out", "replay/loss": "replayed"},
+        "Pairs in the right order": {
+            **({"accuracy": "training"} if "dropped_rows" in seen else {}),
+            "eval/accuracy": "held out",
+            "replay/accuracy": "replayed",
+        },
+        "The learned judge": {"judge/teacher_agreement": "agrees with its teacher"},
         "Ties": {"tie_rate": "ties", "abstain_rate": "abstentions", "identical_rate": "identical samples"},
         "Cost of a step": {"judge/cost": "hosted models"},
         "Idle seconds": {"trainer_idle_seconds": "trainer", "sampler_idle_seconds": "sampler and judge"},
@@ -100,7 +107,7 @@ def draw_charts(runs: Mapping[str, Seeds]) -> list[Chart]:
     curves["pass@k, held out"] = {
         key: key.removeprefix("eval/") for key in keys if key.startswith("eval/pass@")
     }
-    ours = ("eval/", "rewards/", "judge/", "seconds/", *(f"{part}/" for part in parts))
+    ours = ("eval/", "rewards/", "judge/", "seconds/", "replay/", *(f"{part}/" for part in parts))
     curves |= {key: {key: key} for key in keys if key not in OWN_KEYS and not key.startswith(ours)}
     charts = (_draw(title, labels, runs) for title, labels in curves.items())
     return [chart for chart in charts if chart is not None]

@@ -47,6 +47,10 @@ STEP_KEYS = {
 }
 
 
+def _is_step(line: Line) -> bool:
+    return line.keys() >= STEP_KEYS or line.keys() >= {"num_examples", "dropped_rows"}
+
+
 @dataclass(frozen=True)
 class ExampleTable:
     suite: str  # or "" for the held-out prompts
@@ -92,14 +96,14 @@ class RunView:
         if not (folder.metrics.exists() or stored_fingerprint(folder.path)):
             raise InputError(f"{folder.path} is not a run's folder: it has no metrics.jsonl.")
         steps = list(read_lines(folder.metrics))
-        if incomplete := next((line for line in steps if not line.keys() >= STEP_KEYS), None):
+        if incomplete := next((line for line in steps if not _is_step(line)), None):
             if "baseline" in incomplete:
                 raise InputError(f"{folder.path} is an evaluation, not a run. Its report is {folder.report}.")
             raise InputError(
                 f"{folder.metrics} is damaged: the line of step {incomplete['step']} lacks keys."
             )
         evaluation = next((line for line in reversed(steps) if is_evaluated(line)), {})
-        num_judged = sum(line["num_prompts"] for line in steps)
+        num_judged = sum(line.get("num_prompts", 0) for line in steps)
         pairs = list(read_lines(folder.pairs, every=max(1, math.ceil(num_judged / MAX_PAIRS))))
         tools = ToolFailures()
         for _, lines in groupby(pairs, lambda line: line["step"]):

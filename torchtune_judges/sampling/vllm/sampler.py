@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from torchtune_judges.config import OnlineConfig, SamplingConfig
-from torchtune_judges.config.schema import is_due
+from torchtune_judges.config import SamplingConfig
+from torchtune_judges.config.schema import RunConfig, is_due
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.environments.episode import EpisodeRunner, EpisodeSetup, abandon
 from torchtune_judges.environments.threads import in_thread
@@ -49,7 +49,7 @@ class VLLMSampler(BaseSampler):
     def __init__(
         self,
         source: ModelSource,
-        cfg: OnlineConfig,
+        cfg: RunConfig,
         world: World,
         longest_prompt: int,
         lora_rank: int | None,

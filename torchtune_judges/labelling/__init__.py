@@ -1,0 +1,1 @@
+"""The terminal screen on which a person labels pairs."""
