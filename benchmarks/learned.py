@@ -55,7 +55,12 @@ def run(folder: Path, teacher: dict[str, Any], arm: str, seed: int, samples: int
         "eval": {"num_prompts": 48, "judge": teacher, "sampling": {"num_samples": 4}},
     }
     keys = [f"output_dir={folder}", f"seed={seed}", f"max_steps={STEPS}", f"batch_size={PROMPTS}"]
-    keys += [f"sampling.num_samples={2 if arm == 'teacher' else samples}", "save_at_end=false"]
+    samples = 2 if arm == "teacher" else samples
+    keys += [
+        f"sampling.num_samples={samples}",
+        f"sampling.pairs_per_prompt={samples // 2}",
+        "save_at_end=false",
+    ]
     with patch.object(Posterior, "least_sure", pick_at_random) if arm == "random" else nullcontext():
         return train(config, *keys, "overwrite=true").metrics
 

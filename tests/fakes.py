@@ -1,9 +1,11 @@
 """Judges that test configs name."""
 
+import json
 import os
 import random
 import signal
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -247,3 +249,18 @@ def by_step_with_gaps(completions, trainer_state, **kwargs):
 
 def no_reward(completions, **kwargs):
     return [None] * len(completions)
+
+
+class Teacher:
+    """Prefers the longer answer, or tosses a coin. It notes each question in the file `asked`."""
+
+    def __init__(self, asked, coin=False, fail_after=None, thread_safe=False):
+        self.asked, self.coin, self.fail_after, self.thread_safe = Path(asked), coin, fail_after, thread_safe
+
+    def judge(self, prompt, candidates):
+        if self.asked.exists() and len(self.asked.read_text().splitlines()) == self.fail_after:
+            raise RuntimeError("The teacher is away.")
+        line = json.dumps([prompt, *candidates])
+        with self.asked.open("a") as file:
+            print(line, file=file)
+        return zlib.crc32(line.encode()) % 2 if self.coin else int(len(candidates[1]) > len(candidates[0]))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from typing import get_type_hints
 from unittest.mock import patch
 
 import torch
@@ -16,7 +17,7 @@ from safetensors.torch import load_file
 from torchtune_judges.recipes.online_dpo_distributed import Recipe
 
 from tests.warm_start import run_module
-from torchtune_judges.config import Config, parse_config
+from torchtune_judges.config import parse_config
 from torchtune_judges.processes import World
 
 ROOT = Path(__file__).parent.parent
@@ -72,7 +73,7 @@ class Run:
         return self
 
     def recipe(self, kind=Recipe):
-        cfg = parse_config(self.config, Config)
+        cfg = parse_config(self.config, get_type_hints(kind.__init__)["cfg"])
         return kind(cfg, World.join(cfg.device, cfg.dtype))
 
     def train(self, kind=Recipe, report=False):

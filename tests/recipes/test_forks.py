@@ -7,9 +7,10 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from examples import grpo, rejection_sampling
+from examples import distillation, grpo, rejection_sampling
 from tests.runs import ROOT, assert_same_run, assert_same_weights
 from tests.support.learning import assert_learns_to_be_brief, learning_run
+from tests.support.resuming import KEYS, crashed_copy
 from tests.tiny import load_hf, plain_logprobs
 from torchtune_judges import train
 from torchtune_judges.errors import InputError
@@ -112,6 +113,50 @@ def test_rejection_sampling_learns_on_two_processes_and_is_evaluated_from_its_co
 def test_a_forks_own_config_is_sound_and_dpos_loss_is_refused(name, fork):
     with pytest.raises(InputError, match=r"^loss: it means nothing here"):
         train(OmegaConf.load(ROOT / f"examples/{name}.yaml"), "loss.beta=0.1", recipe=fork)
+
+
+@pytest.mark.parametrize("processes", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_distillation_needs_no_judge_and_follows_a_plain_loop(new_run, model, model_of, processes, capsys):
+    teacher, seen = model_of("llama3"), []
+    runs = [new_run(name, judge=None, teacher=str(teacher), optimizer=SGD, max_steps=6) for name in "ab"]
+    run, other = (one.set("sampling.num_samples=1") for one in runs)
+    train(run.config, recipe=recording(distillation.Recipe, seen))
+    assert "Warning" not in capsys.readouterr().err
+    policy, frozen = load_hf(model), load_hf(teacher).requires_grad_(False)
+    optimizer = torch.optim.SGD(policy.parameters(), lr=SGD["lr"])
+    for rollouts in seen:
+        for rollout in rollouts:
+            ids = rollout.prompt.token_ids, rollout.completions[0].token_ids
+            own = plain_logprobs(policy, *ids)
+            reward = plain_logprobs(frozen, *ids) - own.detach()
+            (-(reward * own).mean() / len(rollouts)).backward()  # the policy gradient of each token's reward
+        optimizer.step()
+        optimizer.zero_grad()
+    if processes:
+        shutil.copy(ROOT / "examples/distillation.py", other.folder / "fork.py")
+        run = other.warm("batch_size=2", recipe="fork.py", processes=2)
+    assert_same_weights(run.weights, dict(policy.named_parameters()), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_distillation_resumes_with_lora_steps_ahead_and_a_judge_to_evaluate(new_run, model_of):
+    keys = KEYS | {"judge": None, "teacher": str(model_of("gemma2")), "lora": {"rank": 2}}
+    own = ["sampling.steps_ahead=1", "eval.judge._component_=torchtune_judges.judges.LengthPairwiseJudge"]
+    whole = new_run("whole", **keys).set(*own).train(distillation.Recipe, report=True)
+    assert "eval/win_rate" in whole.metrics[-1] and whole.metrics[0]["kl_to_teacher"] > 0
+    resumed = crashed_copy(whole, new_run("resumed", **keys).set(*own), 3)
+    assert_same_run(resumed.train(distillation.Recipe), whole)
+
+
+def test_a_teacher_with_other_tokens_is_refused(new_run, agent, model):
+    with pytest.raises(InputError, match=r"teacher: .* must have all the tokens"):
+        train(new_run(model=agent, judge=None, teacher=str(model)).config, recipe=distillation.Recipe)
+
+
+@pytest.mark.parametrize("recipe", [None, grpo.Recipe])
+def test_a_recipe_that_trains_on_verdicts_still_needs_a_judge(new_run, recipe):
+    with pytest.raises(InputError, match="judge: this key is required"):
+        train(new_run().config, "~judge", recipe=recipe)
 
 
 def test_grpo_says_what_it_needs_of_a_judge(new_run):

@@ -23,7 +23,7 @@ from torchtune_judges.judges.posterior import Posterior
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.records import Rollout
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+ENCODER = "intfloat/e5-small-v2"
 
 Sampled = tuple[Rollout, np.ndarray]  # with its completions' features
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from torchtune_judges.judges.logistic import fit_logistic, sigmoid
 
-# Of the prior on each weight. An embedding has length 1, so two unrelated answers differ by about 4 logits.
+# Of the prior on each weight. Two unrelated answers lie about 1 apart, and so differ by about 3 logits.
 PRIOR_PRECISION = 0.1
+ANSWER_VARIANCE = 4.0  # 1 / (p (1 - p)) for an even pair
 DECIMALS = 9  # so that equally useful comparisons come in the same order on any machine
 
 
@@ -29,15 +30,17 @@ class Posterior:
         return float(sigmoid(gap @ self.weights / np.sqrt(1 + np.pi * variance / 8)))
 
     def least_sure(self, gaps: np.ndarray, count: int) -> list[int]:
-        """Picks the gaps whose scores are least certain, each as if the earlier picks had been answered."""
-        chance = sigmoid(gaps @ self.weights)
-        spread = gaps @ self.covariance
+        """Picks the gaps whose answers would remove the most variance from the scores of all `gaps`.
+
+        The largest variance alone would pick oddities, which say little of other pairs. Each pick is made as
+        if the earlier ones had been answered.
+        """
+        spread, moments = gaps @ self.covariance, gaps.T @ gaps
         picks: list[int] = []
         for _ in range(min(count, len(gaps))):
-            variances = (spread * gaps).sum(axis=1).round(DECIMALS)
-            variances[picks] = -1
-            picks.append(pick := int(variances.argmax()))
-            information = chance[pick] * (1 - chance[pick])
-            shrink = information / (1 + information * variances[pick])
-            spread = spread - shrink * np.outer(gaps @ spread[pick], spread[pick])
+            variances = (spread * gaps).sum(axis=1) + ANSWER_VARIANCE
+            gains = ((spread @ moments * spread).sum(axis=1) / variances).round(DECIMALS)
+            gains[picks] = -1
+            picks.append(pick := int(gains.argmax()))
+            spread = spread - np.outer(gaps @ spread[pick], spread[pick]) / variances[pick]
         return picks

@@ -19,7 +19,7 @@ from torchtune_judges.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Model
 from torchtune_judges.models.hf.skeleton import generator_class
 from torchtune_judges.models.peft import PREFIX, TEXT_HALF
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer, has_tokenizer
-from torchtune_judges.storage.ownership import read_record
+from torchtune_judges.storage.ownership import DTYPE_RECORD, read_record
 
 # transformers patches its classes while it loads. Two loads at once can leave tied weights unset.
 LOADING = threading.Lock()
@@ -58,6 +58,9 @@ class JudgeModel:
             elif task == "classify":
                 self.config = _classifier_config(self.files, adapted)
                 self.auto_class = AutoModelForSequenceClassification
+                note = read_record(self.adapter.folder / DTYPE_RECORD) if self.adapter else {}
+                if "pad_token_id" in note:  # the `reward_model` recipe may have set another than its base's
+                    self.config.get_text_config().pad_token_id = note["pad_token_id"]
             else:
                 self.config = self.files.read_config()
                 # Some multimodal models also load as their text half alone, whose tensors have other names.

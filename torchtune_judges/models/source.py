@@ -88,6 +88,8 @@ class ModelSource:
         write_adapter_config(folder, self.arch, lora, *for_peft)
         base = {"weights": combined_digest(self.tensor_digests()), "quantized": lora.quantize_base}
         note = {"dtype": dtype, "base": {"name": name, "revision": revision, **base}}
+        if self.arch.head_parameters:  # it decides which token a decoder's score is read at
+            note["pad_token_id"] = self.changes["pad_token_id"]
         (folder / DTYPE_RECORD).write_text(json.dumps(note), encoding="utf-8")
 
     def save_tokenizer(self, folder: Path) -> None:
