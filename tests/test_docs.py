@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.memory_table import table
 from tests.runs import ENV, ROOT, SMOLLM2, TUNE, write_jsonl
+from tests.support.stored import chat_rows, pair_rows
 from torchtune_judges import train
 from torchtune_judges.cli import main
 
@@ -18,7 +19,16 @@ PAGES = [
     "README.md",
     *(
         f"docs/{n}.md"
-        for n in ("first-run", "configuration", "runs", "metrics", "evaluation", "judges", "tools")
+        for n in (
+            "first-run",
+            "configuration",
+            "runs",
+            "metrics",
+            "evaluation",
+            "judges",
+            "tools",
+            "examples",
+        )
     ),
 ]
 
@@ -31,7 +41,8 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
     tiny = [f"pretrained={model}", "sampling.max_new_tokens=8", "device=cpu"]
     monkeypatch.setattr("torchtune_judges.train", lambda *args, **keys: train(*args, *tiny, **keys))
     Path("prompts.csv").write_text("prompt\n" + "".join(f"Question {i}?\n" for i in range(50)))
-    write_jsonl(Path("pairs.jsonl"), [{"prompt": "p", "chosen": "a", "rejected": "bb"}])
+    write_jsonl(Path("pairs.jsonl"), pair_rows(40))
+    write_jsonl(Path("chats.jsonl"), chat_rows(40))
     for page in PAGES:
         for language, block in re.findall(
             r"```(bash|python|yaml)\n(.*?)```", (ROOT / page).read_text(), re.S
@@ -51,11 +62,12 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
                 if words[0] == "torchtune-judges":
                     main([*words[1:], *(tiny if words[1] == "preview" else [])])
                 elif words[0] == "tune":
-                    command = [*TUNE, *words[2:], *tiny]
+                    starts_from_a_run = any(word.startswith("pretrained=runs/") for word in words)
+                    command = [*TUNE, *words[2:], *tiny[starts_from_a_run:]]
                     result = subprocess.run(command, env=ENV, capture_output=True, text=True)
                     assert result.returncode == 0, f"{page}: {words}: {result.stderr}"
     made = ["runs/json/best/config.json", "my_model/config.json", "runs/smollm2_135m_length/comparison.html"]
-    assert all(Path(path).exists() for path in made)
+    assert all(Path(path).exists() for path in [*made, "runs/scorer/final/config.json"])
 
 
 def test_links_lead_somewhere():

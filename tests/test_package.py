@@ -36,6 +36,7 @@ def made_tiny(model_of, agent, classifier, server, tmp_path):
     stand_ins = {
         SMOLLM2: str(model_of("llama")),
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": str(classifier),
+        "intfloat/e5-small-v2": str(classifier),
         "Skywork/Skywork-Reward-V2-Qwen3-1.7B": str(reward_model),
         "Skywork/Skywork-Reward-V2-Llama-3.2-3B": str(reward_model),
         "http://127.0.0.1:8080/v1": server.url,

@@ -98,6 +98,18 @@ def test_the_layouts_of_demonstrations(read, row, keys):
     assert read(demonstration_dataset, row, **keys) == [f"{ASKED}[2{END}]"]
 
 
+def test_a_runs_pair_log_gives_its_prompts_without_the_configs_additions(read, new_run):
+    run = new_run(max_steps=1).set("dataset.system_prompt=Be kind").train()
+    line = run.pairs[0] | {
+        "outcome": "pair",
+        "chosen": "a</think>2",
+        "rejected": "b",
+        "open_thought": "<think>",
+    }
+    line |= {"finish_reasons": ["stop", "length"], "conversation": [line["conversation"][0], user("Add")]}
+    assert read(pair_dataset, line) == [f"{ASKED}[<think>\na</think>2{END}]", f"{ASKED}[<think>\nb]"]
+
+
 def test_plain_texts_get_no_chat_template(read):
     row = {"chosen": "The sky is blue.", "rejected": "The sky is black."}
     assert read(pair_dataset, row) == [f"The sky is[ {end}.<|im_end|>]" for end in ("blue", "black")]

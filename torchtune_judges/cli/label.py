@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from torchtune_judges.config.loading import parse_config, with_overrides
 from torchtune_judges.data.label_file import LabelFile, pair_key
@@ -16,13 +16,15 @@ from torchtune_judges.data.labelled_pairs import (
     PairReader,
     as_completion,
     as_turns,
+    ended,
     logged_prompt,
 )
 from torchtune_judges.errors import InputError, logging_to_stderr
 from torchtune_judges.labelling.session import ask_person
 from torchtune_judges.labelling.terminal import check_terminal
+from torchtune_judges.records import Message
 from torchtune_judges.storage.ownership import by_step
-from torchtune_judges.storage.run_folder import RunFolder, read_lines
+from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
 
 # What an evaluation's line holds besides the row's columns
 SAMPLE_KEYS = {"row", "sample", "prompt", "text", "tokens", "finish_reason", "rewards", "extra", "verdict"}
@@ -83,18 +85,24 @@ def _before_and_after(folder: RunFolder) -> Iterator[LabelledPair]:
     """Yields the last evaluation's answers, each before the starting model's."""
     if not (step := max(by_step(folder.eval, ".jsonl"), default=0)):
         return
+    is_episode = any("turns" in line for line in islice(read_lines(folder.metrics), 1))
     start = {(line["row"], line.get("sample")): line for line in read_lines(folder.samples(0))}
     for line in read_lines(folder.samples(step)):
         if (old := start.get((line["row"], line.get("sample")))) and old["prompt"] == line["prompt"]:
             columns = {name: value for name, value in line.items() if name not in SAMPLE_KEYS}
             prompt, conversation = logged_prompt(line)
             yield LabelledPair(
-                prompt, (_turns(line), _turns(old)), "abstain", columns, conversation=conversation
+                prompt,
+                (_turns(line, is_episode), _turns(old, is_episode)),
+                "abstain",
+                columns,
+                conversation=conversation,
             )
 
 
-def _turns(line: dict[str, Any]) -> Any:
-    return line.get("messages") or as_turns(line["text"], line.get("open_thought"))
+def _turns(line: Line, is_episode: bool) -> list[Message]:
+    turns = line["messages"] if is_episode else as_turns(line["text"], line.get("open_thought"))
+    return ended(turns, line["finish_reason"])
 
 
 def _to_ask(pairs: list[LabelledPair]) -> dict[str, LabelledPair]:

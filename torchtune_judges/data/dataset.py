@@ -49,7 +49,7 @@ class RunTokenizer:
 
 
 class PromptDataset:
-    """Gives prompts by index, and takes 60 bytes of memory per row."""
+    """Gives prompts by index, and takes 20 bytes of memory per row."""
 
     def __init__(
         self,
@@ -73,6 +73,7 @@ class PromptDataset:
         self._offsets = array("q", [0])
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
+        weakref.finalize(self, reader.row_keys.close)
         digest = hashlib.sha256()
         for origin, content, columns in reader.entries(rows):
             if not content:
@@ -89,6 +90,7 @@ class PromptDataset:
                 self._offsets[-1] + self._file.write(pickle.dumps((origin, content, columns)))
             )
         self._file.flush()
+        reader.row_keys.flush()
         self.column_digests, self.row_keys = reader.column_digests, reader.row_keys
         self.format_1_digest = digest.hexdigest()[:16]  # includes the columns, under the judge's names
         self.prompts_digest = hashlib.sha256(self.prompt_hashes).hexdigest()[:16]

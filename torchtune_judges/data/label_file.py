@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from torchtune_judges.data.conversation import read_messages
-from torchtune_judges.data.labelled_pairs import LabelledPair, PairColumns, PairReader
+from torchtune_judges.data.labelled_pairs import LabelledPair, PairColumns, PairReader, finish_reason
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.records import Message
 from torchtune_judges.storage.atomic import sync
 from torchtune_judges.storage.run_folder import as_stored, with_columns
 
 # A row's columns of these names would be taken for ours when the file is read back.
-OWN_COLUMNS = ("outcome", "confidence", "asked_at_step")
+OWN_COLUMNS = ("outcome", "confidence", "finish_reasons", "asked_at_step")
 
 
 def pair_key(pair: LabelledPair) -> str:
@@ -68,6 +68,7 @@ class LabelFile:
             "chosen": _cell(pair.answers[0]),
             "rejected": _cell(pair.answers[1]),
             "outcome": pair.outcome,
+            "finish_reasons": list(map(finish_reason, pair.answers)),
             **details,
         }
         columns: Mapping[str, Any] = {k: v for k, v in pair.columns.items() if k not in OWN_COLUMNS}
@@ -99,6 +100,7 @@ class LabelFile:
 
 def _cell(turns: list[Message]) -> str | list[Message]:
     """Returns a lone turn as its text, unless that would be read back as something else."""
+    turns = [{key: value for key, value in turn.items() if key != "finish_reason"} for turn in turns]
     text = turns[0]["content"]
     could_be_a_chat = text.lstrip().startswith(("[", "{", "Human:"))
     return text if len(turns) == 1 and len(turns[0]) == 2 and not could_be_a_chat else turns

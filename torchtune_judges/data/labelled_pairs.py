@@ -58,7 +58,10 @@ class LabelledPair:
     def of_rollout(cls, rollout: Rollout) -> "LabelledPair":
         """Takes a rollout of two completions, which nobody has judged yet."""
         first, second = (
-            one.episode.messages if one.episode else as_turns(one.text, one.open_thought)
+            ended(
+                one.episode.messages if one.episode else as_turns(one.text, one.open_thought),
+                one.finish_reason,
+            )
             for one in rollout.completions
         )
         prompt = rollout.prompt
@@ -82,11 +85,22 @@ def as_turns(text: str, open_thought: str | None = None) -> list[Message]:
     return [{"role": "assistant", "content": f"{open_thought}\n{text}" if is_open else text}]
 
 
+def ended(turns: list[Message], reason: Any) -> list[Message]:
+    """Marks an answer that the token limit cut off, so that no model is taught to stop there."""
+    return [*turns[:-1], turns[-1] | {"finish_reason": "length"}] if reason == "length" else turns
+
+
+def finish_reason(turns: list[Message]) -> Literal["stop", "length"]:
+    return "length" if turns[-1].get("finish_reason") == "length" else "stop"
+
+
 def as_completion(turns: list[Message]) -> Completion:
     if len(turns) == 1 and not turns[0].get("tool_calls"):
-        return Completion(turns[0]["content"])
+        return Completion(turns[0]["content"], finish_reason=finish_reason(turns))
     written = sum(len(turn["content"] or "") for turn in turns if turn["role"] == "assistant")
-    return Completion(transcript(turns), episode=Episode(turns, num_characters=written))
+    return Completion(
+        transcript(turns), (), finish_reason(turns), episode=Episode(turns, num_characters=written)
+    )
 
 
 class PairReader:
@@ -127,6 +141,8 @@ class PairReader:
         names = self._find(row)
         outcome, winner = self._verdict(row, names) if self.has_labels else ("pair", 0)
         prompt, answers = self._conversation(row, names)
+        if isinstance(reasons := from_text(row.get("finish_reasons")), list) and len(reasons) == 2:
+            answers = ended(answers[0], reasons[0]), ended(answers[1], reasons[1])
         columns = {
             name: value
             for name, value in self.mapper(row).items()
@@ -282,7 +298,7 @@ def _from_pair_log(line: dict[str, Any]) -> dict[str, Any]:
     is_episode = isinstance(turns, list) and len(turns) == 2 and all(isinstance(one, list) for one in turns)
     sides = [as_turns(line[side], line.get("open_thought")) for side in ("chosen", "rejected")]
     chosen, rejected = line["messages"] if is_episode else sides
-    own = LOG_KEYS - {"outcome"} | {
+    own = LOG_KEYS - {"outcome", "finish_reasons"} | {
         "rewards",
         "extra",
         "open_thought",

@@ -2,10 +2,11 @@
 
 import hashlib
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 from torchtune_judges.columns import (
     RequiredColumns,
@@ -103,7 +104,7 @@ class RowReader:
     rules: ReadingRules
     cue: str | None  # the chat template's text after a question; a prompt that contains it is refused
     needs: RequiredColumns | None = None  # for requirements that depend on the row
-    row_keys: bytearray = field(default_factory=bytearray)  # see `separation`
+    row_keys: IO[bytes] = field(default_factory=tempfile.TemporaryFile)  # see `separation`
     _hashes: dict[str, Any] = field(default_factory=lambda: defaultdict(hashlib.sha256))
 
     def __post_init__(self) -> None:
@@ -138,7 +139,7 @@ class RowReader:
             if prompt:
                 count += 1
                 others = {name: value for name, value in columns.items() if name not in self._names}
-                self.row_keys += row_keys(row, inputs, prompt, others)
+                self.row_keys.write(row_keys(row, inputs, prompt, others))
                 for name, value in row.items():
                     self._hashes[name].update(f"{count} {value!r}".encode())
                 if "tools" in columns and self.rules.reads_template_options:

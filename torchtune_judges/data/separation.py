@@ -7,9 +7,9 @@ Rows are compared before any template, and whichever file or part of a mixture t
 import hashlib
 import io
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from torchtune_judges.storage.atomic import replace_bytes
 # The stored row; the cells that the template reads; the prompt that it gives; the longest of those cells, or
 # a chat's user turns, which another row may ask on their own; and the other columns, for an environment.
 STORED, INPUTS, PROMPT, CORE, OTHERS = range(NUM_KEYS := 5)
+CHUNK_ROWS = 2**16
 
 
 def row_keys(
@@ -37,8 +38,24 @@ def keys_of(dataset: Any) -> np.ndarray:
     if parts := getattr(dataset, "parts", None):
         return np.concatenate([keys_of(part) for part in parts.values()])
     if keys := getattr(dataset, "row_keys", None):
-        return np.frombuffer(keys, dtype="<i8").reshape(-1, NUM_KEYS)
+        return np.memmap(keys, dtype="<i8", mode="r").reshape(-1, NUM_KEYS)
     return np.repeat(np.asarray(dataset.prompt_hashes)[:, None], NUM_KEYS, axis=1)
+
+
+def keys_in_chunks(dataset: Any, rows: np.ndarray, columns_matter: bool = False) -> Iterator[np.ndarray]:
+    """Yields these rows' keys, a few at a time. With `columns_matter`, `occur_among` needs all at once."""
+    size = max(1, len(rows)) if columns_matter else CHUNK_ROWS
+    return (keys_of(dataset)[rows[start : start + size]] for start in range(0, max(1, len(rows)), size))
+
+
+def rows_among(
+    dataset: Any, rows: np.ndarray, others: Sequence[np.ndarray], columns_matter: bool = False
+) -> np.ndarray:
+    """Returns whether each of a data set's `rows` occurs in any of the arrays of keys in `others`."""
+    chunks = keys_in_chunks(dataset, rows, columns_matter)
+    return np.concatenate(
+        [np.any([occur_among(keys, one, columns_matter) for one in others], axis=0) for keys in chunks]
+    )
 
 
 def occur_among(rows: np.ndarray, others: np.ndarray, columns_matter: bool = False) -> np.ndarray:
@@ -63,8 +80,11 @@ def _general_prompts(keys: np.ndarray) -> np.ndarray:
 
 
 def save_row_keys(dataset: Any, path: Path, rows: np.ndarray | None = None) -> None:
-    np.save(buffer := io.BytesIO(), keys_of(dataset) if rows is None else keys_of(dataset)[rows])
-    replace_bytes(path, buffer.getbuffer())
+    """Writes the keys of these rows, or of all, as a NumPy file."""
+    rows = np.arange(len(dataset)) if rows is None else rows
+    header = {"descr": "<i8", "fortran_order": False, "shape": (len(rows), NUM_KEYS)}
+    np.lib.format.write_array_header_1_0(start := io.BytesIO(), header)
+    replace_bytes(path, chain([start.getvalue()], (keys.tobytes() for keys in keys_in_chunks(dataset, rows))))
 
 
 @lru_cache(maxsize=8)  # several of a row's keys are usually equal

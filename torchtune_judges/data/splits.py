@@ -14,7 +14,7 @@ from torchtune_judges.config.components import Block
 from torchtune_judges.config.schema import DataKeys, SamplingConfig
 from torchtune_judges.data.dataset import PromptDataset, RunTokenizer, build_dataset
 from torchtune_judges.data.mixtures import Mixture
-from torchtune_judges.data.separation import keys_of, occur_among
+from torchtune_judges.data.separation import keys_in_chunks, keys_of, occur_among, rows_among
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Prompt
 from torchtune_judges.storage.fingerprint_keys import Key
@@ -198,16 +198,16 @@ def evaluated_keys(split: PromptSplit) -> dict[str, np.ndarray]:
 
 def separated(split: PromptSplit, columns_matter: bool, left_out: Sequence[int] | None) -> PromptSplit:
     """Drops rows that are on both sides: from training in a new run, and from evaluation in a resumed one."""
-    keys, rows, evaluated = keys_of(split.dataset), split.train_rows, evaluated_keys(split)
+    rows, evaluated = split.train_rows, evaluated_keys(split)
     if left_out is None:
-        is_evaluated = [occur_among(keys[rows], own, columns_matter) for own in evaluated.values()]
-        left_out = [int(row) for row in rows[np.any(is_evaluated, axis=0)]]
+        left_out = rows[rows_among(split.dataset, rows, list(evaluated.values()), columns_matter)].tolist()
         if left_out:
             log.info(f"Leaving {len(left_out)} more rows out of training, as they are evaluated.")
     rows = rows[~np.isin(rows, left_out)]
 
     def untrained(name: str, one: PromptSplit) -> PromptSplit:
-        is_trained = occur_among(evaluated[name], keys[rows], columns_matter)
+        chunks = keys_in_chunks(split.dataset, rows, columns_matter)
+        is_trained = np.any([occur_among(evaluated[name], keys, columns_matter) for keys in chunks], axis=0)
         if is_trained.any():
             which = f"of eval.suites.{name}" if name else "to evaluate on"
             log.warning(

@@ -160,11 +160,12 @@ def replace_text(path: Path, text: str) -> None:
     replace_bytes(path, text.encode(errors="backslashreplace"))
 
 
-def replace_bytes(path: Path, content: bytes | memoryview) -> None:
+def replace_bytes(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Replaces a file atomically. For a symlink, it replaces the target."""
     draft = _beside(path, "partial")
     try:
-        draft.write_bytes(content)
+        with draft.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
         draft.replace(path.resolve())
     except OSError:
         draft.unlink(missing_ok=True)

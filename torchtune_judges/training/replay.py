@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchtune_judges.config.schema import DEFAULT_LOSS, OnlineConfig
 from torchtune_judges.data.dataset import RunTokenizer
-from torchtune_judges.data.separation import keys_of, occur_among
+from torchtune_judges.data.separation import rows_among
 from torchtune_judges.data.splits import PromptSplit, evaluated_keys
 from torchtune_judges.data.stored import SkippedRows
 from torchtune_judges.data.stored_splits import open_stored
@@ -41,9 +41,7 @@ class Replay:
             cfg.replay.dataset, "replay.dataset", tokenizer, {}, example_encoder, context
         )
         rows, self.sizes = self.source.screened()
-        keys = keys_of(self.source.dataset)
-        is_evaluated = np.any([occur_among(keys, own) for own in evaluated_keys(split).values()], axis=0)
-        self.rows = rows[~is_evaluated[rows]]
+        self.rows = rows[~rows_among(self.source.dataset, rows, list(evaluated_keys(split).values()))]
         if not len(self.rows):
             raise InputError("replay.dataset: all its prompts are evaluated, so none may be trained on.")
         if left_out := len(rows) - len(self.rows):

@@ -38,7 +38,10 @@ class TurnLabeller:
         return [Labelled(ids, [IGNORE_INDEX, *ids[1:]])]
 
     def answer(self, prompt: Prompt, turns: Sequence[Message]) -> list[Labelled]:
-        """Labels the assistant's turns after a prompt, except any with OpenAI's `weight: 0`."""
+        """Labels the assistant's turns after a prompt, except any with OpenAI's `weight: 0`.
+
+        A turn that was cut off gets no end-of-turn token, as it had none when it was sampled.
+        """
         sequences: list[Labelled] = []
         for index, turn in enumerate(turns):
             if turn["role"] != "assistant" or turn.get("weight") == 0:
@@ -52,6 +55,9 @@ class TurnLabeller:
                 ids, start = self._in_chat(before, context, text, turn, prompt.template_options)
             else:
                 ids, start = self._in_text(context, text, turn["content"])
+            if turn.get("finish_reason") == "length":
+                stops = (n for n in range(start + 1, len(ids)) if ids[n] in self.tokenizer.stop_ids)
+                ids = ids[: next(stops, None)]
             labels = [IGNORE_INDEX] * start + ids[start:]
             if sequences and (last := sequences[-1]).ids == ids[: len(last.ids)] and len(last.ids) <= start:
                 labels[: len(last.ids)] = sequences.pop().labels
