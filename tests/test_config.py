@@ -16,7 +16,15 @@ from torchtune_judges.recipes.evaluate import EvaluateConfig
 
 from tests.runs import ROOT, write_jsonl
 from torchtune_judges import train
-from torchtune_judges.config import Config, OnlineConfig, loading, parse_config, public_config, setting
+from torchtune_judges.config import (
+    Config,
+    OnlineConfig,
+    RewardModelConfig,
+    loading,
+    parse_config,
+    public_config,
+    setting,
+)
 from torchtune_judges.config.loading import load_config, read_config
 from torchtune_judges.config.secrets import public_omegaconf
 from torchtune_judges.errors import ConfigErrors, InputError
@@ -117,7 +125,8 @@ def test_the_manual_lists_exactly_the_keys(new_run):
     documented = {
         key for cell in re.findall(r"^\| (`.*?) \|", table, re.M) for key in re.findall("`(.*?)`", cell)
     }
-    cfg, keys = parse_config(OmegaConf.create(new_run().config), Config), set()
+    cfg = parse_config(new_run(replay={"dataset": {}}).config, Config)
+    keys = RewardModelConfig.model_fields.keys() - Config.model_fields.keys()
     for name, value in vars(cfg).items():
         keys |= {f"{name}.{key}" for key in vars(value)} if isinstance(value, BaseModel) else {name}
     assert documented == keys
@@ -200,7 +209,7 @@ def test_a_forks_keys_may_be_blocks_lists_tuples_and_paths_without_a_decorator(n
         "clip: expected a list of 2: a number, a number, got [1].",
         "notes: expected a path or null, got 3.",
         "loss: it means nothing here, so remove it. "
-        "It is online DPO's, and this recipe computes a loss of its own.",
+        "It is for preference training, and this recipe computes a loss of its own.",
     ]
 
 

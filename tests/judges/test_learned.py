@@ -15,6 +15,8 @@ from tests.support.resuming import KEYS, crashed_copy
 from tests.support.stored import StoredRun, pair_rows
 from torchtune_judges import InputError, LearnedPairwiseJudge, Rollout, RunError, train
 from torchtune_judges.alarms.learned_judge import Agreement
+from torchtune_judges.cli.preview import describe, preview
+from torchtune_judges.config import Config, parse_config
 from torchtune_judges.judges.posterior import PRIOR_PRECISION, Posterior
 
 LEARNED, HUMAN = (f"torchtune_judges.judges.{name}PairwiseJudge" for name in ("Learned", "Human"))
@@ -208,6 +210,16 @@ def test_a_hosted_teacher_is_paid_within_the_runs_budget(taught, server):
     run.train()
     assert sum(line["judge/requests"] for line in run.metrics) == len(server.requests) > 0
     assert len(read_jsonl(run.labels)) == 6
+
+
+@pytest.mark.parametrize("is_human", [False, True])
+def test_a_preview_projects_the_teachers_cost_and_asks_no_person(taught, server, is_human):
+    run = taught(budget=50, eval={"num_prompts": 0})
+    hosted = {"_component_": "torchtune_judges.judges.LLMPairwiseJudge", "model": "m", "base_url": server.url}
+    run.config.judge.teacher = {"_component_": HUMAN} if is_human else hosted
+    result = preview(parse_config(run.config, Config), num_prompts=4, processes=1)
+    assert "tie" not in describe(result).partition("What to change")[2] or not is_human
+    assert result.get("estimated_requests", 0) == len(server.requests) / 4 * 50 == (0 if is_human else 100)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def adapter_of(run):
 
 def peft_names(recipe):
     parts = split_adapters(dict(full_weights(recipe.run.policy, torch.float32)), recipe.run.source.arch)
-    return {f"base_model.model.{name}.weight": tensor for name, tensor in parts}
+    return {f"base_model.model.{name}": tensor for name, tensor in parts}
 
 
 @pytest.mark.parametrize("family", ["llama-biased", "qwen2", "qwen3"])

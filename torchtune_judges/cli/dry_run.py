@@ -20,6 +20,8 @@ from torchtune_judges.evaluation.metrics import is_criterion
 from torchtune_judges.evaluation.stored_models import stored_sampler
 from torchtune_judges.hosted.usage import describe_cost
 from torchtune_judges.judges import Judgement, judge_rollouts
+from torchtune_judges.judges.learned import LearnedPairwiseJudge
+from torchtune_judges.judges.protocol import Unjudged
 from torchtune_judges.models import LanguageModel
 from torchtune_judges.processes import World
 from torchtune_judges.records import Prompt
@@ -33,6 +35,7 @@ from torchtune_judges.training.kernel_choice import choose_kernels
 from torchtune_judges.training.loading import load_for_sampling
 from torchtune_judges.training.memory import device_capacity, plan_memory
 from torchtune_judges.training.spending import Spending
+from torchtune_judges.training.teaching import find_student
 
 MANY_TIES, MANY_CUT_OFF = 0.7, 0.3
 
@@ -74,6 +77,8 @@ def _dry_run(
 ) -> DryRun:
     Evaluator(cfg, world, RunFolder(cfg.output_dir), inputs)  # checks eval.keep_best
     source, split = inputs.source, inputs.split
+    if (student := find_student(inputs.judge, inputs.all_judges, cfg)) is not None:
+        student.start_learning(steps_ahead=0)
     kernels, planned_world = choose_kernels(source.arch, cfg, world), replace(world, size=processes)
     capacity = device_capacity(world.device) / (processes if world.device.type == "cpu" else 1)
     errors = list(_folder_errors(cfg))
@@ -100,6 +105,8 @@ def _dry_run(
         judgements = _sample_and_judge(sampler, inputs, cfg, world, num_prompts, projection)
         errors += _try_suites(sampler, inputs, cfg, projection)
     lacks = ["the time of answers that were cached"] if budget.saved.requests > budget.paid.requests else []
+    if student is not None:
+        judgements = _try_teacher(student, judgements, projection)
     projection.measure_evaluation(list(inputs.eval_judges.values()), judgements)
     if cfg.sampling.server is None:  # with servers, the model may not fit in this process
         projection.note_training(_training_seconds(load_model(), judgements, cfg, has_reference))
@@ -146,6 +153,26 @@ def _sample_and_judge(
     return judgements
 
 
+def _try_teacher(
+    student: LearnedPairwiseJudge, judgements: list[Judgement], projection: Projection
+) -> list[Judgement]:
+    """Asks a learned judge's teacher about two samples of a few prompts, to project its cost.
+
+    Until it is taught, that judge ties on everything. So its teacher's verdicts are returned in its place,
+    and for a person's there are none.
+    """
+    ranked = {one.prompt.place: one for own in (student.sampled or {}).values() for one, _ in own}
+    pairs = [replace(one, completions=one.completions[:2]) for one in ranked.values()]
+    if student.has_human_teacher:
+        asked = [Judgement(pair, Unjudged()) for pair in pairs]
+    else:
+        projection.run_prompts["teach"] = student.max_comparisons
+        with projection.measuring("teach", len(pairs) or 1):
+            asked = judge_rollouts(student.teacher, pairs)
+    shown = {} if student.has_pairs else {one.rollout.prompt.place: one for one in asked}
+    return [shown.get(one.rollout.prompt.place, one) for one in judgements]
+
+
 def _try_suites(sampler: BaseSampler, inputs: Inputs, cfg: DataKeys, projection: Projection) -> Iterator[str]:
     """Has each suite's judge compare two samples of a few prompts, and yields what went wrong."""
     # A judge is not asked about equal texts, which greedy samples would be.
@@ -182,7 +209,9 @@ def _training_seconds(
     batch, start = PairBatch.collate(pairs, model.device), time.perf_counter()
     model(batch.scoring).sum().item()
     passes = has_reference + 1 + (1 if cfg.lora else 2) + cfg.enable_activation_checkpointing
-    trained = sum(judgement.verdict.outcome == "pair" for judgement in judgements) / len(judgements)
+    trained = sum(
+        one.verdict.outcome == "pair" or isinstance(one.verdict, Unjudged) for one in judgements
+    ) / len(judgements)
     return (time.perf_counter() - start) / len(pairs) * passes * trained
 
 
@@ -200,7 +229,9 @@ def advise(judgements: Sequence[Judgement]) -> list[str]:
 
 
 def _advice(judgements: Sequence[Judgement]) -> Iterator[str]:
-    rate = mean_rates([judging_metrics(judgements)])
+    if (metrics := judging_metrics(judgements))["tie_rate"] is None:
+        return
+    rate = mean_rates([metrics])
     constant = list(_constant_rewards(judgements))
     if (lost := rate["tie"] + rate["abstain"]) >= MANY_TIES:
         share = "All prompts" if lost == 1 else f"{lost:.0%} of prompts"

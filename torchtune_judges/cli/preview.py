@@ -149,7 +149,9 @@ def _describe_example(example: dict[str, Any]) -> str:
 
 def _rates(result: dict[str, Any], part: str) -> str:
     names = {"tie_rate": "tie", "abstain_rate": "get no verdict", "truncated_rate": "of samples are cut off"}
-    rates = [f"{result[part + key]:.0%} {name}" for key, name in names.items()]
+    rates = [
+        f"{result[part + key]:.0%} {name}" for key, name in names.items() if result[part + key] is not None
+    ]
     rewards = {
         key: value for key, value in result.items() if key.startswith(f"{part}rewards/") and value is not None
     }

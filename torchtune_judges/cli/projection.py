@@ -18,7 +18,7 @@ from torchtune_judges.records import Rollout
 
 EVALUATED = 4  # the prompts on which an evaluation's judging is measured
 
-Phase = str  # "sample", "judge", "train", "evaluate", or "suite" and a name
+Phase = str  # "sample", "judge", "teach", "train", "evaluate", or "suite" and a name
 
 
 class Batch(NamedTuple):

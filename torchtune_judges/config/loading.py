@@ -169,13 +169,13 @@ def parse_config(raw: DictConfig, schema: type[T], ignore_others: bool = False) 
     return parsed
 
 
-def parse_block(values: dict[str, Any], schema: type[T], key: str) -> T:
+def parse_block(values: dict[str, Any], schema: type[T], key: str = "") -> T:
     """Validates one nested block against `schema`. `key` is the block's path in the config."""
     try:
         return schema.model_validate(values)
     except ValidationError as failure:
         messages = (message for error in failure.errors() for message in explain(error, schema).values())
-        raise ConfigErrors(f"{key}.{message}" for message in messages) from None
+        raise ConfigErrors(f"{key}.{message}" if key else message for message in messages) from None
 
 
 def resolve(raw: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:

@@ -32,7 +32,7 @@ NAMES = {
 @dataclass(frozen=True)
 class Demonstration:
     prompt: list[Message]  # up to the first answer
-    turns: list[Message]  # from there on
+    turns: list[Message] | None  # from there on. A plain text stands in `prompt`, and has none.
     columns: Mapping[str, Any]
 
 
@@ -58,7 +58,7 @@ class DemonstrationReader:
             return None
         cell = row[names[layout]]
         if layout == "text":
-            return Demonstration([{"role": "user", "content": str(cell)}] * (not is_blank(cell)), [], {})
+            return Demonstration([{"role": "user", "content": str(cell)}] * (not is_blank(cell)), None, {})
         prompt = prompt_in(row, names["prompt"], not self.given["prompt"]) if layout == "completion" else []
         turns = read_turns(cell)
         if layout == "messages" or holds_prompt(turns, prompt):

@@ -1,15 +1,16 @@
 """Data sets whose prompts come with answers: demonstrations, or labelled pairs."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, SkipValidation
+from pydantic import Field, StrictInt
 
-from torchtune_judges.config.components import Options, PositiveCount, check_arguments
+from torchtune_judges.config.components import Block
+from torchtune_judges.config.loading import parse_block
+from torchtune_judges.config.settings import Settings
 from torchtune_judges.data.dataset import PromptDataset, RunTokenizer, prompt_reading
 from torchtune_judges.data.demonstrations import DemonstrationReader
 from torchtune_judges.data.labelled_pairs import PairColumns, PairReader
@@ -18,17 +19,15 @@ from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message, Prompt
 
-log = logging.getLogger(__name__)
-
 Kind = Literal["demonstrations", "pairs"]
-Source = Annotated[str, Field(description="a path or a hub id")]
 Answers = tuple[list[Message], ...]  # one list of turns, or the chosen and the rejected one
+Parsed = tuple[list[Message], Answers, Mapping[str, Any]]  # a row's prompt, answers and other columns
 ANSWERS = "stored answers"  # the column that carries them. A fingerprint stores this name.
 MAX_NAMED_ROWS = 20
 
 
 class Unusable(Exception):
-    """A row that is left out. The message says what it is, as in "are empty"."""
+    """A row that is left out. The message gives the reason, such as "empty"."""
 
 
 class SkippedRows:
@@ -85,42 +84,47 @@ class StoredDataset(PromptDataset):
         return super()._size_of(columns) + len(str(columns[ANSWERS]))
 
 
-@check_arguments
-def pair_dataset(
-    tokenizer: Any,
-    source: Source,
-    *,
-    prompt_column: str | None = None,
-    first_column: str | None = None,
-    second_column: str | None = None,
-    label_column: str | None = None,
-    labels: list[int | str] | None = None,
-    column_map: Options | None = None,
-    max_tokens: PositiveCount | None = None,
-    max_prompt_tokens: PositiveCount | None = None,
-    template: str | None = None,
-    system_prompt: str | None = None,
-    examples: list[Any] | None = None,
-    chat_template_kwargs: Options | None = None,
-    rendered: bool | None = None,
-    split: str = "train",
-    name: str | None = None,
-    revision: Any = None,
-    data_dir: str | None = None,
-    data_files: Any = None,
-    required_columns: SkipValidation[Mapping[str, str] | None] = None,
-) -> StoredDataset:
-    """Reads labelled pairs, in any layout that `audit` reads. docs/configuration.md lists the keys."""
-    columns = PairColumns(
-        prompt_column=prompt_column,
-        first_column=first_column,
-        second_column=second_column,
-        label_column=label_column,
-        labels=labels or [],
-    )
-    reader = PairReader(columns, "dataset")
+class StoredKeys(Settings):
+    """The keys that both kinds take. docs/configuration.md says what they do."""
 
-    def read(row: Any, origin: str) -> tuple[list[Message], Answers, Mapping[str, Any]]:
+    source: str
+    prompt_column: str | None = None
+    labels: list[StrictInt | str] = Field(default_factory=list)
+    column_map: dict[str, str] | None = None
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
+    template: str | None = None
+    system_prompt: str | None = None
+    examples: list[Any] | None = None
+    chat_template_kwargs: Block | None = None
+    rendered: bool | None = None
+    split: str = "train"
+    name: str | None = None
+    revision: Any = None
+    data_dir: str | None = None
+    data_files: Any = None
+
+
+class PairKeys(StoredKeys):
+    first_column: str | None = None
+    second_column: str | None = None
+    label_column: str | None = None
+
+
+class DemonstrationKeys(StoredKeys):
+    messages_column: str | None = None
+    completion_column: str | None = None
+
+
+def pair_dataset(
+    tokenizer: Any, source: str, required_columns: Mapping[str, str] | None = None, **keys: Any
+) -> StoredDataset:
+    """Reads labelled pairs, in any layout that `audit` reads. It takes the `PairKeys`."""
+    cfg = parse_block({"source": source, **keys}, PairKeys)
+    named = cfg.model_dump(include=PairColumns.model_fields.keys() - {"column_map"})
+    reader = PairReader(PairColumns(**named), "dataset")
+
+    def read(row: Any, origin: str) -> Parsed:
         pair = reader.read(row, origin)
         if pair.outcome != "pair":
             raise Unusable("neither side is preferred")
@@ -128,99 +132,65 @@ def pair_dataset(
             raise Unusable("the same on both sides")
         return pair.prompt, pair.answers, pair.columns
 
-    hub_options = {"name": name, "revision": revision, "data_dir": data_dir, "data_files": data_files}
-    rows = read_rows(source, reader.wanted, split, hub_options)
-    prompts = _Prompts(template, system_prompt, examples, chat_template_kwargs, column_map, rendered)
-    limits = max_tokens, max_prompt_tokens
-    layout = _Layout("pairs", read, reader.holds_whole_texts)
-    return _build(tokenizer, source, rows, layout, prompts, limits, required_columns)
+    return _build(
+        tokenizer, cfg, _Layout("pairs", reader.wanted, read, reader.holds_whole_texts), required_columns
+    )
 
 
-@check_arguments
 def demonstration_dataset(
-    tokenizer: Any,
-    source: Source,
-    *,
-    messages_column: str | None = None,
-    prompt_column: str | None = None,
-    completion_column: str | None = None,
-    labels: list[int | str] | None = None,
-    column_map: Options | None = None,
-    max_tokens: PositiveCount | None = None,
-    max_prompt_tokens: PositiveCount | None = None,
-    template: str | None = None,
-    system_prompt: str | None = None,
-    examples: list[Any] | None = None,
-    chat_template_kwargs: Options | None = None,
-    rendered: bool | None = None,
-    split: str = "train",
-    name: str | None = None,
-    revision: Any = None,
-    data_dir: str | None = None,
-    data_files: Any = None,
-    required_columns: SkipValidation[Mapping[str, str] | None] = None,
+    tokenizer: Any, source: str, required_columns: Mapping[str, str] | None = None, **keys: Any
 ) -> StoredDataset:
-    """Reads whole chats, prompts with completions, or plain texts. Of a pair, it takes the better side."""
-    reader = DemonstrationReader(messages_column, prompt_column, completion_column, labels or [])
+    """Reads chats, prompts with completions, plain texts or pairs' better sides. See `DemonstrationKeys`."""
+    cfg = parse_block({"source": source, **keys}, DemonstrationKeys)
+    reader = DemonstrationReader(cfg.messages_column, cfg.prompt_column, cfg.completion_column, cfg.labels)
 
-    def read(row: Any, origin: str) -> tuple[list[Message], Answers, Mapping[str, Any]]:
+    def read(row: Any, origin: str) -> Parsed:
         if (shown := reader.read(row, origin)) is None:
             raise Unusable("not labelled as good")
-        return shown.prompt, () if reader.holds_plain_text(row) else (shown.turns,), shown.columns
+        return shown.prompt, () if shown.turns is None else (shown.turns,), shown.columns
 
-    hub_options = {"name": name, "revision": revision, "data_dir": data_dir, "data_files": data_files}
-    rows = read_rows(source, reader.wanted, split, hub_options)
-    prompts = _Prompts(template, system_prompt, examples, chat_template_kwargs, column_map, rendered)
-    limits = max_tokens, max_prompt_tokens
-    layout = _Layout("demonstrations", read, reader.holds_plain_text)
-    return _build(tokenizer, source, rows, layout, prompts, limits, required_columns)
+    layout = _Layout("demonstrations", reader.wanted, read, reader.holds_plain_text)
+    return _build(tokenizer, cfg, layout, required_columns)
 
 
 @dataclass(frozen=True)
 class _Layout:
     kind: Kind
-    read: Callable[[Any, str], tuple[list[Message], Answers, Mapping[str, Any]]]
+    wanted: list[str]  # the columns by which a file's header is found
+    read: Callable[[Any, str], Parsed]
     holds_plain_text: Callable[[Any], bool]
 
 
-@dataclass(frozen=True)
-class _Prompts:
-    """The keys that `prompt_dataset` has too."""
-
-    template: str | None
-    system_prompt: str | None
-    examples: list[Any] | None
-    chat_template_kwargs: Options | None
-    column_map: Options | None
-    rendered: bool | None
-
-
 def _build(
-    tokenizer: Any,
-    source: str,
-    rows: Iterator[tuple[str, Any]],
-    layout: _Layout,
-    prompts: _Prompts,
-    limits: tuple[int | None, int | None],
-    required_columns: Mapping[str, str] | None,
+    tokenizer: Any, cfg: StoredKeys, layout: _Layout, needs: Mapping[str, str] | None
 ) -> StoredDataset:
     tokenizer, skipped = RunTokenizer.of(tokenizer), SkippedRows()
     if not hasattr(tokenizer, "encode_document"):
         raise InputError("stored answers need the model's own tokenizer. Remove the `tokenizer` block.")
-    rows = (one for one in rows if one[1] or skipped.add("empty", one[0]))  # type: ignore[func-returns-value]
+    hub_options = cfg.model_dump(include={"name", "revision", "data_dir", "data_files"})
+    rows = _filled(read_rows(cfg.source, layout.wanted, cfg.split, hub_options), skipped)
     first = list(islice(rows, 1))
     is_plain_text = any(_at(origin, layout.holds_plain_text, row) for origin, row in first)
 
-    reader, preamble = prompt_reading(tokenizer, CURRENT_RULES, required_columns, **vars(prompts))
-    if is_plain_text:
-        reader.cue = None
+    prompts = cfg.template, cfg.system_prompt, cfg.examples, cfg.chat_template_kwargs, cfg.column_map
+    # A plain text may hold chat markup of its own.
+    rendered = False if is_plain_text else cfg.rendered
+    reader, preamble = prompt_reading(tokenizer, CURRENT_RULES, needs, *prompts, rendered)
     entries = _entries(chain(first, rows), layout, is_plain_text, skipped)
-    dataset = StoredDataset(entries, reader, tokenizer, preamble, limits[1], bool(prompts.rendered))
-    dataset.kind, dataset.max_tokens, dataset.skipped = layout.kind, limits[0], skipped
-    dataset.is_plain_text = is_plain_text and not prompts.rendered
+    dataset = StoredDataset(entries, reader, tokenizer, preamble, cfg.max_prompt_tokens, bool(cfg.rendered))
+    dataset.kind, dataset.max_tokens, dataset.skipped = layout.kind, cfg.max_tokens, skipped
+    dataset.is_plain_text = is_plain_text and not cfg.rendered
     if not len(dataset):
-        raise InputError(" ".join([f"{source} holds no {layout.kind} to train on.", *skipped.describe()]))
+        raise InputError(" ".join([f"{cfg.source} holds no {layout.kind} to train on.", *skipped.describe()]))
     return dataset
+
+
+def _filled(rows: Iterable[tuple[str, Any]], skipped: SkippedRows) -> Iterator[tuple[str, Any]]:
+    for origin, row in rows:
+        if row:
+            yield origin, row
+        else:
+            skipped.add("empty", origin)
 
 
 def _entries(

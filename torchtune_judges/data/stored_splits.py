@@ -177,13 +177,17 @@ def _hold_out(
     dataset, hashes = source.dataset, np.asarray(source.dataset.prompt_hashes)
     is_usable = np.zeros(len(dataset), dtype=bool)
     is_usable[rows] = True
+    by_prompt, skipped = np.argsort(hashes, kind="stable"), SkippedRows()
     found: dict[Any, tuple[Prompt, list[E]]] = {}
     for row in np.random.default_rng(seed).permutation(len(dataset)) if count != 0 else ():
         if len(found) == count:
             break
         if hashes[row] in found or not is_usable[row] or len((prompt := dataset[row]).token_ids) > room:
             continue
-        own = np.flatnonzero((hashes == hashes[row]) & is_usable)[:MAX_ROWS_A_PROMPT]
-        if examples := source.examples(own, SkippedRows()):
+        start, end = (np.searchsorted(hashes, hashes[row], side, by_prompt) for side in ("left", "right"))
+        own = by_prompt[start:end][is_usable[by_prompt[start:end]]]
+        if examples := source.examples(own[:MAX_ROWS_A_PROMPT], skipped):
             found[hashes[row]] = prompt, list(examples.values())
+    for sentence in skipped.describe():
+        log.warning(f"For the evaluation: {sentence}")
     return list(found.values())

@@ -19,6 +19,7 @@ from torchtune_judges.data.labelled_pairs import LabelledPair, PairColumns, Pair
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.adapter import as_judge, build_judge
 from torchtune_judges.judges.base import BaseJudge
+from torchtune_judges.judges.human import HumanPairwiseJudge
 from torchtune_judges.judges.posterior import Posterior
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.records import Rollout
@@ -76,6 +77,10 @@ class LearnedPairwiseJudge(BaseJudge):
         self.answers: list[Answer] = []
         self.steps_ahead = 0
         self.sampled: dict[int, list[Sampled]] | None = None  # what it has ranked, by step
+
+    @property
+    def has_human_teacher(self) -> bool:
+        return self.teacher is not None and isinstance(self.teacher.source, HumanPairwiseJudge)
 
     @property
     def given(self) -> list[Answer]:

@@ -108,7 +108,7 @@ class Teaching:
         self._committed = 0
         self._metrics: dict[str, float | None] = {}
         student.start_learning(self.steps_ahead)
-        if world.is_main and _is_human(self.teacher.source):
+        if world.is_main and self.student.has_human_teacher:
             check_terminal("judge.teacher: HumanPairwiseJudge")
 
     def open_labels(self, starts_anew: bool) -> None:
@@ -209,7 +209,7 @@ class Teaching:
                 f"{self.student.max_comparisons} in the run). Which answer is better?"
             )
 
-        if questions and _is_human(self.teacher.source):
+        if questions and self.student.has_human_teacher:
             if not ask_person([one.pair for one in questions], keep, file.undo, title):
                 signal.raise_signal(signal.SIGINT)  # which saves the run and stops it
         elif self.teacher.thread_safe:
