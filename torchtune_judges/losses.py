@@ -119,6 +119,11 @@ class TorchtuneLossAdapter:
         return losses, chosen_rewards - rejected_rewards
 
 
+def has_soft_labels(block: Block | None) -> bool:
+    """Whether a loss reads a stored pair's confidence. Otherwise a column of that name may mean anything."""
+    return bool(block and block.get("soft_labels"))
+
+
 def build_loss(block: Block) -> PreferenceLoss:
     loss = build(block, "loss")
     if hasattr(loss, "needs_reference"):

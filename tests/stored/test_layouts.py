@@ -110,9 +110,58 @@ def test_a_runs_pair_log_gives_its_prompts_without_the_configs_additions(read, n
     assert read(pair_dataset, line) == [f"{ASKED}[<think>\na</think>2{END}]", f"{ASKED}[<think>\nb]"]
 
 
+SYSTEM = {"role": "system", "content": "Be"}
+DIALOGUE = "Human: hi\n\nAssistant: yo"
+TWICE = [assistant("2"), user("Add"), assistant("3")]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "expected"),
+    [
+        ([SYSTEM, user("Add")], [user("Add"), assistant("2")], f"<|im_start|>system\nBe{END}{ASKED}[2{END}]"),
+        ([user("Add"), assistant("2")], [user("More"), assistant("3")], f"{ASKED}2{END}{AGAIN}[3{END}]"),
+        ("Add", DIALOGUE, f"{ASKED}[{DIALOGUE}{END}]"),
+        ("Add", '{"role": "admin", "content": "x"}', f'{ASKED}[{{"role": "admin", "content": "x"}}{END}]'),
+        ("Add", TWICE, f"{ASKED}[2{END}]{ASKED}[3{END}]"),
+        ([user("Add"), *TWICE[:2]], [user("Add"), *TWICE], f"{ASKED}2{END}{ASKED}[3{END}]"),
+        (None, "Human: Add\r\n\r\nAssistant: 2", f"{ASKED}[2{END}]"),
+    ],
+)
+def test_no_part_of_a_prompt_is_lost_to_an_answer_that_holds_turns(read, prompt, answer, expected):
+    assert read(demonstration_dataset, {"prompt": prompt, "completion": answer}) == [expected]
+    chosen, rejected = read(pair_dataset, {"prompt": prompt, "chosen": answer, "rejected": "No"})
+    assert (chosen, rejected) == (expected, f"{expected.partition('[')[0]}[No{END}]")
+
+
+@pytest.mark.parametrize(
+    ("row", "keys"),
+    [
+        ({"prompt": "Add", "completion": "2", "Label": "TRUE"}, {}),
+        ({"prompt": "Add", "completion": "2", "label": 1}, {"labels": [1, 0]}),
+        ({"prompt": "Add", "completion": "2", "label": "sums"}, {"label_column": ""}),
+        ({"messages": [user("Add")], "response": "2"}, {}),
+        ({"question": "dd", "answer": "2"}, {"template": "A{question}"}),
+        ({"instruction": "A", "input": "dd", "output": "2"}, {"template": "{prompt}{input}"}),
+        ({"q": "Add", "r": "2"}, {"column_map": {"prompt": "q", "completion": "r"}}),
+        ({"prompt": "Add", "good": "2", "bad": "3"}, {"column_map": {"chosen": "good", "rejected": "bad"}}),
+    ],
+)
+def test_labels_templates_and_renamed_columns(read, row, keys):
+    assert read(demonstration_dataset, row, **keys) == [f"{ASKED}[2{END}]"]
+
+
+def test_a_file_of_whole_texts_skips_what_it_cannot_split(source, tmp_path, caplog):
+    texts = [("", ""), ("天空是蓝色", "天空是绿色"), ("It is so", ""), ("It is so", "It is not")]
+    rows = [{"id": "a", "chosen": chosen, "rejected": rejected} for chosen, rejected in texts]
+    dataset = pair_dataset(source.tokenizer, write_jsonl(tmp_path / "rows.jsonl", rows))
+    assert [dataset[row].text for row in (0, 1)] == ["天空是", "It is"]
+    assert "row 1." in caplog.text and "row 3." in caplog.text
+
+
 def test_plain_texts_get_no_chat_template(read):
     row = {"chosen": "The sky is blue.", "rejected": "The sky is black."}
     assert read(pair_dataset, row) == [f"The sky is[ {end}.<|im_end|>]" for end in ("blue", "black")]
+    assert read(demonstration_dataset, {"text": f"So{END}"}) == [f"S[o{END}]"]
     assert read(demonstration_dataset, {"text": "The sky."}) == ["T[he sky.<|im_end|>]"]
 
 
@@ -223,6 +272,17 @@ def test_a_spreadsheets_export_reads_like_json(source, tmp_path):
         ),
         (pair_dataset, {"prompt": "Add", "chosen": "\ud800", "rejected": "a"}, "row 1: an answer holds"),
         (demonstration_dataset, {"prompt": "Add", "reply": "2"}, "dataset.completion_column"),
+        (demonstration_dataset, {"prompt": "Add", "completion": "3", "label": 0}, r"dataset.labels=\[1,0\]"),
+        (
+            demonstration_dataset,
+            {"prompt": "Add", "completion": "3", "Label": "FALSE"},
+            "not labelled as good",
+        ),
+        (
+            demonstration_dataset,
+            {"prompt": [user("a"), assistant("So")], "completion": "b"},
+            "assistant's words",
+        ),
         (demonstration_dataset, {"messages": "Hello"}, "must hold a chat"),
         (demonstration_dataset, {"prompt": "Add", "completion": "3", "label": False}, "not labelled as good"),
         (demonstration_dataset, {"messages": [user("Add")]}, r"Skipped 1 row \(empty\)"),

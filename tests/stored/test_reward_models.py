@@ -94,6 +94,18 @@ def test_a_pair_past_the_encoders_positions_is_named_and_never_cut(stored_run, c
     assert run.metrics[0]["num_examples"] == 3
 
 
+def test_a_side_is_read_up_to_its_last_answer(stored_run, caplog):
+    call = {"type": "function", "function": {"name": "add", "arguments": {}}}
+    rows = pair_rows(1) * 3
+    rows[1:] = [
+        rows[0] | {"chosen": [*rows[0]["chosen"], last]}
+        for last in (user("Thanks"), assistant("", tool_calls=[call]))
+    ]
+    source = stored_run("reward_model", rows=rows).recipe().run.split.source
+    assert source.encode(source.dataset.stored(1)) == source.encode(source.dataset.stored(0))
+    assert "a side ends in a tool call" in caplog.text
+
+
 def test_an_adapter_is_no_start(stored_run):
     adapter = stored_run("sft", "first", lora={"rank": 2}, max_steps=1).train().output / "adapter"
     with pytest.raises(InputError, match="from the merged model"):

@@ -102,6 +102,52 @@ def test_every_row_of_a_held_out_prompt_stays_out_of_training(stored_run, seed):
     ]
 
 
+@pytest.mark.parametrize("has_own_file", [False, True])
+@pytest.mark.parametrize("layout", ["turns", "system", "text", "few_shot"])
+def test_no_other_turn_of_a_held_out_conversation_is_trained_on(stored_run, layout, has_own_file, tmp_path):
+    """A first question that all rows share is an example, and does not tie them together."""
+
+    def pair(n, later):
+        asked, sides = [user(f"Question {n}?")], {"chosen": "A", "rejected": "B"}
+        if layout == "text":
+            return {side: f"Question {n}?{' It is' * later} {text}" for side, text in sides.items()}
+        prompts = {
+            "turns": asked + [assistant("A"), user("More")] * (later + 1),
+            "system": [{"role": "system", "content": f"Be {later}"}, *asked],
+            "few_shot": [user("Example"), assistant("A"), user(f"Question {n}?{later}")],
+        }
+        return {"prompt": prompts[layout], **sides}
+
+    rows = [pair(n, later) for n in range(12) for later in (0, 1)]
+    own = {"dataset": {"source": write_jsonl(tmp_path / "validation.jsonl", rows[:8:2])}}
+    split = (
+        stored_run("dpo", rows=rows, eval=own if has_own_file else {"num_prompts": 4})
+        .recipe()
+        .run.loader.split
+    )
+    held_out, trained = (
+        {re.search(r"Question \d+", str(one.content))[0] for one in prompts}
+        for prompts in (split.held_out, [split.dataset[row] for row in split.train_rows])
+    )
+    assert (
+        len(split.train_rows) == 20 if layout == "few_shot" else len(trained) == len(trained - held_out) >= 8
+    )
+
+
+@pytest.mark.parametrize(
+    ("cell", "confidence"), [(0.3, 0.3), ("0.8", 0.8), ("", 1), ("0,8", None), (80, None)]
+)
+def test_soft_labels_read_a_rows_confidence(stored_run, cell, confidence):
+    loss = {"_component_": "torchtune_judges.losses.DPOLoss", "soft_labels": True}
+    run = stored_run("dpo", rows=[row | {"Confidence": cell} for row in pair_rows(4)], loss=loss, max_steps=1)
+    if confidence is None:
+        with pytest.raises(InputError, match='row 1: "Confidence" must be a number'):
+            run.train()
+    else:  # the gradient at the start is proportional to its distance from a half
+        sure = stored_run("dpo", "sure", rows=pair_rows(4), max_steps=1).train().metrics[0]["grad_norm"]
+        assert run.train().metrics[0]["grad_norm"] == pytest.approx(sure * abs(2 * confidence - 1), rel=1e-4)
+
+
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("kind", ["dpo", "reward_model"])
 def test_unusable_rows_are_counted_and_named(stored_run, kind, is_large, capsys, monkeypatch):
@@ -117,7 +163,8 @@ def test_unusable_rows_are_counted_and_named(stored_run, kind, is_large, capsys,
     metrics = train(run.config, recipe=run.kind).metrics
     named = re.findall(r"Skipped (\d) rows? \((.*?)\): (.*)", capsys.readouterr().err)
     assert {
-        reason: (int(count), re.findall(r"rows.jsonl, row (\d+)", where)) for count, reason, where in named
+        reason: (int(count), re.findall(r"\d+", where.partition("rows.jsonl, row")[2]))
+        for count, reason, where in named
     } == {
         "too long for dataset.max_tokens=150": (1, ["2"]),
         "empty": (2, ["4", "5"]),
@@ -179,6 +226,7 @@ def test_the_last_checkpoint_exports_as_final(stored_run, kind, tmp_path):
         ("dpo", "dataset.max_tokens=5", r"no row can be used. Skipped 14 rows \(too long"),
         ("dpo", "eval.num_prompts=14", "leaves none of the 14"),
         ("sft", "eval={num_prompts: 2, keep_best: eval/accuracy}", "an evaluation has no eval/accuracy"),
+        ("reward_model", "dataset.rendered=true", "dataset.rendered: a reward model"),
         ("reward_model", "judge._component_=tests.fakes.Coin", "judge: a reward model writes no answers"),
         (
             "reward_model",

@@ -8,17 +8,9 @@ from itertools import islice
 from pathlib import Path
 
 from torchtune_judges.config.loading import parse_config, with_overrides
+from torchtune_judges.data.answer_cells import as_completion, as_turns, ended
 from torchtune_judges.data.label_file import LabelFile, pair_key
-from torchtune_judges.data.labelled_pairs import (
-    LabelledPair,
-    Outcome,
-    PairColumns,
-    PairReader,
-    as_completion,
-    as_turns,
-    ended,
-    logged_prompt,
-)
+from torchtune_judges.data.labelled_pairs import LabelledPair, Outcome, PairColumns, PairReader, logged_prompt
 from torchtune_judges.errors import InputError, logging_to_stderr
 from torchtune_judges.labelling.session import ask_person
 from torchtune_judges.labelling.terminal import check_terminal

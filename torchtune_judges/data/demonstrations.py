@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchtune_judges.columns import checked_depth
-from torchtune_judges.data.conversation import is_blank
-from torchtune_judges.data.labelled_pairs import (
-    USUAL_NAMES,
-    PairColumns,
-    PairReader,
+from torchtune_judges.data.answer_cells import (
+    Chat,
     find_column,
-    holds_prompt,
+    label_text,
     prompt_in,
-    read_turns,
+    read_answer,
     with_system,
 )
+from torchtune_judges.data.conversation import is_blank
+from torchtune_judges.data.labelled_pairs import USUAL_NAMES, PairReader
+from torchtune_judges.data.rows import fold
 from torchtune_judges.errors import InputError
-from torchtune_judges.records import Message
+from torchtune_judges.records import Message, as_chat
 
 # The column names that are tried where the config gives none.
 NAMES = {
@@ -25,6 +25,7 @@ NAMES = {
     "prompt": USUAL_NAMES["prompt"],
     "completion": ["completion", "response", "output", "answer"],
     "text": ["text"],
+    "label": ["label"],
     "first": USUAL_NAMES["first"],
 }
 
@@ -37,12 +38,12 @@ class Demonstration:
 
 
 class DemonstrationReader:
-    def __init__(
-        self, messages: str | None, prompt: str | None, completion: str | None, labels: list[int | str]
-    ) -> None:
-        self.given = {"messages": messages, "prompt": prompt, "completion": completion}
-        self.usual = NAMES | {role: [name] for role, name in self.given.items() if name}
-        self.pairs = PairReader(PairColumns(prompt_column=prompt, labels=labels), "dataset")
+    def __init__(self, pairs: PairReader, messages: str | None, completion: str | None) -> None:
+        """`pairs` reads the rows that are pairs, and has the keys for the prompt and the label."""
+        self.pairs = pairs
+        self.given = {"messages": messages, "prompt": pairs.cfg.prompt_column, "completion": completion}
+        self.given["label"] = pairs.cfg.label_column
+        self.usual = NAMES | {role: [name] for role, name in self.given.items() if name is not None}
         self.wanted = [name for names in self.usual.values() for name in names]
         self._found: dict[tuple[str, ...], tuple[str, dict[str, Any]]] = {}
 
@@ -54,19 +55,31 @@ class DemonstrationReader:
             return (
                 Demonstration(pair.prompt, pair.answers[0], pair.columns) if pair.outcome == "pair" else None
             )
-        if str(checked_depth(row).get("label")).lower() == "false":  # as in TRL's unpaired preferences
-            return None
-        cell = row[names[layout]]
+        cell = checked_depth(row)[names[layout]]
         if layout == "text":
-            return Demonstration([{"role": "user", "content": str(cell)}] * (not is_blank(cell)), None, {})
-        prompt = prompt_in(row, names["prompt"], not self.given["prompt"]) if layout == "completion" else []
-        turns = read_turns(cell)
-        if layout == "messages" or holds_prompt(turns, prompt):
-            prompt, turns = _split_at_first_answer(turns)
-            if not prompt and isinstance(cell, str) and not is_blank(cell):
+            return Demonstration(as_chat(str(cell)) * (not is_blank(cell)), None, {})
+        if names["label"] and not self._is_good(row[names["label"]]):
+            return None
+        prompt = prompt_in(row, names["prompt"], self.pairs.joins_input) if layout == "completion" else []
+        chat = read_answer(prompt, cell)
+        if layout == "messages":
+            if not chat.is_whole and isinstance(cell, str) and not is_blank(cell):
                 raise InputError(f'the column "{names[layout]}" must hold a chat, got {repr(cell)[:80]}.')
+            if names["completion"] and _awaits(chat.messages, names["completion"]):
+                chat = read_answer(chat.messages, row[names["completion"]])
+        prompt, turns = _split(chat)
         used = (names["messages"], names["prompt"])
         return Demonstration(with_system(prompt, row), turns, {k: v for k, v in row.items() if k not in used})
+
+    def _is_good(self, cell: Any) -> bool:
+        """Reads a label, as TRL's unpaired preferences have one."""
+        label, named = label_text(cell), list(map(label_text, self.pairs.cfg.labels))
+        if not named and label not in ("true", "false") and not is_blank(cell):
+            raise InputError(
+                f'the label "{label}" is unclear. Name the good and the bad one, as in dataset.labels=[1,0]. '
+                "If it says nothing of the answer's quality, set dataset.label_column=''."
+            )
+        return label == named[0] if named else label != "false"
 
     def holds_plain_text(self, row: Any) -> bool:
         layout, _ = self._find(row)
@@ -101,12 +114,18 @@ class DemonstrationReader:
         )
 
 
-def _split_at_first_answer(chat: list[Message]) -> tuple[list[Message], list[Message]]:
-    """A greeting before the user's first words belongs to the prompt."""
-    asked = next(
-        (n for n, turn in enumerate(chat) if turn["role"] == "user" and turn["content"].strip()), None
-    )
-    if asked is None:
-        return [], chat
-    size = next((n for n in range(asked, len(chat)) if chat[n]["role"] == "assistant"), len(chat))
-    return chat[:size], chat[size:]
+def _awaits(chat: list[Message], column: str) -> bool:
+    """Whether a chat is answered in this column. Beside a finished chat, `answer` is only its result."""
+    is_finished = any(turn["role"] == "assistant" for turn in chat) and fold(column) == "answer"
+    return chat[-1]["role"] != "assistant" and not is_finished
+
+
+def _split(chat: Chat) -> tuple[list[Message], list[Message]]:
+    """Returns the prompt and the turns after it. A greeting before the user's first words is the prompt's."""
+    turns, size = chat.messages, chat.prompt_size
+    if size is None:
+        asked = (n for n, turn in enumerate(turns) if turn["role"] == "user" and turn["content"].strip())
+        if (first := next(asked, None)) is None:
+            return [], turns
+        size = next((n for n in range(first, len(turns)) if turns[n]["role"] == "assistant"), len(turns))
+    return turns[:size], turns[size:]

@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torchtune_judges.data.answer_cells import finish_reason
 from torchtune_judges.data.conversation import read_messages
-from torchtune_judges.data.labelled_pairs import LabelledPair, PairColumns, PairReader, finish_reason
+from torchtune_judges.data.labelled_pairs import LabelledPair, PairColumns, PairReader
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.records import Message
 from torchtune_judges.storage.atomic import sync

@@ -8,14 +8,25 @@ from typing import Any, Literal
 
 from pydantic import Field, StrictInt
 
-from torchtune_judges.chat.transcript import transcript
 from torchtune_judges.columns import RequiredColumns, checked_depth, from_text
 from torchtune_judges.config.settings import Settings
-from torchtune_judges.data.conversation import is_blank, is_message, read_chat, read_messages, read_prompt
+from torchtune_judges.data.answer_cells import (
+    as_completion,
+    as_turns,
+    ended,
+    find_column,
+    label_text,
+    prompt_in,
+    read_answer,
+    read_turns,
+    with_system,
+    without_answer,
+)
+from torchtune_judges.data.conversation import is_blank
 from torchtune_judges.data.rows import ColumnMapper, fold
 from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError
-from torchtune_judges.records import Completion, Episode, Message, Prompt, Rollout, as_chat
+from torchtune_judges.records import Message, Prompt, Rollout, as_chat
 
 Outcome = Literal["pair", "tie", "abstain"]
 
@@ -26,7 +37,8 @@ USUAL_NAMES = {
     "second": ["rejected", "output_2", "response_2", "response_b"],
     "label": ["label", "winner", "preference"],
 }
-TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+# Text columns that cannot be a prompt
+METADATA = re.compile(r"(.*_)?(id|uid|uuid|source|origin|split|subset|category|model|language|lang)")
 # A line with all of these is from a run's pair log.
 LOG_KEYS = {"step", "row", "outcome", "scores", "tokens", "finish_reasons", "conversation"}
 
@@ -79,30 +91,6 @@ class LabelledPair:
         return replace(self, answers=(second, first) if winner else (first, second), outcome=outcome)
 
 
-def as_turns(text: str, open_thought: str | None = None) -> list[Message]:
-    """Returns a completion as a turn that can be read without its prompt, which may have opened a thought."""
-    is_open = open_thought and not text.lstrip().startswith(open_thought)
-    return [{"role": "assistant", "content": f"{open_thought}\n{text}" if is_open else text}]
-
-
-def ended(turns: list[Message], reason: Any) -> list[Message]:
-    """Marks an answer that the token limit cut off, so that no model is taught to stop there."""
-    return [*turns[:-1], turns[-1] | {"finish_reason": "length"}] if reason == "length" else turns
-
-
-def finish_reason(turns: list[Message]) -> Literal["stop", "length"]:
-    return "length" if turns[-1].get("finish_reason") == "length" else "stop"
-
-
-def as_completion(turns: list[Message]) -> Completion:
-    if len(turns) == 1 and not turns[0].get("tool_calls"):
-        return Completion(turns[0]["content"], finish_reason=finish_reason(turns))
-    written = sum(len(turn["content"] or "") for turn in turns if turn["role"] == "assistant")
-    return Completion(
-        transcript(turns), (), finish_reason(turns), episode=Episode(turns, num_characters=written)
-    )
-
-
 class PairReader:
     """Turns rows into pairs. `section` is the config's block with the `PairColumns`, for messages."""
 
@@ -116,6 +104,7 @@ class PairReader:
         self.cfg = cfg
         self.section = section
         self.has_labels = has_labels
+        self.joins_input = cfg.prompt_column is None
         self.needs = RequiredColumns(needs or {})
         self.mapper = ColumnMapper(needs or {}, cfg.column_map, section)
         self.given = {role: getattr(cfg, f"{role}_column") for role in USUAL_NAMES}
@@ -128,10 +117,11 @@ class PairReader:
             try:
                 pair = self.read(row, origin)
                 if pair.outcome == "pair" and not pair.prompt:
-                    raise InputError("the prompt is empty.")
+                    has_column = self._find(row)["prompt"]
+                    raise InputError("the prompt is empty.") if has_column else self._no_column(row, "prompt")
             except InputError as error:
                 raise InputError(f"{origin}: {error}") from None
-            yield pair
+            yield replace(pair, prompt=without_answer(pair.prompt))
 
     def read(self, row: Any, origin: str) -> LabelledPair:
         if not isinstance(row, dict):
@@ -158,8 +148,12 @@ class PairReader:
             return False
         sides = [row[names[side]] for side in ("first", "second")]
         # Any other text could be the prompt, under a name that we do not know.
-        texts = [cell for name, cell in row.items() if isinstance(cell, str) and name != names["label"]]
-        return len(texts) == 2 and all(isinstance(one, str) and len(read_turns(one)) == 1 for one in sides)
+        texts = [
+            cell
+            for name, cell in row.items()
+            if isinstance(cell, str) and not METADATA.fullmatch(fold(name)) and name not in names.values()
+        ]
+        return not texts and all(isinstance(one, str) and len(read_turns(one)) == 1 for one in sides)
 
     def _find(self, row: Mapping[str, Any]) -> dict[str, Any]:
         if (header := tuple(row)) not in self._names:
@@ -180,8 +174,10 @@ class PairReader:
         if cfg.label_column is None and fold(names["first"]) == "chosen":
             return (row["outcome"], None) if row.get("outcome") in ("tie", "abstain") else ("pair", 0)
         if names["label"] is None:
-            raise self._no_column(row, "label")
-        label = str(row[names["label"]]).strip().lower().removesuffix(".0")
+            sides = f"{{chosen: {names['first']}, rejected: {names['second']}}}"
+            always = f" If the first is always the better, set dataset.column_map={sides} instead."
+            raise InputError(str(self._no_column(row, "label")) + always * (self.section == "dataset"))
+        label = label_text(row[names["label"]])
         if is_blank(row[names["label"]]):
             return "abstain", None
         if label.startswith("tie"):
@@ -203,22 +199,27 @@ class PairReader:
         self, row: Mapping[str, Any], names: Mapping[str, Any]
     ) -> tuple[list[Message], tuple[list[Message], list[Message]]]:
         """Returns the prompt's messages and each side's turns. A side may be a chat that holds the prompt."""
+        cells = row[names["first"]], row[names["second"]]
         if self.holds_whole_texts(row):
-            first, second = row[names["first"]], row[names["second"]]
-            shared = os.path.commonprefix([first, second])  # noqa: RUF071
-            if not (text := re.sub(r"\s*\S*\Z", "", shared)).strip() and first != second:
-                raise self._no_column(row, "prompt")
-            answers = as_turns(first[len(text) :]), as_turns(second[len(text) :])
-            return [{"role": "user", "content": text}], answers
-        prompt = prompt_in(row, names["prompt"], joins_input=self.cfg.prompt_column is None)
-        sides = [read_turns(row[names[side]]) for side in ("first", "second")]
-        chats = [side for side in sides if holds_prompt(side, prompt)]
-        if chats:
-            size = _prompt_size(chats)
-            prompt, sides = chats[0][:size], [side[size:] if side in chats else side for side in sides]
-        elif names["prompt"] is None:
+            text = _shared_start(*cells)
+            return as_chat(text) * bool(text.strip()), (
+                as_turns(cells[0][len(text) :]),
+                as_turns(cells[1][len(text) :]),
+            )
+        prompt = prompt_in(row, names["prompt"], self.joins_input)
+        chats = [read_answer(prompt, cell) for cell in cells]
+        if whole := [chat.messages for chat in chats if chat.is_whole]:
+            prompt = whole[0][: _prompt_size(whole)]
+        elif names["prompt"] is None and any(chat.messages[0]["content"].strip() for chat in chats):
             raise self._no_column(row, "prompt")
-        return with_system(prompt, row), (sides[0] or as_turns(""), sides[1] or as_turns(""))
+        first, second = (
+            chat.messages[len(prompt) if chat.is_whole else chat.prompt_size :] or as_turns("")
+            for chat in chats
+        )
+        # A column that holds a whole chat ends in an answer, which the two sides replace.
+        if fold(names["prompt"] or "") != "prompt" or prompt[-1:] in (first, second):
+            prompt = without_answer(prompt)
+        return with_system(prompt, row), (first, second)
 
 
 def read_pairs(
@@ -231,48 +232,10 @@ def read_pairs(
     return [pair.as_rollout(row) for row, pair in enumerate(pairs)], len(rows) - len(pairs)
 
 
-def find_column(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
-    """Returns the row's own spelling of the first of `names` that it has."""
-    stored = {fold(name): name for name in row}
-    return next((stored[fold(name)] for name in names if fold(name) in stored), None)
-
-
-def prompt_in(row: Mapping[str, Any], column: str | None, joins_input: bool) -> list[Message]:
-    prompt = read_prompt(row[column]) if column else ""
-    # In Alpaca's layout, the input is the other half of the instruction. Either may be blank.
-    if isinstance(prompt, str) and joins_input and fold(column or "") == "instruction":
-        given = row.get(find_column(row, ["input"]) or "")
-        prompt = "\n\n".join(filter(None, [prompt, "" if is_blank(given) else str(given)]))
-    return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}] * bool(prompt)
-
-
-def with_system(prompt: list[Message], row: Mapping[str, Any]) -> list[Message]:
-    system = next((row[name] for name in row if name.strip().casefold() == "system"), None)
-    if prompt and isinstance(system, str) and system.strip() and prompt[0]["role"] != "system":
-        return [{"role": "system", "content": system}, *prompt]
-    return prompt
-
-
-def read_turns(cell: Any) -> list[Message]:
-    """Reads a cell as a chat: from text, messages or a "Human: ... Assistant: ..." transcript."""
-    cell = read_chat(cell)
-    if is_message(message := from_text(cell)) or isinstance(cell, dict):
-        cell = [message]
-    if isinstance(cell, list):
-        return read_messages(cell or as_turns(""))
-    text = "" if cell is None or cell != cell else str(cell)
-    before, *turns = TRANSCRIPT_TURN.split(text)
-    if before or turns[:1] != ["Human"] or turns[-2] != "Assistant":
-        return as_turns(text)
-    return read_messages(
-        [{"from": role, "value": value} for role, value in zip(turns[::2], turns[1::2], strict=True)]
-    )
-
-
-def holds_prompt(side: list[Message], prompt: list[Message]) -> bool:
-    """A side that starts with the assistant's turn goes on from the row's prompt, unless it repeats that."""
-    questions = [turn for turn in side if turn["role"] == "user"]
-    return bool(questions) and (side[0]["role"] != "assistant" or not prompt or prompt[-1] in questions)
+def _shared_start(first: str, second: str) -> str:
+    """Returns the texts' common start, up to the end of a word in a script that has spaces."""
+    shared = os.path.commonprefix([first, second])  # noqa: RUF071
+    return shared if first == second else re.sub(r"\s*[^\s\u0e00-\uffff]*\Z", "", shared)
 
 
 def _prompt_size(chats: Sequence[list[Message]]) -> int:

@@ -1,13 +1,19 @@
 """Data sets whose prompts come with answers: demonstrations, or labelled pairs."""
 
+import hashlib
+import logging
+import re
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Literal
 
 from pydantic import Field, StrictInt
 
+from torchtune_judges.columns import placeholders
 from torchtune_judges.config.components import Block
 from torchtune_judges.config.loading import parse_block
 from torchtune_judges.config.settings import Settings
@@ -15,15 +21,20 @@ from torchtune_judges.data.dataset import PromptDataset, RunTokenizer, prompt_re
 from torchtune_judges.data.demonstrations import DemonstrationReader
 from torchtune_judges.data.labelled_pairs import PairColumns, PairReader
 from torchtune_judges.data.reading_rules import CURRENT_RULES
+from torchtune_judges.data.rows import ColumnMapper, RowReader
 from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Message, Prompt
+
+log = logging.getLogger(__name__)
 
 Kind = Literal["demonstrations", "pairs"]
 Answers = tuple[list[Message], ...]  # one list of turns, or the chosen and the rejected one
 Parsed = tuple[list[Message], Answers, Mapping[str, Any]]  # a row's prompt, answers and other columns
 ANSWERS = "stored answers"  # the column that carries them. A fingerprint stores this name.
 MAX_NAMED_ROWS = 20
+# `column_map` renames these before a row's layout is told.
+LAYOUT_COLUMNS = ("prompt", "chosen", "rejected", "completion", "messages", "text", "label", "system")
 
 
 class Unusable(Exception):
@@ -45,9 +56,13 @@ class SkippedRows:
     def describe(self) -> list[str]:
         sentences = []
         for reason, count in self.counts.items():
-            more = f"; and {count - MAX_NAMED_ROWS:,} more" * (count > MAX_NAMED_ROWS)
+            more = f" and {count - MAX_NAMED_ROWS:,} more" * (count > MAX_NAMED_ROWS)
             rows = "1 row" if count == 1 else f"{count:,} rows"
-            sentences.append(f"Skipped {rows} ({reason}): {'; '.join(self._origins[reason])}{more}.")
+            by_file = groupby(
+                (origin.rpartition(", row ") for origin in self._origins[reason]), itemgetter(0)
+            )
+            named = "; ".join(f"{file}, row {', '.join(one[2] for one in own)}" for file, own in by_file)
+            sentences.append(f"Skipped {rows} ({reason}): {named}{more}.")
         return sentences
 
 
@@ -62,7 +77,7 @@ class StoredDataset(PromptDataset):
 
     kind: Kind
     max_tokens: int | None
-    skipped: SkippedRows
+    openings: array  # a hash of each row's first question, which the rows of one conversation share
     is_plain_text: bool  # whether an answer goes on from its prompt's text, without a chat template
 
     def stored(self, row: int) -> StoredRow:
@@ -89,6 +104,7 @@ class StoredKeys(Settings):
 
     source: str
     prompt_column: str | None = None
+    label_column: str | None = None
     labels: list[StrictInt | str] = Field(default_factory=list)
     column_map: dict[str, str] | None = None
     max_tokens: int | None = Field(default=None, ge=1)
@@ -108,7 +124,6 @@ class StoredKeys(Settings):
 class PairKeys(StoredKeys):
     first_column: str | None = None
     second_column: str | None = None
-    label_column: str | None = None
 
 
 class DemonstrationKeys(StoredKeys):
@@ -121,8 +136,7 @@ def pair_dataset(
 ) -> StoredDataset:
     """Reads labelled pairs, in any layout that `audit` reads. It takes the `PairKeys`."""
     cfg = parse_block({"source": source, **keys}, PairKeys)
-    named = cfg.model_dump(include=PairColumns.model_fields.keys() - {"column_map"})
-    reader = PairReader(PairColumns(**named), "dataset")
+    reader = _pair_reader(cfg)
 
     def read(row: Any, origin: str) -> Parsed:
         pair = reader.read(row, origin)
@@ -142,7 +156,7 @@ def demonstration_dataset(
 ) -> StoredDataset:
     """Reads chats, prompts with completions, plain texts or pairs' better sides. See `DemonstrationKeys`."""
     cfg = parse_block({"source": source, **keys}, DemonstrationKeys)
-    reader = DemonstrationReader(cfg.messages_column, cfg.prompt_column, cfg.completion_column, cfg.labels)
+    reader = DemonstrationReader(_pair_reader(cfg), cfg.messages_column, cfg.completion_column)
 
     def read(row: Any, origin: str) -> Parsed:
         if (shown := reader.read(row, origin)) is None:
@@ -151,6 +165,13 @@ def demonstration_dataset(
 
     layout = _Layout("demonstrations", reader.wanted, read, reader.holds_plain_text)
     return _build(tokenizer, cfg, layout, required_columns)
+
+
+def _pair_reader(cfg: StoredKeys) -> PairReader:
+    named = cfg.model_dump(include=PairColumns.model_fields.keys() - {"column_map"})
+    reader = PairReader(PairColumns(**named), "dataset")
+    reader.joins_input &= "input" not in placeholders(cfg.template or "")
+    return reader
 
 
 @dataclass(frozen=True)
@@ -164,63 +185,99 @@ class _Layout:
 def _build(
     tokenizer: Any, cfg: StoredKeys, layout: _Layout, needs: Mapping[str, str] | None
 ) -> StoredDataset:
-    tokenizer, skipped = RunTokenizer.of(tokenizer), SkippedRows()
+    tokenizer = RunTokenizer.of(tokenizer)
     if not hasattr(tokenizer, "encode_document"):
         raise InputError("stored answers need the model's own tokenizer. Remove the `tokenizer` block.")
-    hub_options = cfg.model_dump(include={"name", "revision", "data_dir", "data_files"})
-    rows = _filled(read_rows(cfg.source, layout.wanted, cfg.split, hub_options), skipped)
-    first = list(islice(rows, 1))
-    is_plain_text = any(_at(origin, layout.holds_plain_text, row) for origin, row in first)
-
-    prompts = cfg.template, cfg.system_prompt, cfg.examples, cfg.chat_template_kwargs, cfg.column_map
-    # A plain text may hold chat markup of its own.
-    rendered = False if is_plain_text else cfg.rendered
-    reader, preamble = prompt_reading(tokenizer, CURRENT_RULES, needs, *prompts, rendered)
-    entries = _entries(chain(first, rows), layout, is_plain_text, skipped)
-    dataset = StoredDataset(entries, reader, tokenizer, preamble, cfg.max_prompt_tokens, bool(cfg.rendered))
-    dataset.kind, dataset.max_tokens, dataset.skipped = layout.kind, cfg.max_tokens, skipped
-    dataset.is_plain_text = is_plain_text and not cfg.rendered
+    others = {name: stored for name, stored in (cfg.column_map or {}).items() if name not in LAYOUT_COLUMNS}
+    prompts = cfg.template, cfg.system_prompt, cfg.examples, cfg.chat_template_kwargs, others, cfg.rendered
+    reader, preamble = prompt_reading(tokenizer, CURRENT_RULES, needs, *prompts)
+    rows = _PromptRows(cfg, layout, reader)
+    dataset = StoredDataset(rows, reader, tokenizer, preamble, cfg.max_prompt_tokens, bool(cfg.rendered))
+    dataset.kind, dataset.max_tokens, dataset.openings = layout.kind, cfg.max_tokens, rows.openings
+    dataset.is_plain_text = bool(rows.is_plain_text) and not cfg.rendered
     if not len(dataset):
-        raise InputError(" ".join([f"{cfg.source} holds no {layout.kind} to train on.", *skipped.describe()]))
+        raise InputError(
+            " ".join([f"{cfg.source} holds no {layout.kind} to train on.", *rows.skipped.describe()])
+        )
+    for sentence in rows.skipped.describe():
+        log.warning(sentence)
+    if rows.unused:
+        log.info(f"The model is not shown these columns of {cfg.source}: {', '.join(rows.unused)}.")
     return dataset
 
 
-def _filled(rows: Iterable[tuple[str, Any]], skipped: SkippedRows) -> Iterator[tuple[str, Any]]:
-    for origin, row in rows:
-        if row:
-            yield origin, row
-        else:
-            skipped.add("empty", origin)
+class _PromptRows:
+    """Yields the usable rows in the layout of prompts, with their answers in a column."""
+
+    def __init__(self, cfg: StoredKeys, layout: _Layout, reader: RowReader) -> None:
+        self.cfg, self.layout, self.reader = cfg, layout, reader
+        self.renamed = {k: v for k, v in (cfg.column_map or {}).items() if k in LAYOUT_COLUMNS}
+        self.mapper = ColumnMapper(dict.fromkeys(self.renamed, "dataset.column_map"), self.renamed)
+        self.skipped = SkippedRows()
+        self.openings = array("q")
+        self.is_plain_text: bool | None = None  # as the first usable row decides
+        self.unused: list[str] = []
+
+    def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        cfg, wanted = self.cfg, [*self.layout.wanted, *self.renamed.values()]
+        hub_options = cfg.model_dump(include={"name", "revision", "data_dir", "data_files"})
+        for origin, row in read_rows(cfg.source, wanted, cfg.split, hub_options):
+            try:
+                yield origin, self._converted(row, origin)
+            except Unusable as reason:
+                self.skipped.add(str(reason), origin)
+            except InputError as error:
+                raise InputError(f"{origin}: {error}") from None
+
+    def _converted(self, row: Any, origin: str) -> dict[str, Any]:
+        if not row:
+            raise Unusable("empty")
+        row = self.mapper(row) if self.renamed and isinstance(row, dict) else row
+        prompt, answers, columns = self.layout.read(row, origin)
+        if not prompt or not all(map(_says_something, answers)):
+            raise Unusable("empty")
+        if prompt[-1]["role"] == "assistant":
+            raise Unusable("the prompt ends in the assistant's words, which belong in the answer")
+        _check_encodable(answers)
+        is_plain_text = self.layout.holds_plain_text(row)
+        if self.is_plain_text is None:
+            self._note_first(prompt, answers, columns, is_plain_text)
+        elif is_plain_text != self.is_plain_text:
+            raise InputError("the rows mix plain texts and chats. Keep them in separate files.")
+        self.openings.frombytes(_opening(prompt, is_plain_text and bool(answers)))
+        # The template and the judge may name a column that has become the prompt or an answer.
+        wanted = {name: row[name] for name in self.reader.wanted if name in row}
+        return {
+            **wanted,
+            **columns,
+            "prompt": prompt[0]["content"] if len(prompt) == 1 else prompt,
+            ANSWERS: answers,
+        }
+
+    def _note_first(
+        self, prompt: list[Message], answers: Answers, columns: Mapping[str, Any], is_plain_text: bool
+    ) -> None:
+        self.is_plain_text = is_plain_text
+        if is_plain_text:  # it may hold chat markup of its own
+            self.reader.cue = None
+        shown = "\n".join(turn["content"] for turns in (prompt, *answers) for turn in turns)
+        texts = {
+            name: cell for name, cell in columns.items() if isinstance(cell, str) and " " in cell.strip()
+        }
+        self.unused = [
+            name for name, cell in texts.items() if cell not in shown and name not in self.reader.wanted
+        ]
 
 
-def _entries(
-    rows: Iterable[tuple[str, Any]], layout: _Layout, is_plain_text: bool, skipped: SkippedRows
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yields rows in the layout of prompts, with their answers in a column."""
-    for origin, row in rows:
-        try:
-            prompt, answers, columns = _at(origin, layout.read, row, origin)
-            if not prompt or not all(map(_says_something, answers)):
-                raise Unusable("empty")
-        except Unusable as reason:
-            skipped.add(str(reason), origin)
-            continue
-        if layout.holds_plain_text(row) != is_plain_text:
-            raise InputError(f"{origin}: the rows mix plain texts and chats. Keep them in separate files.")
-        _at(origin, _check_encodable, answers)
-        content = prompt[0]["content"] if len(prompt) == 1 else prompt
-        yield origin, {**columns, "prompt": content, ANSWERS: answers}
-
-
-def _at(origin: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from None
+def _opening(prompt: list[Message], is_shared_start: bool) -> bytes:
+    """Hashes the first question. Two texts' shared start may run on into their answers."""
+    text = next((turn["content"] for turn in prompt if turn["role"] == "user"), "").strip()
+    text = re.split(r"[.?!\n]", text)[0] if is_shared_start else text
+    return hashlib.blake2b(" ".join(text.split()).encode(errors="replace"), digest_size=8).digest()
 
 
 def _says_something(turns: list[Message]) -> bool:
-    own = [turn for turn in turns if turn["role"] == "assistant"]
+    own = [turn for turn in turns if turn["role"] == "assistant" and turn.get("weight") != 0]
     return bool(own) and all(turn["content"].strip() or turn.get("tool_calls") for turn in own)
 
 

@@ -1,6 +1,7 @@
 """Splits stored rows by prompt into those to train on and those to evaluate on, and drops unusable ones."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
@@ -23,6 +24,7 @@ from torchtune_judges.records import Prompt
 
 log = logging.getLogger(__name__)
 
+MIN_COMMON_ROWS, COMMON_SHARE = 8, 0.05
 MAX_ROWS_A_PROMPT = 64  # that are evaluated. Its other rows are not trained on either.
 
 
@@ -88,16 +90,16 @@ class ExampleSource(Generic[E]):
         """Returns the rows to use, and warns of the others. In a large data set, it measures only some."""
         dataset, sizes = self.dataset, ExampleSizes()
         is_small = len(dataset) <= MAX_SCREENED_ROWS
-        skipped, usable = dataset.skipped if is_small else SkippedRows(), []
+        skipped, usable = SkippedRows(), []
         for row in measured_rows(dataset):
             for example in self.examples([row], skipped).values():
                 usable.append(row)
                 sizes = sizes.including(example)
         if not usable:
             raise InputError(" ".join([f"{self.key}: no row can be used.", *skipped.describe()]))
-        for sentence in dataset.skipped.describe():
-            log.warning(sentence)
         if is_small:
+            for sentence in skipped.describe():
+                log.warning(sentence)
             return np.array(usable), sizes
         if any(reason.startswith("too long") for reason in skipped.counts):  # others may reach the limit
             limit = min(self.context, dataset.max_tokens or self.context)
@@ -116,7 +118,10 @@ def open_stored(
     encoder: Encoder[E],
     context: int,
 ) -> ExampleSource[E]:
-    dataset = build_dataset(block, tokenizer, needs, key)
+    try:
+        dataset = build_dataset(block, tokenizer, needs, key)
+    except InputError as error:
+        raise InputError(re.sub(r"(?<= )dataset\.(?=\w)", f"{key}.", str(error))) from None
     if not isinstance(dataset, StoredDataset):
         raise InputError(
             f"{key}: {block['_component_']} has no answers to train on. Use "
@@ -156,6 +161,7 @@ def split_stored(
         rows = rows[~np.isin(hashes, hashes[[prompt.row for prompt, _ in held_out]])[rows]]
 
     prompts = [prompt for prompt, _ in held_out]
+    rows = _without_related(source.dataset, rows, [evaluated.dataset.openings[one.row] for one in prompts])
     longest = max(
         (len(one.token_ids) for own in [prompts, *(s.held_out for s in suites.values())] for one in own),
         default=0,
@@ -168,6 +174,19 @@ def split_stored(
     for example in (example for own in examples for example in own):
         sizes = sizes.including(example)
     return StoredSplit(source, split, examples, sizes)
+
+
+def _without_related(dataset: StoredDataset, rows: np.ndarray, held_out: Sequence[int]) -> np.ndarray:
+    """Drops rows that begin with a held-out prompt's first question, as other turns of its conversation do.
+
+    A question that opens a large share of the rows is a greeting or an example, and relates none of them.
+    """
+    openings = np.asarray(dataset.openings)[rows]
+    shared, counts = np.unique(openings[np.isin(openings, held_out)], return_counts=True)
+    is_related = np.isin(openings, shared[counts <= max(MIN_COMMON_ROWS, COMMON_SHARE * len(rows))])
+    if is_related.any():
+        log.info(f"Leaving {is_related.sum()} more rows out of training, as they begin like a held-out one.")
+    return rows[~is_related]
 
 
 def _hold_out(

@@ -132,6 +132,8 @@ def compared(name: str, new: Sequence[float | None], old: Sequence[float | None]
     changes = [a - b for a, b in zip(new, old, strict=True) if a is not None and b is not None]
     # A rate that changed on none of a few prompts is not yet known to be unchanged.
     low, high = t_interval(changes, pseudo=(-1, 1) if is_rate else ())
+    if is_rate and low is not None and high is not None:
+        low, high = max(-1, low), min(1, high)
     key = f"eval/change/{name}"
     change = {key: mean(changes), f"{key}_low": low, f"{key}_high": high}
     return (

@@ -3,7 +3,8 @@
 import secrets
 from collections.abc import Callable, Sequence
 
-from torchtune_judges.data.labelled_pairs import LabelledPair, Outcome, as_completion
+from torchtune_judges.data.answer_cells import as_completion
+from torchtune_judges.data.labelled_pairs import LabelledPair, Outcome
 from torchtune_judges.labelling.screen import draw_page, draw_pair, page_room
 from torchtune_judges.labelling.terminal import Terminal, open_terminal
 

@@ -7,12 +7,13 @@ from functools import partial
 from statistics import fmean
 from typing import Any, Generic
 
-from torchtune_judges.config.schema import StoredConfig
+from torchtune_judges.config.schema import DEFAULT_LOSS, StoredConfig
 from torchtune_judges.data.stored import SkippedRows
 from torchtune_judges.data.stored_splits import E, Encoder
 from torchtune_judges.evaluation.evaluator import Evaluator
 from torchtune_judges.evaluation.held_out_rows import HeldOutRows
 from torchtune_judges.evaluation.metrics import Metrics
+from torchtune_judges.losses import has_soft_labels
 from torchtune_judges.models import Architecture, ModelSource
 from torchtune_judges.models.torchtune_blocks import open_model, open_model_to_score
 from torchtune_judges.processes.world import World
@@ -43,6 +44,10 @@ class StoredRun(BaseRun, Generic[E]):
             inputs, self.split = read_stored_inputs(cfg, world, source, self._encoder(source))
             self.has_pairs = self.split.source.dataset.kind == "pairs"
             needs_reference &= self.has_pairs
+            if not self.has_pairs and getattr(cfg, "loss", DEFAULT_LOSS) != DEFAULT_LOSS and world.is_main:
+                log.warning(
+                    "Warning: `loss` is for pairs. Demonstrations are trained with the cross-entropy."
+                )
             scored = ["loss", *["accuracy", "margin"] * self.has_pairs] if self.split.held_out else []
             self.evaluator = Evaluator(cfg, world, self.folder, inputs, scored)
 
@@ -138,7 +143,7 @@ class OfflineRun(StoredRun[StoredExample]):
         return open_model(cfg, self.world)
 
     def _encoder(self, source: ModelSource) -> Encoder[StoredExample]:
-        return example_encoder
+        return partial(example_encoder, reads_confidence=has_soft_labels(getattr(self.cfg, "loss", None)))
 
     def _prepared(self, examples: list[StoredExample]) -> list[StoredExample]:
         return with_mean_length(examples, self.world)

@@ -15,7 +15,7 @@ from torchtune_judges.data.splits import PromptSplit, evaluated_keys
 from torchtune_judges.data.stored import SkippedRows
 from torchtune_judges.data.stored_splits import open_stored
 from torchtune_judges.errors import InputError
-from torchtune_judges.losses import build_loss
+from torchtune_judges.losses import build_loss, has_soft_labels
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.processes import World
 from torchtune_judges.training.learner import Part
@@ -37,9 +37,9 @@ class Replay:
         assert cfg.replay is not None
         self.cfg, self.share = cfg, cfg.replay.share
         tokenizer, context = RunTokenizer(source.tokenizer), source.arch.max_length
-        self.source = open_stored(
-            cfg.replay.dataset, "replay.dataset", tokenizer, {}, example_encoder, context
-        )
+        loss = cfg.replay.loss or getattr(cfg, "loss", DEFAULT_LOSS)
+        encoder = partial(example_encoder, reads_confidence=has_soft_labels(loss))
+        self.source = open_stored(cfg.replay.dataset, "replay.dataset", tokenizer, {}, encoder, context)
         rows, self.sizes = self.source.screened()
         self.rows = rows[~rows_among(self.source.dataset, rows, list(evaluated_keys(split).values()))]
         if not len(self.rows):
@@ -48,7 +48,7 @@ class Replay:
             log.info(f"Leaving {left_out} rows of replay.dataset out of training, as they are evaluated.")
         self.loss = None
         if self.source.dataset.kind == "pairs":
-            self.loss = build_loss(cfg.replay.loss or getattr(cfg, "loss", DEFAULT_LOSS))
+            self.loss = build_loss(loss)
         elif cfg.replay.loss:
             raise InputError("replay.loss: is for pairs. Demonstrations have the cross-entropy.")
         self._order = lru_cache(maxsize=2)(

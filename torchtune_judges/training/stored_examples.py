@@ -1,13 +1,16 @@
 """Stored demonstrations and pairs as a language model's examples, and their micro-batches."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from torchtune_judges.data.answer_cells import find_column
+from torchtune_judges.data.conversation import is_blank
 from torchtune_judges.data.stored import StoredDataset, StoredRow, Unusable
-from torchtune_judges.errors import InputError
+from torchtune_judges.errors import InputError, excerpt
 from torchtune_judges.losses import ScoredPairs
 from torchtune_judges.models.packing import IGNORE_INDEX, ScoringBatch, pad
 from torchtune_judges.processes import World
@@ -38,7 +41,9 @@ class StoredExample:
         return sum(len(one.labels) - one.labels.count(IGNORE_INDEX) for side in self.sides for one in side)
 
 
-def example_encoder(dataset: StoredDataset) -> Callable[[StoredRow], StoredExample]:
+def example_encoder(
+    dataset: StoredDataset, reads_confidence: bool = False
+) -> Callable[[StoredRow], StoredExample]:
     labeller = TurnLabeller(dataset)
 
     def encode(row: StoredRow) -> StoredExample:
@@ -47,7 +52,9 @@ def example_encoder(dataset: StoredDataset) -> Callable[[StoredRow], StoredExamp
         if len(sides) == 2:
             sides = _from_the_same_token(sides)
         shared = min(len(prompt.token_ids), *(len(one.ids) for side in sides for one in side))
-        return StoredExample(sides, shared, number_in(row, "confidence", 1.0, low=0.5, high=1))
+        return StoredExample(
+            sides, shared, number_in(row, "confidence", 1.0, 0, 1) if reads_confidence else 1.0
+        )
 
     return encode
 
@@ -63,13 +70,17 @@ def _from_the_same_token(sides: list[list[Labelled]]) -> list[list[Labelled]]:
     return sides
 
 
-def number_in(row: StoredRow, column: str, default: float, low: float, high: float) -> float:
-    """Returns a row's number, which a CSV file holds as text. Any other cell is taken for another matter."""
-    try:
-        value = float(row.prompt.columns.get(column, default))
-    except (TypeError, ValueError):
+def number_in(row: StoredRow, name: str, default: float, low: float, high: float) -> float:
+    """Returns the number in a row's column, which a CSV file holds as text, or `default` without one."""
+    column = find_column(row.prompt.columns, [name])
+    if column is None or is_blank(cell := row.prompt.columns[column]):
         return default
-    return value if low <= value <= high else default
+    with suppress(TypeError, ValueError):
+        if low <= float(cell) <= high:
+            return float(cell)
+    raise InputError(
+        f'"{column}" must be a number from {low:g} to {high:g}, such as 0.8, got {excerpt(cell)}.'
+    )
 
 
 def with_mean_length(examples: Sequence[StoredExample], world: World) -> list[StoredExample]:

@@ -80,7 +80,8 @@ class TurnLabeller:
 
     def _ended(self, ids: list[int]) -> list[int]:
         end = self.tokenizer.inner.eos_token_id
-        return ids if end is None or ids[-1] in self.tokenizer.stop_ids else [*ids, end]
+        last = ids[-2] if ids[1:] and self.tokenizer.inner.decode(ids[-1:]).isspace() else ids[-1]
+        return ids if end is None or last in self.tokenizer.stop_ids else [*ids, end]
 
     def _in_chat(
         self, before: list[Message], context: list[int], text: str, turn: Message, options: Mapping[str, Any]

@@ -1,6 +1,7 @@
 """Opens a language model, an encoder or a classifier as a reward model, with a new head if it needs one."""
 
 import zlib
+from contextlib import ExitStack
 from dataclasses import fields
 from functools import cache, partial
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+from transformers.utils import logging
 
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import PREFIX, LazyWeights
@@ -101,7 +103,9 @@ def _native_weights(files: ModelFiles, arch: ScorerArchitecture, seed: int) -> L
 def _loaded_weights(files: ModelFiles, arch: ClassifierShape, seed: int) -> LazyWeights:
     """Has transformers read the files, since it knows each family's older names."""
     files.weights()  # downloads them, or says what is missing
-    with LOADING, torch.random.fork_rng([]):
+    with LOADING, torch.random.fork_rng([]), ExitStack() as undo:
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()  # it would warn of the new head
         model, report = AutoModelForSequenceClassification.from_pretrained(
             files.folder,
             config=arch.config,
