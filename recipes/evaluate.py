@@ -20,6 +20,7 @@ from torchtune_judges.errors import ConfigErrors, InputError
 from torchtune_judges.evaluation.stored_models import compare_stored, open_stored
 from torchtune_judges.hosted.usage import describe_usage
 from torchtune_judges.judges import build_judge
+from torchtune_judges.judges.learned import recall_teaching
 from torchtune_judges.processes import World, launch
 from torchtune_judges.reporting.report import write_evaluation_report
 from torchtune_judges.reporting.summary import describe_result
@@ -59,6 +60,7 @@ def main(cfg: EvaluateConfig, world: World) -> None:
     suite_judges = build_suite_judges(cfg.eval, world.rank)
     environment = EnvironmentSpec(cfg.environment) if cfg.environment else None
     run = RunFolder(cfg.output_dir)
+    recall_teaching([judge, *suite_judges.values()], run.teacher_labels)
     spending = Spending([judge, *suite_judges.values(), environment and environment.user], run, world)
     # The adapter is what was sampled. In bf16, the merged model would lose most of its update.
     name = cfg.eval.model or str(run.adapter if cfg.lora and written_files(run.adapter) else run.result)

@@ -2,12 +2,16 @@
 
 import json
 import shutil
+import signal
+import threading
+import time
 from itertools import accumulate
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 from tests.runs import assert_same_run, read_jsonl, write_jsonl
 from tests.support.blocks import COUNTING
@@ -15,8 +19,10 @@ from tests.support.resuming import KEYS, crashed_copy
 from tests.support.stored import StoredRun, pair_rows
 from torchtune_judges import InputError, LearnedPairwiseJudge, Rollout, RunError, train
 from torchtune_judges.alarms.learned_judge import Agreement
+from torchtune_judges.cli import main
 from torchtune_judges.cli.preview import describe, preview
 from torchtune_judges.config import Config, parse_config
+from torchtune_judges.data.labelled_pairs import PairColumns, read_pairs
 from torchtune_judges.judges.posterior import PRIOR_PRECISION, Posterior
 
 LEARNED, HUMAN = (f"torchtune_judges.judges.{name}PairwiseJudge" for name in ("Learned", "Human"))
@@ -174,6 +180,66 @@ def test_a_teacher_that_fails_within_a_step_loses_no_answer(taught, fail_after):
     assert run.asked.read_text() == whole.asked.read_text()
 
 
+@pytest.mark.parametrize("column", ["system", "System", "Chosen", "outcome"])
+def test_a_rows_own_columns_never_pass_for_part_of_a_label(taught, column):
+    rows = [row | {column: "tie"} for row in KEYS["rows"]]
+    whole = taught("whole", rows=rows).train()
+    resumed = crashed_copy(whole, taught("resumed", rows=rows), 2)
+    assert_same_run(resumed.train(), whole)
+    assert not resumed.asked.exists()
+    for path in (whole.labels, whole.output / "pairs/pairs.jsonl"):
+        pairs, _ = read_pairs(str(path), PairColumns(), "audit", {})
+        expected = [(one["prompt"], one["chosen"]) for one in read_jsonl(path) if one["outcome"] == "pair"]
+        assert [(one.prompt.content, one.texts[0]) for one in pairs] == expected
+
+
+@pytest.mark.parametrize("ending", ["error", "signal"])
+def test_answers_that_are_under_way_when_the_run_ends_are_kept(taught, classifier, ending):
+    calls, lock = [], threading.Lock()
+
+    class Slow:
+        def judge(self, prompt, candidates):
+            with lock:
+                calls.append(prompt)
+                is_last = len(calls) == 7
+            if is_last and ending == "error":
+                raise RuntimeError("The teacher is away.")
+            if is_last:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            time.sleep(0.5)
+            return 0
+
+    run = taught()
+    with pytest.raises(RunError):
+        train(run.config, judge=LearnedPairwiseJudge(Slow(), 14, encoder=classifier))
+    assert len(read_jsonl(run.labels)) == 7 - (ending == "error")
+
+
+@pytest.mark.parametrize(
+    ("confidence", "target"), [(0.3, 0.5), (0.5, 0.5), (0.8, 0.8), (1.0, 1), ("high", 1)]
+)
+def test_an_unsure_answer_is_learned_as_unsure(classifier, tmp_path, confidence, target):
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", [pair_rows(1)[0] | {"confidence": confidence}])
+    assert LearnedPairwiseJudge(pairs=pairs, encoder=classifier).given[0].first_wins == target
+
+
+@pytest.mark.slow
+def test_evaluate_and_audit_use_what_the_run_taught(taught, capsys):
+    run = taught(eval={"num_prompts": 6}).set("optimizer.lr=0.02")
+    OmegaConf.save(run.config, config := run.folder / "own.yaml")
+    with pytest.raises(SystemExit, match="knows nothing yet"):
+        main(["audit", "--config", str(config), write_jsonl(run.folder / "pairs.jsonl", pair_rows(2))])
+    run.train().warm(recipe="torchtune_judges/recipes/evaluate")
+    [again], [own] = (
+        run.output.glob("evaluations/*/eval/step_000001.jsonl"),
+        sorted(run.output.glob("eval/*"))[-1:],
+    )
+    verdicts = [line["verdict"] for line in read_jsonl(own)]
+    assert [line["verdict"] for line in read_jsonl(again)] == verdicts != ["tie"] * 6
+    main(["audit", "--config", str(config), str(run.labels)])
+    assert "flatters the result" in capsys.readouterr().err
+
+
 def test_answers_about_samples_that_a_resume_does_not_repeat_are_learned_within_the_budget(taught):
     run = taught(teacher={"fail_after": 10})
     with pytest.raises(RunError):
@@ -193,7 +259,9 @@ def test_two_processes_ask_what_one_does(taught):
 def test_overwrite_sets_the_labels_aside_and_pairs_builds_on_them(taught):
     run = taught(resume_from_checkpoint=False).train()
     earlier = run.labels.read_text()
-    run.set("overwrite=true", f"judge.pairs={run.labels}").train()
+    with pytest.raises(InputError, match="Name a copy"):
+        run.set("overwrite=true", f"judge.pairs={run.labels}").train()
+    run.set(f"judge.pairs={shutil.copy(run.labels, run.folder)}").train()
     assert [path.read_text() for path in run.output.glob("set_aside/*/teacher_labels.jsonl")] == [earlier]
     asked = [(prompt, *sorted(texts)) for prompt, *texts in read_jsonl(run.asked)]
     assert run.metrics[0]["num_pairs"] and len(set(asked)) == len(asked) == 28
@@ -232,7 +300,7 @@ def test_a_preview_projects_the_teachers_cost_and_asks_no_person(taught, server,
         ([f"judge.teacher={{_component_: {HUMAN}}}"], "HumanPairwiseJudge needs a terminal"),
         ([f"judge={{_component_: {HUMAN}}}"], "works only as the `teacher`"),
         ([f"eval.judge={{_component_: {HUMAN}}}"], "works only as the `teacher`"),
-        (["eval.judge=${judge}"], "only the run's own judge is taught"),
+        (["eval.judge=${judge}"], "only an online run's own judge is taught"),
         (
             [f"judge.teacher={json.dumps(COUNTING)}", "sampling.steps_ahead=1"],
             "teacher that has a state_dict",

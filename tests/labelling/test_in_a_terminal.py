@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pexpect
 import psutil
@@ -101,7 +102,20 @@ def test_ties_skips_and_undo(label, tmp_path):
     assert [(line["outcome"], line["chosen"][:4]) for line in read_jsonl(tmp_path / "labels.jsonl")][1:] == [
         ("pair", "good")
     ]
-    assert "1 choices, 1 ties and 0 skips. To label the other 22" in person.child.before
+    assert "1 chosen, 1 tied and 0 skipped. To label the other 22" in person.child.before
+
+
+def test_the_terminal_is_restored_after_a_signal_and_cannot_be_suspended(label):
+    first = (person := label()).look()
+    assert person.press("\x1a") == person.press("\x1c") == first
+    person.child.kill(signal.SIGTERM)
+    person.child.expect("run the same command")
+    assert "\x1b[?1049l" in person.child.before and person.child.getecho()
+
+
+def test_a_file_in_another_layout_takes_no_labels(tmp_path):
+    with pytest.raises(InputError, match="row 1: a file of labels has prompt, chosen and rejected"):
+        LabelFile(Path(write_jsonl(tmp_path / "labels.jsonl", ROWS)))
 
 
 def test_a_long_answer_scrolls_and_cannot_steer_the_terminal(label, tmp_path):
@@ -134,7 +148,7 @@ def test_a_runs_models_are_not_named_and_its_reasoning_is_not_shown(label, new_r
         pages.append(person.press("1"))
     labels = {line["prompt"]: line["chosen"] for line in read_jsonl(tmp_path / "labels.jsonl")}
     wins = sum(labels.get(line["prompt"]) == line["text"] for line in samples)
-    assert labels and f"answer {wins} times of {len(labels)}" in person.child.before
+    assert labels and f"answer in {wins} of {len(labels)}" in person.child.before
 
     thought = run.pairs[0] | {
         "open_thought": "<think>",

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from tests.runs import ROOT, Run, assert_same_weights, read_jsonl
 from tests.support.blocks import BY_COLUMN, COUNTING, rewarded
 from tests.support.resuming import KEYS
+from tests.support.stored import StoredRun, pair_rows
 from torchtune_judges.cli import main
 
 AHEAD_AND_TIES = {
@@ -71,3 +72,26 @@ def test_a_stored_run_resumes_and_exports(tmp_path, fixture, model, result, keys
     assert [line["loss"] for line in run.metrics] == pytest.approx(losses, abs=1e-4)
     assert_same_weights(load_file(run.output / result), expected, atol=1e-4)
     assert not list(run.output.glob("set_aside/*/best"))
+
+
+def run_of_fixture(name, folder):
+    """The paths are relative to `folder`, which must be the working folder."""
+    keys = KEYS | {"output_dir": "out", "optimizer": {"_component_": "torch.optim.SGD", "lr": 0.01}}
+    shutil.copytree(ROOT / "tests/fixtures/format_1/model", folder / "model")
+    if name == "learned":
+        teacher = {"_component_": "torchtune_judges.judges.LengthPairwiseJudge"}
+        judge = {"_component_": "torchtune_judges.judges.LearnedPairwiseJudge", "encoder": "encoder"}
+        run = Run(folder, "model", **keys | {"judge": judge | {"teacher": teacher, "max_comparisons": 10}})
+        return run.set("dataset.source=prompts.jsonl")
+    del keys["judge"], keys["rows"]
+    return StoredRun(folder, "model", name, rows=pair_rows(12), **keys).set("dataset.source=rows.jsonl")
+
+
+@pytest.mark.parametrize("name", ["dpo", "reward_model", "learned"])
+def test_a_run_on_stored_rows_or_with_a_learned_judge_resumes(tmp_path, monkeypatch, name):
+    """The fixture's checkpoint is of step 2. `expected` is what the version that wrote it went on to do."""
+    monkeypatch.chdir(folder := shutil.copytree(ROOT / f"tests/fixtures/format_4_{name}", tmp_path / "run"))
+    run = run_of_fixture(name, folder).train()
+    losses = [line["loss"] for line in read_jsonl(folder / "expected/metrics.jsonl")]
+    assert [line["loss"] for line in run.metrics] == pytest.approx(losses, abs=1e-4)
+    assert_same_weights(run.weights, load_file(folder / "expected/model.safetensors"), atol=1e-4)

@@ -28,10 +28,12 @@ from torchtune_judges.hosted.meter import sharing
 from torchtune_judges.hosted.usage import describe_usage
 from torchtune_judges.judges import Judge, Verdict, build_judge
 from torchtune_judges.judges.adapter import judge_both_orders
+from torchtune_judges.judges.learned import recall_teaching, warn_of_seen_prompts
 from torchtune_judges.judges.pairs import share_of_first
 from torchtune_judges.judges.state import meters_of
 from torchtune_judges.records import Rollout
 from torchtune_judges.redaction import redact_all
+from torchtune_judges.storage.run_folder import RunFolder
 
 CHUNK = 32
 
@@ -149,6 +151,8 @@ def run_audit(
         pairs = _with_token_ids(pairs, cfg.audit.tokenizer) if cfg.audit.tokenizer else pairs
         meters = meters_of(judge)
         folder = Path(cfg.output_dir).expanduser() if cfg.output_dir else Path(config).parent
+        recall_teaching([judge], RunFolder(folder).teacher_labels)
+        warn_of_seen_prompts([judge], [pair.prompt for pair in pairs], "audited")
         start = time.perf_counter()
         with sharing([meters], folder / FILE_NAME) as budget:
             verdicts = judge_pairs(judge, pairs)

@@ -169,7 +169,7 @@ def _try_teacher(
         projection.run_prompts["teach"] = student.max_comparisons
         with projection.measuring("teach", len(pairs) or 1):
             asked = judge_rollouts(student.teacher, pairs)
-    shown = {} if student.has_pairs else {one.rollout.prompt.place: one for one in asked}
+    shown = {} if student.labelled else {one.rollout.prompt.place: one for one in asked}
     return [shown.get(one.rollout.prompt.place, one) for one in judgements]
 
 

@@ -1,5 +1,6 @@
 """`torchtune-judges label`: has a person choose between two answers, and stores each choice at once."""
 
+import signal
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -48,6 +49,7 @@ def run_label(source: str, labels: Path, only: str | None, overrides: list[str])
         def title(index: int) -> str:
             return f"Pair {len(pairs) - len(open_keys) + index + 1} of {len(pairs)}. Which answer is better?"
 
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is restored
         with suppress(KeyboardInterrupt):
             if open_keys:
                 ask_person([pairs[key] for key in open_keys], keep, undo, title)
@@ -62,8 +64,11 @@ def _read(
 ) -> tuple[list[LabelledPair], list[LabelledPair]]:
     """Returns the held-out answers beside the starting model's, and the other pairs."""
     folder, reader = RunFolder(source), PairReader(columns, "label", has_labels=False)
-    if labels.resolve() in (folder.path.resolve(), folder.pairs.resolve()):
-        raise InputError(f"{labels} holds the pairs to label. Name another file for the labels.")
+    if (
+        labels.resolve() in (folder.path.resolve(), folder.pairs.resolve())
+        or labels.name == folder.teacher_labels.name
+    ):
+        raise InputError(f"{labels} holds the pairs to label, or is a run's own. Name another file.")
     if not (folder.metrics.exists() or folder.fingerprint.exists()):
         if only:
             raise InputError(f"--only: chooses among a run's pairs, and {source} is no run's folder.")
@@ -82,6 +87,7 @@ def _before_and_after(folder: RunFolder) -> Iterator[LabelledPair]:
     for line in read_lines(folder.samples(step)):
         if (old := start.get((line["row"], line.get("sample")))) and old["prompt"] == line["prompt"]:
             columns = {name: value for name, value in line.items() if name not in SAMPLE_KEYS}
+            columns |= {name: columns.pop(f"row_{name}") for name in SAMPLE_KEYS if f"row_{name}" in columns}
             prompt, conversation = logged_prompt(line)
             yield LabelledPair(
                 prompt,
@@ -110,11 +116,11 @@ def _to_ask(pairs: list[LabelledPair]) -> dict[str, LabelledPair]:
 
 def _summary(labels: Path, known: dict[str, LabelledPair], left: int) -> str:
     counts = Counter(pair.outcome for pair in known.values())
-    held = f"{labels} holds {counts['pair']} choices, {counts['tie']} ties and {counts['abstain']} skips."
+    held = f"{labels} has {counts['pair']} chosen, {counts['tie']} tied and {counts['abstain']} skipped."
     return f"{held} " + (f"To label the other {left}, run the same command." if left else "No pair is left.")
 
 
 def _tally(held_out: dict[str, LabelledPair], known: dict[str, LabelledPair]) -> str:
     chosen = [(known[key], pair) for key, pair in held_out.items() if known[key].outcome == "pair"]
     wins = sum(as_completion(label.answers[0]) == as_completion(pair.answers[0]) for label, pair in chosen)
-    return f"On the held-out prompts, you chose the trained model's answer {wins} times of {len(chosen)}."
+    return f"On the held-out prompts, you chose the trained model's answer in {wins} of {len(chosen)} pairs."

@@ -17,6 +17,7 @@ from torchtune_judges.data.conversation import (
 from torchtune_judges.data.rows import fold
 from torchtune_judges.records import Completion, Episode, Message, as_chat
 
+PAIR_PARTS = ("prompt", "chosen", "rejected", "system", "system_prompt")
 TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
 
 
@@ -47,7 +48,12 @@ def as_completion(turns: list[Message]) -> Completion:
 def find_column(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
     """Returns the row's own spelling of the first of `names` that it has."""
     stored = {fold(name): name for name in row}
-    return next((stored[fold(name)] for name in names if fold(name) in stored), None)
+    return next((name if name in row else stored[fold(name)] for name in names if fold(name) in stored), None)
+
+
+def beside_a_pair(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts `row_` before any of a prompt's columns that would be read as part of its pair."""
+    return {f"row_{name}" if fold(name) in PAIR_PARTS else name: value for name, value in columns.items()}
 
 
 def label_text(cell: Any) -> str:

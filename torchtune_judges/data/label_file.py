@@ -5,14 +5,14 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchtune_judges.data.answer_cells import finish_reason
+from torchtune_judges.data.answer_cells import beside_a_pair, finish_reason
 from torchtune_judges.data.conversation import read_messages
 from torchtune_judges.data.labelled_pairs import LabelledPair, PairColumns, PairReader
+from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.records import Message
 from torchtune_judges.storage.atomic import sync
@@ -31,12 +31,26 @@ def pair_key(pair: LabelledPair) -> str:
     return hashlib.sha256(json.dumps([prompt, sorted(answers)]).encode()).hexdigest()[:24]
 
 
+def read_labels(path: Path) -> list[LabelledPair]:
+    if not path.exists() or not path.stat().st_size:
+        return []
+    reader, labels = PairReader(PairColumns(), "labels"), []
+    for origin, row in read_rows(str(path), (), "train", {}):
+        try:
+            if not isinstance(row, dict) or not row.keys() >= {"prompt", "chosen", "rejected"}:
+                raise InputError("a file of labels has prompt, chosen and rejected. Name another file.")
+            labels.append(reader.read(row, origin))
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from None
+    return labels
+
+
 class LabelFile:
     """Holds the file's lock until `close`. `pairs` are those that it had when it was opened."""
 
     def __init__(self, path: Path) -> None:
-        if path.suffix != ".jsonl":
-            raise InputError(f"{path}: labels are stored as JSON Lines, so the name must end in .jsonl.")
+        if path.suffix != ".jsonl" or path.is_dir():
+            raise InputError(f"{path}: labels are stored as JSON Lines, so name a file that ends in .jsonl.")
         self.path = path
         self._lock = threading.Lock()
         self._sizes: list[int] = []  # before each label that was added
@@ -44,7 +58,7 @@ class LabelFile:
         self._file = path.open("a+b", buffering=0)
         try:
             self._take_lock()
-            self.pairs = list(PairReader(PairColumns(), "labels").read_file(str(path))) if self._size else []
+            self.pairs = read_labels(path)
         except BaseException:
             self._file.close()
             raise
@@ -72,7 +86,9 @@ class LabelFile:
             "finish_reasons": list(map(finish_reason, pair.answers)),
             **details,
         }
-        columns: Mapping[str, Any] = {k: v for k, v in pair.columns.items() if k not in OWN_COLUMNS}
+        columns = beside_a_pair(
+            {name: cell for name, cell in pair.columns.items() if name not in OWN_COLUMNS}
+        )
         data = (as_stored(with_columns(line, columns, ())) + "\n").encode(errors="backslashreplace")
         with self._lock:
             size = self._size

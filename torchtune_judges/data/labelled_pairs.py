@@ -13,6 +13,7 @@ from torchtune_judges.config.settings import Settings
 from torchtune_judges.data.answer_cells import (
     as_completion,
     as_turns,
+    beside_a_pair,
     ended,
     find_column,
     label_text,
@@ -268,5 +269,6 @@ def _from_pair_log(line: dict[str, Any]) -> dict[str, Any]:
         "preamble",
         *["messages"] * is_episode,
     }
-    columns = {name: value for name, value in line.items() if name not in own}
+    own |= {"prompt", "chosen", "rejected"}
+    columns = beside_a_pair({name: value for name, value in line.items() if name not in own})
     return columns | {"prompt": logged_prompt(line)[0], "chosen": chosen, "rejected": rejected}

@@ -3,10 +3,13 @@
 This class only scores, from the answers that it has been given. `training/teaching.py` asks the teacher.
 """
 
+import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,7 @@ import numpy as np
 from torchtune_judges.columns import RequiredColumns
 from torchtune_judges.config.components import Count, check_arguments
 from torchtune_judges.config.loading import parse_block
-from torchtune_judges.data.label_file import pair_key
+from torchtune_judges.data.label_file import pair_key, read_labels
 from torchtune_judges.data.labelled_pairs import LabelledPair, PairColumns, PairReader
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.adapter import as_judge, build_judge
@@ -22,7 +25,10 @@ from torchtune_judges.judges.base import BaseJudge
 from torchtune_judges.judges.human import HumanPairwiseJudge
 from torchtune_judges.judges.posterior import Posterior
 from torchtune_judges.judges.protocol import Verdict
-from torchtune_judges.records import Rollout
+from torchtune_judges.judges.state import all_parts
+from torchtune_judges.records import Prompt, Rollout
+
+log = logging.getLogger(__name__)
 
 ENCODER = "intfloat/e5-small-v2"
 
@@ -63,15 +69,15 @@ class LearnedPairwiseJudge(BaseJudge):
         if pairs is None and (teacher is None or not max_comparisons):
             raise InputError("it needs something to learn from: a teacher and max_comparisons, or pairs.")
         teacher = {"_component_": teacher} if isinstance(teacher, str) else teacher
-        is_block = isinstance(teacher, Mapping)
-        self.teacher = build_judge(teacher, "teacher", rank) if is_block else teacher and as_judge(teacher)
+        if isinstance(teacher, Mapping):
+            teacher = build_judge(teacher, "teacher", rank)
+        self.teacher = None if teacher is None else as_judge(teacher)
         self.max_comparisons = max_comparisons if self.teacher else 0
         self.required_columns = self.teacher.required_columns if self.teacher else RequiredColumns({})
         self.embedder = Embedder(encoder, revision, trust_remote_code, device)
         self.named_parts = {"encoder": self.embedder} | ({"teacher": self.teacher} if self.teacher else {})
-        self._unread = [] if pairs is None else _read_labels(pairs)  # the encoder's weights load later
-        self.has_pairs = pairs is not None
-        self._given: list[Answer] = []
+        self.pairs_file: Path | None
+        self.pairs_file, self.labelled = (None, []) if pairs is None else _read_pairs(pairs)
         self._fits: dict[int, Posterior] = {}  # by the number of answers
         # These three are set by a run that teaches it.
         self.answers: list[Answer] = []
@@ -82,20 +88,18 @@ class LearnedPairwiseJudge(BaseJudge):
     def has_human_teacher(self) -> bool:
         return self.teacher is not None and isinstance(self.teacher.source, HumanPairwiseJudge)
 
-    @property
+    @cached_property
     def given(self) -> list[Answer]:
-        """The answers in `pairs`."""
-        if self._unread:
-            self._given, self._unread = [self.answer_to(pair, step=0) for pair in self._unread], []
-        return self._given
+        """What `labelled` teaches. It is embedded at first use, when the encoder's weights load."""
+        return [self.answer_to(pair, step=0) for pair in self.labelled]
 
     def answer_to(self, pair: LabelledPair, step: int, gap: np.ndarray | None = None) -> Answer:
         """Returns what a label teaches. `gap` saves embedding the pair again."""
         if gap is None:
             gap = np.subtract(*self.embedder.features(pair.as_rollout()))
-        confidence = pair.columns.get("confidence")
-        is_soft = isinstance(confidence, float) and 0.5 < confidence < 1
-        first_wins = {"pair": confidence if is_soft else 1.0, "tie": 0.5}.get(pair.outcome)
+        confidence: Any = pair.columns.get("confidence")
+        is_soft = isinstance(confidence, float) and 0 <= confidence < 1
+        first_wins = {"pair": max(0.5, confidence) if is_soft else 1.0, "tie": 0.5}.get(pair.outcome)
         return Answer(step, pair_key(pair), gap, first_wins)
 
     def posterior(self, step: int) -> Posterior:
@@ -135,11 +139,36 @@ class LearnedPairwiseJudge(BaseJudge):
             self.sampled = sampled
 
 
-def _read_labels(pairs: str | Mapping[str, Any]) -> list[LabelledPair]:
+def learned_parts(judges: Iterable[Any]) -> list[LearnedPairwiseJudge]:
+    parts = (part for judge in judges for part in all_parts(judge))
+    return list(dict.fromkeys(part for part in parts if isinstance(part, LearnedPairwiseJudge)))
+
+
+def recall_teaching(judges: Iterable[Any], labels: Path) -> None:
+    """Outside training, gives each learned judge the answers that its teacher gave in a run."""
+    for judge in learned_parts(judges):
+        judge.labelled += read_labels(labels) if judge.teacher else []
+        if not judge.labelled:
+            raise InputError(
+                f"judge: LearnedPairwiseJudge knows nothing yet, as it has no `pairs` and {labels} has no "
+                "answers. Train with it first, or use its teacher here."
+            )
+
+
+def warn_of_seen_prompts(judges: Iterable[Any], prompts: Sequence[Prompt], role: str) -> None:
+    known = {pair.as_rollout().prompt.text for judge in learned_parts(judges) for pair in judge.labelled}
+    if seen := sum(prompt.text in known for prompt in prompts):
+        log.warning(
+            f"Warning: LearnedPairwiseJudge has learned from labels on {seen} of the {len(prompts)} {role} "
+            "prompts, which flatters the result."
+        )
+
+
+def _read_pairs(pairs: str | Mapping[str, Any]) -> tuple[Path, list[LabelledPair]]:
     keys = {"source": pairs} if isinstance(pairs, str) else dict(pairs)
     if not isinstance(source := keys.pop("source", None), str):
         raise InputError("pairs must be a file, or a block with `source` and the keys that name its columns.")
     labels = list(PairReader(parse_block(keys, PairColumns, "pairs"), "pairs").read_file(source))
     if not any(pair.outcome == "pair" for pair in labels):
         raise InputError(f"pairs: {source} holds no labelled pair.")
-    return [pair for pair in labels if pair.prompt]
+    return Path(source).expanduser().resolve(), [pair for pair in labels if pair.prompt]

@@ -68,6 +68,10 @@ def open_terminal() -> Iterator[Terminal]:
     terminal = Terminal(output := os.open(os.ttyname(STDIN), os.O_WRONLY | os.O_NOCTTY))
     try:
         tty.setcbreak(STDIN)
+        *modes, keys = termios.tcgetattr(STDIN)
+        # Ctrl-Z and Ctrl-\ would return to a shell whose terminal is still in this mode.
+        keys[termios.VSUSP] = keys[termios.VQUIT] = os.fpathconf(STDIN, "PC_VDISABLE")
+        termios.tcsetattr(STDIN, termios.TCSANOW, [*modes, keys])
         terminal.write(ENTER_SCREEN)
         yield terminal
     finally:

@@ -31,6 +31,7 @@ from torchtune_judges.errors import InputError
 from torchtune_judges.judges import Judge, as_judge, build_judge
 from torchtune_judges.judges.base import NoJudge
 from torchtune_judges.judges.combined import with_comparisons_per_prompt
+from torchtune_judges.judges.learned import warn_of_seen_prompts
 from torchtune_judges.judges.reward import check_environment_rewards
 from torchtune_judges.models import ModelSource, open_model
 from torchtune_judges.processes import World
@@ -91,6 +92,8 @@ class Inputs:
         check_enough_prompts(split, cfg)
         if cfg.sampling.skip_tied and cfg.epochs == 1:
             log.warning("Warning: sampling.skip_tied acts from the second epoch on, and epochs is 1.")
+        if world.is_main and eval_judges:
+            warn_of_seen_prompts([eval_judges[""]], split.held_out, "held-out")
         replay = Replay(cfg, source, split) if cfg.replay else None
         sizes = replay.sizes if replay else None
         return cls(training_judge, eval_judges, suite_judges, source, split, episodes, sizes, replay)

@@ -10,7 +10,7 @@ import math
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import as_completed
+from concurrent.futures import Future, as_completed, wait
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
 from itertools import combinations
@@ -23,9 +23,10 @@ from torchtune_judges.config.schema import StepKeys
 from torchtune_judges.data.label_file import LabelFile, pair_key
 from torchtune_judges.data.labelled_pairs import LabelledPair, Outcome
 from torchtune_judges.errors import InputError
+from torchtune_judges.hosted.budget import SECONDS_AFTER_A_SIGNAL, SECONDS_AFTER_AN_ERROR
 from torchtune_judges.judges.adapter import Judge
 from torchtune_judges.judges.human import ONLY_AS_TEACHER, HumanPairwiseJudge
-from torchtune_judges.judges.learned import Answer, LearnedPairwiseJudge, Sampled
+from torchtune_judges.judges.learned import Answer, LearnedPairwiseJudge, Sampled, learned_parts
 from torchtune_judges.judges.posterior import Posterior
 from torchtune_judges.judges.state import all_parts, stateful_parts
 from torchtune_judges.labelling.session import ask_person
@@ -54,15 +55,15 @@ class Question:
 
 def find_student(judge: Judge, others: Sequence[Judge], cfg: StepKeys) -> LearnedPairwiseJudge | None:
     """Returns the part of the training judge that has a teacher to ask, and refuses what cannot work."""
-    learned = [part for one in (judge, *others) for part in all_parts(one) if _is_learned(part)]
+    learned = learned_parts([judge, *others])
     teachers = [part.teacher.source for part in learned if part.teacher]
     people = (part for one in (judge, *others) for part in all_parts(one) if _is_human(part))
     if any(all(person is not teacher for teacher in teachers) for person in people):
         raise InputError(ONLY_AS_TEACHER)
-    students = [part for part in all_parts(judge) if _is_learned(part) and part.max_comparisons]
-    if untaught := [part for part in learned if part not in students and not part.has_pairs]:
+    students = [part for part in learned_parts([judge]) if part.max_comparisons]
+    if any(part not in students and not part.labelled for part in learned):
         raise InputError(
-            f"eval: only the run's own judge is taught, so a {type(untaught[0]).__name__} here needs `pairs`."
+            "eval: only an online run's own judge is taught. This LearnedPairwiseJudge needs `pairs`."
         )
     if len(students) > 1:
         raise InputError("judge: a run can teach only one LearnedPairwiseJudge.")
@@ -74,10 +75,6 @@ def find_student(judge: Judge, others: Sequence[Judge], cfg: StepKeys) -> Learne
     if students and cfg.sampling.steps_ahead and stateful_parts(students[0].teacher):
         raise InputError("sampling.steps_ahead: cannot go with a teacher that has a state_dict.")
     return students[0] if students else None
-
-
-def _is_learned(part: Any) -> bool:
-    return isinstance(part, LearnedPairwiseJudge)
 
 
 def _is_human(part: Any) -> bool:
@@ -102,11 +99,15 @@ class Teaching:
         self.world = world
         self.folder = folder
         self.steps_ahead = cfg.sampling.steps_ahead
-        self.encoder = student.embedder.model.name
+        model = student.embedder.model
+        self.encoder = "@".join(filter(None, [model.name, model.files.revision]))
+        self._in_flight: list[Future[None]] = []
         self._store = open_store() if world.size > 1 else None
         self._file: LabelFile | None = None
         self._committed = 0
         self._metrics: dict[str, float | None] = {}
+        if student.pairs_file == folder.teacher_labels.resolve():
+            raise InputError(f"judge.pairs: this run writes {folder.teacher_labels}. Name a copy of it.")
         student.start_learning(self.steps_ahead)
         if world.is_main and self.student.has_human_teacher:
             check_terminal("judge.teacher: HumanPairwiseJudge")
@@ -214,9 +215,16 @@ class Teaching:
                 signal.raise_signal(signal.SIGINT)  # which saves the run and stops it
         elif self.teacher.thread_safe:
             pool = thread_pool()
+            self._in_flight = [pool.submit(ask_judge, index) for index in range(len(questions))]
             try:
-                for future in as_completed([pool.submit(ask_judge, n) for n in range(len(questions))]):
+                for future in as_completed(self._in_flight):
                     future.result()
+            except Exception:
+                pool.shutdown(wait=False, cancel_futures=True)
+                self._wait_for_answers(
+                    SECONDS_AFTER_AN_ERROR
+                )  # once it is reported, any rank may end this one
+                raise
             finally:
                 pool.shutdown(wait=False, cancel_futures=True)
         else:
@@ -251,7 +259,12 @@ class Teaching:
             stored = (Answer(*fields) for fields in state["answers"])
             self.student.answers = [replace(one, gap=np.array(one.gap)) for one in stored]
 
+    def _wait_for_answers(self, seconds: float) -> None:
+        wait([future for future in self._in_flight if not future.cancelled()], seconds)
+
     def close(self) -> None:
+        """Lets the answers that are under way reach the file first."""
+        self._wait_for_answers(SECONDS_AFTER_A_SIGNAL)
         self.student.sampled = None
         if self._file is not None:
             self._file.close()
