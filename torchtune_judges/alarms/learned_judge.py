@@ -7,7 +7,7 @@ from torchtune_judges.evaluation.intervals import wilson_interval
 from torchtune_judges.storage.run_folder import Line
 
 UNTAUGHT = 8  # its first guesses, which say little of what it can learn
-LATEST = 100
+FEWEST, LATEST = 20, 100
 NEAR_CHANCE = 0.55
 USEFUL = 0.7  # the interval must rule this out
 
@@ -27,7 +27,8 @@ class Agreement:
         # Spread evenly, since the log does not keep a step's order.
         self.guesses += [(n + 1) * right // count - n * right // count for n in range(count)]
         latest = self.guesses[UNTAUGHT:][-LATEST:]
-        if sum(latest) <= NEAR_CHANCE * len(latest) and wilson_interval(latest)[1] < USEFUL:
+        is_poor = len(latest) >= FEWEST and sum(latest) <= NEAR_CHANCE * len(latest)
+        if is_poor and wilson_interval(latest)[1] < USEFUL:
             yield Alarm(
                 "judge_at_chance",
                 f"The learned judge foretold {_share(latest)} of its teacher's latest answers, which is no "
