@@ -3,19 +3,21 @@
 import json
 import math
 import re
+import signal
 from statistics import fmean
 from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torchtune_judges.recipes import offline
 from transformers import AutoTokenizer
 
 from tests.runs import Run, assert_same_run, assert_same_weights, read_jsonl, write_jsonl
-from tests.support.resuming import SCHEDULE, crashed_copy
+from tests.support.resuming import SCHEDULE, crashed_copy, saved_steps
 from tests.support.stored import PAIRS, SGD, assistant, completion_rows, pair_rows, user
 from tests.tiny import load_hf, plain_logprobs
-from torchtune_judges import InputError, train
+from torchtune_judges import InputError, RunError, train
 from torchtune_judges.cli import main
 
 KINDS = ["sft", "dpo", "reward_model"]
@@ -50,6 +52,20 @@ def test_a_run_resumes_exactly(stored_run, kind, processes, keys):
     whole = finish(stored_run(kind, "whole", **SAVING | keys))
     assert len(whole.metrics) == 6 and whole.metrics[-1]["eval/loss"] != whole.metrics[-1]["eval/start/loss"]
     assert_same_run(finish(crashed_copy(whole, stored_run(kind, "resumed", **SAVING | keys), 2)), whole)
+
+
+def test_a_signal_within_a_step_saves_the_one_before(stored_run):
+    class Signalled(offline.Recipe):
+        def loss_step(self, examples):
+            if self.run.loader.position.step == 3:
+                signal.raise_signal(signal.SIGTERM)
+            return super().loss_step(examples)
+
+    whole, run = (stored_run("dpo", name, micro_batch_tokens=60, **SAVING) for name in ("whole", "stopped"))
+    with pytest.raises(RunError, match="SIGTERM stopped the run"):
+        train(run.config, "save_every_n_steps=null", recipe=Signalled)
+    assert saved_steps(run) == ["2"]
+    assert_same_run(run.train(), whole.train())
 
 
 @pytest.mark.slow

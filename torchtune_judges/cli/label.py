@@ -55,7 +55,7 @@ def run_label(source: str, labels: Path, only: str | None, overrides: list[str])
                 ask_person([pairs[key] for key in open_keys], keep, undo, title)
     known |= zip(open_keys, added, strict=False)
     print(_summary(labels, known, left=len(open_keys) - len(added)))
-    if len(held_out.keys() - known.keys()) == 0 < len(held_out):  # sooner, it could sway the person
+    if held_out and held_out.keys() <= known.keys():  # sooner, it could sway the person
         print(_tally(held_out, known))
 
 
@@ -108,6 +108,7 @@ def _to_ask(pairs: list[LabelledPair]) -> dict[str, LabelledPair]:
     differing = (
         one for one in pairs if len({as_completion(turns).answer.strip() for turns in one.answers}) > 1
     )
+    # A margin belongs to the file's own label.
     unlabelled = (
         replace(one, columns={k: v for k, v in one.columns.items() if k != "margin"}) for one in differing
     )

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
 from statistics import fmean
-from typing import Any, Generic
+from typing import Generic
 
 from torchtune_judges.config.schema import DEFAULT_LOSS, StoredConfig
 from torchtune_judges.data.stored import SkippedRows
@@ -52,17 +52,8 @@ class StoredRun(BaseRun, Generic[E]):
             self.evaluator = Evaluator(cfg, world, self.folder, inputs, scored)
 
             kernels, longest = choose_kernels(source.arch, cfg, world), inputs.split.longest_prompt
-            self.plan = plan_memory(
-                source.arch,
-                cfg,
-                world,
-                longest,
-                needs_reference,
-                None,
-                kernels,
-                inputs.all_judges,
-                inputs.sizes,
-            )
+            beside = inputs.all_judges, inputs.sizes
+            self.plan = plan_memory(source.arch, cfg, world, longest, needs_reference, None, kernels, *beside)
             self.sampler: BaseSampler | None = None
             if self.evaluator.sets:
                 self.sampler = build_sampler(
@@ -87,11 +78,8 @@ class StoredRun(BaseRun, Generic[E]):
         """Evaluates the starting model with the recipe's loss, and only then resumes from any checkpoint."""
         with self._cleaning_up_on_error():
             rows = [example for own in self.split.held_out for example in own]
-            own, sizes = (
-                self._prepared(rows[self.world.rank :: self.world.size]),
-                map(len, self.split.held_out),
-            )
-            self._held_out = HeldOutRows(own, list(sizes), self.learner, loss_step)
+            own = self._prepared(rows[self.world.rank :: self.world.size])
+            self._held_out = HeldOutRows(own, list(map(len, self.split.held_out)), self.learner, loss_step)
             if self.sampler is not None:
                 self.sampler.load_weights(self.policy)
                 self.evaluator.sample_baseline(self.sampler)
@@ -160,6 +148,6 @@ class RewardModelRun(StoredRun[RewardPair]):
 
     def _evaluate(self, step: int) -> Metrics:
         """Adds what length alone would score, which is the least that a reward model should beat."""
-        pairs: Any = self.split.held_out
+        pairs = self.split.held_out
         longer = fmean(fmean((one.longer_by > 0) + (one.longer_by == 0) / 2 for one in own) for own in pairs)
         return super()._evaluate(step) | {"eval/length_baseline_accuracy": max(longer, 1 - longer)}

@@ -221,9 +221,8 @@ class Teaching:
                     future.result()
             except Exception:
                 pool.shutdown(wait=False, cancel_futures=True)
-                self._wait_for_answers(
-                    SECONDS_AFTER_AN_ERROR
-                )  # once it is reported, any rank may end this one
+                # Once the error is reported, any rank may end this one.
+                self._wait_for_answers(SECONDS_AFTER_AN_ERROR)
                 raise
             finally:
                 pool.shutdown(wait=False, cancel_futures=True)
