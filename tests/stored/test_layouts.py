@@ -202,7 +202,11 @@ def test_each_turn_follows_the_prompt_that_it_would_be_sampled_from(read, tmp_pa
     ]
 
 
-NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if "training" not in path.stem)
+# These templates write only a list of content parts, so even a prompt would be empty.
+NO_PLAIN_TEXT = {"idefics2", "idefics3", "llava_next", "smolvlm"}
+NAMES = sorted(
+    {path.stem for path in TEMPLATES.glob("*.jinja") if "training" not in path.stem} - NO_PLAIN_TEXT
+)
 
 
 @pytest.mark.parametrize("name", slow_except(NAMES, "qwen3", "deepseekv3", "gptoss", "llama3_1"))
@@ -214,12 +218,6 @@ def test_a_real_template_trains_on_all_that_the_assistant_wrote_and_nothing_else
         user("NextAsked"),
         assistant("NextSaid"),
     ]
-    try:
-        prompt = tokenizer.encode_chat(chat[:3], {})[1]
-    except InputError:
-        pytest.skip("it takes no plain text")
-    if "NextAsked" not in prompt:
-        pytest.skip("it takes no plain text")
     dataset = demonstration_dataset(tokenizer, write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat}]))
     [side] = example_encoder(dataset)(dataset.stored(0)).sides
     trained = tokenizer.inner.decode([label for one in side for label in one.labels if label >= 0])
