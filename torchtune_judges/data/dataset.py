@@ -21,7 +21,7 @@ from torchtune_judges.data.reading_rules import CURRENT_RULES, FORMAT_1_RULES, R
 from torchtune_judges.data.rows import ColumnMapper, RowReader
 from torchtune_judges.data.sources import read_rows
 from torchtune_judges.errors import InputError
-from torchtune_judges.records import Message, Prompt
+from torchtune_judges.records import Message, Prompt, as_chat
 
 if TYPE_CHECKING:
     from torchtune_judges.environments import EnvironmentSpec
@@ -106,7 +106,7 @@ class PromptDataset:
         row = range(len(self))[row]
         start, end = self._offsets[row], self._offsets[row + 1]
         origin, content, columns = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        own = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        own = as_chat(content)
         # A row's own system prompt takes the place of the config's.
         system = [own[0]] if own[0]["role"] == "system" else []
         preamble = [message for message in self.preamble if not (system and message["role"] == "system")]

@@ -42,6 +42,8 @@ USUAL_NAMES = {
 METADATA = re.compile(r"(.*_)?(id|uid|uuid|source|origin|split|subset|category|model|language|lang)")
 # A line with all of these is from a run's pair log.
 LOG_KEYS = {"step", "row", "outcome", "scores", "tokens", "finish_reasons", "conversation"}
+# What such a line holds beside the pair and its prompt's columns
+LOG_ONLY = {"step", "row", "scores", "tokens", "conversation", "rewards", "extra", "open_thought", "preamble"}
 
 
 class PairColumns(Settings):
@@ -262,13 +264,6 @@ def _from_pair_log(line: dict[str, Any]) -> dict[str, Any]:
     is_episode = isinstance(turns, list) and len(turns) == 2 and all(isinstance(one, list) for one in turns)
     sides = [as_turns(line[side], line.get("open_thought")) for side in ("chosen", "rejected")]
     chosen, rejected = line["messages"] if is_episode else sides
-    own = LOG_KEYS - {"outcome", "finish_reasons"} | {
-        "rewards",
-        "extra",
-        "open_thought",
-        "preamble",
-        *["messages"] * is_episode,
-    }
-    own |= {"prompt", "chosen", "rejected"}
+    own = {*LOG_ONLY, "prompt", "chosen", "rejected", *["messages"] * is_episode}
     columns = beside_a_pair({name: value for name, value in line.items() if name not in own})
     return columns | {"prompt": logged_prompt(line)[0], "chosen": chosen, "rejected": rejected}

@@ -61,13 +61,13 @@ class ExampleSource(Generic[E]):
     context: int
     key: str  # the data set's block in the config
 
-    def examples(self, rows: Iterable[int], skipped: SkippedRows) -> dict[int, E]:
+    def examples(self, rows: Iterable[int], skipped: SkippedRows) -> list[E]:
         """Returns the usable rows' examples, and notes the others."""
-        examples = {}
+        examples = []
         for row in map(int, rows):
             stored = self.dataset.stored(row)
             try:
-                examples[row] = self._example(stored)
+                examples.append(self._example(stored))
             except Unusable as reason:
                 skipped.add(str(reason), stored.prompt.origin)
             except InputError as error:
@@ -92,7 +92,7 @@ class ExampleSource(Generic[E]):
         is_small = len(dataset) <= MAX_SCREENED_ROWS
         skipped, usable = SkippedRows(), []
         for row in measured_rows(dataset):
-            for example in self.examples([row], skipped).values():
+            for example in self.examples([row], skipped):
                 usable.append(row)
                 sizes = sizes.including(example)
         if not usable:
@@ -206,7 +206,7 @@ def _hold_out(
         start, end = (np.searchsorted(hashes, hashes[row], side, by_prompt) for side in ("left", "right"))
         own = by_prompt[start:end][is_usable[by_prompt[start:end]]]
         if examples := source.examples(own[:MAX_ROWS_A_PROMPT], skipped):
-            found[hashes[row]] = prompt, list(examples.values())
+            found[hashes[row]] = prompt, examples
     for sentence in skipped.describe():
         log.warning(f"For the evaluation: {sentence}")
     return list(found.values())

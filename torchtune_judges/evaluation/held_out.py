@@ -109,8 +109,10 @@ def unseen_prompts(split: PromptSplit, key: str, cfg: DataKeys, runs: Sequence[P
     prompts = split.held_out
     keys = keys_of(split.dataset)[[prompt.row for prompt in prompts]]
     is_seen = np.zeros(len(prompts), dtype=bool)
-    for folder in (RunFolder(run) for run in dict.fromkeys(runs) if stored_fingerprint(run)):
-        if Key.TRAINS_ON in stored_fingerprint(folder.path):
+    for folder in map(RunFolder, dict.fromkeys(runs)):
+        if not (fingerprint := stored_fingerprint(folder.path)):
+            continue
+        if Key.TRAINS_ON in fingerprint:
             is_seen |= occur_among(keys, np.load(folder.row_keys), cfg.columns_matter)
         elif folder.row_keys.exists():
             trained = np.load(folder.row_keys)[sorted({line["row"] for line in read_lines(folder.pairs)})]

@@ -5,7 +5,6 @@ from statistics import fmean
 from typing import Any
 
 from torchtune_judges.evaluation.metrics import Metrics, compared
-from torchtune_judges.processes import World
 from torchtune_judges.training.learner import Learner, LossStep
 
 RATES = ("accuracy",)
@@ -22,16 +21,17 @@ class HeldOutRows:
         self.sizes = sizes
         self.learner = learner
         self.loss_step = loss_step
-        self.start = self._by_prompt(learner.world)
+        self.start = self._by_prompt()
 
-    def evaluate(self, world: World) -> Metrics:
+    def evaluate(self) -> Metrics:
         metrics: Metrics = {}
-        for name, values in self._by_prompt(world).items():
+        for name, values in self._by_prompt().items():
             metrics |= compared(name, values, self.start[name], is_rate=name in RATES)
         return metrics
 
-    def _by_prompt(self, world: World) -> Mapping[str, list[float]]:
+    def _by_prompt(self) -> Mapping[str, list[float]]:
         """A prompt's rows are alike, so they count as one observation."""
+        world = self.learner.world
         parts = world.gather(self.learner.measure(self.examples, self.loss_step))
         means = {}
         for name in parts[0]:

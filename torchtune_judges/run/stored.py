@@ -94,7 +94,7 @@ class StoredRun(BaseRun, Generic[E]):
             with self.interruptible(), self.clock.phase("read"):
                 self._skipped = SkippedRows()
                 rows = self.loader.take_rows()[self.world.rank :: self.world.size]
-                examples = self.split.source.examples(rows, self._skipped).values()
+                examples = self.split.source.examples(rows, self._skipped)
                 for sentence in self._skipped.describe():
                     log.warning(f"Step {step}: {sentence}")
             # Rows of like length share a micro-batch, so that attention has little padding.
@@ -115,7 +115,7 @@ class StoredRun(BaseRun, Generic[E]):
 
     def _evaluate(self, step: int) -> Metrics:
         with self.stop.no_timeout():
-            metrics = self._held_out.evaluate(self.world)
+            metrics = self._held_out.evaluate()
         if self.sampler is None:
             return metrics
         self.sampler.load_weights(self.policy)

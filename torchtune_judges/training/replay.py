@@ -70,7 +70,7 @@ class Replay:
             for n in range((step - 1) * count + world.rank, step * count, world.size)
         )
         skipped, rows = SkippedRows(), [self._order(epoch)[index] for epoch, index in places]
-        examples = [one for row in rows for one in self.source.examples([row], skipped).values()]
+        examples = self.source.examples(rows, skipped)
         for sentence in skipped.describe():
             log.warning(sentence)
         examples = with_mean_length(sorted(examples, key=lambda one: one.num_tokens), world)
