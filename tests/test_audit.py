@@ -120,3 +120,16 @@ def test_either_half_of_an_instruction_may_be_blank(tmp_path, instruction, given
     row = {"instruction": instruction, "input": given, "chosen": "a", "rejected": "b"}
     [pair], _ = read_pairs(write_jsonl(tmp_path / "pairs.jsonl", [row]), PairColumns(), "audit", {})
     assert pair.prompt.text == prompt
+
+
+@pytest.mark.parametrize("label", ["tie", ""])
+@pytest.mark.parametrize(
+    "sides", [(as_chat("a"), [{"role": "user", "content": "q"}, as_chat("b")[1]]), ([{"role": "?"}], "b")]
+)
+def test_a_row_that_prefers_neither_side_is_skipped_whatever_its_sides_hold(audit, label, sides):
+    rows = labelled("output_1", "output_2", "label", ["1", "2"])
+    broken = {"input": "p", "output_1": sides[0], "output_2": sides[1]}
+    result = audit([*rows, broken | {"label": label}])
+    assert (result["num_pairs"], result["num_skipped"]) == (5, 1)
+    with pytest.raises(SystemExit, match="row 6"):
+        audit([*rows, broken | {"label": "1"}])

@@ -115,10 +115,10 @@ class PairReader:
         self.wanted = [name for names in self.usual.values() for name in names]
         self._names: dict[tuple[str, ...], dict[str, Any]] = {}
 
-    def read_file(self, source: str) -> Iterator[LabelledPair]:
+    def read_file(self, source: str, reads_ties: bool = True) -> Iterator[LabelledPair]:
         for origin, row in read_rows(source, self.wanted, "train", {}):
             try:
-                pair = self.read(row, origin)
+                pair = self.read(row, origin, reads_ties)
                 if pair.outcome == "pair" and not pair.prompt:
                     has_column = self._find(row)["prompt"]
                     raise InputError("the prompt is empty.") if has_column else self._no_column(row, "prompt")
@@ -126,13 +126,16 @@ class PairReader:
                 raise InputError(f"{origin}: {error}") from None
             yield replace(pair, prompt=without_answer(pair.prompt))
 
-    def read(self, row: Any, origin: str) -> LabelledPair:
+    def read(self, row: Any, origin: str, reads_ties: bool = True) -> LabelledPair:
+        """Without `reads_ties`, a row that prefers neither side gives only its outcome."""
         if not isinstance(row, dict):
             raise InputError("expected an object with columns.")
         conversation = logged_prompt(row)[1] if row.keys() >= LOG_KEYS else None
         row = _from_pair_log(row) if conversation else checked_depth(row)
         names = self._find(row)
         outcome, winner = self._verdict(row, names) if self.has_labels else ("pair", 0)
+        if outcome != "pair" and not reads_ties:
+            return LabelledPair([], ([], []), outcome, {}, origin)
         prompt, answers = self._conversation(row, names)
         if isinstance(reasons := from_text(row.get("finish_reasons")), list) and len(reasons) == 2:
             answers = ended(answers[0], reasons[0]), ended(answers[1], reasons[1])
@@ -229,7 +232,7 @@ def read_pairs(
     source: str, cfg: PairColumns, section: str, required_columns: Mapping[str, str]
 ) -> tuple[list[Rollout], int]:
     """Returns the labelled pairs, better text first, and the number of rows that prefer neither text."""
-    rows = list(PairReader(cfg, section, required_columns).read_file(source))
+    rows = list(PairReader(cfg, section, required_columns).read_file(source, reads_ties=False))
     if not (pairs := [pair for pair in rows if pair.outcome == "pair"]):
         raise InputError(f"{source} holds no labelled pair.")
     return [pair.as_rollout(row) for row, pair in enumerate(pairs)], len(rows) - len(pairs)

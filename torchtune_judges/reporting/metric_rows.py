@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from torchtune_judges.evaluation.metrics import metric_names
 from torchtune_judges.storage.run_folder import Line
 
+ACCURACIES = ("accuracy", "length_baseline_accuracy")  # a reward of such a name may have any scale
+
 
 @dataclass(frozen=True)
 class MetricRow:
@@ -19,7 +21,7 @@ class MetricRow:
 
     @classmethod
     def read(cls, name: str, metrics: Line) -> "MetricRow":
-        is_share = name.endswith(("win_rate", "abstain_rate", "accuracy"))
+        is_share = name.endswith(("win_rate", "abstain_rate")) or name in ACCURACIES
 
         def number(key: str, sign: str = "") -> str:
             value = metrics.get(key)
