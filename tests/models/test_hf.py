@@ -15,6 +15,7 @@ from tests.support.parity import (
 from tests.support.samplers import COARSE
 from tests.tiers import slow_except
 from torchtune_judges.models import open_pretrained
+from torchtune_judges.processes import World
 
 
 @pytest.fixture(scope="module", params=slow_except(FAMILIES, "gemma2", "lfm2"))
@@ -48,11 +49,21 @@ def test_cached_decoding_matches(opened, scheduling):
 
 
 @pytest.mark.cuda
-def test_cached_decoding_matches_in_graphs(opened):
-    sampler = assert_samples_as_transformers(
-        opened, load(opened, torch.device("cuda")), load_family(opened.folder)
-    )
-    assert sampler.arch.has_static_decode or not sampler.uses_graphs
+def test_cached_decoding_matches_in_graphs(family, model_of):
+    world = World.join("cuda", "fp32")  # whether a step waits for the host depends on the device and dtype
+    opened = open_pretrained(str(model_of(family)), world=world)
+    sampler = assert_samples_as_transformers(opened, load(opened, world.device), load_family(opened.folder))
+    assert sampler.uses_graphs == sampler.arch.has_static_decode
+
+
+@pytest.mark.cuda
+def test_a_gpu_trains_on_policy_in_bf16_and_keeps_its_graphs(family, model_of, new_run):
+    keys = {"judge": {"_component_": "tests.fakes.ByColumn"}, "device": "cuda", "dtype": "bf16"}
+    run = new_run(model=model_of(family), max_steps=2, **keys)
+    recipe = run.recipe()
+    recipe.train()
+    assert recipe.run.sampler.uses_graphs == recipe.run.source.arch.has_static_decode
+    assert max(line["sampler_gap"] for line in run.metrics) < 0.05
 
 
 def test_the_export_of_an_untrained_model_is_its_files(opened):

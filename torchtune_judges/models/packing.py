@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -136,7 +137,7 @@ def ids_and_labels(prompt_ids: Sequence[int], completion: Completion) -> tuple[l
 
 
 def pad(rows: Sequence[Sequence[float]], value: int = 0, dtype: torch.dtype = torch.long) -> Tensor:
-    tensors = [torch.tensor(row, dtype=dtype) for row in rows]
+    tensors = [torch.tensor(np.array(row), dtype=dtype) for row in rows]
     return pad_sequence(tensors, batch_first=True, padding_value=value)
 
 

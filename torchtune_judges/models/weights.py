@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
@@ -66,10 +66,14 @@ def full_weights(
     model: LanguageModel | Mapping[str, Tensor], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields each parameter unsharded, one at a time. Every rank must exhaust the iterator."""
+    # Activation checkpointing's wrapper drops its own prefix from a state dict's names.
     for name, parameter in (model.state_dict() if isinstance(model, LanguageModel) else model).items():
-        # Activation checkpointing's wrapper drops its own prefix from a state dict's names.
-        weight = parameter.to(dtype)
-        yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight
+        if not isinstance(parameter, DTensor):
+            yield name, parameter.to(dtype)
+        elif parameter.device_mesh.size() == 1:  # the shard is whole, and a gather would cost the host time
+            yield name, parameter.to_local().to(dtype)
+        else:
+            yield name, cast(DTensor, parameter.to(dtype)).full_tensor()
 
 
 def digest(data: Any) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchtune.data import padded_collate_dpo
@@ -148,7 +149,9 @@ class PairBatch(CompletionBatch):
         sides = (
             ids_and_labels(p.prompt_ids, p.chosen) + ids_and_labels(p.prompt_ids, p.rejected) for p in pairs
         )
-        input_ids, labels = padded_collate_dpo([dict(zip(keys, row, strict=True)) for row in sides])
+        # torch reads an array several times faster than a list, and a GPU is idle meanwhile.
+        rows = [dict(zip(keys, map(np.array, row), strict=True)) for row in sides]
+        input_ids, labels = padded_collate_dpo(rows)
         completions = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
         logprobs = pad([completion.logprobs for completion in completions], dtype=torch.float32)
         confidence = torch.tensor([pair.confidence for pair in pairs], dtype=torch.float32, device=device)

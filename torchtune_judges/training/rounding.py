@@ -28,9 +28,8 @@ def dither_within_bf16(model: nn.Module, seed: int) -> None:
     A draw depends on the seed, the parameter's name and the weight's index in it, not on the sharding.
     """
     for name, parameter in model.state_dict().items():
-        weights, first = _own_part(parameter)
-        generator = np.random.PCG64([seed, zlib.crc32(name.encode())]).advance(first)
-        for chunk in weights.split(CHUNK):
+        generator = np.random.PCG64([seed, zlib.crc32(name.encode())]).advance(_shard_start(parameter))
+        for chunk in _flat_shard(parameter).split(CHUNK):
             draws = generator.random_raw(len(chunk)) % (2 * HALF_STEP - 1)
             offsets = torch.from_numpy(draws.astype(np.int32)).to(chunk.device) - (HALF_STEP - 1)
             rounded = chunk.bfloat16().float()
@@ -44,11 +43,12 @@ class WeightMonitor:
     """Tracks about a million evenly spaced weights, or all of a smaller model, in the compute dtype."""
 
     def __init__(self, model: nn.Module, world: World) -> None:
-        self.model = model
+        self.parameters = list(model.parameters())
         self.world = world
-        size = sum(parameter.numel() for parameter in model.parameters())
+        size = sum(parameter.numel() for parameter in self.parameters)
         # The stride is odd, since an even one would hit only a few columns of each matrix.
         self.spacing = math.ceil(size / WATCHED_WEIGHTS) // 2 * 2 + 1
+        self.offsets = [-_shard_start(parameter) % self.spacing for parameter in self.parameters]
         self.start = self._watched()
 
     def share_moved(self) -> float:
@@ -56,18 +56,21 @@ class WeightMonitor:
         moved = int((self._watched() != self.start).sum())
         return self.world.total(moved) / self.world.total(len(self.start))
 
+    @torch.no_grad()
     def _watched(self) -> Tensor:
-        parts = (_own_part(parameter.detach()) for parameter in self.model.parameters())
-        watched = [weights[-first % self.spacing :: self.spacing] for weights, first in parts]
-        return torch.cat(watched).to(self.world.dtype)
+        parts = zip(map(_flat_shard, self.parameters), self.offsets, strict=True)
+        return torch.cat([weights[offset :: self.spacing] for weights, offset in parts]).to(self.world.dtype)
 
 
-def _own_part(parameter: Tensor) -> tuple[Tensor, int]:
-    """Returns a flat view of this rank's shard, and the index in the full parameter at which it starts."""
+def _flat_shard(parameter: Tensor) -> Tensor:
+    return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).view(-1)
+
+
+def _shard_start(parameter: Tensor) -> int:
+    """Returns the index in the flattened, full parameter at which this rank's shard starts."""
     if not isinstance(parameter, DTensor):
-        return parameter.view(-1), 0
+        return 0
     # FSDP splits rows as `torch.chunk` does, over the mesh's last dimension.
     mesh = parameter.device_mesh
     rows = math.ceil(len(parameter) / mesh.shape[-1])
-    first_row = rows * mesh.get_local_rank(mesh.ndim - 1)
-    return parameter.to_local().view(-1), first_row * parameter.shape[1:].numel()
+    return rows * mesh.get_local_rank(mesh.ndim - 1) * parameter.shape[1:].numel()
