@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from unittest.mock import patch
 
@@ -194,14 +195,19 @@ def test_a_rows_own_columns_never_pass_for_part_of_a_label(taught, column):
 
 
 @pytest.mark.parametrize("ending", ["error", "signal"])
-def test_answers_that_are_under_way_when_the_run_ends_are_kept(taught, classifier, ending):
-    calls, lock = [], threading.Lock()
+@pytest.mark.parametrize("last_call", [7, 3])
+@pytest.mark.parametrize("delay", [0, 0.03], ids=["all submitted", "still submitting"])
+def test_answers_that_are_under_way_when_the_run_ends_are_kept(
+    taught, classifier, monkeypatch, ending, last_call, delay
+):
+    calls, lock, submit = [], threading.Lock(), ThreadPoolExecutor.submit
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *args: (submit(*args), time.sleep(delay))[0])
 
     class Slow:
         def judge(self, prompt, candidates):
             with lock:
                 calls.append(prompt)
-                is_last = len(calls) == 7
+                is_last = len(calls) == last_call
             if is_last and ending == "error":
                 raise RuntimeError("The teacher is away.")
             if is_last:
@@ -212,7 +218,7 @@ def test_answers_that_are_under_way_when_the_run_ends_are_kept(taught, classifie
     run = taught()
     with pytest.raises(RunError):
         train(run.config, judge=LearnedPairwiseJudge(Slow(), 14, encoder=classifier))
-    assert len(read_jsonl(run.labels)) == 7 - (ending == "error")
+    assert len(calls) >= last_call and len(read_jsonl(run.labels)) == len(calls) - (ending == "error")
 
 
 @pytest.mark.parametrize(

@@ -192,6 +192,7 @@ class Teaching:
     def _ask(self, questions: Sequence[Question], step: int) -> list[LabelledPair]:
         labels: dict[int, LabelledPair] = {}
         file: Any = self._file
+        self._in_flight = []
 
         def keep(index: int, outcome: Outcome, winner: int | None, confidence: float = 1.0) -> None:
             pair = questions[index].pair.decided(outcome, winner)
@@ -200,8 +201,13 @@ class Teaching:
             labels[index] = replace(pair, columns=details)
 
         def ask_judge(index: int) -> None:
-            [verdict] = self.teacher.compare([questions[index].rollout])
-            keep(index, verdict.outcome, verdict.winner, verdict.confidence)
+            # The call lists itself, since a signal can interrupt `submit` once the call has begun.
+            self._in_flight.append(ended := Future[None]())
+            try:
+                [verdict] = self.teacher.compare([questions[index].rollout])
+                keep(index, verdict.outcome, verdict.winner, verdict.confidence)
+            finally:
+                ended.set_result(None)
 
         def title(index: int) -> str:
             number = len(self.student.answers) + index + 1
@@ -215,9 +221,8 @@ class Teaching:
                 signal.raise_signal(signal.SIGINT)  # which saves the run and stops it
         elif self.teacher.thread_safe:
             pool = thread_pool()
-            self._in_flight = [pool.submit(ask_judge, index) for index in range(len(questions))]
             try:
-                for future in as_completed(self._in_flight):
+                for future in as_completed([pool.submit(ask_judge, n) for n in range(len(questions))]):
                     future.result()
             except Exception:
                 pool.shutdown(wait=False, cancel_futures=True)
@@ -259,7 +264,7 @@ class Teaching:
             self.student.answers = [replace(one, gap=np.array(one.gap)) for one in stored]
 
     def _wait_for_answers(self, seconds: float) -> None:
-        wait([future for future in self._in_flight if not future.cancelled()], seconds)
+        wait(list(self._in_flight), seconds)
 
     def close(self) -> None:
         """Lets the answers that are under way reach the file first."""
