@@ -36,7 +36,7 @@ gpu:
 	$(PYTHON) -m torchtune._cli.tune run --nproc_per_node gpu torchtune_judges/recipes/selfcheck --config none || status=1; \
 	$(PYTHON) -m pytest -q -m cuda --numprocesses 8 $$(grep -rl --include="test_*.py" cuda tests) || status=1; \
 	for work in 0.5b 1.5b; do \
-		$(PYTHON) -m benchmarks.step --device cuda --work $$work --trainers ours trl --steps 2 --set kernels=triton || status=1; \
+		$(PYTHON) -m benchmarks.step --device cuda --work $$work --trainers ours trl --set kernels=triton || status=1; \
 	done; \
 	$(PYTHON) -m benchmarks.step --device cuda --work 0.5b-uneven --trainers ours --set kernels=triton || status=1; \
 	exit $$status

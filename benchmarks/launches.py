@@ -19,7 +19,7 @@ from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.kernels import NF4_OPERATIONS, REFERENCE_KERNELS, Kernels
-from torchtune_judges.kernels.fused import fused_kernels
+from torchtune_judges.kernels.fused import decode_linear, fused_kernels
 from torchtune_judges.models import Architecture, Decoder
 from torchtune_judges.models.cache import CacheLayout
 from torchtune_judges.models.lora import freeze, with_adapters
@@ -27,7 +27,10 @@ from torchtune_judges.sampling.local.engine import BatchState, Engine
 from torchtune_judges.sampling.local.scheduler import GPU_SCHEDULING
 
 META = torch.device("meta")
-GPU_KERNELS = fused_kernels(torch.device("cuda"), torch.bfloat16)
+GPU_KERNELS = replace(  # with cuBLAS's products, as on any GPU but a Hopper
+    fused_kernels(torch.device("cuda"), torch.bfloat16), decode_linear=REFERENCE_KERNELS.decode_linear
+)
+HOPPER_KERNELS = replace(GPU_KERNELS, decode_linear=decode_linear)
 FILTERS = [{}, {"top_p": 0.9}, {"top_k": 20, "top_p": 0.9, "min_p": 0.01}]
 
 
@@ -117,7 +120,11 @@ def _trace(step: Callable[[], Any]) -> Launches:
 
 if __name__ == "__main__":
     for keys in FILTERS:
-        for name, kernels in [("torch", REFERENCE_KERNELS), ("triton", GPU_KERNELS)]:
+        for name, kernels in [
+            ("torch", REFERENCE_KERNELS),
+            ("triton", GPU_KERNELS),
+            ("Hopper", HOPPER_KERNELS),
+        ]:
             counts = count_launches(decode_step(SHAPES["qwen2.5-1.5b"].arch, SamplingConfig(**keys), kernels))
             print(f"{name:<8}{counts.total():>5} launches with {keys or 'no filter'}")
     unpacking = replace(GPU_KERNELS, **{name: getattr(REFERENCE_KERNELS, name) for name in NF4_OPERATIONS})

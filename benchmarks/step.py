@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,7 +17,7 @@ import torch
 from omegaconf import OmegaConf
 
 from benchmarks.workloads import BETA, LEARNING_RATE, SHAPES, WORKLOADS, Workload, write_model, write_prompts
-from torchtune_judges.cli.selfcheck.workloads import measure_floor
+from torchtune_judges.cli.selfcheck.workloads import Floor, measure_floor
 from torchtune_judges.models.source import DTYPES
 from torchtune_judges.processes.cpu import has_bf16_instructions
 
@@ -25,8 +26,15 @@ TRAINERS = ("ours", "trl", "torchtune")
 
 def in_child(function: Any, *args: Any) -> Any:
     """Keeps this process small: the peak memory that a child reports starts at its parent's."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def prepare(work: Workload, device: str, dtype: str, model: Path) -> Floor:
+    """Measures the floor and writes the model, in one child, since its imports take longer than either."""
+    floor = measure_floor(work, device, DTYPES[dtype])
+    write_model(SHAPES[work.shape], model, work.stop_chance, device)
+    return floor
 
 
 def make_config(work: Workload, args: argparse.Namespace, folder: Path, trainer: str) -> dict[str, Any]:
@@ -119,17 +127,16 @@ def main() -> None:
         parser.error("the torchtune peer takes only even work on Llama or Qwen2, without LoRA")
     work = dataclasses.replace(work, prompts=args.prompts or work.prompts)
     args.dtype = args.dtype or ("bf16" if args.device == "cuda" or has_bf16_instructions() else "fp32")
-    floor = in_child(measure_floor, work, args.device, DTYPES[args.dtype])
     hardware = (
         torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     )
     print(f"{work} in {args.dtype} on {hardware}, torch {torch.__version__}")
-    print(f"floor: {floor.seconds:.2f} s/step ({floor.rates})", flush=True)
 
     failed = False
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        in_child(write_model, SHAPES[work.shape], folder / "model", work.stop_chance, args.device)
+        floor = in_child(prepare, work, args.device, args.dtype, folder / "model")
+        print(f"floor: {floor.seconds:.3f} s/step ({floor.rates})", flush=True)
         write_prompts(work, max(args.rows, work.prompts * (1 + args.steps)), folder / "prompts.jsonl")
         for trainer in args.trainers:
             steps = run(trainer, work, args, folder)
@@ -139,7 +146,7 @@ def main() -> None:
                 continue
             row = summarize(steps)
             row["x floor"] = row["s/step"] / floor.seconds
-            print(f"{trainer:<10}", "  ".join(f"{key} {value:.2f}" for key, value in row.items()), flush=True)
+            print(f"{trainer:<10}", "  ".join(f"{key} {value:.3f}" for key, value in row.items()), flush=True)
     sys.exit(failed)
 
 

@@ -12,13 +12,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.launches import FILTERS, GPU_KERNELS, META, decode_step, instead_of_launching
+from benchmarks.launches import FILTERS, GPU_KERNELS, HOPPER_KERNELS, META, decode_step, instead_of_launching
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels.attention import CacheEntry, PagedRows
+from torchtune_judges.kernels.reference import Matrices
 from torchtune_judges.models import Decoder
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
-from torchtune_judges.models.lora import quantized
+from torchtune_judges.models.lora import DECODING_ROWS, quantized
+from torchtune_judges.models.native import FEW_ROWS
 
 QWEN2 = dataclasses.replace(SHAPES["qwen2.5-1.5b"].arch, num_layers=2)
 # With norms on its heads, and a vocabulary that is a multiple of nothing.
@@ -56,6 +58,12 @@ def main(capability):
             count = len(binaries)
             training_pass(arch, dtype, 4999)
             assert len(binaries) == count, "a new length compiled a kernel"
+        if capability == 90:
+            decode_step(QWEN2, SamplingConfig(), HOPPER_KERNELS)()
+            for rows in (1, FEW_ROWS):
+                shapes = [(rows, 4096), (4096, 4096), (4096,), (256, 4096), (4096, 256)]
+                x, *matrices = (torch.empty(shape, device=META).bfloat16() for shape in shapes)
+                HOPPER_KERNELS.decode_linear(x, Matrices(*matrices), in_parts=True)
         indices = torch.empty(4, 64, device=META).long()
         for head_dim, dtype in [(256, torch.bfloat16), (512, torch.bfloat16), (256, torch.float32)]:
             shapes = [(4, 8, head_dim), (99, 8, 16, head_dim), (8,)]
@@ -65,7 +73,7 @@ def main(capability):
         for dtype in (torch.bfloat16, torch.float32):
             weight = quantized(torch.empty(512, 1024, device=META, dtype=dtype))
             GPU_KERNELS.dequantize(weight)
-            for rows in (1, 256):
+            for rows in (1, 32, DECODING_ROWS):
                 x, addend = (torch.empty(rows, width, device=META, dtype=dtype) for width in (1024, 512))
                 GPU_KERNELS.nf4_linear(x, weight, addend)
     return binaries.values()

@@ -15,7 +15,7 @@ from ttsem.sanitize import KernelFault, session
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import REFERENCE_KERNELS
-from torchtune_judges.kernels.fused import fused_kernels, sampling
+from torchtune_judges.kernels.fused import fused_kernels, overlap, sampling
 from torchtune_judges.models.base import Attention, Projection
 from torchtune_judges.training.kernel_choice import KernelCases, largest_error
 
@@ -57,6 +57,7 @@ if __name__ == "__main__":
     attention = importlib.import_module("torchtune_judges.kernels.fused.attention")
     for constant in (sampling.PARTS, sampling.BLOCK, attention.PROGRAMS):
         constant["cpu"] = constant["cuda"]
+    overlap.is_hopper = lambda: False  # ttsem cannot run the instructions that overlap two kernels
     with session(cuda_is_cpu=False):
         names = [field.name for field in dataclasses.fields(FUSED) if not FUSED.is_reference(field.name)]
         errors = {name: error_of(name) for name in names}

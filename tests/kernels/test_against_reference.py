@@ -11,6 +11,7 @@ from tests.tiers import slow_except
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels import REFERENCE_KERNELS
 from torchtune_judges.kernels.attention import CacheEntry, PagedRows
+from torchtune_judges.kernels.reference import Matrices
 from torchtune_judges.models.base import Attention
 from torchtune_judges.models.lora import quantized
 from torchtune_judges.training.kernel_choice import TOLERANCE, KernelCases, largest_error
@@ -75,6 +76,37 @@ def test_flash_attention_agrees_on_rows_that_share_prefixes(source, shape):
 def test_attention_on_a_gpu_agrees_with_a_window_and_with_wide_heads(layer):
     for name in ("packed_attention", "decode_attention"):
         assert_agrees(name, SimpleNamespace(attention=[layer]), (torch.device("cuda"), torch.bfloat16))
+
+
+@pytest.mark.parametrize("ending", ["whole", "gated", "in_parts"])
+@pytest.mark.parametrize("rank", [0, 3, 200])
+@pytest.mark.parametrize(
+    ("device", "rows", "outputs", "inputs"),
+    [
+        pytest.param("cpu", 5, 70, 333, marks=pytest.mark.interpreter),
+        pytest.param("cpu", 17, 8500, 70, marks=[pytest.mark.interpreter, pytest.mark.slow]),
+        *(
+            pytest.param("cuda", *sizes, marks=pytest.mark.cuda)
+            for sizes in [(32, 9728, 896), (64, 1536, 8960), (1, 1152, 896), (17, 70, 333)]
+        ),
+    ],
+)
+def test_a_decode_steps_product_equals_one_in_fp64(device, rows, outputs, inputs, rank, ending):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    torch.manual_seed(0)
+    shapes = [(outputs, inputs), (outputs,), (rank, inputs), (outputs, rank)]
+    x, tensors = torch.randn(rows, inputs), [torch.randn(one) / max(1, one[-1]) ** 0.5 for one in shapes]
+    x, *tensors = (tensor.to(device, dtype) for tensor in (x, *tensors))
+    weight, bias, a, b = (tensor.double() for tensor in tensors)
+    expected = x.double() @ (weight + b @ a).T + bias
+    if ending == "gated":
+        expected = (
+            expected[:, : outputs // 2] * expected[:, : outputs // 2].sigmoid() * expected[:, outputs // 2 :]
+        )
+    operation = fused.fused_kernels(x.device, dtype).decode_linear
+    actual = operation(x, Matrices(*tensors[: 4 if rank else 2]), ending == "gated", ending == "in_parts")
+    actual = actual.sum(dim=0) if ending == "in_parts" else actual
+    assert (actual - expected).norm() / expected.norm() < (1e-5 if device == "cpu" else 6e-3)
 
 
 @pytest.mark.parametrize("shape", [(64, 192), (96, 64), (64, 75)], ids=str)

@@ -14,6 +14,7 @@ from tests.support.samplers import COARSE, PROMPTS, TracedSteps, make_sampler, s
 from tests.tiny import CPU, load_decoder, write_model
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.kernels import REFERENCE_KERNELS
+from torchtune_judges.models.native import Layer
 from torchtune_judges.sampling.local.scheduler import Scheduler
 from torchtune_judges.training import kernel_choice
 
@@ -43,7 +44,7 @@ def test_a_run_is_the_same_with_triton_as_with_torch(new_run, model_of, device, 
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("decoding_rows", [256, 4], ids=["read in the product", "unpacked first"])
+@pytest.mark.parametrize("decoding_rows", [128, 4], ids=["read in the product", "unpacked first"])
 def test_qlora_is_the_same_with_triton_as_with_torch(new_run, tmp_path, monkeypatch, device, decoding_rows):
     monkeypatch.setattr("torchtune_judges.models.lora.DECODING_ROWS", decoding_rows)
     model = write_model(tmp_path / "model", "llama-biased", hidden_size=64, intermediate_size=64)
@@ -60,6 +61,21 @@ def test_qlora_is_the_same_with_triton_as_with_torch(new_run, tmp_path, monkeypa
 
 
 @pytest.mark.interpreter
+@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "lora"])
+@pytest.mark.parametrize("family", ["llama-biased", "qwen3"])
+def test_a_run_is_the_same_through_the_fused_products(
+    new_run, model_of, plain_linear, monkeypatch, family, lora
+):
+    monkeypatch.setattr("torchtune_judges.models.lora.has_onednn", lambda *_: False)
+    keys = SMALL | {"model": model_of(family), "lora": lora, "optimizer": SMALL["optimizer"] | {"lr": 0.05}}
+    plain = new_run("plain", kernels="torch", **keys).train()
+    with patch.object(Layer, "decode", autospec=True, side_effect=Layer.decode) as decode:
+        fast = new_run("fast", kernels="triton", **keys).train()
+    assert decode.called
+    assert fast.pairs == plain.pairs and max(line["sampler_gap"] for line in fast.metrics) < 1e-5
+
+
+@pytest.mark.interpreter
 def test_two_processes_train_and_resume_with_triton(new_run):
     keys = SMALL | {"kernels": "triton", "batch_size": 1}
     keys |= {"save_every_n_steps": 1, "resume_from_checkpoint": True}
@@ -70,13 +86,15 @@ def test_two_processes_train_and_resume_with_triton(new_run):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "override", ["sampling.top_p=0.9", "enable_activation_checkpointing=true", "sampling.cache_tokens=48"]
+    "override",
+    ["sampling.top_p=0.9", "enable_activation_checkpointing=true", "sampling.cache_tokens=48", "lora.rank=4"],
 )
 def test_a_gpu_trains_in_bf16_through_every_kernel_and_graphs(new_run, model_of, override):
     run = new_run(model=model_of("qwen3"), device="cuda", dtype="bf16", judge=SMALL["judge"]).set(override)
     recipe = run.recipe()
     recipe.train()
-    assert not any(map(recipe.run.policy.kernels.is_reference, recipe.run.source.arch.operations))
+    unfused = set(filter(recipe.run.policy.kernels.is_reference, recipe.run.source.arch.operations))
+    assert unfused == (set() if torch.cuda.get_device_capability() == (9, 0) else {"decode_linear"})
     assert recipe.run.sampler.uses_graphs and max(line["sampler_gap"] for line in run.metrics) < 0.05
 
 

@@ -25,6 +25,7 @@ from torchtune_judges.training.kernel_choice import TOLERANCE
 launches = pytest.importorskip("benchmarks.launches")
 
 LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
+HOPPER_ONLY = {"_linear": 227 * 1024}
 
 
 @pytest.mark.slow
@@ -34,8 +35,10 @@ def test_every_kernel_compiles_and_no_new_length_compiles_again(capability):
     command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", str(capability)]
     binaries = [json.loads(line) for line in subprocess.check_output(command, env=env).splitlines()]
     source = "".join(path.read_text() for path in ROOT.glob("torchtune_judges/kernels/fused/*.py"))
-    assert {name for name, _, _ in binaries} == set(re.findall(r"(\w+)\[(?:\(|grid\])", source))
-    assert all(size > 0 and shared <= LEAST_SHARED_MEMORY for _, size, shared in binaries)
+    launched = set(re.findall(r"(\w+)\[(?:\(|grid\])", source))
+    assert {name for name, _, _ in binaries} == launched - (set() if capability == 90 else set(HOPPER_ONLY))
+    for name, size, shared in binaries:
+        assert size > 0 and shared <= HOPPER_ONLY.get(name, LEAST_SHARED_MEMORY), name
 
 
 @pytest.mark.parametrize("keys", launches.FILTERS, ids=str)
@@ -43,6 +46,12 @@ def test_a_decode_step_takes_at_most_300_launches_and_no_host_sync(keys):
     step = launches.decode_step(SHAPES["qwen2.5-1.5b"].arch, SamplingConfig(**keys), launches.GPU_KERNELS)
     counts = launches.count_launches(step)
     assert counts["linear"] == 4 * 28 + 1 and counts["_attend_to_split"] == 28 and counts.total() <= 300
+
+
+def test_a_hopper_decodes_through_the_fused_products():
+    step = launches.decode_step(SHAPES["qwen2.5-1.5b"].arch, SamplingConfig(), launches.HOPPER_KERNELS)
+    counts = launches.count_launches(step)
+    assert (counts["_linear"], counts["linear"], counts["_swiglu"]) == (4 * 28, 1, 0)
 
 
 @pytest.mark.parametrize("sync", [torch.Tensor.item, torch.Tensor.cpu, bool, lambda x: x + torch.ones(1)])
@@ -107,14 +116,15 @@ def test_each_layer_takes_flash_attention_if_it_can_and_else_repeats_its_kv_head
     assert (counts["_flash_attention_forward"], kv_heads) == ((1, []) if is_flash else (0, [6]))
 
 
-def test_qlora_decodes_with_fewer_bytes_than_lora():
+def test_qlora_decodes_with_fewer_bytes_than_lora(monkeypatch):
     arch = dataclasses.replace(SHAPES["llama3.1-8b"].arch, num_layers=2)
-    lora, qlora = (
-        launches.decoding_bytes(arch, quantize, launches.GPU_KERNELS) for quantize in (False, True)
-    )
+    lora, in_parts = (launches.decoding_bytes(arch, nf4, launches.GPU_KERNELS) for nf4 in (False, True))
+    monkeypatch.setattr("torchtune_judges.kernels.fused.nf4.MAX_PARTS", 1)
+    qlora = launches.decoding_bytes(arch, True, launches.GPU_KERNELS)
     matrices = 2 * sum(shape.inputs * shape.outputs for shape in arch.projections.values())
     assert lora > matrices + 2 * arch.vocab_size * arch.dim
     assert qlora < lora - 0.7 * matrices
+    assert 0 < in_parts - qlora < matrices / 10  # the partial sums
 
 
 @pytest.mark.slow

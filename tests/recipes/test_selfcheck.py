@@ -91,7 +91,7 @@ def test_each_kernel_gets_a_row(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(selfcheck, "CHECKS", {"kernels": selfcheck.CHECKS["kernels"]})
     with pytest.raises(RunError, match=r"failed: kernel swiglu\."):
         selfcheck.main(SelfcheckConfig(output_dir=str(tmp_path), kernels="triton"), World.join("cpu"))
-    assert list(results(capsys.readouterr().out).values()).count("ok") == 10
+    assert list(results(capsys.readouterr().out).values()).count("ok") == 11
 
 
 @pytest.mark.slow

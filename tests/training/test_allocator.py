@@ -8,6 +8,7 @@ import torch
 from benchmarks.allocator import MIB, CachingAllocator, replay
 from benchmarks.shipped_memory import CARDS, CONFIGS, CONTEXT_GIB, JOBS, imagine, outcome
 from tests.warm_start import call_warm
+from torchtune_judges.errors import InputError
 from torchtune_judges.training.memory import GIB
 
 
@@ -85,3 +86,13 @@ def test_three_steps_on_a_gpu_give_the_cache_back_each_time(new_run):
     recipe.run.sampler.release_cache = measured_release
     recipe.train()
     assert len(given_back) == 3 and min(given_back) > 0.5
+
+
+@pytest.mark.cuda
+def test_the_plan_keeps_to_the_share_of_the_gpu_that_torch_may_use(new_run):
+    torch.cuda.set_per_process_memory_fraction(2**27 / torch.cuda.get_device_properties().total_memory)
+    try:
+        with pytest.raises(InputError, match=r"of 0\.1 usable"):
+            new_run(device="cuda", kernels="torch").recipe()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -29,6 +29,7 @@ class Kernels:
     pick_and_normalize: Callable[..., tuple[Tensor, Tensor]] = reference.pick_and_normalize
     logit_gradient: Callable[..., Tensor] = reference.logit_gradient
     # In decoding
+    decode_linear: Callable[..., Tensor] = reference.decode_linear
     rotate_into_cache: Callable[..., tuple[Tensor, Tensor]] = reference.rotate_into_cache
     decode_attention: Callable[..., Tensor] = reference.decode_attention
     choose_tokens: Callable[..., tuple[Tensor, Tensor]] = reference.choose_tokens

@@ -34,6 +34,15 @@ class HeadNorms(NamedTuple):
     eps: float
 
 
+class Matrices(NamedTuple):
+    """A linear layer's dense tensors. With LoRA, its weight is `weight + lora_b @ lora_a`."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
+
+
 class DecodeBuffers(NamedTuple):
     """The state of the sequences being decoded. Each tensor is [rows, 1], unless noted otherwise."""
 
@@ -69,7 +78,12 @@ class PackedRows(Protocol):
 
 
 def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Adds `branch` to the residual stream `x` [tokens, dim], and returns the sum and its RMS norm."""
+    """Adds `branch` to the residual stream `x` [tokens, dim], and returns the sum and its RMS norm.
+
+    Without a gradient, the branch may come in parts, [parts, tokens, dim], as from `decode_linear`.
+    """
+    if branch is not None and branch.ndim == 3:
+        branch = branch.sum(dim=0).to(x.dtype)
     total = x if branch is None else x + branch
     return total, F.rms_norm(total, weight.shape, weight, eps)
 
@@ -106,6 +120,19 @@ def swiglu(gate_up: Tensor) -> Tensor:
     """Applies SwiGLU, from [tokens, 2 * width] to [tokens, width]."""
     gate, up = gate_up.chunk(2, dim=1)
     return F.silu(gate) * up
+
+
+def decode_linear(x: Tensor, matrices: Matrices, gated: bool = False, in_parts: bool = False) -> Tensor:
+    """Applies a linear layer to a decode step's few rows, then SwiGLU if `gated`. It has no backward pass.
+
+    With `in_parts`, it returns any fp32 [parts, rows, outputs] whose sum is the result.
+    """
+    weight, addend, lora_a, lora_b = matrices
+    if lora_a is not None and lora_b is not None:
+        addend = F.linear(F.linear(x, lora_a), lora_b, addend)
+    out = add_product(x, weight, addend)
+    out = swiglu(out) if gated else out
+    return out.float()[None] if in_parts else out
 
 
 def dequantize(weight: Any) -> Tensor:

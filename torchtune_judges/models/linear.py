@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchtune_judges.kernels.reference import Matrices
 from torchtune_judges.processes import cpu
 
 _IS_AMD = sys.platform == "linux" and b"AuthenticAMD" in Path("/proc/cpuinfo").read_bytes()
@@ -66,6 +67,10 @@ def prepack(weight: Tensor) -> Tensor:
 
 
 class Linear(nn.Linear):
+    @property
+    def matrices(self) -> Matrices:
+        return Matrices(self.weight, self.bias)
+
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 

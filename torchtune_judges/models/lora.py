@@ -17,13 +17,13 @@ from torchao.dtypes.nf4tensor import NF4Tensor, to_nf4
 from torchtune_judges.config.schema import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
-from torchtune_judges.kernels.reference import add_product
+from torchtune_judges.kernels.reference import Matrices, add_product
 from torchtune_judges.models.base import PREFIX, LanguageModel, LazyWeights, ModelShape, Projection, Reader
 from torchtune_judges.models.linear import has_onednn, linear, onednn_linear, prepack
 from torchtune_judges.models.weights import load_constants, read_parts, set_plain
 
 NF4_BLOCK = 64
-DECODING_ROWS = 256  # up to this many rows, the fused NF4 product beats dequantizing first
+DECODING_ROWS = 128  # up to this many rows, the fused NF4 product beats dequantizing first
 
 
 class FrozenLinear(nn.Module):
@@ -116,13 +116,20 @@ class AdaptedLinear(nn.Module):
         self.lora_B = nn.Parameter(torch.empty(shape.outputs, lora.rank, device="meta"))
         self._kept_factor: Tensor | None = None
 
+    @property
+    def factor(self) -> Tensor:
+        kept = self._kept_factor
+        return second_factor(self.lora_B, self.outputs, self.scale) if kept is None else kept
+
+    @property
+    def matrices(self) -> Matrices | None:
+        """The layer's tensors, unless its weight is quantized or prepacked."""
+        if isinstance(self.weight, NF4Tensor) or self.weight.is_mkldnn:
+            return None
+        return Matrices(self.weight, self.base.bias, self.lora_A, self.factor)
+
     def forward(self, x: Tensor) -> Tensor:
-        factor = (
-            second_factor(self.lora_B, self.outputs, self.scale)
-            if self._kept_factor is None
-            else self._kept_factor
-        )
-        rows = x.flatten(0, -2)
+        rows, factor = x.flatten(0, -2), self.factor
         low_rank = linear(rows, self.lora_A)
         if x.dtype == torch.float32:
             out = self.base(rows).addmm_(low_rank, factor.T)

@@ -36,6 +36,7 @@ from torchtune_judges.models.weights import read_parts
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The other kinds change their frequencies with the sequence's length, which a KV cache cannot follow.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+FEW_ROWS = 64  # up to this many, `decode_linear` beats cuBLAS
 HF_MODULES = {
     "embedding": ["model.embed_tokens"],
     "norm": ["model.norm"],
@@ -264,7 +265,7 @@ class Layer(nn.Module):
         """
         kernels, eps = shared.kernels, self.arch.norm_eps
         x, normed = kernels.add_norm(x, branch, self.attention_norm.weight, eps)
-        attended = self.attention(normed, shared)
+        attended = self.attention(self.qkv(normed), shared)
         if keep is not None:
             x, attended = x.index_select(0, keep), attended.index_select(0, keep)
         x, normed = kernels.add_norm(x, self.attention_out(attended.flatten(1)), self.mlp_norm.weight, eps)
@@ -272,9 +273,19 @@ class Layer(nn.Module):
         # Training adds the branch now. Otherwise activation checkpointing would keep two tensors.
         return (x + branch, None) if torch.is_grad_enabled() else (x, branch)
 
-    def attention(self, x: Tensor, shared: ForwardContext) -> Tensor:
+    def decode(self, x: Tensor, branch: Tensor | None, shared: ForwardContext) -> tuple[Tensor, Tensor]:
+        """Computes `forward` for a few rows, through `decode_linear`. Each branch comes in parts."""
+        add_norm, linear, eps = shared.kernels.add_norm, shared.kernels.decode_linear, self.arch.norm_eps
+        x, normed = add_norm(x, branch, self.attention_norm.weight, eps)
+        attended = self.attention(linear(normed, self.qkv.matrices), shared)
+        branch = linear(attended.flatten(1), self.attention_out.matrices, in_parts=True)
+        x, normed = add_norm(x, branch, self.mlp_norm.weight, eps)
+        activated = linear(normed, self.gate_up.matrices, gated=True)
+        return x, linear(activated, self.down.matrices, in_parts=True)
+
+    def attention(self, qkv: Tensor, shared: ForwardContext) -> Tensor:
         arch = self.arch
-        heads = self.qkv(x).unflatten(1, (-1, arch.head_dim))
+        heads = qkv.unflatten(1, (-1, arch.head_dim))
         norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, arch.norm_eps) if arch.qk_norm else None
         if shared.cache is None:
             q, kv = shared.kernels.rotate(heads, arch.num_heads, shared.rope, norms)
@@ -316,10 +327,20 @@ class Decoder(LanguageModel):
     ) -> Tensor:
         shared = ForwardContext(self.kernels, self._rope(positions), attend, cache)
         x, branch = self.embedding(tokens), None
-        for layer in self.layers:
-            x, branch = layer(x, branch, shared, keep if layer is self.layers[-1] else None)
+        is_fused = cache is not None and self._has_fused_products(len(tokens))
+        layers: list[Any] = list(self.layers)
+        for layer in layers:
+            if is_fused:
+                x, branch = layer.decode(x, branch, shared)
+            else:
+                x, branch = layer(x, branch, shared, keep if layer is layers[-1] else None)
         _, normed = self.kernels.add_norm(x, branch, self.norm.weight, self.arch.norm_eps)
         return normed
+
+    def _has_fused_products(self, rows: int) -> bool:
+        if self.kernels.is_reference("decode_linear") or rows > FEW_ROWS:
+            return False
+        return getattr(self.layers[0].qkv, "matrices", None) is not None  # a prepacked layer has none
 
     def _rope(self, positions: Tensor) -> Rope:
         angles, scale = positions[:, None, None] * self.frequencies, self.arch.rope_scale

@@ -45,7 +45,6 @@ class MemoryCosts:
     dequantize_bytes: float = 0  # dequantizing one matrix
     per_slot: float = 0  # recurrent state
     per_decoded_row: float = 0  # a decode step's temporary tensors, mostly logits
-    decode_dequantize_bytes: float = 0  # dequantizing one matrix, unless the matmul reads NF4 directly
     gathered_share: float = 0  # share of the cache that the reference attention copies for one layer
     is_paged: bool = True
     padding_cost: float = 0  # one token of attention padding, as a share of `per_token`
@@ -107,7 +106,6 @@ class MemoryCosts:
             per_prefill_token=token.in_prefill,
             per_slot=state_copies * token.slot_state,
             per_decoded_row=arch.vocab_size * logit + token.in_prefill,
-            decode_dequantize_bytes=weights.active_layer if cfg.lora and not is_fused("nf4_linear") else 0,
             gathered_share=2 * max(layers) / sum(layers) if layers and gathers else 0,
             is_paged=token.is_paged,
             padding_cost=token.in_padding / token.at_layers,

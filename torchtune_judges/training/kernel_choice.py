@@ -14,7 +14,7 @@ from torchtune_judges.config.schema import MachineKeys, SamplingConfig
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.kernels import NF4_OPERATIONS, REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.attention import CacheEntry, PagedRows
-from torchtune_judges.kernels.reference import DecodeBuffers, HeadNorms, Rope
+from torchtune_judges.kernels.reference import DecodeBuffers, HeadNorms, Matrices, Rope
 from torchtune_judges.models import ModelShape
 from torchtune_judges.models.base import Attention
 from torchtune_judges.models.lora import NF4_BLOCK, quantized
@@ -109,7 +109,7 @@ def compare_with_reference(
 class KernelCases:
     """Test inputs for the kernels. Each method calls a version of its kernel, and returns all outputs.
 
-    The norm, RoPE and SwiGLU exist only in the native back end, and need an `Architecture`.
+    The norm, RoPE, SwiGLU and `decode_linear` exist only in the native back end, and need an `Architecture`.
     Two instances with the same arguments draw the same inputs.
     """
 
@@ -124,7 +124,8 @@ class KernelCases:
         dim, eps = self.arch.dim, self.arch.norm_eps
         inputs = x, branch, weight = self._learned((TOKENS, dim), (TOKENS, dim), (dim,))
         outputs = [*operation(x, branch, weight, eps), *operation(x, None, weight, eps)]
-        return self._with_gradients(outputs, inputs)
+        in_parts = operation(x.detach(), self._normal(3, TOKENS, dim).float(), weight.detach(), eps)
+        return [*self._with_gradients(outputs, inputs), *in_parts]
 
     def rotate(self, operation: Operation) -> list[Tensor]:
         heads, _, _, norms = arguments = self._rotation(TOKENS)
@@ -153,6 +154,22 @@ class KernelCases:
         logits = self._logits()
         normalizer = (logits.float() / 0.7).logsumexp(dim=1) + 0.1
         return [operation(logits, self._columns(), 0.7, normalizer, self._normal(len(logits)).float())]
+
+    def decode_linear(self, operation: Operation) -> list[Tensor]:
+        """Tests each kind of result on a few of a matrix's outputs, with and without a bias and LoRA."""
+        results, outputs, rank = [], 72, 80
+        for rows, inputs, is_adapted, options in [
+            (1, self.arch.dim, False, {}),
+            (TOKENS, self.arch.dim, True, {"gated": True}),
+            (len(POSITIONS), self.arch.mlp_dim, True, {"in_parts": True}),
+        ]:
+            shapes = [(outputs, inputs), (outputs,), (rank, inputs), (outputs, rank)][
+                : 4 if is_adapted else 1
+            ]
+            matrices = Matrices(*(self._normal(*shape) * shape[-1] ** -0.5 for shape in shapes))
+            out = operation(self._normal(rows, inputs), matrices, **options)
+            results.append(out.sum(dim=0) if "in_parts" in options else out)
+        return results
 
     @torch.no_grad()
     def rotate_into_cache(self, operation: Operation) -> list[Tensor]:

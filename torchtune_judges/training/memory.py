@@ -48,7 +48,8 @@ class MemoryPlan:
 def device_capacity(device: torch.device) -> float:
     """Returns the total memory, not the free part, so that a run's plan and rounding are reproducible."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        allowed = torch.cuda.get_per_process_memory_fraction(device)
+        return allowed * torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
@@ -150,7 +151,7 @@ def _plan_sampler(
     largest_prefill = (
         max(scheduling.prefill_tokens, length) * costs.per_prefill_token + costs.dequantize_bytes
     )
-    room = 0.9 * (free - largest_prefill - graphs * costs.decode_dequantize_bytes)
+    room = 0.9 * (free - largest_prefill - graphs * costs.dequantize_bytes)
     most_rows = sampling.max_batch_size or min(MAX_SAMPLER_ROWS[world.device.type], int(room / per_slot))
     most_rows = max(most_rows, sampling.num_samples, eval_samples)
     wanted = max(step_prompts * sampling.num_samples, eval_prompts * eval_samples)
@@ -162,7 +163,7 @@ def _plan_sampler(
         tokens = max(length, min(tokens, sampling.cache_tokens or int((room - beside) / per_entry)))
     in_use = min(tokens, rows * length)
     cache = in_use * costs.per_cache_entry
-    decode = rows * costs.per_decoded_row + costs.decode_dequantize_bytes + cache * costs.gathered_share
+    decode = rows * costs.per_decoded_row + costs.dequantize_bytes + cache * costs.gathered_share
     prefill = largest_prefill
     if in_use == rows * length and not added:  # no row is ever computed again, so only prompts are prefilled
         prompts = min(scheduling.prefill_tokens, max(step_prompts, eval_prompts) * longest_prompt)

@@ -207,11 +207,12 @@ def reserved_memory(bench: Bench) -> Iterator[Result]:
     limit = recipe.run.plan.peak_bytes / USABLE + WORKSPACES["cuda"]
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
-    torch.cuda.set_per_process_memory_fraction(min(1.0, limit / device_capacity(device)), device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device)
+    torch.cuda.set_per_process_memory_fraction(allowed * min(1.0, limit / device_capacity(device)), device)
     try:
         take_steps(recipe, 3)
     finally:
-        torch.cuda.set_per_process_memory_fraction(1.0, device)
+        torch.cuda.set_per_process_memory_fraction(allowed, device)
     peak = torch.cuda.max_memory_reserved(device)
     yield Result(peak <= limit, f"three steps reserved {peak / GIB:.2f} GiB, of {limit / GIB:.2f} allowed")
 

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from torchtune_judges.kernels import reference
 from torchtune_judges.kernels.attention import CacheEntry
+from torchtune_judges.kernels.fused.overlap import overlap_options, wait_for_inputs
+from torchtune_judges.kernels.fused.tiles import MIN_TILE
 
-PROGRAMS = {"cuda": 256, "cpu": 8}  # enough to keep the device busy
+PROGRAMS = {"cuda": 1024, "cpu": 8}  # enough to keep the device busy, though rows differ in length
 MAX_SPLITS = 32
-MIN_TILE = 16  # the smallest size that `tl.dot` accepts
-TILE_BYTES = 2**14  # of the keys that a program reads at a time, to fit shared memory
+TILE_BYTES = 2**15  # of the keys that a program reads at a time, to fit shared memory
 LOWEST = tl.constexpr(-1e30)  # stands in for -inf, whose difference with itself is NaN
 
 
@@ -33,21 +34,24 @@ def decode_attention(
     (cache, paged), (rows, heads, head_dim) = entry, q.shape
     kv_heads = cache.shape[1] // 2
     group_tile, dim_tile = (max(MIN_TILE, triton.next_power_of_2(n)) for n in (heads // kv_heads, head_dim))
-    tile = max(MIN_TILE, min(64, TILE_BYTES // (dim_tile * q.itemsize)))
+    tile = max(MIN_TILE, min(128, TILE_BYTES // (dim_tile * q.itemsize)))
     wanted = triton.cdiv(PROGRAMS["cpu" if q.is_cpu else "cuda"], rows * kv_heads)
-    splits = min(wanted, triton.cdiv(window or paged.span, tile), MAX_SPLITS)
+    tiles = triton.cdiv(min(window or paged.span, paged.span), tile)
+    splits = min(wanted, tiles, MAX_SPLITS)
 
     partials = q.new_empty(rows, heads, splits, head_dim, dtype=torch.float32)
     normalizers = q.new_empty(rows, heads, splits, dtype=torch.float32)
     _attend_to_split[(rows, kv_heads, splits)](
         q, cache, paged.table, paged.positions, partials, normalizers,
         *q.stride()[:2], paged.table.stride(0), head_dim**-0.5, window, softcap, paged.block_tokens,
-        heads // kv_heads, head_dim, group_tile, dim_tile, tile, num_stages=2,
+        heads // kv_heads, head_dim, group_tile, dim_tile, tile,
+        num_stages=1 if splits == tiles else 2, **overlap_options(),
     )  # fmt: skip
     out = q.new_empty(q.shape)
     _merge_splits[(rows * heads,)](
-        partials, normalizers, sinks, out, splits, heads, head_dim, dim_tile, MAX_SPLITS
-    )
+        partials, normalizers, sinks, out, splits, heads, head_dim, dim_tile, triton.next_power_of_2(splits),
+        num_warps=1, **overlap_options(),
+    )  # fmt: skip
     return out
 
 
@@ -57,8 +61,9 @@ def _attend_to_split(
     q_row_stride, q_head_stride, table_stride, scale,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    GROUP_TILE: tl.constexpr, DIM_TILE: tl.constexpr, TILE: tl.constexpr,
+    GROUP_TILE: tl.constexpr, DIM_TILE: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAPS)
     row, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     kv_heads, splits = tl.num_programs(1), tl.num_programs(2)
     end = tl.load(positions_ptr + row).to(tl.int32) + 1
@@ -106,7 +111,9 @@ def _attend_to_split(
 def _merge_splits(
     partials_ptr, normalizers_ptr, sinks_ptr, out_ptr, splits,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIM_TILE: tl.constexpr, SPLIT_TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAPS)
     head, split, dims = tl.program_id(0), tl.arange(0, SPLIT_TILE), tl.arange(0, DIM_TILE)
     cells = head * splits + split
     normalizers = tl.load(normalizers_ptr + cells, split < splits, -float("inf"))

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchtune_judges.kernels.fused.overlap import overlap_options, wait_for_inputs
 from torchtune_judges.kernels.fused.tiles import Tiles
 
 
@@ -20,8 +21,11 @@ class _AddNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         total, normed = x if branch is None else torch.empty_like(x), torch.empty_like(x)
-        tiles = Tiles(*x.shape)
-        _add_norm[(tiles.count,)](x, branch, weight, total, normed, eps, *x.shape, **tiles.options)
+        tiles = Tiles(len(x), len(weight), elements=1024)  # small, so that a decode step's rows spread out
+        parts = 0 if branch is None else branch.shape[:-2].numel()
+        _add_norm[(tiles.count,)](
+            x, branch, weight, total, normed, eps, *x.shape, parts, **tiles.options, **overlap_options()
+        )
         ctx.save_for_backward(total, weight)
         ctx.eps, ctx.has_branch = eps, branch is not None
         return total, normed
@@ -40,18 +44,22 @@ class _AddNorm(torch.autograd.Function):
 @triton.jit(do_not_specialize=["num_rows"])
 def _add_norm(
     x_ptr, branch_ptr, weight_ptr, total_ptr, normed_ptr, eps, num_rows,
-    DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DIM: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAPS)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     at, inside = rows * DIM + columns, (rows < num_rows) & (columns < DIM)
     total = tl.load(x_ptr + at, inside, 0.0)
+    weight = tl.load(weight_ptr + columns, columns < DIM, 0.0).to(tl.float32)
     if branch_ptr is not None:
-        # Rounded before the norm, so that it makes no difference whether the caller or this kernel adds.
-        total = (total.to(tl.float32) + tl.load(branch_ptr + at, inside, 0.0).to(tl.float32)).to(total.dtype)
+        branch = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for part in tl.static_range(PARTS):
+            branch += tl.load(branch_ptr + part * num_rows * DIM + at, inside, 0.0).to(tl.float32)
+        # Rounded after each sum, so that it makes no difference whether the caller or this kernel adds.
+        total = (total.to(tl.float32) + branch.to(total.dtype).to(tl.float32)).to(total.dtype)
         tl.store(total_ptr + at, total, inside)
     x = total.to(tl.float32)
-    weight = tl.load(weight_ptr + columns, columns < DIM, 0.0).to(tl.float32)
     tl.store(normed_ptr + at, x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps) * weight, inside)
 
 

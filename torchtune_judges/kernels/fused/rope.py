@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchtune_judges.kernels.attention import CacheEntry
+from torchtune_judges.kernels.fused.overlap import overlap_options, wait_for_inputs
 from torchtune_judges.kernels.fused.tiles import Tiles
 from torchtune_judges.kernels.reference import HeadNorms, Rope
 
@@ -44,7 +45,7 @@ def _forward(heads: Tensor, num_queries: int, factors: tuple[Any, ...], entry: C
     if entry is not None:
         cache, rows = entry
         destination = (cache, rows.table, rows.positions, rows.table.stride(0), rows.block_tokens)
-    _rotate[(tiles.count,)](heads, out, *factors, *destination, **layout)
+    _rotate[(tiles.count,)](heads, out, *factors, *destination, **layout, **overlap_options())
     return out
 
 
@@ -105,7 +106,9 @@ def _rotate(
     heads_ptr, out_ptr, cos_ptr, sin_ptr, q_weight_ptr, k_weight_ptr, eps,
     cache_ptr, table_ptr, positions_ptr, table_stride, BLOCK_TOKENS: tl.constexpr, num_rows,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAPS)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     tokens, heads = rows // (QUERIES + 2 * KEYS), rows % (QUERIES + 2 * KEYS)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import triton
 
+MIN_TILE = 16  # the smallest size that `tl.dot` accepts
 TILE_ELEMENTS = 4096
 # A backward pass leaves one partial sum of a weight's gradient per program, so it starts few programs.
 MAX_SUMMING_PROGRAMS = 512
