@@ -88,7 +88,8 @@ def run(trainer: str, work: Workload, args: argparse.Namespace, folder: Path) ->
 
 def summarize(steps: list[dict[str, float]]) -> dict[str, float]:
     """Medians over all steps but the first, whose extra time is the warm-up."""
-    middle = {key: median(step[key] for step in steps[1:]) for key in steps[-1]}
+    keys = ("step_seconds", "seconds/sample", "seconds/train", "num_pairs", "completion_tokens")
+    middle = {key: median(step[key] for step in steps[1:]) for key in keys}
     tokens = 2 * middle["num_pairs"] * middle["completion_tokens"]
     return {
         "s/step": middle["step_seconds"],

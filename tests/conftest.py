@@ -98,5 +98,14 @@ def plain_linear(monkeypatch):
 
 
 @pytest.fixture
+def deterministic_gpu(monkeypatch):
+    """Has torch sum without atomics, so that a run on a GPU repeats bit for bit."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield {"device": "cuda", "dtype": "bf16"}
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def new_run(tmp_path, model):
     return lambda name="run", model=model, **keys: Run(tmp_path / name, model, **keys)

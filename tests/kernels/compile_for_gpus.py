@@ -5,6 +5,7 @@ It must run without TRITON_INTERPRET. It prints a JSON line for each distinct bi
 
 import dataclasses
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from benchmarks.launches import FILTERS, GPU_KERNELS, HOPPER_KERNELS, META, deco
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
 from torchtune_judges.kernels.attention import CacheEntry, PagedRows
+from torchtune_judges.kernels.fused import attention, overlap
 from torchtune_judges.kernels.reference import Matrices
 from torchtune_judges.models import Decoder
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
@@ -31,6 +33,9 @@ binaries = {}
 def compile_only(kernel, *args, **keywords):
     binary = kernel.warmup(*args, grid=(1,), **keywords)
     binaries[binary.hash] = binary
+    if keywords.get("launch_pdl"):
+        before, wait, _ = binary.asm["ptx"].partition("griddepcontrol.wait")
+        assert wait and not re.search(r"(ld|st)\.global|cp\.async", before), f"{binary.name} does not wait"
 
 
 def training_pass(arch, dtype, num_tokens):
@@ -46,6 +51,7 @@ def main(capability):
             get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
         )
     )
+    attention.is_hopper = overlap.is_hopper = lambda: capability == 90
     CHUNK_ELEMENTS["meta"] = CHUNK_ELEMENTS["cuda"]
     with instead_of_launching(compile_only):
         for arch, dtype, samplings in [

@@ -57,6 +57,7 @@ if __name__ == "__main__":
     attention = importlib.import_module("torchtune_judges.kernels.fused.attention")
     for constant in (sampling.PARTS, sampling.BLOCK, attention.PROGRAMS):
         constant["cpu"] = constant["cuda"]
+    attention.is_hopper = lambda: True
     overlap.is_hopper = lambda: False  # ttsem cannot run the instructions that overlap two kernels
     with session(cuda_is_cpu=False):
         names = [field.name for field in dataclasses.fields(FUSED) if not FUSED.is_reference(field.name)]

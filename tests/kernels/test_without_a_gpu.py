@@ -54,6 +54,23 @@ def test_a_hopper_decodes_through_the_fused_products():
     assert (counts["_linear"], counts["linear"], counts["_swiglu"]) == (4 * 28, 1, 0)
 
 
+@pytest.mark.parametrize(
+    ("capability", "hip", "interprets", "expected"),
+    [
+        ((9, 0), None, False, True),
+        ((8, 9), None, False, False),
+        ((9, 0), "6.4", False, False),
+        ((9, 0), None, True, False),
+    ],
+)
+def test_only_a_real_hopper_overlaps_its_launches(monkeypatch, capability, hip, interprets, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(interprets)))
+    assert pytest.importorskip("torchtune_judges.kernels.fused.overlap").is_hopper.__wrapped__() == expected
+
+
 @pytest.mark.parametrize("sync", [torch.Tensor.item, torch.Tensor.cpu, bool, lambda x: x + torch.ones(1)])
 def test_the_count_notices_a_host_sync(sync):
     with pytest.raises(RuntimeError):

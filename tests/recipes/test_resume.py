@@ -54,6 +54,24 @@ def test_a_low_bit_optimizer_resumes_exactly(new_run, processes, monkeypatch):
     assert_same_run(train(crashed_copy(whole, new_run("resumed", **keys), 2)), whole)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["lora.rank=2"],
+        ["sampling.steps_ahead=1"],
+        ["optimizer._component_=torchao.optim.AdamW8bit", "optimizer.block_size=16"],
+    ],
+    ids=str,
+)
+def test_a_gpu_resumes_exactly_without_atomics(new_run, deterministic_gpu, overrides):
+    whole, resumed = (
+        new_run(name, **KEYS | deterministic_gpu).set(*overrides) for name in ("whole", "again")
+    )
+    assert_same_run(crashed_copy(whole.train(), resumed, 2).train(), whole)
+
+
 @pytest.mark.slow
 def test_a_checkpoint_from_before_the_first_pair_resumes_exactly(new_run):
     rows = [{"prompt": f"Q{i}", "verdict": "tie" if i < 4 else "pair"} for i in range(12)]

@@ -54,6 +54,14 @@ def test_a_run_resumes_exactly(stored_run, kind, processes, keys):
     assert_same_run(finish(crashed_copy(whole, stored_run(kind, "resumed", **SAVING | keys), 2)), whole)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gpu_resumes_exactly_without_atomics(stored_run, deterministic_gpu, kind):
+    whole, resumed = (stored_run(kind, name, **SAVING | deterministic_gpu) for name in ("whole", "resumed"))
+    assert whole.train().metrics[-1]["weights_moved"] > 0
+    assert_same_run(crashed_copy(whole, resumed, 2).train(), whole)
+
+
 def test_a_signal_within_a_step_saves_the_one_before(stored_run):
     class Signalled(offline.Recipe):
         def loss_step(self, examples):

@@ -1,6 +1,7 @@
 """Whether a run that the plan accepts survives torch's caching allocator."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from benchmarks.allocator import MIB, CachingAllocator, replay
 from benchmarks.shipped_memory import CARDS, CONFIGS, CONTEXT_GIB, JOBS, imagine, outcome
 from tests.warm_start import call_warm
 from torchtune_judges.errors import InputError
-from torchtune_judges.training.memory import GIB
+from torchtune_judges.training.memory import GIB, device_capacity
 
 
 def test_a_segment_is_given_back_only_when_all_of_it_is_free():
@@ -86,6 +87,13 @@ def test_three_steps_on_a_gpu_give_the_cache_back_each_time(new_run):
     recipe.run.sampler.release_cache = measured_release
     recipe.train()
     assert len(given_back) == 3 and min(given_back) > 0.5
+
+
+@pytest.mark.parametrize(("fraction", "gib"), [(1.0, 80), (0.25, 20), (2e8, 80)])
+def test_a_gpus_capacity_is_what_torch_may_use(monkeypatch, fraction, gib):
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: fraction)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * GIB))
+    assert device_capacity(torch.device("cuda")) == gib * GIB
 
 
 @pytest.mark.cuda

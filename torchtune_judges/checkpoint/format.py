@@ -148,6 +148,9 @@ class Checkpoint:
                 )
             own = self.path / f"optimizer_{world.rank}.pt"
             by_index = self._read(lambda: torch.load(own, world.device, weights_only=True))
+            for values in by_index.values():
+                if isinstance(values.get("step"), torch.Tensor):
+                    values["step"] = values["step"].cpu()  # where torchao keeps it. A GPU rounds differently.
         optimizer.load_state_dict({"state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
         counts_steps = learner.cfg.lr_scheduler_counts == "steps"
         learner.advance_schedule(self.position.step if counts_steps else self.num_updates)

@@ -31,6 +31,7 @@ Operation = Callable[..., Any]
 TOKENS = 37
 WINDOW = 100  # caps a longer sliding window, which the test rows would not reach
 POSITIONS = [0, 63, 64, 200, 299]  # of the decoding rows; the last one sets the cache's length
+ROW_COPIES = {"cuda": (1, 110), "cpu": (1,)}  # on a GPU, attention for a large batch is another binary
 BLOCK_TOKENS = GPU_SCHEDULING.block_tokens
 
 
@@ -179,9 +180,14 @@ class KernelCases:
     def decode_attention(self, operation: Operation) -> list[Tensor]:
         results = []
         for layer in dict.fromkeys(self.arch.attention):
-            q = 2 * self._normal(len(POSITIONS), layer.heads, layer.head_dim)
             sinks = 4 + self._normal(layer.heads) if layer.has_sinks else None  # large enough to matter
-            results.append(operation(q, self._cache(layer), _window(layer), layer.softcap, sinks))
+            cache, rows = self._cache(layer)
+            for copies in ROW_COPIES[self.device.type]:
+                q = 2 * self._normal(copies * len(POSITIONS), layer.heads, layer.head_dim)
+                many = replace(
+                    rows, table=rows.table.repeat(copies, 1), positions=rows.positions.repeat(copies)
+                )
+                results.append(operation(q, CacheEntry(cache, many), _window(layer), layer.softcap, sinks))
         return results
 
     def choose_tokens(self, operation: Operation) -> list[Tensor]:

@@ -45,11 +45,15 @@ class MemoryPlan:
         return CacheLimits(self.sampler_rows, self.cache_tokens, self.keep_cache)
 
 
+def allowed_fraction(device: torch.device) -> float:
+    """Returns the share of a GPU that torch may allocate. Without a limit, cudaMallocAsync says over 1."""
+    return min(1.0, torch.cuda.get_per_process_memory_fraction(device))
+
+
 def device_capacity(device: torch.device) -> float:
     """Returns the total memory, not the free part, so that a run's plan and rounding are reproducible."""
     if device.type == "cuda":
-        allowed = torch.cuda.get_per_process_memory_fraction(device)
-        return allowed * torch.cuda.get_device_properties(device).total_memory
+        return allowed_fraction(device) * torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 

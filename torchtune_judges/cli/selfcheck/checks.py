@@ -26,7 +26,7 @@ from torchtune_judges.models.weights import full_weights
 from torchtune_judges.sampling.local.sampler import LocalSampler
 from torchtune_judges.training import Pair
 from torchtune_judges.training.kernel_choice import compare_with_reference, import_fused, wants_triton
-from torchtune_judges.training.memory import GIB, USABLE, device_capacity
+from torchtune_judges.training.memory import GIB, USABLE, allowed_fraction, device_capacity
 
 # A step so large that a sampler which missed the weight sync is far off.
 LEARNING_RATE = 0.1
@@ -207,7 +207,7 @@ def reserved_memory(bench: Bench) -> Iterator[Result]:
     limit = recipe.run.plan.peak_bytes / USABLE + WORKSPACES["cuda"]
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
-    allowed = torch.cuda.get_per_process_memory_fraction(device)
+    allowed = allowed_fraction(device)
     torch.cuda.set_per_process_memory_fraction(allowed * min(1.0, limit / device_capacity(device)), device)
     try:
         take_steps(recipe, 3)

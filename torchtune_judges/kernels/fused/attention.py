@@ -15,12 +15,13 @@ from torch import Tensor
 
 from torchtune_judges.kernels import reference
 from torchtune_judges.kernels.attention import CacheEntry
-from torchtune_judges.kernels.fused.overlap import overlap_options, wait_for_inputs
+from torchtune_judges.kernels.fused.overlap import is_hopper, overlap_options, wait_for_inputs
 from torchtune_judges.kernels.fused.tiles import MIN_TILE
 
 PROGRAMS = {"cuda": 1024, "cpu": 8}  # enough to keep the device busy, though rows differ in length
 MAX_SPLITS = 32
-TILE_BYTES = 2**15  # of the keys that a program reads at a time, to fit shared memory
+# The most keys that a program reads at a time, and their bytes. Hopper has the shared memory for more.
+TILE_LIMITS, HOPPER_TILE_LIMITS = (64, 2**14), (128, 2**15)
 LOWEST = tl.constexpr(-1e30)  # stands in for -inf, whose difference with itself is NaN
 
 
@@ -34,7 +35,8 @@ def decode_attention(
     (cache, paged), (rows, heads, head_dim) = entry, q.shape
     kv_heads = cache.shape[1] // 2
     group_tile, dim_tile = (max(MIN_TILE, triton.next_power_of_2(n)) for n in (heads // kv_heads, head_dim))
-    tile = max(MIN_TILE, min(128, TILE_BYTES // (dim_tile * q.itemsize)))
+    most_keys, most_bytes = HOPPER_TILE_LIMITS if is_hopper() else TILE_LIMITS
+    tile = max(MIN_TILE, min(most_keys, most_bytes // (dim_tile * q.itemsize)))
     wanted = triton.cdiv(PROGRAMS["cpu" if q.is_cpu else "cuda"], rows * kv_heads)
     tiles = triton.cdiv(min(window or paged.span, paged.span), tile)
     splits = min(wanted, tiles, MAX_SPLITS)

@@ -24,6 +24,7 @@ BYTES_ALONE, BYTES_SHARING = 192 * 1024, 100 * 1024
 
 def decode_linear(x: Tensor, matrices: Matrices, gated: bool = False, in_parts: bool = False) -> Tensor:
     x, low_rank = x.contiguous(), None
+    matrices = Matrices._make(None if one is None else one.contiguous() for one in matrices)
     if matrices.lora_a is not None:
         low_rank = _launch(x, Matrices(matrices.lora_a), None, False, MAX_LORA_PARTS)
     out = _launch(x, matrices, low_rank, gated, MAX_PARTS if in_parts else 1)

@@ -5,17 +5,18 @@ A decode step is hundreds of kernels of a few microseconds each, so their start-
 
 from functools import cache
 
+import torch
 import triton
 import triton.language as tl
-from triton.language.target_info import current_target
-
-
-def is_hopper() -> bool:
-    target = current_target()
-    return target is not None and (target.backend, target.arch) == ("cuda", 90)
 
 
 @cache
+def is_hopper() -> bool:
+    """Returns whether the kernels run on a Hopper GPU. Asking Triton would need a working C compiler."""
+    is_nvidia = torch.cuda.is_available() and torch.version.hip is None
+    return is_nvidia and not triton.knobs.runtime.interpret and torch.cuda.get_device_capability() == (9, 0)
+
+
 def overlap_options() -> dict[str, bool]:
     """Returns the launch keywords for a kernel that begins with `wait_for_inputs(OVERLAPS)`."""
     return {"OVERLAPS": True, "launch_pdl": True} if is_hopper() else {"OVERLAPS": False}
