@@ -2,7 +2,7 @@
 #
 #   tune run --nproc_per_node 4 torchtune_judges/recipes/online_dpo_distributed --config gemma3_4b_length.yaml
 #
-# These settings are a starting point: they have not been run on a GPU.
+# These settings are a starting point: they have not been run with the real model.
 # Its text half is trained. The model is gated: accept its licence on the hub, then run `hf auth login`.
 
 output_dir: runs/gemma3_4b_length

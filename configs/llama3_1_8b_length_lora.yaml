@@ -3,7 +3,7 @@
 #
 #   tune run torchtune_judges/recipes/online_dpo_distributed --config llama3_1_8b_length_lora.yaml
 #
-# These settings are a starting point: they have not been run on a GPU.
+# These settings are a starting point: they have not been run with the real model.
 # The model is gated: accept its licence on the hub, then run `hf auth login`.
 
 output_dir: runs/llama3_1_8b_length_lora

@@ -2,7 +2,7 @@
 #
 #   tune run --nproc_per_node 2 torchtune_judges/recipes/online_dpo_distributed --config llama3_2_1b_length.yaml
 #
-# These settings are a starting point: they have not been run on a GPU.
+# These settings are a starting point: they have not been run with the real model.
 # The model is gated: accept its licence on the hub, then run `hf auth login`.
 
 output_dir: runs/llama3_2_1b_length

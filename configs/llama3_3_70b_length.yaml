@@ -2,7 +2,7 @@
 #
 #   sbatch --nodes=5 examples/slurm_servers.sh llama3_3_70b_length.yaml meta-llama/Llama-3.3-70B-Instruct 4
 #
-# These settings are a starting point: they have not been run on a GPU. docs/scaling.md explains the set-up.
+# These settings are a starting point: they have not been run with the real model. docs/scaling.md explains the set-up.
 # The model is gated: accept its licence on the hub, then run `hf auth login`.
 
 output_dir: runs/llama3_3_70b_length

@@ -2,7 +2,7 @@
 #
 #   tune run --nproc_per_node 2 torchtune_judges/recipes/online_dpo_distributed --config qwen2_5_1_5b_length.yaml
 #
-# These settings are a starting point: they have not been run on a GPU.
+# These settings are a starting point: they have not been run with the real model.
 
 output_dir: runs/qwen2_5_1_5b_length
 pretrained: Qwen/Qwen2.5-1.5B-Instruct

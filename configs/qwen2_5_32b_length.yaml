@@ -2,7 +2,7 @@
 #
 #   sbatch --nodes=3 examples/slurm_servers.sh qwen2_5_32b_length.yaml Qwen/Qwen2.5-32B-Instruct 2
 #
-# These settings are a starting point: they have not been run on a GPU. docs/scaling.md explains the set-up.
+# These settings are a starting point: they have not been run with the real model. docs/scaling.md explains the set-up.
 
 output_dir: runs/qwen2_5_32b_length
 pretrained: Qwen/Qwen2.5-32B-Instruct

@@ -2,7 +2,7 @@
 #
 #   tune run --nproc_per_node 2 torchtune_judges/recipes/online_dpo_distributed --config qwen3_1_7b_reasoning.yaml
 #
-# These settings are a starting point: they have not been run on a GPU.
+# These settings are a starting point: they have not been run with the real model.
 
 output_dir: runs/qwen3_1_7b_reasoning
 pretrained: Qwen/Qwen3-1.7B

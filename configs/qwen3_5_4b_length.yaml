@@ -2,7 +2,7 @@
 #
 #   tune run --nproc_per_node 4 torchtune_judges/recipes/online_dpo_distributed --config qwen3_5_4b_length.yaml
 #
-# These settings are a starting point: they have not been run on a GPU.
+# These settings are a starting point: they have not been run with the real model.
 # Its text half is trained. Its recurrent layers want `pip install flash-linear-attention causal-conv1d`.
 
 output_dir: runs/qwen3_5_4b_length

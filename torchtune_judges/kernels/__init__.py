@@ -1,4 +1,4 @@
-"""The operations between a model's matrix products, and the table that picks an implementation of each.
+"""A model's operations that can be fused, and the table that picks an implementation of each.
 
 `reference` implements them in torch, and `fused` as Triton kernels.
 """
