@@ -164,9 +164,9 @@ class KernelCases:
             (TOKENS, self.arch.dim, True, {"gated": True}),
             (len(POSITIONS), self.arch.mlp_dim, True, {"in_parts": True}),
         ]:
-            shapes = [(outputs, inputs), (outputs,), (rank, inputs), (outputs, rank)][
-                : 4 if is_adapted else 1
-            ]
+            shapes: list[tuple[int, ...]] = [(outputs, inputs)]
+            if is_adapted:
+                shapes += [(outputs,), (rank, inputs), (outputs, rank)]  # the bias, A and B
             matrices = Matrices(*(self._normal(*shape) * shape[-1] ** -0.5 for shape in shapes))
             out = operation(self._normal(rows, inputs), matrices, **options)
             results.append(out.sum(dim=0) if "in_parts" in options else out)

@@ -51,7 +51,7 @@ def allowed_fraction(device: torch.device) -> float:
 
 
 def device_capacity(device: torch.device) -> float:
-    """Returns the total memory, not the free part, so that a run's plan and rounding are reproducible."""
+    """Returns all that a rank may use, not the free part, so that its plan and rounding are reproducible."""
     if device.type == "cuda":
         return allowed_fraction(device) * torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
