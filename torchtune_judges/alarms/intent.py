@@ -8,7 +8,11 @@ from typing import Any
 LONGER, SHORTER = 1, -1
 DIRECTIONS = {"longer": LONGER, "shorter": SHORTER}
 # Our rewards that check an answer or a format by rule. No wording or padding sways them.
-CHECKERS = ("accuracy_reward", "last_number_reward", "reasoning_accuracy_reward", "think_format_reward")
+# `ifeval_reward` is not one of them, since an answer that says nothing follows most instructions.
+CHECKERS = (
+    *("accuracy_reward", "last_number_reward", "reasoning_accuracy_reward"),
+    *("think_format_reward", "get_code_reward", "json_schema_reward"),
+)
 LENGTH_PENALTIES = ("get_soft_overlong_punishment", "get_cosine_scaled_reward")
 BREVITY = re.compile(
     r"\b(shorte(r|st)|brief\w*|brevity|concis\w*|succinct\w*|terse\w*|(be|is|are|it) short"

@@ -4,7 +4,7 @@ Each is called with keywords, once per batch, and returns a float per completion
 score one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchtune_judges.config.components import Options, PositiveCount, check_arguments
@@ -16,27 +16,48 @@ from torchtune_judges.rewards.accuracy import (
     reasoning_accuracy_reward,
 )
 from torchtune_judges.rewards.arguments import thread_safe
+from torchtune_judges.rewards.code.reward import CodeReward
 from torchtune_judges.rewards.criteria import config_criteria
+from torchtune_judges.rewards.ifeval import ifeval_reward
+from torchtune_judges.rewards.json_schema import json_schema_reward
 from torchtune_judges.rewards.rubric import RubricReward
 from torchtune_judges.rewards.shaping import (
     get_repetition_penalty_reward,
     get_soft_overlong_punishment,
     think_format_reward,
 )
+from torchtune_judges.sandbox.process import Megabytes, Sandbox, Timeout
 
 __all__ = [
     "accuracy_reward",
+    "get_code_reward",
     "get_cosine_scaled_reward",
     "get_model_reward",
     "get_repetition_penalty_reward",
     "get_rubric_reward",
     "get_soft_overlong_punishment",
+    "ifeval_reward",
+    "json_schema_reward",
     "keyword_reward",
     "last_number_reward",
     "reasoning_accuracy_reward",
     "think_format_reward",
     "thread_safe",
 ]
+
+
+@check_arguments
+def get_code_reward(
+    timeout: Timeout = 5.0,
+    memory_mb: Megabytes = 1024,
+    packages: Sequence[str] = (),
+    workers: PositiveCount | None = None,
+) -> Callable[..., list[float | None]]:
+    """Returns a reward of 1.0 for Python that passes all of its row's tests in a sandbox, and else 0.0.
+
+    It gives None if the sandbox itself fails. docs/checkers.md has the layouts of tests, and the limits.
+    """
+    return CodeReward(Sandbox(timeout, memory_mb, packages, workers))
 
 
 @check_arguments

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from torchtune_judges.chat.reasoning import split_reasoning
+from torchtune_judges.columns import RequiredColumns, RowCheck
 from torchtune_judges.errors import InputError
 
 LogExtra = Callable[[str, list[Any]], None]
@@ -14,6 +16,23 @@ def thread_safe(reward: F) -> F:
     """Marks a reward that may be called on small batches from threads, while sampling goes on."""
     reward.thread_safe = True  # type: ignore[attr-defined]
     return reward
+
+
+def checks_rows(check: RowCheck) -> Callable[[F], F]:
+    """Has a run call `check` on each row's columns before any weights load."""
+
+    def mark(reward: F) -> F:
+        reward.required_columns = RequiredColumns({}, checks=[check])  # type: ignore[attr-defined]
+        return reward
+
+    return mark
+
+
+def answer_texts(completions: Sequence[Any], completion_answers: Sequence[str] | None) -> list[str]:
+    """Returns each completion without its reasoning. A run passes these, as it knows the chat template."""
+    return list(
+        completion_answers or (split_reasoning(text).answer for text in completion_texts(completions))
+    )
 
 
 def completion_texts(completions: Sequence[Any]) -> list[str]:

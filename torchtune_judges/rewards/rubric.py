@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchtune_judges.chat.reasoning import split_reasoning
 from torchtune_judges.chat.transcript import transcript, without_reasoning
 from torchtune_judges.columns import RequiredColumns, fill_template, placeholders, template_needs
 from torchtune_judges.errors import FailureStreak, InputError
@@ -18,7 +17,7 @@ from torchtune_judges.llm.questions import (
     titled_blocks,
 )
 from torchtune_judges.llm.yes_no import read_yes_no
-from torchtune_judges.rewards.arguments import LogExtra, check_lists, completion_texts
+from torchtune_judges.rewards.arguments import LogExtra, answer_texts, check_lists, completion_texts
 from torchtune_judges.rewards.criteria import Criterion, row_criteria
 
 Grade = tuple[Criterion, Reply]
@@ -145,9 +144,9 @@ class RubricReward:
 
     def _responses(self, completions: Sequence[Any], answers: Sequence[str] | None) -> list[str]:
         """Returns what the grader sees of each completion. For an episode, that is its transcript."""
-        texts = completion_texts(completions)
-        if not self.include_reasoning:
-            texts = list(answers or (split_reasoning(text).answer for text in texts))
+        texts = (
+            completion_texts(completions) if self.include_reasoning else answer_texts(completions, answers)
+        )
         return [
             transcript(one if self.include_reasoning else without_reasoning(one))
             if isinstance(one, list) and (one[1:] or one[0].get("tool_calls"))

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from torchtune_judges.data.bundled.checked import functions, instructions, records
+
 ROWS_A_STORY = 150
 # {a} has three digits, {b} two and {c} three.
 STORIES: dict[str, Callable[[int, int, int], int]] = {
@@ -67,6 +69,9 @@ BUNDLED: dict[str, Callable[[], Iterable[Any]]] = {
     "bundled:questions": lambda: _lines("questions.txt"),
     "bundled:nuisances": lambda: _lines("nuisances.txt"),
     "bundled:facts": _facts,
+    "bundled:functions": functions,
+    "bundled:records": records,
+    "bundled:instructions": lambda: instructions(_lines("questions.txt")),
     "bundled:sums": _sums,
     "bundled:word_problems": word_problems,
 }

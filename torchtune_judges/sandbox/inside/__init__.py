@@ -1,0 +1,1 @@
+"""Runs within a sandbox, where this folder is all that there is of the package."""
