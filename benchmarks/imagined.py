@@ -24,13 +24,14 @@ from benchmarks.allocator import GRAPH_POOL, MIB, Trace
 from benchmarks.launches import GPU_KERNELS, instead_of_launching
 from torchtune_judges.config import Config, SamplingConfig
 from torchtune_judges.data import PromptBatch
+from torchtune_judges.data.stored_splits import ExampleSizes
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.kernels.attention import ATTENTION_DTYPES
 from torchtune_judges.models import LanguageModel, ModelShape
 from torchtune_judges.models.logprobs import CHUNK_ELEMENTS
 from torchtune_judges.models.lora import freeze, with_adapters
 from torchtune_judges.processes import World
-from torchtune_judges.records import Completion
+from torchtune_judges.records import Completion, Prompt
 from torchtune_judges.sampling.local.sampler import LocalSampler
 from torchtune_judges.sampling.local.scheduler import GPU_SCHEDULING, SequenceState
 from torchtune_judges.training import Pair, PairBatch
@@ -53,10 +54,15 @@ class ImaginedRun:
     prompt_tokens: int = 512
     kernels: Kernels = GPU_KERNELS
     judge_gib: float = 0  # the weights of the judges' own models
+    judges: Sequence[Any] = ()  # as the plan takes them
+    stored: ExampleSizes | None = None  # of a run on stored rows, which is only planned
 
     def plan(self) -> MemoryPlan:
         gpu = World(0, self.processes, torch.device("cuda"), BF16)
-        return plan_memory(self.arch, self.cfg, gpu, self.prompt_tokens, True, self.gib * GIB, self.kernels)
+        has_reference, beside = self.stored is None, (self.kernels, self.judges, self.stored)
+        return plan_memory(
+            self.arch, self.cfg, gpu, self.prompt_tokens, has_reference, self.gib * GIB, *beside
+        )
 
     def trace(self, uneven_steps: Sequence[bool]) -> Trace:
         """A step for each entry, between two evaluations. It trains on two of its micro-batches."""
@@ -109,8 +115,7 @@ class ImaginedRun:
             "cache_tokens": plan.cache_tokens,
             "scheduling": GPU_SCHEDULING,
         }
-        with patch("torchtune_judges.sampling.base.StopConditions", lambda *_: MagicMock(ids=[0])):
-            sampler = LocalSampler(self.arch, MagicMock(), self.cfg.sampling, CPU, BF16, **sizes)
+        sampler = LocalSampler(self.arch, MagicMock(stop_ids={0}), self.cfg.sampling, CPU, BF16, **sizes)
         sampler.keep_cache = plan.keep_cache
         sampler.load_weights(policy)
         return sampler
@@ -118,12 +123,16 @@ class ImaginedRun:
     def _sample(self, sampler: LocalSampler | None, prompts: int, cfg: SamplingConfig, trace: Trace) -> None:
         """Has the real sampler reserve and release its cache, around the largest passes that it makes."""
 
-        def largest_passes(scheduler: Any, batch: PromptBatch, samples: int, seed: Any) -> list[Any]:
+        def largest_passes(
+            scheduler: Any, batch: PromptBatch, stops: Any, samples: int, seed: Any
+        ) -> list[Any]:
             slots, rng = scheduler.slots, random.Random(0)
             # Recurrent layers prefill one prompt at a time.
             count = 1 if getattr(self.arch, "has_mixers", False) else prompts
             contexts = (_ids(rng, self.prompt_tokens) for _ in range(count))
-            groups = [[SequenceState(0, 0, [0], context) for _ in range(samples)] for context in contexts]
+            groups = [
+                [SequenceState(0, 0, [0], context, stops[0]) for _ in range(samples)] for context in contexts
+            ]
             scheduler.start(groups[: scheduler.num_schedulable(count, samples, self.prompt_tokens)])
             if not hasattr(scheduler, "is_captured"):  # a graph's warm-up has a stream of its own
                 for trace.pool in ("warm-up", GRAPH_POOL):
@@ -132,15 +141,20 @@ class ImaginedRun:
                 scheduler.is_captured, trace.pool = True, None
             if slots.layout.num_blocks < slots.size * slots.layout.row_blocks:  # rows may be preempted
                 scheduler.clear()
-                length = self.prompt_tokens + cfg.max_new_tokens - 1
+                length = self.prompt_tokens + cfg.most_new_tokens - 1
                 scheduler.waiting = [
-                    SequenceState(0, 0, [0], _ids(rng, length)) for _ in range(count * samples)
+                    SequenceState(0, 0, [0], _ids(rng, length), stops[0]) for _ in range(count * samples)
                 ]
                 scheduler.advance()
             return []
 
         if sampler is not None and prompts:
-            batch = PromptBatch([None] * prompts, torch.zeros(prompts, self.prompt_tokens), None)
+            part = max(["", *cfg.by_part.own], key=lambda name: cfg.of_part(name).max_new_tokens)
+            batch = PromptBatch(
+                [Prompt("", [], part=part)] * prompts,
+                torch.zeros(prompts, self.prompt_tokens),
+                torch.full([prompts], self.prompt_tokens),
+            )
             sampler._configure(cfg)
             with patch("torchtune_judges.sampling.local.sampler._single_turns", largest_passes):
                 list(sampler._generate(batch, (), cfg.num_samples))
@@ -155,7 +169,7 @@ class ImaginedRun:
         for index in range(cfg.batch_size * cfg.gradient_accumulation_steps):
             prompt, samples = ids(self.prompt_tokens, index == 0), sampling.num_samples
             answers = [
-                ids(sampling.max_new_tokens) for _ in range(min(samples, 2 * sampling.pairs_per_prompt))
+                ids(sampling.most_new_tokens) for _ in range(min(samples, 2 * sampling.pairs_per_prompt))
             ]
             group = [Completion("", answer, "length", [0.0] * len(answer)) for answer in answers]
             own = [Pair(prompt, *group[start : start + 2]) for start in range(0, len(group) - 1, 2)]

@@ -64,12 +64,17 @@ def simulate(layout: CacheLayout, lengths: dict[tuple[int, int], int]) -> str:
     arch = SimpleNamespace(vocab_size=1, build_cache=lambda *_: _NoCache())
     slots = BatchState(arch, layout, NEW_TOKENS, [], torch.empty(0))
     engine = CountingEngine(lengths)
-    stops = SimpleNamespace(strings=[], completion=lambda token_ids, logprobs: len(token_ids))
-    engine.scheduler = scheduler = Scheduler(engine, slots, stops, GPU_SCHEDULING, uses_graphs=False)
+    stops = SimpleNamespace(
+        strings=[],
+        ids=set(),
+        max_new_tokens=NEW_TOKENS,
+        completion=lambda token_ids, logprobs: len(token_ids),
+    )
+    engine.scheduler = scheduler = Scheduler(engine, slots, GPU_SCHEDULING, uses_graphs=False)
     prompts = [SimpleNamespace(row=row, repeat=0) for row in range(PROMPTS)]
     batch = PromptBatch(prompts, torch.zeros(PROMPTS, PROMPT_TOKENS), torch.full((PROMPTS,), PROMPT_TOKENS))
     ended = {}
-    for rollouts in _single_turns(scheduler, batch, SAMPLES, (0, 0)):
+    for rollouts in _single_turns(scheduler, batch, [stops] * PROMPTS, SAMPLES, (0, 0)):
         ended |= {(one.prompt.row, n): size for one in rollouts for n, size in enumerate(one.completions)}
     assert ended == lengths
     total = sum(lengths.values())

@@ -1,11 +1,12 @@
-"""Plans each shipped GPU config for 24, 40 and 80 GB, and replays three steps of it in torch's allocator.
+"""Plans each shipped GPU config for the GPUs that it names, and replays three steps in torch's allocator.
 
     python -m benchmarks.shipped_memory [CONFIG ...]
 
-The second step's completions all have the full length. It exits with status 1 if a run that the plan accepts
-runs out of memory.
+The second step's completions all have the full length. It exits with status 1 if a run is refused or runs out
+of memory.
 """
 
+import re
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -17,7 +18,8 @@ from omegaconf import OmegaConf
 from benchmarks.allocator import replay
 from benchmarks.imagined import ImaginedRun
 from benchmarks.workloads import SHAPES
-from torchtune_judges.config import Config, parse_config
+from torchtune_judges.config import Config, OfflineConfig, RewardModelConfig, parse_config
+from torchtune_judges.data.stored_splits import ExampleSizes
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import ModelShape
 from torchtune_judges.models.hf import HFArchitecture, probe_model
@@ -29,29 +31,51 @@ CONTEXT_GIB = 0.6  # of CUDA and NCCL, which the allocator never gets
 HF_SHAPES = ("gemma3-4b", "qwen3.5-4b")
 
 
+# The shape of each model that a GPU config names
+MODELS = {
+    "google/gemma-3-4b-it": "gemma3-4b",
+    "meta-llama/Llama-3.1-8B-Instruct": "llama3.1-8b",
+    "meta-llama/Llama-3.2-1B-Instruct": "llama3.2-1b",
+    "meta-llama/Llama-3.3-70B-Instruct": "llama3.3-70b",
+    "Qwen/Qwen2.5-1.5B-Instruct": "qwen2.5-1.5b",
+    "Qwen/Qwen2.5-32B-Instruct": "qwen2.5-32b",
+    "Qwen/Qwen3-1.7B": "qwen3-1.7b",
+    "Qwen/Qwen3.5-4B": "qwen3.5-4b",
+    "Skywork/Skywork-Reward-V2-Qwen3-1.7B": "qwen3-1.7b",
+    "Skywork/Skywork-Reward-V2-Llama-3.2-3B": "llama3.2-3b",
+}
+SCHEMAS = {"offline": OfflineConfig, "reward_model": RewardModelConfig}
+GPU_CONFIGS = sorted(
+    path.stem for path in CONFIGS.glob("*.yaml") if not path.stem.startswith(("smollm2", "granite"))
+)
+
+
 @dataclass(frozen=True)
 class Job:
-    """As a config's header launches it."""
+    """What a config's header says about its launch."""
+
+    processes: int
+    gigabytes: int
+    recipe: str
+
+    @classmethod
+    def of(cls, name: str) -> "Job":
+        text = (CONFIGS / f"{name.split()[0]}.yaml").read_text()
+        count, gigabytes = re.findall(r"(one|\d+) GPUs? of (\d+) GB", text.splitlines()[0])[0]
+        recipe = re.search(r"recipes/(\w+)", text)
+        return cls(1 if count == "one" else int(count), int(gigabytes), recipe[1] if recipe else "")
+
+
+@dataclass(frozen=True)
+class ImaginedRewardModel:
+    """Takes the memory that `get_model_reward` plans for a model of this shape."""
 
     shape: str
-    processes: int
-    judge_gib: float = 0
 
-
-JOBS = {
-    "gemma3_4b_length": Job("gemma3-4b", 4),
-    "llama3_1_8b_length": Job("llama3.1-8b", 8),
-    "llama3_1_8b_length_lora": Job("llama3.1-8b", 1),
-    "llama3_1_8b_length_lora lora.quantize_base=true": Job("llama3.1-8b", 1),
-    "llama3_1_8b_reward_model": Job("llama3.1-8b", 8, judge_gib=9.2),
-    "llama3_2_1b_length": Job("llama3.2-1b", 2),
-    "llama3_3_70b_length": Job("llama3.3-70b", 32),
-    "qwen2_5_1_5b_gsm8k": Job("qwen2.5-1.5b", 2),
-    "qwen2_5_1_5b_length": Job("qwen2.5-1.5b", 2),
-    "qwen2_5_32b_length": Job("qwen2.5-32b", 16),
-    "qwen3_1_7b_reasoning": Job("qwen3-1.7b", 2),
-    "qwen3_5_4b_length": Job("qwen3.5-4b", 4),
-}
+    def memory_bytes(self, device: torch.device, row_tokens: int) -> float:
+        shape = SHAPES[self.shape]
+        per_token = 4 * shape.config.intermediate_size + 12 * shape.config.hidden_size
+        return 2 * (shape.arch.num_parameters + 16 * row_tokens * per_token)
 
 
 @cache
@@ -62,14 +86,25 @@ def architecture(shape: str) -> ModelShape:
     return probe_model(arch, torch.device("cpu"), torch.bfloat16)
 
 
-def imagine(name: str, gigabytes: int, *overrides: str) -> ImaginedRun:
-    (file, *own), job = name.split(), JOBS[name]
-    raw = OmegaConf.merge(
-        OmegaConf.load(CONFIGS / f"{file}.yaml"), OmegaConf.from_dotlist([*own, *overrides])
+def imagine(name: str, gigabytes: int) -> ImaginedRun:
+    """`name` is a config's, with any overrides after it."""
+    (file, *overrides), job = name.split(), Job.of(name)
+    raw = OmegaConf.merge(OmegaConf.load(CONFIGS / f"{file}.yaml"), OmegaConf.from_dotlist(overrides))
+    cfg, arch = parse_config(raw, SCHEMAS.get(job.recipe, Config)), architecture(MODELS[raw.pretrained])
+    if job.recipe in SCHEMAS:  # a reward model is planned with the output layer that it lacks
+        longest = raw.dataset.max_tokens
+        sizes = ExampleSizes(longest * (2 if "pair" in raw.dataset._component_ else 1), longest)
+        return ImaginedRun(cfg, arch, job.processes, CARDS[gigabytes], 0, stored=sizes)
+    shapes = [shape for model, shape in MODELS.items() if f"model: {model}" in OmegaConf.to_yaml(raw)]
+    return ImaginedRun(
+        cfg,
+        arch,
+        job.processes,
+        CARDS[gigabytes],
+        raw.dataset.max_prompt_tokens,
+        judge_gib=sum(2 * SHAPES[shape].arch.num_parameters for shape in shapes) / GIB,
+        judges=list(map(ImaginedRewardModel, shapes)),
     )
-    cfg, arch = parse_config(raw, Config), architecture(job.shape)
-    prompt_tokens = raw.dataset.max_prompt_tokens
-    return ImaginedRun(cfg, arch, job.processes, CARDS[gigabytes], prompt_tokens, judge_gib=job.judge_gib)
 
 
 def outcome(run: ImaginedRun) -> str:
@@ -77,6 +112,8 @@ def outcome(run: ImaginedRun) -> str:
         plan = run.plan()
     except InputError:
         return "refused"
+    if run.stored is not None:
+        return f"not replayed: {plan.peak_bytes / GIB:.1f} GiB planned"
     trace = run.trace(uneven_steps=[True, False, True])
     try:
         reserved = replay(trace.events, (run.gib - CONTEXT_GIB) * GIB)
@@ -90,8 +127,8 @@ def outcome(run: ImaginedRun) -> str:
 
 if __name__ == "__main__":
     outcomes = []
-    for name in sys.argv[1:] or JOBS:
-        for gigabytes in CARDS:
-            outcomes.append(outcome(imagine(name, gigabytes)))
-            print(f"{name}, {JOBS[name].processes} x {gigabytes} GB: {outcomes[-1]}", flush=True)
-    sys.exit(any(one.startswith("out of memory") for one in outcomes))
+    for name in sys.argv[1:] or GPU_CONFIGS:
+        job = Job.of(name)
+        outcomes.append(outcome(imagine(name, job.gigabytes)))
+        print(f"{name}, {job.processes} x {job.gigabytes} GB: {outcomes[-1]}", flush=True)
+    sys.exit(any(one.startswith(("refused", "out of memory")) for one in outcomes))

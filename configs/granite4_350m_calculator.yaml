@@ -23,7 +23,6 @@ judge:
 sampling:
   num_samples: 4
   max_new_tokens: 96
-  temperature: 1.0
 
 loss:
   _component_: torchtune.rlhf.loss.DPOLoss
@@ -34,14 +33,7 @@ optimizer:
   lr: 5e-7
 
 batch_size: 6
-gradient_accumulation_steps: 1
-epochs: 1
 max_steps: 15
-seed: 0
-
-save_every_n_steps: null
-resume_from_checkpoint: false
 
 eval:
-  every_n_steps: null
   num_prompts: 96

@@ -8,7 +8,6 @@ pretrained: ibm-granite/granite-4.0-350m
 dataset:
   _component_: torchtune_judges.data.prompt_dataset
   source: bundled:questions
-  prompt_column: prompt
   # Without this request nearly every sample reaches the token cap, and lengths hardly differ.
   template: "{prompt} Answer in one sentence."
   system_prompt: Be helpful.
@@ -21,7 +20,6 @@ judge:
 sampling:
   num_samples: 2
   max_new_tokens: 48
-  temperature: 1.0
 
 loss:
   _component_: torchtune.rlhf.loss.DPOLoss
@@ -32,14 +30,7 @@ optimizer:
   lr: 3e-7
 
 batch_size: 4
-gradient_accumulation_steps: 1
-epochs: 1
 max_steps: 15
-seed: 0
-
-save_every_n_steps: null
-resume_from_checkpoint: false
 
 eval:
-  every_n_steps: null
   num_prompts: 32

@@ -11,7 +11,6 @@ pretrained: meta-llama/Llama-3.1-8B-Instruct
 dataset:
   _component_: torchtune_judges.data.prompt_dataset
   source: trl-lib/ultrafeedback-prompt
-  prompt_column: prompt
   max_prompt_tokens: 512
 
 judge:
@@ -27,7 +26,6 @@ sampling:
   num_samples: 4
   pairs_per_prompt: 2
   max_new_tokens: 1024
-  temperature: 1.0
 
 loss:
   _component_: torchtune.rlhf.loss.DPOLoss
@@ -47,7 +45,6 @@ gradient_accumulation_steps: 2
 clip_grad_norm: 1.0
 enable_activation_checkpointing: true
 max_steps: 200
-seed: 0
 
 save_every_n_steps: 50
 resume_from_checkpoint: true

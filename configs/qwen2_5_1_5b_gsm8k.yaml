@@ -1,4 +1,4 @@
-# Qwen2.5 1.5B learns GSM8K from a math grader, on 2 GPUs.
+# Qwen2.5 1.5B learns GSM8K from a math grader, on 2 GPUs of 40 GB.
 #
 #   tune run --nproc_per_node 2 torchtune_judges/recipes/online_dpo_distributed --config qwen2_5_1_5b_gsm8k.yaml
 #
@@ -28,7 +28,6 @@ sampling:
   num_samples: 4
   pairs_per_prompt: 4
   max_new_tokens: 512
-  temperature: 1.0
 
 loss:
   _component_: torchtune.rlhf.loss.DPOLoss
@@ -47,12 +46,9 @@ lr_scheduler_counts: steps
 batch_size: 8
 gradient_accumulation_steps: 2
 clip_grad_norm: 1.0
-enable_activation_checkpointing: false
 max_steps: 200
-seed: 0
 
 save_every_n_steps: 50
-resume_from_checkpoint: false
 
 eval:
   every_n_steps: 25

@@ -1,4 +1,4 @@
-# Qwen2.5 1.5B learns to answer briefly, on 2 GPUs.
+# Qwen2.5 1.5B learns to answer briefly, on 2 GPUs of 24 GB.
 #
 #   tune run --nproc_per_node 2 torchtune_judges/recipes/online_dpo_distributed --config qwen2_5_1_5b_length.yaml
 #
@@ -10,7 +10,6 @@ pretrained: Qwen/Qwen2.5-1.5B-Instruct
 dataset:
   _component_: torchtune_judges.data.prompt_dataset
   source: trl-lib/ultrafeedback-prompt
-  prompt_column: prompt
   max_prompt_tokens: 512
 
 judge:
@@ -19,7 +18,6 @@ judge:
 
 sampling:
   max_new_tokens: 512
-  temperature: 1.0
 
 loss:
   _component_: torchtune.rlhf.loss.DPOLoss
@@ -37,12 +35,9 @@ lr_scheduler:
 batch_size: 8
 gradient_accumulation_steps: 4
 clip_grad_norm: 1.0
-enable_activation_checkpointing: false
 max_steps: 200
-seed: 0
 
 save_every_n_steps: 50
-resume_from_checkpoint: false
 
 eval:
   every_n_steps: 25

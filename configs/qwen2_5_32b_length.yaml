@@ -10,7 +10,6 @@ pretrained: Qwen/Qwen2.5-32B-Instruct
 dataset:
   _component_: torchtune_judges.data.prompt_dataset
   source: trl-lib/ultrafeedback-prompt
-  prompt_column: prompt
   max_prompt_tokens: 512
 
 judge:
@@ -19,7 +18,6 @@ judge:
 
 sampling:
   max_new_tokens: 512
-  temperature: 1.0
   steps_ahead: 1
   # At this size, writing and loading the weights can take longer than a step.
   sync_every_n_steps: 4
@@ -45,10 +43,8 @@ gradient_accumulation_steps: 2
 clip_grad_norm: 1.0
 enable_activation_checkpointing: true
 max_steps: 200
-seed: 0
 
 save_every_n_steps: 50
-resume_from_checkpoint: false
 
 eval:
   every_n_steps: 25

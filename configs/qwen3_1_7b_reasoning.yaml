@@ -1,4 +1,4 @@
-# Qwen3 1.7B learns to reason correctly and briefly, on 2 GPUs.
+# Qwen3 1.7B learns to reason correctly and briefly, on 2 GPUs of 24 GB.
 #
 #   tune run --nproc_per_node 2 torchtune_judges/recipes/online_dpo_distributed --config qwen3_1_7b_reasoning.yaml
 #
@@ -47,7 +47,6 @@ sampling:
   num_samples: 4
   pairs_per_prompt: 4
   max_new_tokens: 2048
-  temperature: 1.0
 
 loss:
   _component_: torchtune.rlhf.loss.DPOLoss
@@ -68,10 +67,8 @@ gradient_accumulation_steps: 2
 clip_grad_norm: 1.0
 enable_activation_checkpointing: true
 max_steps: 200
-seed: 0
 
 save_every_n_steps: 50
-resume_from_checkpoint: false
 
 eval:
   every_n_steps: 25

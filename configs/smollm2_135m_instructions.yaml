@@ -16,6 +16,7 @@ judge:
   _component_: torchtune_judges.judges.RewardPairwiseJudge
   rewards:
     followed: {fn: torchtune_judges.rewards.ifeval_reward}
+prefer_finished: true
 
 sampling:
   num_samples: 8
@@ -28,12 +29,12 @@ loss:
 
 optimizer:
   _component_: torch.optim.AdamW
-  lr: 6e-6
+  lr: 1e-5
 
 batch_size: 6
-epochs: 2
-max_steps: 40
+epochs: 3
+max_steps: 60
 
 eval:
-  every_n_steps: 20
+  every_n_steps: 30
   num_prompts: 72

@@ -24,7 +24,6 @@ sampling:
   num_samples: 4
   pairs_per_prompt: 4
   max_new_tokens: 24
-  temperature: 1.0
 
 loss:
   _component_: torchtune_judges.losses.DPOLoss
@@ -36,14 +35,7 @@ optimizer:
   lr: 4e-6
 
 batch_size: 6
-gradient_accumulation_steps: 1
-epochs: 1
 max_steps: 20
-seed: 0
-
-save_every_n_steps: null
-resume_from_checkpoint: false
 
 eval:
-  every_n_steps: null
   num_prompts: 128

@@ -48,15 +48,9 @@ lr_scheduler:
 lr_scheduler_counts: steps
 
 batch_size: 12
-gradient_accumulation_steps: 1
 epochs: 3
 max_steps: 160
-seed: 0
-
-save_every_n_steps: null
-resume_from_checkpoint: false
 
 eval:
-  every_n_steps: null
   num_prompts: 128
   sampling: {temperature: 1.0, top_k: null, min_p: 0.0}

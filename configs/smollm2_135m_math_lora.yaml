@@ -29,7 +29,6 @@ judge:
 sampling:
   num_samples: 4
   max_new_tokens: 24
-  temperature: 1.0
 
 loss:
   _component_: torchtune.rlhf.loss.DPOLoss
@@ -40,14 +39,7 @@ optimizer:
   lr: 1e-4
 
 batch_size: 6
-gradient_accumulation_steps: 1
-epochs: 1
 max_steps: 20
-seed: 0
-
-save_every_n_steps: null
-resume_from_checkpoint: false
 
 eval:
-  every_n_steps: null
   num_prompts: 128

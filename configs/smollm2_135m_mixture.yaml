@@ -37,7 +37,6 @@ judge:
 sampling:
   num_samples: 4
   max_new_tokens: 40
-  temperature: 1.0
 
 loss:
   _component_: torchtune.rlhf.loss.DPOLoss
@@ -49,7 +48,6 @@ optimizer:
 
 batch_size: 8
 max_steps: 16
-seed: 0
 
 eval:
   every_n_steps: 8

@@ -42,13 +42,8 @@ optimizer:
   lr: 1e-5
 
 batch_size: 8
-gradient_accumulation_steps: 1
 epochs: 4
 max_steps: 36
-seed: 0
-
-save_every_n_steps: null
-resume_from_checkpoint: false
 
 eval:
   every_n_steps: 12

@@ -8,7 +8,6 @@ pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset:
   _component_: torchtune_judges.data.prompt_dataset
   source: bundled:questions
-  prompt_column: prompt
   # Without this request nearly every sample reaches the token cap, and lengths hardly differ.
   template: "{prompt} Answer in one sentence."
   system_prompt: Be helpful.
@@ -37,7 +36,6 @@ judge:
 sampling:
   num_samples: 2
   max_new_tokens: 48
-  temperature: 1.0
   top_k: null
   top_p: 1.0
   min_p: 0.0
@@ -51,14 +49,7 @@ optimizer:
   lr: 8e-6
 
 batch_size: 4
-gradient_accumulation_steps: 1
-epochs: 1
 max_steps: 15
-seed: 0
-
-save_every_n_steps: null
-resume_from_checkpoint: false
 
 eval:
-  every_n_steps: null
   num_prompts: 32

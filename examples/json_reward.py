@@ -1,5 +1,5 @@
 # json_reward.py
-"""A reward for JSON that fits its row's schema. It needs `pip install jsonschema`."""
+"""A reward for JSON that fits its row's schema."""
 
 import json
 

@@ -58,10 +58,10 @@ def main(cfg: EvaluateConfig, world: World) -> None:
     key, block = ("eval.judge", cfg.eval.judge) if cfg.eval.judge else ("judge", cfg.judge or {})
     judge = build_judge(block, key, world.rank)
     suite_judges = build_suite_judges(cfg.eval, world.rank)
-    environment = EnvironmentSpec(cfg.environment) if cfg.environment else None
+    environments = cfg.environments.map(EnvironmentSpec)
     run = RunFolder(cfg.output_dir)
     recall_teaching([judge, *suite_judges.values()], run.teacher_labels)
-    spending = Spending([judge, *suite_judges.values(), environment and environment.user], run, world)
+    spending = Spending([judge, *suite_judges.values(), *(one.user for one in environments)], run, world)
     # The adapter is what was sampled. In bf16, the merged model would lose most of its update.
     name = cfg.eval.model or str(run.adapter if cfg.lora and written_files(run.adapter) else run.result)
     with (
@@ -69,7 +69,7 @@ def main(cfg: EvaluateConfig, world: World) -> None:
         open_stored(name, "eval.model", cfg, world) as model,
         open_stored(cfg.eval.baseline, "eval.baseline", cfg, world) as baseline,
     ):
-        folder, metrics = compare_stored(model, baseline, judge, suite_judges, environment, cfg, world)
+        folder, metrics = compare_stored(model, baseline, judge, suite_judges, environments, cfg, world)
     paid = spending.take_metrics(step=1)
     if world.is_main:
         names = {"model": model.name, "baseline": baseline.name, "judge": block["_component_"]}

@@ -1,19 +1,27 @@
 """Runs the manual's commands and Python examples, with a tiny model in place of SmolLM2."""
 
+import io
 import re
 import runpy
 import shlex
 import subprocess
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
+import pexpect
 import pytest
+from omegaconf import OmegaConf
 
+from benchmarks import walkthrough
 from benchmarks.memory_table import table
-from tests.runs import ENV, ROOT, SMOLLM2, TUNE, write_jsonl
+from tests.runs import ENV, ROOT, SMOLLM2, TUNE, read_jsonl, write_jsonl
 from tests.support.stored import chat_rows, pair_rows
+from tests.warm_start import run_module
 from torchtune_judges import train
 from torchtune_judges.cli import main
 
+COMMAND = ["-c", "from torchtune_judges.cli import main; main()"]
 # In this order, each page finds the files that the earlier ones made. scaling.md needs GPUs.
 PAGES = [
     "README.md",
@@ -68,6 +76,36 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
                     assert result.returncode == 0, f"{page}: {words}: {result.stderr}"
     made = ["runs/json/best/config.json", "my_model/config.json", "runs/smollm2_135m_length/comparison.html"]
     assert all(Path(path).exists() for path in [*made, "runs/scorer/final/config.json"])
+
+
+@pytest.mark.slow
+def test_the_walkthrough_runs_from_its_own_text(model, tmp_path, monkeypatch):
+    def run(words, folder):
+        if words[1] == "label":
+            with pexpect.spawn(
+                sys.executable, [*COMMAND, *words[1:]], cwd=folder, env=ENV, timeout=60
+            ) as child:
+                while child.expect(["q quit", pexpect.EOF]) == 0:
+                    child.send("1")
+            return ""
+        if words[0] == "tune":
+            result = run_module(words[2].replace("/", "."), words[3:], folder, ENV, None, timeout=240)
+            assert result.returncode == 0, result.stderr
+            return result.stdout
+        with redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(words[1]) if words[0] == "python" else main(words[1:])
+        return output.getvalue()
+
+    page = walkthrough.PAGE.read_text().replace(SMOLLM2, str(model))
+    page = page.replace("ibm-granite/granite-4.0-350m", str(model))
+    page = re.sub(r"max_steps([=:] ?)\d+", r"max_steps\g<1>2", page).replace(
+        "max_new_tokens: 48", "max_new_tokens: 8"
+    )
+    monkeypatch.chdir(tmp_path)
+    walkthrough.follow(page, tmp_path, run)
+    assert len(read_jsonl(tmp_path / "labels.jsonl")) == 16
+    fitted = OmegaConf.load(tmp_path / "runs/support/config.yaml").judge.rewards.rubric
+    assert "weight" in fitted and list(tmp_path.glob("runs/support/evaluations/*/report.html"))
 
 
 def test_links_lead_somewhere():

@@ -1,14 +1,19 @@
+import importlib
 import os
 import subprocess
 import sys
 import zipfile
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
 
+from benchmarks.shipped_memory import Job
 from tests.runs import ENV, QUICK_START, RECIPE, ROOT, SMOLLM2, TUNE, Run
+from tests.support.sandbox import needs_sandbox
 from tests.support.servers import Served
+from tests.support.stored import chat_rows, pair_rows
 from tests.tiny import write_classifier
 from torchtune_judges.cli import main
 
@@ -31,7 +36,11 @@ def test_ls_lists_and_cp_copies_without_overwriting(tmp_path, capsys):
 @pytest.fixture
 def made_tiny(model_of, agent, classifier, server, tmp_path):
     """Shrinks a shipped config to one step of a tiny model of its family."""
-    rows = [{"prompt": f"Q{i}", "question": f"Q{i}", "answer": i} for i in range(9)]
+    tests = {"test_list": ["assert f()"]}
+    rows = [
+        {**dict.fromkeys(["prompt", "question", "text"], f"Q{i}"), "answer": i, **tests} for i in range(9)
+    ]
+    stored = {"demonstration_dataset": chat_rows(9), "pair_dataset": pair_rows(9)}
     reward_model = write_classifier(tmp_path / "reward_model", "llama")
     stand_ins = {
         SMOLLM2: str(model_of("llama")),
@@ -40,6 +49,7 @@ def made_tiny(model_of, agent, classifier, server, tmp_path):
         "Skywork/Skywork-Reward-V2-Qwen3-1.7B": str(reward_model),
         "Skywork/Skywork-Reward-V2-Llama-3.2-3B": str(reward_model),
         "http://127.0.0.1:8080/v1": server.url,
+        "https://api.openai.com/v1": server.url,
     }
 
     def shrink(path):
@@ -49,9 +59,14 @@ def made_tiny(model_of, agent, classifier, server, tmp_path):
         shipped = OmegaConf.create(text)
         known = ("qwen2", "qwen3_5", "qwen3", "llama3", "gemma3", "granite")
         family = next((family for family in known if path.name.startswith(family)), "llama")
-        run = Run(tmp_path / path.stem, agent if "environment" in shipped else model_of(family), rows)
-        if not shipped.dataset.get("source", "bundled:").startswith("bundled:"):
-            shipped.dataset.source = run.config.dataset.source
+        own_rows = stored.get(shipped.dataset._component_.rpartition(".")[2], rows)
+        run = Run(tmp_path / path.stem, agent if "environment:" in text else model_of(family), own_rows)
+        for block in [shipped.dataset, *shipped.dataset.get("parts", {}).values()]:
+            if not block.get("source", "bundled:").startswith("bundled:"):
+                block.source = run.config.dataset.source
+            block.pop("sampling", None)
+        if "split" in shipped.eval.get("dataset", {}):
+            del shipped.eval.dataset
         shipped.update({key: run.config[key] for key in ("output_dir", "pretrained", "device")})
         run.config = shipped
         run.set("max_steps=1", "batch_size=2", "gradient_accumulation_steps=1", "eval.num_prompts=2")
@@ -60,17 +75,19 @@ def made_tiny(model_of, agent, classifier, server, tmp_path):
     return shrink
 
 
-@pytest.mark.slow
+@needs_sandbox
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in FOR_A_CPU])
 def test_each_gpu_config_takes_a_step_with_a_tiny_model(name, made_tiny):
     run = made_tiny(ROOT / "configs" / f"{name}.yaml")
+    recipe = importlib.import_module(f"torchtune_judges.recipes.{Job.of(name).recipe or Path(RECIPE).name}")
     with ExitStack() as stack:
         if "server" in run.config.sampling:
             run.set(f"sampling.server.urls=[{stack.enter_context(Served(run.config.pretrained)).url}]")
-        assert run.train().metrics[0]["num_prompts"] == 2
+        [line] = run.train(recipe.Recipe).metrics
+    assert line.get("num_prompts", line.get("num_examples")) == 2
 
 
-@pytest.mark.slow
+@needs_sandbox
 def test_from_the_wheel_in_an_empty_folder_each_cpu_config_takes_a_step(model, made_tiny, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True

@@ -1,7 +1,11 @@
 """Online DPO for torchtune. Importing this package does not load torch."""
 
 import logging
+import sys
 from pathlib import Path
+
+if sys.platform == "win32":
+    raise ImportError("torchtune-judges needs a Unix system. On Windows, install it within WSL 2.")
 
 from torchtune_judges.api import TrainingResult, train
 from torchtune_judges.errors import InputError, RunError

@@ -32,7 +32,7 @@ FIRST_RATES = (8, 3)  # indices
 ALL_PAIRS = ["sampling.pairs_per_prompt=4"]
 # Each takes 4 samples a prompt, unless it says otherwise.
 METHODS = {
-    "offline DPO": ["sampling.sync_every_n_steps=null"],
+    "frozen-sampler DPO": ["sampling.sync_every_n_steps=null"],
     "semi-online DPO, synced every 20 steps": ["sampling.sync_every_n_steps=20"],
     "online DPO, 2 samples": ["sampling.num_samples=2"],
     "online DPO": [],

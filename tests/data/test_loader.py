@@ -3,6 +3,7 @@ import random
 import pytest
 
 from tests.support.loading import TEMPLATE_TOKENS, steps
+from torchtune_judges.config import SamplingConfig
 from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data import prompt_dataset
 from torchtune_judges.data.splits import check_enough_prompts, split_prompts
@@ -26,7 +27,7 @@ def rows(batches):
 def test_each_epoch_has_each_prompt_once_even_if_the_processes_change(dataset, seed):
     rng = random.Random(seed)
     count, keys = rng.randint(1, 30), {"epochs": 2, "batch_size": rng.randint(1, 4), "seed": seed}
-    split = split_prompts(dataset(map(str, range(count))), 0, seed, 100, 10)
+    split = split_prompts(dataset(map(str, range(count))), 0, seed, 100, [SamplingConfig(max_new_tokens=10)])
     first = steps(split, rng.randint(1, 3), **keys)
     first = first[: rng.randint(1, len(first))]
     both = first + steps(split, rng.randint(1, 3), first[-1][0], **keys)
@@ -38,14 +39,17 @@ def test_each_epoch_has_each_prompt_once_even_if_the_processes_change(dataset, s
 
 def test_epochs_are_shuffled_anew_and_can_be_cut_short(dataset):
     result = steps(
-        split_prompts(dataset(map(str, range(50))), 0, 0, 100, 10), 1, epochs=2, max_steps_per_epoch=1
+        split_prompts(dataset(map(str, range(50))), 0, 0, 100, [SamplingConfig(max_new_tokens=10)]),
+        1,
+        epochs=2,
+        max_steps_per_epoch=1,
     )
     assert len(result) == 2 and rows(result[0][1]) != rows(result[1][1])
 
 
 def test_no_copy_of_a_held_out_prompt_is_trained_on(dataset):
     data = dataset([str(i % 10) for i in range(40)])
-    split = split_prompts(data, 4, 0, 100, 10)
+    split = split_prompts(data, 4, 0, 100, [SamplingConfig(max_new_tokens=10)])
     held_out, trained = (
         {prompt.text for prompt in split.held_out},
         {data[row].text for row in split.train_rows},
@@ -57,7 +61,9 @@ def test_no_copy_of_a_held_out_prompt_is_trained_on(dataset):
 def test_overlong_prompts_are_dropped_and_counted_never_cut(dataset, monkeypatch, caplog, screened):
     monkeypatch.setattr("torchtune_judges.data.splits.MAX_SCREENED_ROWS", 100 if screened else 0)
     data = dataset(["x" * length for length in range(1, 9)], max_prompt_tokens=TEMPLATE_TOKENS + 5)
-    _, batches, dropped = zip(*steps(split_prompts(data, 0, 0, 100, 10), 1), strict=True)
+    _, batches, dropped = zip(
+        *steps(split_prompts(data, 0, 0, 100, [SamplingConfig(max_new_tokens=10)]), 1), strict=True
+    )
     assert sorted(n - TEMPLATE_TOKENS for [batch] in batches for n in batch.lengths.tolist()) == [
         1,
         2,
@@ -79,5 +85,11 @@ def test_overlong_prompts_are_dropped_and_counted_never_cut(dataset, monkeypatch
 )
 def test_a_split_that_cannot_work_names_the_key(dataset, limit, held_out, new_tokens, message):
     with pytest.raises(InputError, match=message):
-        split = split_prompts(dataset(["a", "bb"], max_prompt_tokens=limit), held_out, 0, 100, new_tokens)
+        split = split_prompts(
+            dataset(["a", "bb"], max_prompt_tokens=limit),
+            held_out,
+            0,
+            100,
+            [SamplingConfig(max_new_tokens=new_tokens)],
+        )
         check_enough_prompts(split, DataKeys(dataset={}))

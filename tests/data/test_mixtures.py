@@ -11,6 +11,7 @@ from tests.support.loading import TEMPLATE_TOKENS, steps
 from tests.support.resuming import KEYS, crashed_copy
 from tests.tiers import slow_except
 from torchtune_judges import LengthPairwiseJudge, RoutedPairwiseJudge
+from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import mixture
 from torchtune_judges.data.splits import split_prompts
 from torchtune_judges.errors import InputError
@@ -44,7 +45,7 @@ def test_parts_keep_their_shares_in_any_stretch_and_repeat_a_row_only_after_all_
     data = mixture(
         source.tokenizer, {name: part(name, sizes[name], weight=weights[name]) for name in weights}
     )
-    split = split_prompts(data, 0, seed, 100, 10)
+    split = split_prompts(data, 0, seed, 100, [SamplingConfig(max_new_tokens=10)])
     keys = {"epochs": 300 // len(data) + 2, "seed": seed, "shuffle": seed % 3 > 0}
     prompts = drawn(split, 1, batch_size=6, **keys)
     assert [p.place for p in drawn(split, 3, batch_size=2, **keys)] == [p.place for p in prompts]
@@ -64,7 +65,9 @@ def test_each_part_has_its_own_keys_and_its_share_of_the_held_out_prompts(source
         "a": part("a", 50, weight=3, template="{prompt}?", columns={"dataset": "own"}),
         "b": part("b", 50, system_prompt=None, max_prompt_tokens=TEMPLATE_TOKENS + 3),
     }
-    split = split_prompts(mixture(source.tokenizer, parts, system_prompt="S"), 8, 0, 100, 10)
+    split = split_prompts(
+        mixture(source.tokenizer, parts, system_prompt="S"), 8, 0, 100, [SamplingConfig(max_new_tokens=10)]
+    )
     assert Counter(prompt.part for prompt in split.held_out) == {"a": 6, "b": 2}
     assert len(split.train_rows) == 50 + 10 - 8
     first, last = split.dataset[0], split.dataset[-1]

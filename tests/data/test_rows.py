@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from tests.runs import write_jsonl
 from tests.tiny import EOS, write_model
+from torchtune_judges.config import SamplingConfig
 from torchtune_judges.data import prompt_dataset
 from torchtune_judges.data.splits import split_prompts
 from torchtune_judges.errors import InputError
@@ -124,7 +125,7 @@ def test_the_longest_prompt_of_a_large_data_set_is_planned_for(source, tmp_path,
     dataset = prompt_dataset(
         source.tokenizer, write_jsonl(tmp_path / "a.jsonl", rows), max_prompt_tokens=limit
     )
-    assert split_prompts(dataset, 0, 0, 1024, 8).longest_prompt == longest
+    assert split_prompts(dataset, 0, 0, 1024, [SamplingConfig(max_new_tokens=8)]).longest_prompt == longest
 
 
 @pytest.mark.parametrize(

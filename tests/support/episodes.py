@@ -5,6 +5,7 @@ import torch
 from tests.support.parity import load
 from tests.tiny import CPU, EOS
 from torchtune_judges.config import SamplingConfig
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.data import PromptBatch, build_dataset
 from torchtune_judges.data.dataset import RunTokenizer
@@ -30,7 +31,7 @@ class Stage:
         path = tmp_path / "rows.jsonl"
         path.write_text("".join(f'{{"prompt": "Q{"?" * (i % 7)}{i}", "goal": {i}}}\n' for i in range(rows)))
         block = {"_component_": "torchtune_judges.data.prompt_dataset", "source": str(path)}
-        dataset = build_dataset(block, RunTokenizer(source.tokenizer, environment=spec), {})
+        dataset = build_dataset(block, RunTokenizer(source.tokenizer, environments=ByPart(spec)), {})
         self.batch, self.model = PromptBatch.collate(list(dataset), EOS), load(source)
         self.episodes = EpisodeSetup(spec, source.tokenizer, source.arch.max_length)
         cfg = SamplingConfig(**{"max_new_tokens": 24} | sampling)
@@ -41,7 +42,7 @@ class Stage:
             CPU,
             torch.float32,
             scheduling=scheduling,
-            episodes=self.episodes,
+            episodes=ByPart(self.episodes),
         )
         self.sampler.load_weights(self.model)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.allocator import MIB, CachingAllocator, replay
-from benchmarks.shipped_memory import CARDS, CONFIGS, CONTEXT_GIB, JOBS, imagine, outcome
+from benchmarks.shipped_memory import CARDS, CONTEXT_GIB, GPU_CONFIGS, Job, imagine, outcome
 from tests.warm_start import call_warm
 from torchtune_judges.errors import InputError
 from torchtune_judges.training.memory import GIB, device_capacity
@@ -25,10 +25,11 @@ def test_a_segment_is_given_back_only_when_all_of_it_is_free():
     assert allocator.peak_reserved == 100 * MIB
 
 
-def test_every_shipped_gpu_config_is_replayed():
-    for_cpus = ("smollm2_135m", "granite4_350m")
-    on_gpus = {path.stem for path in CONFIGS.glob("*.yaml") if not path.stem.startswith(for_cpus)}
-    assert on_gpus == {name.split()[0] for name in JOBS}
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GPU_CONFIGS)
+def test_every_gpu_config_passes_its_plan_on_the_card_that_it_names(name):
+    job = Job.of(name)
+    assert imagine(name, job.gigabytes).plan().peak_bytes < CARDS[job.gigabytes] * GIB
 
 
 def outcome_of(name, gigabytes):

@@ -13,7 +13,7 @@ from typing import Any
 from torchtune_judges.alarms.evidence import Estimate
 from torchtune_judges.alarms.intent import requests_in
 from torchtune_judges.alarms.texts import Requests, Text
-from torchtune_judges.storage.run_folder import Line
+from torchtune_judges.storage.run_folder import Line, is_episode
 
 WINDOW = 96  # the most prompts that stand for a run's start, or for its present
 FIRST_WINDOW = 16  # with fewer, there is nothing to look at
@@ -31,7 +31,7 @@ class Judged:
     def sides(self) -> tuple[Text, Text]:
         """The chosen and the rejected completion."""
         line = self.line
-        chosen, rejected = line["messages"] if "turns" in self.metrics else ((), ())
+        chosen, rejected = line["messages"] if is_episode(line, self.metrics) else ((), ())
         opened = line.get("open_thought")
         return Text(line["chosen"], chosen, opened), Text(line["rejected"], rejected, opened)
 

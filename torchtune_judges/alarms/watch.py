@@ -17,7 +17,7 @@ from torchtune_judges.alarms.in_evaluation import Scored
 from torchtune_judges.alarms.intent import Intent
 from torchtune_judges.alarms.learned_judge import Agreement
 from torchtune_judges.columns import PART_COLUMN
-from torchtune_judges.config.comparison import comparable
+from torchtune_judges.config.comparison import comparable, comparable_parts
 from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS
 from torchtune_judges.evaluation.examples import read_examples
 from torchtune_judges.redaction import redact_all
@@ -177,7 +177,7 @@ class Watch:
 def _training_settings(config: dict[str, Any]) -> list[Any]:
     sampling = config.get("sampling", {})
     own = [comparable(config.get("judge")), comparable(config.get("environment"), "environment")]
-    return [*own, *(sampling.get(key) for key in EVAL_SAMPLING_KEYS)]
+    return [*own, comparable_parts(config.get("dataset")), *(sampling.get(key) for key in EVAL_SAMPLING_KEYS)]
 
 
 def _evaluation_settings(config: dict[str, Any]) -> list[Any]:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 from torchtune_judges.config.loading import parse_config, with_overrides
@@ -17,7 +16,7 @@ from torchtune_judges.labelling.session import ask_person
 from torchtune_judges.labelling.terminal import check_terminal
 from torchtune_judges.records import Message
 from torchtune_judges.storage.ownership import by_step
-from torchtune_judges.storage.run_folder import Line, RunFolder, read_lines
+from torchtune_judges.storage.run_folder import Line, RunFolder, is_episode, read_lines
 
 # What an evaluation's line holds besides the row's columns
 SAMPLE_KEYS = {"row", "sample", "prompt", "text", "tokens", "finish_reason", "rewards", "extra", "verdict"}
@@ -82,7 +81,7 @@ def _before_and_after(folder: RunFolder) -> Iterator[LabelledPair]:
     """Yields the last evaluation's answers, each before the starting model's."""
     if not (step := max(by_step(folder.eval, ".jsonl"), default=0)):
         return
-    is_episode = any("turns" in line for line in islice(read_lines(folder.metrics), 1))
+    names = {name for line in read_lines(folder.metrics) for name in line}
     start = {(line["row"], line.get("sample")): line for line in read_lines(folder.samples(0))}
     for line in read_lines(folder.samples(step)):
         if (old := start.get((line["row"], line.get("sample")))) and old["prompt"] == line["prompt"]:
@@ -91,15 +90,19 @@ def _before_and_after(folder: RunFolder) -> Iterator[LabelledPair]:
             prompt, conversation = logged_prompt(line)
             yield LabelledPair(
                 prompt,
-                (_turns(line, is_episode), _turns(old, is_episode)),
+                (_turns(line, names), _turns(old, names)),
                 "abstain",
                 columns,
                 conversation=conversation,
             )
 
 
-def _turns(line: Line, is_episode: bool) -> list[Message]:
-    turns = line["messages"] if is_episode else as_turns(line["text"], line.get("open_thought"))
+def _turns(line: Line, metric_names: set[str]) -> list[Message]:
+    turns = (
+        line["messages"]
+        if is_episode(line, metric_names)
+        else as_turns(line["text"], line.get("open_thought"))
+    )
     return ended(turns, line["finish_reason"])
 
 

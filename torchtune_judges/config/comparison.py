@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torchtune_judges.config.parts import part_settings
 from torchtune_judges.config.schema import MachineKeys, ModelKeys, OutputKeys, StepKeys
 from torchtune_judges.config.secrets import public_config, without_credentials
 from torchtune_judges.redaction import MASK
@@ -31,6 +32,11 @@ def comparable(block: Any, name: str = "") -> Any:
     return _without_operational_keys(without_credentials(block), name)
 
 
+def comparable_parts(dataset: Any) -> dict[str, Any]:
+    """Returns the settings that parts of a mixture have of their own, as `comparable` does."""
+    return {part: comparable(own) for part, own in part_settings(dataset).items() if own}
+
+
 def hidden_digests(cfg: Any) -> dict[str, str]:
     """Returns, by dotted key, a digest of each compared value that the stored config hides."""
     shown = dict(flattened(public_config(cfg)))
@@ -43,7 +49,10 @@ def hidden_digests(cfg: Any) -> dict[str, str]:
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     """Yields a description of each setting that differs between two stored configs."""
-    return _changes(_without_operational_keys(old), _without_operational_keys(new), "", False)
+    yield from _changes(_without_operational_keys(old), _without_operational_keys(new), "", False)
+    yield from _changes(
+        comparable_parts(old.get("dataset")), comparable_parts(new.get("dataset")), "dataset.parts.", True
+    )
 
 
 def _changes(

@@ -4,14 +4,17 @@ The top-level keys come in groups, each for one part of a run. A part is typed t
 """
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, StrictInt, model_validator
+from pydantic import Field, PrivateAttr, StrictInt, model_validator
 
 from torchtune_judges.config.components import Block
 from torchtune_judges.config.loading import parse_block
+from torchtune_judges.config.parts import PART_LIMITS, ByPart, part_settings
 from torchtune_judges.config.settings import Settings
 from torchtune_judges.errors import ConfigErrors, suggest
+
+S = TypeVar("S", bound=Settings)
 
 
 def server_root(url: str) -> str:
@@ -56,6 +59,29 @@ class SamplingConfig(Settings):
     cuda_graphs: bool = True
     steps_ahead: int = Field(default=0, ge=0, le=64)
     server: ServerConfig | None = None
+    # From `dataset.parts.*.sampling`. They travel with these settings, to wherever a sampler is given them.
+    _part_limits: dict[str, Block] = PrivateAttr(default_factory=dict)
+
+    def of_part(self, part: str | None) -> Self:
+        """Returns the settings for the prompts of one part of a mixture, or with None for any other."""
+        return self.model_copy(update=self._part_limits[part]) if part in self._part_limits else self
+
+    @property
+    def by_part(self) -> ByPart[Self]:
+        return ByPart(self, {part: self.of_part(part) for part in self._part_limits})
+
+    @property
+    def most_new_tokens(self) -> int:
+        return max(one.max_new_tokens for one in self.by_part)
+
+    def overridden(self, keys: Block) -> Self:
+        """Returns a copy in which these keys hold for every part."""
+        copy = self.model_copy(update=keys)
+        copy._part_limits = {
+            part: {key: value for key, value in own.items() if key not in keys}
+            for part, own in self._part_limits.items()
+        }
+        return copy
 
 
 EVAL_SAMPLING_KEYS = [
@@ -170,6 +196,11 @@ class EnvironmentConfig(Settings):
             raise ConfigErrors(["environment: needs tools, a factory or a user. For one turn, leave it out."])
         return self
 
+    @property
+    def reads_columns(self) -> bool:
+        """Whether the model's input also depends on a row's other columns."""
+        return bool(self.factory or self.user)
+
 
 class ReplayConfig(Settings):
     dataset: Block
@@ -211,10 +242,58 @@ class DataKeys(StepKeys):
     max_steps_per_epoch: int | None = Field(default=None, ge=1)
     shuffle: bool = True
 
+    @model_validator(mode="after")
+    def _read_part_settings(self) -> Self:
+        evaluated = {"eval.dataset": self.eval.dataset}
+        evaluated |= {
+            f"eval.suites.{name}.dataset": suite.dataset for name, suite in self.eval.suites.items()
+        }
+        if misplaced := [
+            f"{place}.parts.{part}.{key}: a part is evaluated with the settings that it has in dataset. "
+            "For other limits, set eval.sampling or a suite's sampling."
+            for place, block in evaluated.items()
+            for part, own in part_settings(block).items()
+            for key in own
+            if own[key] != part_settings(self.dataset).get(part, {}).get(key)
+        ]:
+            raise ConfigErrors(misplaced)
+        self.sampling._part_limits = {
+            part: _read_limits(own["sampling"], f"dataset.parts.{part}.sampling")
+            for part, own in part_settings(self.dataset).items()
+            if own.get("sampling") is not None
+        }
+        self.environments  # noqa: B018
+        return self
+
+    @property
+    def environments(self) -> ByPart[EnvironmentConfig]:
+        """`environment`, and the blocks or nulls that parts of a mixture have in its place."""
+        blocks = {
+            part: own["environment"]
+            for part, own in part_settings(self.dataset).items()
+            if "environment" in own
+        }
+        return ByPart(
+            self.environment,
+            {
+                part: None
+                if block is None
+                else _read_block(block, EnvironmentConfig, f"dataset.parts.{part}.environment")
+                for part, block in blocks.items()
+            },
+        )
+
     @property
     def columns_matter(self) -> bool:
-        """Whether the model's input also depends on a row's other columns."""
-        return bool(self.environment and (self.environment.factory or self.environment.user))
+        return any(one.reads_columns for one in self.environments)
+
+    @property
+    def has_factories(self) -> bool:
+        return any(one.factory for one in self.environments)
+
+    @property
+    def most_added_tokens(self) -> int:
+        return max((one.max_added_tokens for one in self.environments), default=0)
 
     @property
     def eval_sampling(self) -> SamplingConfig:
@@ -239,7 +318,29 @@ class DataKeys(StepKeys):
                 f"{place}.{key}: unknown key. {suggest(str(key), EVAL_SAMPLING_KEYS)}" for key in unknown
             )
         checked = vars(parse_block(own, SamplingConfig, place)) if own else {}
-        return self.sampling.model_copy(update={"num_samples": 1} | {key: checked[key] for key in own})
+        return self.sampling.overridden({"num_samples": 1} | {key: checked[key] for key in own})
+
+
+def _read_block(block: Any, schema: type[S], place: str) -> S:
+    if not isinstance(block, dict):
+        raise ConfigErrors([f"{place}: expected a block of keys, got {block!r}."])
+    try:
+        return parse_block(block, schema, place)
+    except ConfigErrors as found:  # a check across keys names its block itself
+        raise ConfigErrors(
+            text.replace("environment.environment:", "environment:") for text in found.messages
+        ) from None
+
+
+def _read_limits(block: Any, place: str) -> Block:
+    checked = _read_block(block, SamplingConfig, place)
+    if others := [key for key in block if key not in PART_LIMITS]:
+        raise ConfigErrors(
+            f"{place}.{key}: is the same for all parts, so set sampling.{key}. A part may set "
+            f"{', '.join(PART_LIMITS)}."
+            for key in others
+        )
+    return {key: getattr(checked, key) for key in block}
 
 
 class JudgeKeys(Settings):
@@ -373,7 +474,7 @@ class StoredConfig(RunConfig):
     def _check_stored_keys(self) -> Self:
         defaults = SamplingConfig()
         online = [f"sampling.{k}" for k in ONLINE_KEYS if getattr(self.sampling, k) != getattr(defaults, k)]
-        online += ["environment"] * bool(self.environment)
+        online += ["environment"] * bool(self.environments)
         errors = [f"{key}: is for online training, and this recipe trains on stored rows." for key in online]
         if errors := errors + self.evaluation_errors():
             raise ConfigErrors(errors)

@@ -8,13 +8,14 @@ import weakref
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, SkipValidation
 
 from torchtune_judges.columns import RequiredColumns, latex_arguments, placeholders, template_columns
 from torchtune_judges.config.components import Block, Options, build, check_arguments
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.data.conversation import read_messages, template_options
 from torchtune_judges.data.readers import MAX_ROW_CHARACTERS, too_long
 from torchtune_judges.data.reading_rules import CURRENT_RULES, FORMAT_1_RULES, ReadingRules
@@ -38,7 +39,23 @@ class RunTokenizer:
 
     tokenizer: "ChatTokenizer"
     rules: ReadingRules = CURRENT_RULES
-    environment: "EnvironmentSpec | None" = None  # its tools are offered with each prompt
+    environments: "ByPart[EnvironmentSpec]" = field(default_factory=ByPart)
+    part: str | None = None  # of a mixture, while that is read
+
+    @property
+    def environment(self) -> "EnvironmentSpec | None":
+        """The environment of the prompts being read. Its tools are offered with each."""
+        return self.environments.of(self.part)
+
+    @property
+    def ignores_columns(self) -> bool:
+        """Whether these rows are told apart by their prompts alone, while another part's are not."""
+        is_read = self.environment is not None and self.environment.cfg.reads_columns
+        return not is_read and any(one.cfg.reads_columns for one in self.environments)
+
+    def with_environment_needs(self, needs: Mapping[str, str]) -> Mapping[str, str]:
+        own = self.environment
+        return needs if own is None else RequiredColumns.of_all([needs, own.required_columns])
 
     @classmethod
     def of(cls, tokenizer: Any) -> "RunTokenizer":
@@ -63,6 +80,7 @@ class PromptDataset:
         self.rendered = rendered
         self.rules = reader.rules
         self.tokenizer, self.environment = tokenizer.tokenizer, tokenizer.environment
+        self.ignores_columns = tokenizer.ignores_columns
         self.preamble = preamble
         self.chat_template_kwargs = reader.chat_template_kwargs
         self.max_prompt_tokens = max_prompt_tokens
@@ -242,8 +260,8 @@ def build_dataset(
     block: Block, tokenizer: RunTokenizer, required_columns: Mapping[str, str], key: str = "dataset"
 ) -> PromptDataset:
     """Reads the prompts that a config's block names. Each row needs the environment's columns too."""
-    if tokenizer.environment is not None:
-        required_columns = RequiredColumns.of_all([required_columns, tokenizer.environment.required_columns])
+    if "parts" not in block:  # a mixture adds those of each part's own environment
+        required_columns = tokenizer.with_environment_needs(required_columns)
     return read_dataset(block, tokenizer, required_columns, key)
 
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from torchtune_judges.columns import PART_COLUMN, RequiredColumns
 from torchtune_judges.config.components import bind
+from torchtune_judges.config.parts import PART_SETTINGS
 from torchtune_judges.data.dataset import PromptDataset, RunTokenizer, read_dataset
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Prompt
@@ -58,8 +59,13 @@ class Mixture:
         return replace(prompt, row=row, part=name, columns={PART_COLUMN: name, **columns})
 
     def token_limits(self, rows: np.ndarray) -> np.ndarray:
-        limits = np.array([math.inf if limit is None else limit for limit in self.max_prompt_tokens.values()])
-        return limits[np.searchsorted(self.starts, rows, side="right") - 1]
+        return self.for_rows(
+            rows, [math.inf if one is None else one for one in self.max_prompt_tokens.values()]
+        )
+
+    def for_rows(self, rows: np.ndarray, of_parts: Sequence[float]) -> np.ndarray:
+        """Takes a value for each part, and returns that of each row's part."""
+        return np.array(of_parts)[np.searchsorted(self.starts, rows, side="right") - 1]
 
     def by_part(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         bounds = zip(self.parts, self.starts, self.starts[1:], strict=False)
@@ -99,7 +105,10 @@ def mixture(
     required_columns: Mapping[str, str] | None = None,
     **shared: Any,
 ) -> Mixture:
-    """Builds a mixture. Each part has `prompt_dataset`'s keys and a `weight`. `shared` keys apply to all."""
+    """Builds a mixture. Each part has `prompt_dataset`'s keys and a `weight`. `shared` keys apply to all.
+
+    The run itself reads a part's `sampling` and `environment` from its config.
+    """
     if not isinstance(parts, Mapping) or not any(block is not None for block in parts.values()):
         raise InputError(f"parts must map at least one name to a block with a source, got {parts!r}.")
     blocks = {name: block for name, block in parts.items() if block is not None}
@@ -111,12 +120,16 @@ def mixture(
         bind({"_component_": PLAIN_COMPONENT, "source": "", **shared}, "", tokenizer)  # checks `shared` alone
     datasets = {}
     for name, block in blocks.items():
-        keys = {"_component_": PLAIN_COMPONENT, **shared, **{k: v for k, v in block.items() if k != "weight"}}
+        own = {key: value for key, value in block.items() if key not in ("weight", *PART_SETTINGS)}
+        keys = {"_component_": PLAIN_COMPONENT, **shared, **own}
+        reading = replace(RunTokenizer.of(tokenizer), part=name)
         try:
-            needs = RequiredColumns(required_columns or {}).given(PART_COLUMN, name)
+            needs = RequiredColumns(reading.with_environment_needs(required_columns or {})).given(
+                PART_COLUMN, name
+            )
         except InputError as error:
             raise InputError(f"parts.{name}: {error}") from None
-        datasets[name] = read_dataset(keys, RunTokenizer.of(tokenizer), needs, f"parts.{name}")
+        datasets[name] = read_dataset(keys, reading, needs, f"parts.{name}")
     return Mixture(datasets, weights)
 
 

@@ -38,7 +38,8 @@ def keys_of(dataset: Any) -> np.ndarray:
     if parts := getattr(dataset, "parts", None):
         return np.concatenate([keys_of(part) for part in parts.values()])
     if keys := getattr(dataset, "row_keys", None):
-        return np.memmap(keys, dtype="<i8", mode="r").reshape(-1, NUM_KEYS)
+        stored = np.memmap(keys, dtype="<i8", mode="r").reshape(-1, NUM_KEYS)
+        return stored * (np.arange(NUM_KEYS) != OTHERS) if dataset.ignores_columns else stored
     return np.repeat(np.asarray(dataset.prompt_hashes)[:, None], NUM_KEYS, axis=1)
 
 

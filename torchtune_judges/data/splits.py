@@ -40,13 +40,18 @@ class PromptSplit:
     default_size: int | None = None  # of `held_out`, where `eval.dataset` comes without `eval.num_prompts`
     seed: int = 0  # by which `held_out` was drawn
     suites: Mapping[str, "PromptSplit"] = field(default_factory=dict)  # only their `held_out` is used
+    part_rooms: Mapping[str, int] = field(
+        default_factory=dict
+    )  # the context that each part's prompts may take
 
     def some_prompt(self) -> Prompt:
         return next(filter(self.fits, (self.dataset[row] for row in self.train_rows)))
 
     def fits(self, prompt: Prompt) -> bool:
         [limit] = _token_limits(self.dataset, np.array([prompt.row]))
-        return len(prompt.token_ids) <= min(limit, self.max_prompt_tokens)
+        return len(prompt.token_ids) <= min(
+            limit, self.max_prompt_tokens, self.part_rooms.get(prompt.part or "", limit)
+        )
 
 
 def _token_limits(dataset: PromptDataset | Mixture, rows: np.ndarray) -> np.ndarray:
@@ -68,17 +73,29 @@ def split_prompts(
     num_held_out: int,
     seed: int,
     context: int,
-    max_new_tokens: int,
+    samplings: Sequence[SamplingConfig],
     distinct: bool = True,
 ) -> PromptSplit:
     """Drops overlong prompts and holds some out. No copy of a held-out prompt stays in training.
 
+    A prompt must leave room for a completion under each of `samplings`.
     Unless `distinct`, rows with the same prompt count separately, since their columns may differ.
     """
-    room = context - max_new_tokens
+    parts = list(dataset.parts) if isinstance(dataset, Mixture) else [""]
+    rooms = {part: context - max(one.of_part(part).max_new_tokens for one in samplings) for part in parts}
     limit = dataset.max_prompt_tokens
-    if room < 1:
-        raise InputError(f"sampling.max_new_tokens: must be below the model's context of {context} tokens.")
+
+    def room_of(rows: np.ndarray) -> np.ndarray:
+        own = list(rooms.values())
+        return dataset.for_rows(rows, own) if isinstance(dataset, Mixture) else np.full(len(rows), own[0])
+
+    def key_of(part: str) -> str:
+        return f"dataset.parts.{part}.sampling" if part in samplings[0].by_part.own else "sampling"
+
+    if full := [part for part, room in rooms.items() if room < 1]:
+        raise InputError(
+            f"{key_of(full[0])}.max_new_tokens: must be below the model's context of {context} tokens."
+        )
     if dataset.num_empty:
         log.warning(f"Skipped {dataset.num_empty} rows with an empty prompt.")
 
@@ -93,21 +110,24 @@ def split_prompts(
             raise InputError(
                 f"dataset.max_prompt_tokens: is {limit}, but the shortest prompt has {min(lengths)}."
             )
-        if lengths[longest := rows[lengths[rows].argmax()]] > room:
+        prompt = dataset[rows[(lengths[rows] - room_of(rows)).argmax()]]
+        if len(prompt.token_ids) > (room := rooms[prompt.part or ""]):
             raise InputError(
-                f"sampling.max_new_tokens: {max_new_tokens} and the {lengths[longest]} prompt tokens of "
-                f"{dataset[longest].origin} exceed the model's context of {context}. "
-                f"Lower it, or set dataset.max_prompt_tokens={room} to drop such prompts."
+                f"{key_of(prompt.part or '')}.max_new_tokens: {context - room} and the "
+                f"{len(prompt.token_ids)} prompt tokens of {prompt.origin} exceed the model's context of "
+                f"{context}. Lower it, or set dataset.max_prompt_tokens={room} to drop such prompts."
             )
         if dropped := len(dataset) - len(rows):
             log.warning(
                 f"Dropped {dropped} of {len(dataset)} prompts over dataset.max_prompt_tokens={limit}."
             )
-    fits = lengths <= np.minimum(limits, room)
+    limits = np.minimum(limits, room_of(measured))
+    fits = lengths <= limits
     longest_prompt = int(lengths.max(initial=0, where=fits))
     if not screened and not fits[0]:  # prompts that were not measured may reach the limit
-        longest_prompt = int(min(limits.max(), room))
-    split = PromptSplit(dataset, rows, [], int(min(_token_limits(dataset, rows).max(), room)), longest_prompt)
+        longest_prompt = int(limits.max())
+    most = int(np.minimum(_token_limits(dataset, rows), room_of(rows)).max())
+    split = PromptSplit(dataset, rows, [], most, longest_prompt, part_rooms=rooms)
     return _hold_out(split, num_held_out, seed, distinct)
 
 
@@ -172,14 +192,15 @@ def read_prompts(
     default_size = None if resumed is None else resumed.get(Key.DEFAULT_EVAL_SIZE, 32)
     if cfg.eval.num_prompts is None:
         cfg = cfg.model_copy(update={"eval": cfg.eval.model_copy(update={"num_prompts": default_size})})
-    new_tokens = max(cfg.sampling.max_new_tokens, cfg.eval_sampling.max_new_tokens)
     if cfg.eval.dataset is None or cfg.eval.num_prompts == 0:
         dataset = build_dataset(cfg.dataset, tokenizer, evaluation_needs)
-        split = split_prompts(dataset, cfg.eval.num_prompts or 0, seed, context, new_tokens)
+        split = split_prompts(
+            dataset, cfg.eval.num_prompts or 0, seed, context, [cfg.sampling, cfg.eval_sampling]
+        )
     else:
         own = validation_split(cfg, tokenizer, context, evaluation_needs, seed)
         dataset = build_dataset(cfg.dataset, tokenizer, training_needs)
-        split = split_prompts(dataset, 0, seed, context, cfg.sampling.max_new_tokens)
+        split = split_prompts(dataset, 0, seed, context, [cfg.sampling])
         split = replace(split, held_out=own.held_out, validation=own.dataset)
     suites = suites or {}
     lengths = [len(prompt.token_ids) for one in (split, *suites.values()) for prompt in one.held_out]
@@ -250,7 +271,7 @@ def _to_evaluate(
 ) -> PromptSplit:
     try:
         wanted = count or len(dataset)
-        split = split_prompts(dataset, wanted, seed, context, sampling.max_new_tokens, distinct=False)
+        split = split_prompts(dataset, wanted, seed, context, [sampling], distinct=False)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
     if not split.held_out:

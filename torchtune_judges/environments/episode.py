@@ -11,6 +11,7 @@ from typing import Any
 from torchtune_judges.chat.reasoning import open_thought
 from torchtune_judges.chat.transcript import transcript, without_reasoning
 from torchtune_judges.concurrency.event_loop import await_if_needed
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.environments.calls import ONE_AT_A_TIME, UNNAMED, Call, CallReader
 from torchtune_judges.environments.round_trip import SCHEMA, choose_reader
 from torchtune_judges.environments.spec import COLUMN, EnvironmentSpec, closes, methods_of
@@ -18,7 +19,7 @@ from torchtune_judges.environments.threads import CallThread, accepted_kwargs, i
 from torchtune_judges.environments.tools import as_text, run_calls, sanitize_for_model
 from torchtune_judges.environments.turns import TurnTokens, TurnWriter
 from torchtune_judges.errors import BudgetSpent, InputError, RequestRefused, RunError, excerpt
-from torchtune_judges.models import ChatTokenizer
+from torchtune_judges.models import ChatTokenizer, ModelSource
 from torchtune_judges.models.tokenizer import QUESTION, HuggingFaceTokenizer
 from torchtune_judges.records import Completion, Episode, FinishReason, Message, Prompt, as_reward
 
@@ -58,6 +59,27 @@ class EpisodeSetup:
         limited = copy.copy(self)
         limited.context = context
         return limited
+
+
+def episode_setups(environments: ByPart[EnvironmentSpec], source: ModelSource) -> ByPart[EpisodeSetup]:
+    return environments.map(lambda spec: EpisodeSetup(spec, source.tokenizer, source.arch.max_length))
+
+
+class SingleTurn:
+    """Takes the place of an `EpisodeRunner` for a prompt without an environment, among prompts with one."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt, self.token_ids = prompt, list(prompt.token_ids)
+        self.completion: Completion | None = None
+
+    def open(self) -> None:
+        """Has nothing to open."""
+
+    def answer(self, turn: Completion) -> None:
+        self.completion = turn
+
+    def abandon(self) -> None:
+        """Has nothing to close."""
 
 
 class EpisodeRunner:
@@ -272,6 +294,6 @@ class EpisodeRunner:
             ) from error
 
 
-def abandon(episodes: Sequence[EpisodeRunner]) -> None:
+def abandon(episodes: Sequence[EpisodeRunner | SingleTurn]) -> None:
     """Closes the episodes that an error or a stop interrupted, without masking that error."""
     wait([in_thread(episode.abandon) for episode in episodes if episode.completion is None], CLOSING_SECONDS)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from torchtune_judges.config.comparison import comparable
+from torchtune_judges.config.comparison import comparable, comparable_parts
 from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, RunConfig
 from torchtune_judges.errors import InputError, RunError, suggest
 from torchtune_judges.evaluation.metrics import EPISODE_MEASURES, MEASURES, Metrics, metric_names, pass_sizes
@@ -44,13 +44,14 @@ class BestModel:
         if not (own := next((one for one in sets if one.suite == suite), None)):
             raise InputError(f"eval.keep_best: no prompt is left to measure {self.metric} on.")
         prompts, sampling = own.prompts, own.sampling
-        of_episodes = (*EPISODE_MEASURES, *environment_rewards) if cfg.environment else ()
+        of_episodes = (*EPISODE_MEASURES, *environment_rewards) if cfg.environments else ()
         if self.metric.rpartition("/")[2] not in of_episodes:  # those are checked at the first evaluation
             _check_metric(self.metric, sets, scored)
         # Metrics can be compared only while these stay the same.
         settings = [getattr(sampling, key) for key in EVAL_SAMPLING_KEYS]
         judge = cfg.eval.suites[suite].judge if own.suite else cfg.eval.judge or cfg.judge
         blocks = [comparable(judge), comparable(cfg.environment, "environment")]
+        blocks += [of_parts] if (of_parts := comparable_parts(cfg.dataset)) else []
         blocks += [comparable(cfg.judge)] if "training_judge/" in self.metric else []
         blocks += [comparable(getattr(cfg, "loss", None))] if scored else []
         rows = [(prompt.messages, dict(prompt.columns), dict(prompt.template_options)) for prompt in prompts]

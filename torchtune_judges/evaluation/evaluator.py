@@ -55,7 +55,7 @@ class Evaluator:
         self.baselines: list[HeldOutSamples] = []
         self.best = None
         if cfg.eval.best_metric:
-            rewards = inputs.episodes.spec.reward_names if inputs.episodes else []
+            rewards = [name for one in inputs.episodes for name in one.spec.reward_names]
             self.best = BestModel(cfg, sets, folder, rewards, scored)
 
     def sample_baseline(self, sampler: BaseSampler) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchtune_judges.checkpoint.fingerprint import has_the_same_rows
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data import PromptDataset
 from torchtune_judges.data.dataset import RunTokenizer, build_dataset
@@ -50,7 +51,7 @@ def choose_prompts(
     cfg: DataKeys,
     judges: Mapping[str, Judge],
     runs: Sequence[Path],
-    environment: EnvironmentSpec | None,
+    environments: ByPart[EnvironmentSpec],
 ) -> tuple[dict[str, list[Prompt]], dict[str, list[Prompt]]]:
     """Returns the same unseen rows for each model, rendered by its own tokenizer and chat template.
 
@@ -58,7 +59,7 @@ def choose_prompts(
     """
     rules, seed = rules_for_evaluation(runs, cfg.dataset), split_seed(cfg, _first_fingerprint(runs))
     tokenizer, baseline_tokenizer = (
-        RunTokenizer(one.tokenizer, rules, environment) for one in (model, baseline)
+        RunTokenizer(one.tokenizer, rules, environments) for one in (model, baseline)
     )
     context = min(model.arch.max_length, baseline.arch.max_length)
     prompts: dict[str, list[Prompt]] = {}
@@ -101,7 +102,7 @@ def held_out_split(dataset: PromptDataset, cfg: DataKeys, context: int, runs: Se
                 f"eval.num_prompts: is {wanted}, but the run in {own} held only {held_out} of these "
                 "prompts out of training. Ask for no more, or set eval.dataset.source to other prompts."
             )
-    return split_prompts(dataset, wanted, seed, context, cfg.eval_sampling.max_new_tokens)
+    return split_prompts(dataset, wanted, seed, context, [cfg.eval_sampling])
 
 
 def unseen_prompts(split: PromptSplit, key: str, cfg: DataKeys, runs: Sequence[Path]) -> list[Prompt]:

@@ -11,7 +11,7 @@ from torchtune_judges.evaluation.intervals import t_interval, wilson_interval
 from torchtune_judges.evaluation.length_controlled import Outcome, length_controlled_win_rate
 from torchtune_judges.judges import Verdict
 from torchtune_judges.judges.pairs import share_of_first
-from torchtune_judges.records import Completion, Episode, Rollout
+from torchtune_judges.records import Completion, Rollout
 
 Metrics = dict[str, float | None]
 NEW, OLD = 0, 1  # the indices of a comparison's completions
@@ -20,10 +20,10 @@ MEASURES: dict[str, Callable[[Completion], float]] = {
     "completion_characters": lambda completion: completion.num_characters,
     "truncated_rate": lambda completion: completion.finish_reason != "stop",
 }
-EPISODE_MEASURES: dict[str, Callable[[Completion], float]] = {
-    "turns": lambda completion: (completion.episode or Episode()).num_turns,
-    "tool_calls": lambda completion: (completion.episode or Episode()).num_calls,
-    "tool_errors": lambda completion: (completion.episode or Episode()).num_errors,
+EPISODE_MEASURES: dict[str, Callable[[Completion], float | None]] = {
+    "turns": lambda completion: completion.episode.num_turns if completion.episode else None,
+    "tool_calls": lambda completion: completion.episode.num_calls if completion.episode else None,
+    "tool_errors": lambda completion: completion.episode.num_errors if completion.episode else None,
 }
 BOUNDS = ("_low", "_high")
 
@@ -66,8 +66,8 @@ def evaluation_metrics(comparisons: Sequence[Comparison], suite: str = "") -> Me
         if part := samples[0].rollout.prompt.part:
             parts[f"{prefix}{part}/"].append(samples)
     metrics: Metrics = {}
-    has_episodes = any(comparison.rollout.completions[NEW].episode for comparison in comparisons)
     for part, own in parts.items():
+        has_episodes = any(samples[0].rollout.completions[NEW].episode for samples in own)
         for name, measure in (MEASURES | EPISODE_MEASURES if has_episodes else MEASURES).items():
             new, old = (
                 [

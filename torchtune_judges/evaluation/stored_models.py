@@ -14,9 +14,10 @@ import torch
 
 from torchtune_judges.checkpoint.format import Checkpoint
 from torchtune_judges.config import OnlineConfig
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.config.schema import OutputKeys
 from torchtune_judges.data.reading_rules import rules_for_run
-from torchtune_judges.environments.episode import EpisodeSetup
+from torchtune_judges.environments.episode import EpisodeSetup, episode_setups
 from torchtune_judges.environments.spec import EnvironmentSpec
 from torchtune_judges.errors import InputError
 from torchtune_judges.evaluation.evaluator import (
@@ -93,7 +94,7 @@ def stored_sampler(
     world: World,
     longest_prompt: int,
     probe: Callable[[], Prompt],
-    episodes: EpisodeSetup | None,
+    episodes: ByPart[EpisodeSetup],
     is_served: bool,
 ) -> Iterator[BaseSampler]:
     """Yields a sampler of this model. `is_served` says that any servers were started with its weights."""
@@ -108,7 +109,7 @@ def stored_sampler(
 def sample_stored(
     model: StoredModel,
     sets: Sequence[PromptSet],
-    episodes: EpisodeSetup | None,
+    episodes: ByPart[EpisodeSetup],
     seed: int,
     cfg: OnlineConfig,
     world: World,
@@ -142,7 +143,7 @@ def compare_stored(
     baseline: StoredModel,
     judge: Judge,
     suite_judges: Mapping[str, Judge],
-    environment: EnvironmentSpec | None,
+    environments: ByPart[EnvironmentSpec],
     cfg: OnlineConfig,
     world: World,
 ) -> tuple[RunFolder, Metrics]:
@@ -153,11 +154,10 @@ def compare_stored(
     runs = [model.run, RunFolder(cfg.output_dir).path, baseline.run]
     seed = evaluation_seed(cfg, runs)
     episodes, baseline_episodes = (
-        EpisodeSetup(environment, source.tokenizer, source.arch.max_length) if environment else None
-        for source in (model.source, baseline.source)
+        episode_setups(environments, source) for source in (model.source, baseline.source)
     )
     chosen = choose_prompts(
-        model.source, baseline.source, cfg, {"": judge, **suite_judges}, runs, environment
+        model.source, baseline.source, cfg, {"": judge, **suite_judges}, runs, environments
     )
     sets, baseline_sets = (prompt_sets(cfg, prompts, {"": judge}, suite_judges) for prompts in chosen)
     folder = RunFolder(

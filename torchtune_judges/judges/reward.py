@@ -1,17 +1,18 @@
 """A judge that ranks completions by a weighted sum of rewards."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from torchtune_judges.columns import RequiredColumns
+from torchtune_judges.columns import PART_COLUMN, RequiredColumns
 from torchtune_judges.config.components import NonNegative, Options, check_arguments
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.base import BaseJudge
+from torchtune_judges.judges.combined import RoutedPairwiseJudge
 from torchtune_judges.judges.protocol import Verdict
 from torchtune_judges.judges.reward_function import Reward
-from torchtune_judges.judges.state import all_parts
 from torchtune_judges.records import Rollout
 from torchtune_judges.rewards.rubric import RubricReward
 
@@ -106,12 +107,27 @@ def _is_rubric(reward: Reward) -> bool:
     return isinstance(reward.fn, RubricReward)
 
 
-def check_environment_rewards(judges: Sequence[Any], names: Sequence[str]) -> None:
-    """Checks the judges against `names`, the environments that have `get_reward`."""
-    summing = [part for judge in judges for part in all_parts(judge) if isinstance(part, RewardPairwiseJudge)]
-    if not names and any(not judge.rewards for judge in summing):
-        raise InputError(f"judge: {NO_REWARDS}, unless the environment has get_reward.")
-    if taken := [name for judge in summing for name in judge.reward_names if name in names]:
-        raise InputError(f"judge: rewards.{taken[0]} has the name of the environment's own reward.")
-    if names and not summing:
-        log.warning(f"Warning: only a RewardPairwiseJudge counts the get_reward of {', '.join(names)}.")
+def check_environment_rewards(judges: Sequence[tuple[Any, str]], names: ByPart[list[str]]) -> None:
+    """Checks each judge, for a part of a mixture or "", against the environments that have `get_reward`."""
+    counted = set()
+    for judge, part in judges:
+        own, summing = names.of(part) or [], list(_summing_judges(judge, part))
+        if not own and any(not one.rewards for one in summing):
+            whose = f"the environment of dataset.parts.{part}" if names.own and part else "the environment"
+            raise InputError(f"judge: {NO_REWARDS}, unless {whose} has get_reward.")
+        if taken := [name for one in summing for name in one.reward_names if name in own]:
+            raise InputError(f"judge: rewards.{taken[0]} has the name of the environment's own reward.")
+        counted |= set(own if summing else ())
+    if ignored := [name for own in names for name in own if name not in counted]:
+        log.warning(f"Warning: only a RewardPairwiseJudge counts the get_reward of {', '.join(ignored)}.")
+
+
+def _summing_judges(judge: Any, part: str) -> Iterator[RewardPairwiseJudge]:
+    """Yields each `RewardPairwiseJudge` within this judge that may be asked about that part's prompts."""
+    members = getattr(judge, "named_parts", {}).values()
+    if isinstance(judge, RewardPairwiseJudge):
+        yield judge
+    elif isinstance(judge, RoutedPairwiseJudge) and part and judge.route.column == PART_COLUMN:
+        members = [judge.judges.get(part) or judge.judges.get(judge.route.default or "")]
+    for member in members:
+        yield from _summing_judges(member, part)

@@ -69,11 +69,13 @@ def open_model_to_score(cfg: RunConfig, world: World) -> ModelSource:
 
 def _for_run(source: ModelSource, cfg: RunConfig) -> ModelSource:
     rows, is_qlora = source.arch.vocab_size, cfg.lora is not None and cfg.lora.quantize_base
+    # The exported model stops at these, so they must end the completions of every part of a mixture.
+    stop_ids = cfg.sampling.by_part.map(
+        lambda own: frozenset(stop_token_id(token, source.tokenizer, rows) for token in own.stop_tokens)
+    )
     return replace(
         source,
-        stop_ids=frozenset(
-            stop_token_id(token, source.tokenizer, rows) for token in cfg.sampling.stop_tokens
-        ),
+        stop_ids=frozenset.intersection(*stop_ids),
         export_dtype=DTYPES.get(cfg.export_dtype or ""),
         quantized_base=RunFolder(cfg.output_dir).base.absolute() if is_qlora else None,
     )

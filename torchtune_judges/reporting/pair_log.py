@@ -84,7 +84,7 @@ def judging_metrics(judgements: Sequence[Judgement]) -> dict[str, float | None]:
         # A sampled token's negative log-prob is an unbiased estimate of the entropy at its position.
         "entropy": mean([-logprob for completion in completions for logprob in completion.logprobs]),
         "truncated_rate": mean([completion.finish_reason != "stop" for completion in completions]),
-        **(_episode_metrics(completions) if any(completion.episode for completion in completions) else {}),
+        **(_episode_metrics(episodes) if (episodes := [one for one in completions if one.episode]) else {}),
         **{f"rewards/{name}": mean(values) for name, values in rewards.items()},
         **{f"judge/{name}": count for name, count in flags.items()},
     }

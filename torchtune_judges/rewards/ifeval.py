@@ -55,7 +55,7 @@ def ifeval_reward(
     check_lists(completions=answers, instruction_id_list=instruction_id_list, kwargs=kwargs)
     rows = list(map(_read_checks, instruction_id_list, kwargs))
     broken = [
-        [name for name, check in checks if not (answer.strip() and check(answer))]
+        [name for name, check in checks if not _follows(check, answer)]
         for answer, checks in zip(answers, rows, strict=True)
     ]
     if log_extra is not None:
@@ -66,6 +66,13 @@ def ifeval_reward(
 
 
 ifeval_reward.criterion_names = ("all",)  # type: ignore[attr-defined]
+
+
+def _follows(check: Check, answer: str) -> bool:
+    try:
+        return bool(answer.strip()) and check(answer)
+    except RecursionError:  # from JSON that is nested too deeply
+        return False
 
 
 @cache

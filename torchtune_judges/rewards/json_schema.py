@@ -8,6 +8,7 @@ from typing import Any
 
 import regex
 
+from torchtune_judges.data.arrow import without_padding
 from torchtune_judges.errors import InputError, excerpt
 from torchtune_judges.rewards.arguments import LogExtra, answer_texts, check_lists, checks_rows, thread_safe
 
@@ -66,26 +67,23 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _read_schema(cell: Any) -> Any:
     """Returns a validator for a schema or its JSON text."""
     try:
-        schema = _without_padding(json.loads(cell) if isinstance(cell, str) else cell)
-        return _validator(json.dumps(schema))
+        schema = json.loads(cell) if isinstance(cell, str) else cell
+        return _validator(
+            json.dumps(without_padding(schema, is_padded=True) if _is_padded(schema) else schema)
+        )
     except InputError as error:
         raise InputError(f'the column "schema": {error}') from None
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f'the column "schema" is not JSON ({error}): {excerpt(cell)}.') from None
 
 
-def _without_padding(schema: Any) -> Any:
-    """Drops the nulls with which Arrow gives each row's schema the keys of all others."""
-    if isinstance(schema, list):
-        return list(map(_without_padding, schema))
+def _is_padded(schema: Any) -> bool:
+    """Returns whether Arrow has given it the keys of other rows' schemas, as nulls where none belongs."""
     if not isinstance(schema, Mapping):
-        return schema
-    others = {key for key, value in schema.items() if value is not None} - {"title", "description"}
-    return {
-        key: value if key in HOLDS_DATA and not isinstance(value, Mapping) else _without_padding(value)
-        for key, value in schema.items()
-        if value is not None or (key == "const" and not others and len(schema) < 4)
-    }
+        return isinstance(schema, list) and any(map(_is_padded, schema))
+    if schema.get("const", 0) is None and "null" not in str(schema.get("type", "null")):
+        return True
+    return any(value is None or _is_padded(value) for key, value in schema.items() if key not in HOLDS_DATA)
 
 
 @lru_cache(maxsize=1024)

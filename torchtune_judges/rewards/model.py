@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from torchtune_judges.chat.reasoning import split_reasoning
 from torchtune_judges.chat.transcript import without_reasoning
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.judge_models import READS_PADDING, JudgeModel
 from torchtune_judges.records import Message, as_chat
-from torchtune_judges.rewards.arguments import LogExtra, check_lists, completion_texts
+from torchtune_judges.rewards.arguments import LogExtra, answer_texts, check_lists, completion_texts
 from torchtune_judges.rewards.model_input import ModelInput
 
 
@@ -54,7 +53,7 @@ class ModelReward:
         chats = [[*as_chat(p), *_earlier_turns(one)] for p, one in zip(prompts, completions, strict=True)]
         if not self.include_reasoning:
             chats = list(map(without_reasoning, chats))
-            texts = list(completion_answers or (split_reasoning(text).answer for text in texts))
+            texts = answer_texts(completions, completion_answers)
         with _LOCK:
             fitted = [
                 self._fit(self.input.readable(chat), text) for chat, text in zip(chats, texts, strict=True)

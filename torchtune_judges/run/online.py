@@ -99,8 +99,7 @@ class Run(BaseRun):
     def _resume(self) -> None:
         """Names the objects that a checkpoint holds, and restores the newest checkpoint, if any."""
         cfg = self.cfg
-        has_environments = bool(cfg.environment and cfg.environment.factory)
-        self.judge_state = JudgeState(self.judge, saves_steps_ahead=has_environments)
+        self.judge_state = JudgeState(self.judge, saves_steps_ahead=cfg.has_factories)
         self.prefetcher = self._start_prefetcher() if cfg.sampling.steps_ahead else None
         objects: dict[str, Stateful | None] = {
             "judge": self.judge_state,

@@ -7,6 +7,7 @@ from functools import partial
 from statistics import fmean
 from typing import Generic
 
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.config.schema import DEFAULT_LOSS, StoredConfig
 from torchtune_judges.data.stored import SkippedRows
 from torchtune_judges.data.stored_splits import E, Encoder
@@ -57,7 +58,7 @@ class StoredRun(BaseRun, Generic[E]):
             self.sampler: BaseSampler | None = None
             if self.evaluator.sets:
                 self.sampler = build_sampler(
-                    source, cfg, world, longest, None, cfg.lora, self.plan.cache_limits
+                    source, cfg, world, longest, ByPart(), cfg.lora, self.plan.cache_limits
                 )
                 self._cleanup.callback(self.sampler.close)
             self._open_folder(inputs, kernels)

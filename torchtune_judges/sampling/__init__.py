@@ -3,6 +3,7 @@
 To add a sampler, subclass `BaseSampler`, give it a key in `SamplingConfig`, and choose it in `build_sampler`.
 """
 
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.config.schema import LoraConfig, RunConfig
 from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.errors import InputError
@@ -20,7 +21,7 @@ def build_sampler(
     cfg: RunConfig,
     world: World,
     longest_prompt: int,
-    episodes: EpisodeSetup | None,
+    episodes: ByPart[EpisodeSetup],
     lora: LoraConfig | None,
     limits: CacheLimits,
 ) -> BaseSampler:

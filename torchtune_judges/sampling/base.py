@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from torchtune_judges.config import SamplingConfig
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.errors import InputError
@@ -23,6 +24,7 @@ CONTEXT_TOKENS = 4  # a tokenizer may drop a leading space, and a character may 
 class StopConditions:
     def __init__(self, cfg: SamplingConfig, tokenizer: ChatTokenizer, vocab_size: int) -> None:
         self.tokenizer = tokenizer
+        self.max_new_tokens = cfg.max_new_tokens
         self.ids = tokenizer.stop_ids | {stop_token_id(t, tokenizer, vocab_size) for t in cfg.stop_tokens}
         self.strings = cfg.stop_strings
         for text in self.strings:
@@ -33,6 +35,11 @@ class StopConditions:
                     f"sampling.stop_strings: {text!r} is a special token. Put it in stop_tokens."
                 )
         self._reach = CONTEXT_TOKENS + max((len(text.encode()) for text in self.strings), default=0)
+
+    def end(self, token_ids: Sequence[int], num_checked: int) -> int | None:
+        """Returns the length at which a turn stops, if it does. Its first `num_checked` tokens go on."""
+        stop = next((n + 1 for n in range(num_checked, len(token_ids)) if token_ids[n] in self.ids), None)
+        return (self.string_end(token_ids[:stop], num_checked) if self.strings else None) or stop
 
     def string_end(self, token_ids: Sequence[int], num_checked: int) -> int | None:
         """Returns the length of the shortest prefix with a stop string. The first `num_checked` have none."""
@@ -83,14 +90,14 @@ class BaseSampler(ABC):
         tokenizer: ChatTokenizer,
         cfg: SamplingConfig,
         dtype: torch.dtype,
-        episodes: EpisodeSetup | None,
+        episodes: ByPart[EpisodeSetup],
     ) -> None:
         self.arch = arch
         self.tokenizer = tokenizer
         self.cfg = cfg
         self.dtype = dtype
-        self.episodes = episodes  # None if a completion is one turn
-        self.stops = StopConditions(cfg, tokenizer, arch.vocab_size)
+        self.episodes = episodes  # a part without one has completions of one turn
+        self._read_stops(cfg)
         self._recorder: Recorder | None = None
         self._own_thread = threading.get_ident()
 
@@ -109,7 +116,7 @@ class BaseSampler(ABC):
         """Yields one rollout per prompt, in groups as they finish. It must make no collective call.
 
         Seed each sample with `sample_seed`, and turn its tokens and their log-probs into a `Completion` with
-        `self.stops`. A rollout must hold the batch's own `Prompt` object.
+        `stops_for(prompt)`, which has its limits. A rollout must hold the batch's own `Prompt` object.
         """
 
     def _submit(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> list[Future[Rollout]]:
@@ -199,9 +206,17 @@ class BaseSampler(ABC):
             self._configure(own)
 
     def _configure(self, cfg: SamplingConfig) -> None:
-        if (cfg.stop_tokens, cfg.stop_strings) != (self.cfg.stop_tokens, self.cfg.stop_strings):
-            self.stops = StopConditions(cfg, self.tokenizer, self.arch.vocab_size)
+        self._read_stops(cfg)
         self.cfg = cfg
+
+    def _read_stops(self, cfg: SamplingConfig) -> None:
+        self.all_stops = cfg.by_part.map(
+            lambda own: StopConditions(own, self.tokenizer, self.arch.vocab_size)
+        )
+        self.stops = next(iter(self.all_stops))  # the run's own
+
+    def stops_for(self, prompt: Prompt) -> StopConditions:
+        return self.all_stops.of(prompt.part) or self.stops
 
 
 def _in_batch_order(batch: PromptBatch, stream: Iterable[list[Rollout]]) -> list[Rollout]:

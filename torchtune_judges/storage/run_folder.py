@@ -9,11 +9,12 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from torchtune_judges.columns import PART_COLUMN
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.redaction import redact, redact_all
 from torchtune_judges.storage.atomic import discard, recover, replace_text, sync, written_files
@@ -280,6 +281,13 @@ def with_columns(line: Line, columns: Mapping[str, Any], reserved: Sequence[str]
             key = f"row_{key}"
         line[key] = value
     return line
+
+
+def is_episode(line: Line, metric_names: Container[str]) -> bool:
+    """Returns whether a sample's line has an episode's `messages`, and not a row's column of that name."""
+    part = line.get(PART_COLUMN)
+    key = f"{part}/turns" if f"{part}/num_prompts" in metric_names else "turns"
+    return key in metric_names and "messages" in line
 
 
 def _last_line(path: Path) -> tuple[int, Line]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchtune_judges.config.schema import LoraConfig, TrainingKeys
+from torchtune_judges.config.schema import LoraConfig, RunConfig, TrainingKeys
 from torchtune_judges.judges.state import all_parts
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.kernels.attention import ATTENTION_DTYPES
@@ -62,7 +62,7 @@ class MemoryCosts:
     def estimate(
         cls,
         arch: ModelShape,
-        cfg: TrainingKeys,
+        cfg: RunConfig,
         world: World,
         has_reference: bool = True,
         kernels: Kernels | None = None,
@@ -92,7 +92,7 @@ class MemoryCosts:
         # A CUDA graph is checked against the step that it captures, on two more copies of the state.
         state_copies = 3 if world.device.type == "cuda" and arch.has_static_decode else 1
         logit = 2 * width + (0 if is_fused("choose_tokens") else CHOICE_BYTES) + token.per_logit
-        gathers = cfg.environment is not None or not is_fused("decode_attention")
+        gathers = bool(cfg.environments) or not is_fused("decode_attention")
         layers = [layer.kv_heads * layer.head_dim for layer in arch.attention]
         return cls(
             resident=weights.resident + SMALL_TENSORS,

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchtune_judges.columns import RequiredColumns
 from torchtune_judges.config import EvalConfig, OnlineConfig
+from torchtune_judges.config.parts import ByPart, part_settings
 from torchtune_judges.config.schema import RunConfig, StoredConfig
 from torchtune_judges.data.dataset import RunTokenizer
 from torchtune_judges.data.reading_rules import rules_for_run
@@ -26,7 +27,7 @@ from torchtune_judges.data.stored_splits import (
     split_stored,
 )
 from torchtune_judges.environments import EnvironmentSpec
-from torchtune_judges.environments.episode import EpisodeSetup
+from torchtune_judges.environments.episode import EpisodeSetup, episode_setups
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import Judge, as_judge, build_judge
 from torchtune_judges.judges.base import NoJudge
@@ -53,7 +54,7 @@ class Inputs:
     suite_judges: dict[str, Judge]  # by the suite's name
     source: ModelSource
     split: PromptSplit
-    episodes: EpisodeSetup | None = None
+    episodes: ByPart[EpisodeSetup] = field(default_factory=ByPart)
     sizes: ExampleSizes | None = None  # of the stored examples, if there are any
     replay: Replay | None = None
 
@@ -64,7 +65,7 @@ class Inputs:
     @property
     def askers(self) -> list[Any]:
         """All that may ask a hosted model."""
-        return [*self.all_judges, self.episodes and self.episodes.spec.user]
+        return [*self.all_judges, *(one.spec.user for one in self.episodes)]
 
     @classmethod
     def read(cls, cfg: OnlineConfig, world: World) -> "Inputs":
@@ -75,18 +76,19 @@ class Inputs:
             prefer_finished=cfg.prefer_finished,
             pairs_per_prompt=cfg.sampling.pairs_per_prompt,
         )
-        environment = EnvironmentSpec(cfg.environment) if cfg.environment else None
-        own_rewards = environment.reward_names if environment else []
-        check_environment_rewards([*eval_judges.values(), *suite_judges.values()], own_rewards)
+        environments = cfg.environments.map(EnvironmentSpec)
+        own_rewards = environments.map(lambda one: one.reward_names)
+        judged = [(one, part) for one in eval_judges.values() for part in part_settings(cfg.dataset) or [""]]
+        check_environment_rewards([*judged, *((one, "") for one in suite_judges.values())], own_rewards)
 
         rules = rules_for_run(cfg)
         source = open_model(cfg, world, rules.unties_output_layer)
         _check_model(source, cfg)
         context = source.arch.max_length
-        episodes = EpisodeSetup(environment, source.tokenizer, context) if environment else None
+        episodes = episode_setups(environments, source)
         needs = (judge.required_columns, _columns_of(eval_judges))
         resumed, seed = _stored_run(cfg)
-        tokenizer = RunTokenizer(source.tokenizer, rules, environment)
+        tokenizer = RunTokenizer(source.tokenizer, rules, environments)
         suites = _read_suites(cfg, suite_judges, tokenizer, context, seed)
         split = read_prompts(cfg, tokenizer, context, *needs, resumed, seed, suites)
         check_enough_prompts(split, cfg)
@@ -142,6 +144,7 @@ def _check_model(source: ModelSource, cfg: RunConfig) -> None:
             StopConditions(sampling, source.tokenizer, source.arch.vocab_size)
         except InputError as error:
             raise InputError(key + str(error).removeprefix("sampling")) from None
+    cfg.sampling.by_part.map(lambda own: StopConditions(own, source.tokenizer, source.arch.vocab_size))
 
 
 def _stored_run(cfg: RunConfig) -> tuple[dict[str, Any] | None, int]:

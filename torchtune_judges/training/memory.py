@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from torchtune_judges.config import OnlineConfig
-from torchtune_judges.config.schema import DataKeys, MachineKeys, RunConfig, TrainingKeys
+from torchtune_judges.config.schema import DataKeys, MachineKeys, RunConfig
 from torchtune_judges.data.stored_splits import ExampleSizes
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import Kernels
@@ -73,11 +73,11 @@ def plan_memory(
 
     `stored` describes the run's stored examples, if it has any. `teacher` is a further frozen model.
     """
-    sampling, kind, environment = cfg.sampling, world.device.type, cfg.environment
-    room = max(0, arch.max_length - longest_prompt - sampling.max_new_tokens)
-    added = min(environment.max_added_tokens, room) if environment else 0
-    row_length = longest_prompt + sampling.max_new_tokens + added
-    pair_tokens = 2 * row_length - (0 if environment and environment.factory else longest_prompt)
+    sampling, kind = cfg.sampling, world.device.type
+    fewest_new_tokens = min(one.max_new_tokens for one in sampling.by_part)
+    added = min(cfg.most_added_tokens, max(0, arch.max_length - longest_prompt - fewest_new_tokens))
+    row_length = longest_prompt + sampling.most_new_tokens + added
+    pair_tokens = 2 * row_length - (0 if cfg.has_factories else longest_prompt)
     prompt_share = longest_prompt / pair_tokens
     # A prompt's pairs go into one micro-batch.
     pair_tokens *= math.ceil(min(sampling.num_samples, 2 * sampling.pairs_per_prompt) / 2)
@@ -142,7 +142,7 @@ def _plan_sampler(
     sizes = [cfg.eval.num_prompts, *(suite.num_prompts for suite in cfg.eval.suites.values())]
     eval_prompts = math.ceil(max(ALL_PROMPTS if size is None else size for size in sizes) / world.size)
     eval_samples = max(one.num_samples for one in evaluations)
-    new_tokens = max(one.max_new_tokens for one in (sampling, *evaluations))
+    new_tokens = max(one.most_new_tokens for one in (sampling, *evaluations))
     length = scheduling.span(longest_prompt + new_tokens + added)
     length += -length % scheduling.block_tokens
 
@@ -185,7 +185,7 @@ def cache_tokens_without_training(arch: ModelShape, cfg: MachineKeys, world: Wor
     return max(1, int(room / per_entry)) if per_entry else None
 
 
-def _remedies(cfg: TrainingKeys, world: World) -> list[str]:
+def _remedies(cfg: RunConfig, world: World) -> list[str]:
     is_online = isinstance(cfg, OnlineConfig)
     remedies = {
         "more GPUs (--nproc_per_node)": True,
@@ -199,7 +199,7 @@ def _remedies(cfg: TrainingKeys, world: World) -> list[str]:
         "micro_batch_tokens=null": cfg.micro_batch_tokens is not None,
         "sampling.max_batch_size=null": cfg.sampling.max_batch_size is not None,
         "sampling.cache_tokens=null": cfg.sampling.cache_tokens is not None,
-        "a lower environment.max_added_tokens": cfg.environment is not None,
+        "a lower environment.max_added_tokens": is_online and bool(cfg.environments),
         "a lower sampling.max_new_tokens or dataset.max_prompt_tokens": is_online,
         "a lower dataset.max_tokens": not is_online,
         "a lower replay.dataset.max_tokens": getattr(cfg, "replay", None) is not None,

@@ -68,7 +68,7 @@ class _Step:
         """Returns each rollout's storage key. A prompt that is sampled or judged again gets a suffix."""
         keys: dict[str, None] = {}
         for prompt in prompts:
-            settings = f"{cfg.num_samples} {cfg.max_new_tokens} {cfg.temperature}"
+            settings = f"{cfg.num_samples} {cfg.of_part(prompt.part).max_new_tokens} {cfg.temperature}"
             first = key = f"{self.number} {prompt.row} {prompt.repeat} {settings}"
             numbers = itertools.count(2)
             while key in taken or key in keys:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from torchtune_judges.concurrency.threads import thread_pool
-from torchtune_judges.config.schema import StepKeys
+from torchtune_judges.config.schema import DataKeys, StepKeys
 from torchtune_judges.data.label_file import LabelFile, pair_key
 from torchtune_judges.data.labelled_pairs import LabelledPair, Outcome
 from torchtune_judges.errors import InputError
@@ -53,7 +53,7 @@ class Question:
         return LabelledPair.of_rollout(self.rollout)
 
 
-def find_student(judge: Judge, others: Sequence[Judge], cfg: StepKeys) -> LearnedPairwiseJudge | None:
+def find_student(judge: Judge, others: Sequence[Judge], cfg: DataKeys) -> LearnedPairwiseJudge | None:
     """Returns the part of the training judge that has a teacher to ask, and refuses what cannot work."""
     learned = learned_parts([judge, *others])
     teachers = [part.teacher.source for part in learned if part.teacher]
@@ -67,7 +67,7 @@ def find_student(judge: Judge, others: Sequence[Judge], cfg: StepKeys) -> Learne
         )
     if len(students) > 1:
         raise InputError("judge: a run can teach only one LearnedPairwiseJudge.")
-    if students and cfg.environment and cfg.environment.factory:
+    if students and cfg.has_factories:
         raise InputError(
             "judge: LearnedPairwiseJudge cannot go with environment.factory, as its teacher is asked in "
             "another process than the one that holds the environment."

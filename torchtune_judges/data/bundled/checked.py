@@ -66,15 +66,17 @@ def records() -> list[Row]:
 
 
 def instructions(questions: Sequence[str]) -> list[Row]:
-    """Returns each question once, with one of IFEval's instructions to follow."""
+    """Returns each question once, with two of IFEval's instructions. One of them rules out a bare word."""
     rows = []
     for number, question in enumerate(questions):
         word = WORDS[number % len(WORDS)]
         text, name, kwargs = [
             (f'Use the word "{word}".', "keywords:existence", {"keywords": [word]}),
             ("Use no commas.", "punctuation:no_comma", {}),
-            ("Put it in double quotes.", "startend:quotation", {}),
+            ('Do not use the word "and".', "keywords:forbidden_words", {"forbidden_words": ["and"]}),
         ][number % 3]
-        prompt = f"{question} Answer in one sentence. {text}"
-        rows.append({"prompt": prompt, "instruction_id_list": [name], "kwargs": [kwargs]})
+        prompt = f"{question} Answer in one sentence of at least 12 words. {text}"
+        names = ["length_constraints:number_words", name]
+        arguments = [{"relation": "at least", "num_words": 12}, kwargs]
+        rows.append({"prompt": prompt, "instruction_id_list": names, "kwargs": arguments})
     return rows

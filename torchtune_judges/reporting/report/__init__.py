@@ -1,4 +1,4 @@
-"""Writes the HTML report: charts and tables of one or more runs, in one file that opens offline."""
+"""Writes the HTML report: charts and tables of one or more runs, in one file that needs no network."""
 
 from torchtune_judges.reporting.report.page import write_evaluation_report, write_report
 

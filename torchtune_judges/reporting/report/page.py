@@ -28,7 +28,7 @@ from torchtune_judges.reporting.report.charts import draw_charts
 from torchtune_judges.reporting.report.seeds import SeedGroup, by_prompts, group_by_seed
 from torchtune_judges.storage.config_history import ConfigHistory, Stage, changed_hidden_keys
 from torchtune_judges.storage.ownership import stored_fingerprint, write_page
-from torchtune_judges.storage.run_folder import Line, RunFolder, is_evaluated, read_lines
+from torchtune_judges.storage.run_folder import Line, RunFolder, is_episode, is_evaluated, read_lines
 
 T = TypeVar("T")
 
@@ -105,9 +105,11 @@ class RunView:
         evaluation = next((line for line in reversed(steps) if is_evaluated(line)), {})
         num_judged = sum(line.get("num_prompts", 0) for line in steps)
         pairs = list(read_lines(folder.pairs, every=max(1, math.ceil(num_judged / MAX_PAIRS))))
-        tools = ToolFailures()
-        for _, lines in groupby(pairs, lambda line: line["step"]):
-            tools.add(message for line in lines for side in line.get("messages", ()) for message in side)
+        tools, names = ToolFailures(), {name for line in steps for name in line}
+        for _, lines in groupby(
+            (line for line in pairs if is_episode(line, names)), lambda line: line["step"]
+        ):
+            tools.add(message for line in lines for side in line["messages"] for message in side)
         room = MAX_TABLE_CHARACTERS // num_runs
         return cls(
             name=name,

@@ -33,7 +33,7 @@ class BatchState:
         stop_ids: Collection[int],
         like: Tensor,
     ) -> None:
-        self.layout, self.max_new_tokens = layout, max_new_tokens
+        self.layout, self.max_new_tokens, self.stop_ids = layout, max_new_tokens, frozenset(stop_ids)
         self.size, self.length = size, _ = layout.slots, layout.length
         self.cache = arch.build_cache(layout, like)
         # Every dtype is explicit, as a judge's thread changes the default while transformers loads a model.

@@ -8,23 +8,24 @@ points that depend only on the tokens, and the schedule waits there for their re
 longer than `environment.patience_seconds`, the rest of the batch stops waiting, and depends on timing.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from functools import partial
 
-from torchtune_judges.environments.episode import EpisodeRunner, EpisodeSetup, abandon
+from torchtune_judges.config.parts import ByPart
+from torchtune_judges.environments.episode import EpisodeRunner, EpisodeSetup, SingleTurn, abandon
 from torchtune_judges.environments.threads import in_thread
 from torchtune_judges.records import Prompt, Rollout
-from torchtune_judges.sampling.base import sample_seed
+from torchtune_judges.sampling.base import StopConditions, sample_seed
 from torchtune_judges.sampling.local.scheduler import Scheduler, SequenceState
 
 
 @dataclass(frozen=True, eq=False)
 class _Parked:
     row: SequenceState
-    episode: EpisodeRunner
+    episode: EpisodeRunner | SingleTurn
     answered: Future[None]
 
     @property
@@ -34,25 +35,32 @@ class _Parked:
 
 
 class EpisodeSchedule:
-    """Runs the episodes of one batch."""
+    """Runs the episodes of one batch, and with them any of its prompts that have no environment."""
 
     def __init__(
         self,
         scheduler: Scheduler,
-        shared: EpisodeSetup,
+        episodes: ByPart[EpisodeSetup],
         prompts: Sequence[Prompt],
+        stops: Sequence[StopConditions],
         samples: int,
         seed: Sequence[int],
     ) -> None:
         self.scheduler, self.prompts, self.samples, self.seed = scheduler, prompts, samples, seed
-        most = scheduler.slots.max_new_tokens
-        self.groups = [[EpisodeRunner(shared, prompt, most) for _ in range(samples)] for prompt in prompts]
-        self.most_open = shared.spec.cfg.max_open or 2 * scheduler.slots.size
+        self.stops, self.setups = stops, [episodes.of(prompt.part) for prompt in prompts]
+        self.groups = [
+            [
+                EpisodeRunner(setup, prompt, own.max_new_tokens) if setup else SingleTurn(prompt)
+                for _ in range(samples)
+            ]
+            for setup, prompt, own in zip(self.setups, prompts, stops, strict=True)
+        ]
+        self.num_open: Counter[EpisodeSetup | None] = Counter()
         self.num_opened = self.longest_prompt = 0  # prompts are opened in the batch's order
         self.waiting: deque[int] = deque()  # prompts that are open, but have no slots yet
         self.parked: list[_Parked] = []
         self.num_over = [0] * len(prompts)
-        self.patience = shared.spec.cfg.patience_seconds
+        self.patience = max(setup.spec.cfg.patience_seconds for setup in self.setups if setup)
 
     def finished_rollouts(self) -> Iterator[list[Rollout]]:
         """Yields the rollouts in the batch's order, so that the order does not depend on timing."""
@@ -65,11 +73,15 @@ class EpisodeSchedule:
             abandon([episode for group in self.groups[: self.num_opened] for episode in group])
 
     def _open_more(self) -> None:
-        """Opens as many prompts as `environment.max_open` allows, and at least one if none is open."""
-        num_open = self.num_opened * self.samples - sum(self.num_over)
-        count = max((self.most_open - num_open) // self.samples, not num_open)
-        indices = range(self.num_opened, min(self.num_opened + count, len(self.prompts)))
-        self.num_opened = indices.stop
+        """Opens as many prompts as each environment's `max_open` allows, and one if it has none open."""
+        first = self.num_opened
+        for setup in self.setups[first:]:
+            most = (setup and setup.spec.cfg.max_open) or 2 * self.scheduler.slots.size
+            if self.num_open[setup] and self.num_open[setup] + self.samples > most:
+                break
+            self.num_open[setup] += self.samples
+            self.num_opened += 1
+        indices = range(first, self.num_opened)
         episodes = [episode for index in indices for episode in self.groups[index]]
         for opened in [in_thread(episode.open) for episode in episodes]:
             opened.result()
@@ -111,7 +123,11 @@ class EpisodeSchedule:
         groups = [
             [
                 SequenceState(
-                    index, sample, sample_seed(episode.prompt, sample, self.seed), list(episode.token_ids)
+                    index,
+                    sample,
+                    sample_seed(episode.prompt, sample, self.seed),
+                    list(episode.token_ids),
+                    self.stops[index],
                 )
                 for sample, episode in enumerate(self.groups[index])
             ]
@@ -131,6 +147,7 @@ class EpisodeSchedule:
                 going_on.append(one)
             else:
                 self.num_over[one.row.prompt] += 1
+                self.num_open[self.setups[one.row.prompt]] -= 1
                 self.scheduler.release(one.row)
         going_on.sort(key=lambda one: -len(one.new_ids))
         while going_on:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from torchtune_judges.config import SamplingConfig
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.data import PromptBatch
 from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.models import ChatTokenizer, LanguageModel, ModelShape
 from torchtune_judges.models.cache import CacheLayout
-from torchtune_judges.records import Completion, Rollout
-from torchtune_judges.sampling.base import BaseSampler, sample_seed
+from torchtune_judges.records import Completion, Prompt, Rollout
+from torchtune_judges.sampling.base import BaseSampler, StopConditions, sample_seed
 from torchtune_judges.sampling.local.engine import BatchState, Engine
 from torchtune_judges.sampling.local.episodes import EpisodeSchedule
 from torchtune_judges.sampling.local.scheduler import Scheduler, SchedulerConfig, SequenceState
@@ -42,9 +43,9 @@ class LocalSampler(BaseSampler):
         keep_cache: bool = True,
         compile: bool = False,
         scheduling: SchedulerConfig | None = None,
-        episodes: EpisodeSetup | None = None,
+        episodes: ByPart[EpisodeSetup] | None = None,
     ) -> None:
-        super().__init__(arch, tokenizer, cfg, dtype, episodes)
+        super().__init__(arch, tokenizer, cfg, dtype, episodes or ByPart())
         self.scheduling = scheduling or SchedulerConfig.for_device(device)
         self.max_rows = cfg.max_batch_size or max_rows
         self.cache_tokens = cfg.cache_tokens or cache_tokens  # None gives every slot the full length
@@ -65,12 +66,12 @@ class LocalSampler(BaseSampler):
 
     def _generate(self, batch: PromptBatch, seed: Sequence[int], samples: int) -> Iterator[list[Rollout]]:
         scheduler = self._reserve(batch, samples)
-        if self.episodes is None:
-            yield from _single_turns(scheduler, batch, samples, seed)
+        stops = list(map(self.stops_for, batch.prompts))
+        if any(self.episodes.of(prompt.part) for prompt in batch.prompts):
+            schedule = EpisodeSchedule(scheduler, self.episodes, batch.prompts, stops, samples, seed)
+            yield from schedule.finished_rollouts()
         else:
-            yield from EpisodeSchedule(
-                scheduler, self.episodes, batch.prompts, samples, seed
-            ).finished_rollouts()
+            yield from _single_turns(scheduler, batch, stops, samples, seed)
         self.uses_graphs = scheduler.uses_graphs
         del scheduler  # or the cache would outlive its release
         if not self.keep_cache:
@@ -87,10 +88,7 @@ class LocalSampler(BaseSampler):
     def _reserve(self, batch: PromptBatch, samples: int) -> Scheduler:
         """Returns a scheduler with room for this batch. It only grows, since new tensors need new graphs."""
         size = min(self.scheduling.rows(len(batch.prompts) * samples), max(samples, self.max_rows))
-        length = batch.tokens.shape[1] + self.cfg.max_new_tokens
-        if self.episodes is not None:
-            length = min(length + self.episodes.spec.cfg.max_added_tokens, self.episodes.context)
-        length = self.scheduling.span(length)
+        length = self.scheduling.span(max(map(self._longest_sequence, batch.prompts, batch.lengths.tolist())))
         if self._scheduler is not None:
             had_size, had_length = self._scheduler.slots.size, self._scheduler.slots.length
             if size <= had_size and length <= had_length:
@@ -100,26 +98,42 @@ class LocalSampler(BaseSampler):
             self.release_cache()
         like = torch.empty(0, device=self.engine.device, dtype=self.engine.dtype)
         layout = CacheLayout(size, length, self.scheduling.block_tokens, self.cache_tokens)
-        slots = BatchState(self.arch, layout, self.cfg.max_new_tokens, self.stops.ids, like)
-        self._scheduler = Scheduler(self.engine, slots, self.stops, self.scheduling, self.uses_graphs)
+        # The device knows what ends every part's completions. The scheduler checks each part's own limits.
+        stop_ids = frozenset.intersection(*(frozenset(one.ids) for one in self.all_stops))
+        slots = BatchState(self.arch, layout, self.cfg.most_new_tokens, stop_ids, like)
+        self._scheduler = Scheduler(self.engine, slots, self.scheduling, self.uses_graphs)
         return self._scheduler
 
+    def _longest_sequence(self, prompt: Prompt, prompt_length: int) -> int:
+        length = prompt_length + self.stops_for(prompt).max_new_tokens
+        setup = self.episodes.of(prompt.part)
+        return min(length + setup.spec.cfg.max_added_tokens, setup.context) if setup else length
 
-def _rows(batch: PromptBatch, index: int, samples: int, seed: Sequence[int]) -> list[SequenceState]:
+
+def _rows(
+    batch: PromptBatch, index: int, stops: StopConditions, samples: int, seed: Sequence[int]
+) -> list[SequenceState]:
     prompt, context = batch.prompts[index], batch.tokens[index, : batch.lengths[index]].tolist()
     return [
-        SequenceState(index, sample, sample_seed(prompt, sample, seed), context) for sample in range(samples)
+        SequenceState(index, sample, sample_seed(prompt, sample, seed), context, stops)
+        for sample in range(samples)
     ]
 
 
 def _single_turns(
-    scheduler: Scheduler, batch: PromptBatch, samples: int, seed: Sequence[int]
+    scheduler: Scheduler,
+    batch: PromptBatch,
+    stops: Sequence[StopConditions],
+    samples: int,
+    seed: Sequence[int],
 ) -> Iterator[list[Rollout]]:
     ended: list[dict[int, Completion]] = [{} for _ in batch.prompts]
     started = 0
     while scheduler.has_work or started < len(batch.prompts):
         if count := scheduler.num_schedulable(len(batch.prompts) - started, samples, batch.tokens.shape[1]):
-            scheduler.start([_rows(batch, index, samples, seed) for index in range(started, started + count)])
+            scheduler.start(
+                [_rows(batch, i, stops[i], samples, seed) for i in range(started, started + count)]
+            )
             started += count
         else:
             scheduler.advance()

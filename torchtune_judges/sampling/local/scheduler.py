@@ -97,6 +97,7 @@ class SequenceState:
     sample: int
     seed: Sequence[int]  # the seed of its random draws
     context: Sequence[int]  # all its tokens before this turn
+    stops: StopConditions
     count: int = 0  # the number of tokens sampled, as of the last check
     turn_start: int = 0  # how many of those belong to earlier turns
     blocks: list[int] = field(default_factory=list)
@@ -115,11 +116,10 @@ class Scheduler:
         self,
         engine: Engine,
         slots: BatchState,
-        stops: StopConditions,
         scheduling: SchedulerConfig,
         uses_graphs: bool,
     ) -> None:
-        self.engine, self.slots, self.stops, self.scheduling = engine, slots, stops, scheduling
+        self.engine, self.slots, self.scheduling = engine, slots, scheduling
         self.uses_graphs = uses_graphs
         self._graphs: CudaGraphRunner | None = None
         self.clear()
@@ -197,17 +197,18 @@ class Scheduler:
         """Removes and returns the sequences whose turn has ended. With `park`, they keep their blocks."""
         slots, live = self.slots, self.live
         state = torch.cat([slots.count, slots.done], dim=1)[: len(live)].tolist()
-        written = slots.tokens[: len(live)].cpu() if self.stops.strings else None
+        has_own_stops = any(row.stops.strings or row.stops.ids != slots.stop_ids for row in live)
+        written = slots.tokens[: len(live)].cpu() if has_own_stops else None
         ended = []
         for slot, (count, done) in reversed(list(enumerate(state))):
             row = live[slot]
             if written is not None:
                 turn = written[slot, row.turn_start : count].tolist()
-                if end := self.stops.string_end(turn, row.count - row.turn_start):
+                if end := row.stops.end(turn, row.count - row.turn_start):
                     done, count = True, row.turn_start + end
             row.count = count
-            if done:
-                ended.append((row, self.stops.completion(*self._turn(slot))))
+            if done or count == row.stops.max_new_tokens:
+                ended.append((row, row.stops.completion(*self._turn(slot))))
                 if park:
                     row.past = slots.cache.save(slot, row.length - 1)
                     self.parked.append(row)
@@ -271,6 +272,9 @@ class Scheduler:
         if self.uses_graphs and self._graphs is None:  # a prefill must first create the cache's states
             self._graphs = CudaGraphRunner([*slots.buffers, *slots.cache.states], self.engine.capture_stream)
         steps = min(most_steps, slots.max_new_tokens - min(row.count for row in live))
+        # The device would take a sequence with a lower limit past it, and so past the end of its slot.
+        limited = [row for row in live if row.stops.max_new_tokens < slots.max_new_tokens]
+        steps = min([steps, *(row.stops.max_new_tokens - row.count for row in limited)])
         self._grow(steps)
         num_rows, filled = min(scheduling.rows(len(live)), slots.size), max(row.length for row in live)
         # The fused kernel stops at each row's own end, so one graph serves all lengths.

@@ -1,11 +1,9 @@
 """A sampler that holds no model, and sends each prompt, or each turn of an episode, to a server."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -14,16 +12,17 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from torchtune_judges.config import SamplingConfig
+from torchtune_judges.config.parts import ByPart
 from torchtune_judges.config.schema import RunConfig, is_due
 from torchtune_judges.data import PromptBatch
-from torchtune_judges.environments.episode import EpisodeRunner, EpisodeSetup, abandon
-from torchtune_judges.environments.threads import in_thread
+from torchtune_judges.environments.episode import EpisodeSetup, abandon
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.models.packing import CompletionBatch
 from torchtune_judges.processes import World
-from torchtune_judges.records import Completion, Prompt, Rollout
+from torchtune_judges.records import Prompt, Rollout
 from torchtune_judges.sampling.base import BaseSampler, Interruptible, StopConditions
+from torchtune_judges.sampling.vllm.episodes import OpenEpisodes, run_episodes
 from torchtune_judges.sampling.vllm.pool import (
     PAUSE_SECONDS,
     ServerPool,
@@ -53,25 +52,30 @@ class VLLMSampler(BaseSampler):
         world: World,
         longest_prompt: int,
         lora_rank: int | None,
-        episodes: EpisodeSetup | None,
+        episodes: ByPart[EpisodeSetup],
     ) -> None:
         super().__init__(source.arch, source.tokenizer, cfg.sampling, world.dtype, episodes)
         assert cfg.sampling.server is not None
         samplings = {"sampling": cfg.sampling, **cfg.eval_samplings}
         for key, own in samplings.items():
             check_settings(own, StopConditions(own, source.tokenizer, source.arch.vocab_size), key)
+        for part in cfg.sampling.by_part.own:
+            check_settings(
+                cfg.sampling, self.all_stops.of(part) or self.stops, f"dataset.parts.{part}.sampling"
+            )
         self.settings, self.world, self.lora = cfg.sampling.server, world, cfg.lora
-        length = longest_prompt + max(own.max_new_tokens for own in samplings.values())
-        added = cfg.environment.max_added_tokens if cfg.environment else 0
-        self.requirements = ServerRequirements(source, length, lora_rank, added)
+        length = min(
+            longest_prompt + max(own.most_new_tokens for own in samplings.values()), self.arch.max_length
+        )
+        self.requirements = ServerRequirements(source, length, lora_rank, cfg.most_added_tokens)
         servers = [Server(url, self.settings) for url in self.settings.urls]
         self.updaters = [ServerUpdater(server, self.requirements) for server in servers if world.is_main]
         self.pool = ServerPool(servers, self.settings, world.rank, self._server_errors)
         if refusal := world.from_main(self._connect() if world.is_main else None):
             raise InputError(refusal)
-        if episodes is not None:
+        if episodes:
             contexts = world.from_main([one.info.context for one in self.updaters if one.info])
-            self.episodes = episodes.with_context(min(episodes.context, *contexts))
+            self.episodes = episodes.map(lambda one: one.with_context(min(one.context, *contexts)))
         run = Path(cfg.output_dir).expanduser()
         self.writer = WeightWriter(
             Path(self.settings.weights_dir or run / "server").expanduser(), run, source, world
@@ -81,9 +85,9 @@ class VLLMSampler(BaseSampler):
         self._next_check_time = 0.0
         self._in_flight: list[Future[Rollout]] = []
         most = cfg.sampling.max_batch_size
-        self._open_episodes = OpenEpisodes(
-            (cfg.environment and cfg.environment.max_open) or 2 * (most or MAX_REQUESTS)
-        )
+        self._open_episodes = {
+            one: OpenEpisodes(one.spec.cfg.max_open or 2 * (most or MAX_REQUESTS)) for one in self.episodes
+        }
         self._threads = ThreadPoolExecutor(
             max(1, most // cfg.sampling.num_samples) if most else MAX_REQUESTS, "sample"
         )
@@ -211,21 +215,11 @@ class VLLMSampler(BaseSampler):
     def _job(
         self, prompt: Prompt, seed: Sequence[int], cfg: SamplingConfig, version: WeightFiles
     ) -> Callable[[], Rollout]:
-        if self.episodes is not None:
-            return partial(
-                run_episodes,
-                self.episodes,
-                self.pool,
-                self._open_episodes,
-                prompt,
-                seed,
-                cfg,
-                version,
-                self.stops,
-            )
-        return partial(
-            self.pool.sample, prompt, request_for(prompt, seed, cfg, self.stops), version, self.stops
-        )
+        cfg, stops = cfg.of_part(prompt.part), self.stops_for(prompt)
+        if (setup := self.episodes.of(prompt.part)) is not None:
+            opened = self._open_episodes[setup]
+            return partial(run_episodes, setup, self.pool, opened, prompt, seed, cfg, version, stops)
+        return partial(self.pool.sample, prompt, request_for(prompt, seed, cfg, stops), version, stops)
 
     def _sample_on_each(
         self, prompt: Prompt, temperature: float, length: int
@@ -262,7 +256,7 @@ class VLLMSampler(BaseSampler):
     def close(self) -> None:
         self.pool.closed.set()
         self._threads.shutdown(wait=False, cancel_futures=True)
-        abandon(list(self._open_episodes.episodes))
+        abandon([episode for one in self._open_episodes.values() for episode in list(one.episodes)])
         for updater in self.updaters:
             updater.close()
         if self.world.is_main:
@@ -274,55 +268,3 @@ class VLLMSampler(BaseSampler):
 
 def _is_filtered(cfg: SamplingConfig) -> bool:
     return cfg.top_k is not None or cfg.top_p < 1 or cfg.min_p > 0
-
-
-class OpenEpisodes:
-    """Limits the open episodes. A prompt's episodes wait until all of them fit, or no others are open."""
-
-    def __init__(self, most: int) -> None:
-        self.most = most
-        self.episodes: set[EpisodeRunner] = set()
-        self._changed = threading.Condition()
-
-    @contextmanager
-    def admit(self, group: list[EpisodeRunner]) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self.episodes or len(self.episodes) + len(group) <= self.most)
-            self.episodes.update(group)
-        try:
-            yield
-        finally:
-            abandon(group)
-            with self._changed:
-                self.episodes.difference_update(group)
-                self._changed.notify_all()
-
-
-def run_episodes(
-    shared: EpisodeSetup,
-    pool: ServerPool,
-    open_episodes: OpenEpisodes,
-    prompt: Prompt,
-    seed: Sequence[int],
-    cfg: SamplingConfig,
-    version: WeightFiles,
-    stops: StopConditions,
-) -> Rollout:
-    """Runs all of a prompt's episodes concurrently on one server. `open_episodes` tracks them."""
-    affinity = pool.next_affinity()
-
-    def run_one(sample: int, episode: EpisodeRunner) -> Completion:
-        episode.open()
-        while episode.completion is None:
-            so_far, done = replace(prompt, token_ids=episode.token_ids), episode.num_sampled
-            rest = cfg.model_copy(update={"num_samples": 1, "max_new_tokens": cfg.max_new_tokens - done})
-            request = request_for(so_far, (*seed, sample, done), rest, stops)
-            episode.answer(*pool.sample(prompt, request, version, stops, affinity).completions)
-        return episode.completion
-
-    episodes = [EpisodeRunner(shared, prompt, cfg.max_new_tokens) for _ in range(cfg.num_samples)]
-    with open_episodes.admit(episodes):
-        if pool.closed.is_set():
-            raise RunError("The run has ended.")
-        futures = [in_thread(partial(run_one, *numbered)) for numbered in enumerate(episodes)]
-        return Rollout(prompt, tuple(future.result() for future in futures))
