@@ -17,7 +17,7 @@ from triton.runtime.jit import KernelInterface
 
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.config.blocks import LoraConfig
 from torchtune_judges.kernels import NF4_OPERATIONS, REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.fused import decode_linear, fused_kernels
 from torchtune_judges.models import Architecture, Decoder

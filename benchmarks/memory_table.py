@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.workloads import SHAPES, Shape
 from torchtune_judges.config import Config, SamplingConfig
-from torchtune_judges.config.schema import ServerConfig
+from torchtune_judges.config.blocks import ServerConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.processes import World
 from torchtune_judges.training.memory import GIB, plan_memory

@@ -32,10 +32,8 @@ def main(path: str) -> None:
         assert all(passed(solutions) == num_right for _ in range(REPEATS))
         return REPEATS * len(rows) / (time.perf_counter() - start)
 
-    num_right = passed(solutions)
-    print(
-        f"Of {len(rows)} solutions, {num_right} pass. Of as many empty bodies, {passed(['    pass'] * len(rows))}."
-    )
+    num_right, num_empty = passed(solutions), passed(["    pass"] * len(rows))
+    print(f"Of {len(rows)} solutions, {num_right} pass. Of as many empty bodies, {num_empty}.")
     print(f"Alone: {rate():.1f} solutions a second.")
 
     world, source = World.join("cpu", None), open_pretrained(MODEL)

@@ -11,7 +11,7 @@ from benchmarks.imagined import ImaginedRun
 from benchmarks.launches import GPU_KERNELS
 from benchmarks.workloads import SHAPES
 from torchtune_judges.config import Config, SamplingConfig
-from torchtune_judges.config.schema import EvalConfig, LoraConfig, ServerConfig
+from torchtune_judges.config.blocks import EvalConfig, LoraConfig, ServerConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import REFERENCE_KERNELS
 from torchtune_judges.training.memory import GIB

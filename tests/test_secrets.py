@@ -17,7 +17,7 @@ from tests.fake_server import chat
 from torchtune_judges import InputError, LLMPairwiseJudge, RunError, train
 from torchtune_judges.cli import main
 from torchtune_judges.config import Config, parse_config, public_config
-from torchtune_judges.config.schema import ServerConfig
+from torchtune_judges.config.blocks import ServerConfig
 from torchtune_judges.data import prompt_dataset
 from torchtune_judges.environments import LLMUser
 from torchtune_judges.hosted.connection import connect

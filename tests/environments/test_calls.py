@@ -13,7 +13,7 @@ from tests.support.templates import NAMES, SPEC, tokenizer_for, trl_tokenizer, w
 from tests.tiers import slow_except
 from tests.tiny import write_classifier, write_tokenizer
 from torchtune_judges.chat.transcript import transcript
-from torchtune_judges.config.schema import EnvironmentConfig
+from torchtune_judges.config.blocks import EnvironmentConfig
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.environments.calls import Call
 from torchtune_judges.environments.episode import EpisodeSetup

@@ -11,8 +11,9 @@ from omegaconf import OmegaConf
 
 from tests import agents
 from tests.fake_server import chat
+from torchtune_judges.config.blocks import EnvironmentConfig
 from torchtune_judges.config.loading import parse_config
-from torchtune_judges.config.schema import EnvironmentConfig, StepKeys
+from torchtune_judges.config.schema import StepKeys
 from torchtune_judges.data.bundled import BUNDLED
 from torchtune_judges.environments import EnvironmentSpec, LLMUser, calculate
 from torchtune_judges.environments.calls import Call

@@ -23,7 +23,7 @@ from tests.tiers import slow_except
 from tests.tiny import load_hf, write_model
 from torchtune_judges import train
 from torchtune_judges.config import Config, parse_config
-from torchtune_judges.config.schema import ServerConfig
+from torchtune_judges.config.blocks import ServerConfig
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.sampling.vllm import weights as patches
 from torchtune_judges.sampling.vllm.server import Server

@@ -5,8 +5,8 @@ import torch
 from tests.support.parity import load
 from tests.tiny import CPU, EOS
 from torchtune_judges.config import SamplingConfig
+from torchtune_judges.config.blocks import EnvironmentConfig
 from torchtune_judges.config.parts import ByPart
-from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.data import PromptBatch, build_dataset
 from torchtune_judges.data.dataset import RunTokenizer
 from torchtune_judges.environments import EnvironmentSpec

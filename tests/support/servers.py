@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from tests.fake_vllm import FakeVllm
-from torchtune_judges.config.schema import ServerConfig
+from torchtune_judges.config.blocks import ServerConfig
 from torchtune_judges.sampling.vllm.server import Server, ServerUnavailable
 
 COMMAND = shlex.split(os.environ.get("VLLM_COMMAND", ""))

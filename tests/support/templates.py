@@ -8,7 +8,7 @@ import trl
 from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 from tests.tiny import write_tokenizer
-from torchtune_judges.config.schema import EnvironmentConfig
+from torchtune_judges.config.blocks import EnvironmentConfig
 from torchtune_judges.environments import EnvironmentSpec
 from torchtune_judges.models.tokenizer import HuggingFaceTokenizer
 

@@ -13,7 +13,7 @@ from tests.runs import ENV, Run
 from tests.support.updates import random_pairs
 from tests.warm_start import call_warm
 from torchtune_judges.config import Config, SamplingConfig
-from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.config.blocks import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.processes import World
 from torchtune_judges.processes.cpu import tune_for_cpu

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from torchtune_judges.config.schema import AlarmName
+from torchtune_judges.config.blocks import AlarmName
 from torchtune_judges.evaluation.intervals import Z_95
 
 # The chance that noise alone passes one test, at any of the looks that a run ever takes

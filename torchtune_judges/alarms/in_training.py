@@ -11,7 +11,7 @@ from torchtune_judges.alarms.evidence import Alarm, Estimate, Look
 from torchtune_judges.alarms.history import Judged, Windows, known, step_mean
 from torchtune_judges.alarms.intent import LONGER, SHORTER, Intent
 from torchtune_judges.alarms.texts import Text, words_in
-from torchtune_judges.config.schema import AlarmName
+from torchtune_judges.config.blocks import AlarmName
 
 # For each factor by which answers have grown or shrunk, the share of pairs that length must win
 LENGTH_WINS = {1.25: 0.75, 2.0: 0.55}

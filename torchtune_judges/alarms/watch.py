@@ -17,8 +17,8 @@ from torchtune_judges.alarms.in_evaluation import Scored
 from torchtune_judges.alarms.intent import Intent
 from torchtune_judges.alarms.learned_judge import Agreement
 from torchtune_judges.columns import PART_COLUMN
+from torchtune_judges.config.blocks import EVAL_SAMPLING_KEYS
 from torchtune_judges.config.comparison import comparable, comparable_parts
-from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS
 from torchtune_judges.evaluation.examples import read_examples
 from torchtune_judges.redaction import redact_all
 from torchtune_judges.storage.config_history import ConfigHistory

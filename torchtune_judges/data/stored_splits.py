@@ -11,13 +11,8 @@ import numpy as np
 from torchtune_judges.config.components import Block
 from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data.dataset import RunTokenizer, build_dataset
-from torchtune_judges.data.splits import (
-    MAX_SCREENED_ROWS,
-    PromptSplit,
-    measured_rows,
-    separated,
-    validation_block,
-)
+from torchtune_judges.data.eval_blocks import validation_block
+from torchtune_judges.data.splits import MAX_SCREENED_ROWS, PromptSplit, measured_rows, separated
 from torchtune_judges.data.stored import SkippedRows, StoredDataset, StoredRow, Unusable
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Prompt

@@ -10,8 +10,8 @@ from typing import Any
 
 from torchtune_judges.columns import RequiredColumns, Route
 from torchtune_judges.concurrency.event_loop import await_if_needed
+from torchtune_judges.config.blocks import EnvironmentConfig
 from torchtune_judges.config.components import bind, build, locate, required_keywords
-from torchtune_judges.config.schema import EnvironmentConfig
 from torchtune_judges.errors import InputError
 
 Schema = dict[str, Any]

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any
 
 from torchtune_judges.concurrency.event_loop import await_if_needed
-from torchtune_judges.config.schema import EnvironmentConfig
+from torchtune_judges.config.blocks import EnvironmentConfig
 from torchtune_judges.environments.calls import MALFORMED, ONE_AT_A_TIME, Call
 from torchtune_judges.environments.threads import in_thread
 from torchtune_judges.redaction import redact

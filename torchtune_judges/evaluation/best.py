@@ -7,8 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from torchtune_judges.config.blocks import EVAL_SAMPLING_KEYS
 from torchtune_judges.config.comparison import comparable, comparable_parts
-from torchtune_judges.config.schema import EVAL_SAMPLING_KEYS, RunConfig
+from torchtune_judges.config.schema import RunConfig
 from torchtune_judges.errors import InputError, RunError, suggest
 from torchtune_judges.evaluation.metrics import EPISODE_MEASURES, MEASURES, Metrics, metric_names, pass_sizes
 from torchtune_judges.evaluation.prompt_sets import PromptSet

@@ -12,6 +12,7 @@ from torchtune_judges.config.parts import ByPart
 from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data import PromptDataset
 from torchtune_judges.data.dataset import RunTokenizer, build_dataset
+from torchtune_judges.data.eval_blocks import suite_block, validation_block
 from torchtune_judges.data.reading_rules import rules_for_evaluation
 from torchtune_judges.data.separation import keys_of, occur_among
 from torchtune_judges.data.splits import (
@@ -19,9 +20,7 @@ from torchtune_judges.data.splits import (
     split_prompts,
     split_seed,
     stored_split_seed,
-    suite_block,
     suite_split,
-    validation_block,
     validation_split,
 )
 from torchtune_judges.environments.spec import EnvironmentSpec

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from torchtune_judges.config.schema import DataKeys, SamplingConfig
+from torchtune_judges.config.blocks import SamplingConfig
+from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges import Judge
 from torchtune_judges.processes import World

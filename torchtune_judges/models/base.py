@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.config.blocks import LoraConfig
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models.logprobs import Head
 from torchtune_judges.models.packing import PackedTokens, ScoringBatch

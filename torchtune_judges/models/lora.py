@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torchao.dtypes.nf4tensor import NF4Tensor, to_nf4
 
-from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.config.blocks import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.reference import Matrices, add_product

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.config.blocks import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import ModelShape
 from torchtune_judges.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.models.auto import modeling_auto
 
-from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.config.blocks import LoraConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.base import LazyWeights, ModelShape, NamedTensors
 from torchtune_judges.models.config_files import (

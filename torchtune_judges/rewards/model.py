@@ -10,6 +10,7 @@ import torch
 from torchtune_judges.chat.transcript import without_reasoning
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.judge_models import READS_PADDING, JudgeModel
+from torchtune_judges.models.reward_models.inputs import RewardInputs
 from torchtune_judges.records import Message, as_chat
 from torchtune_judges.rewards.arguments import LogExtra, answer_texts, check_lists, completion_texts
 from torchtune_judges.rewards.model_input import ModelInput
@@ -93,15 +94,8 @@ class ModelReward:
             config.pad_token_id = min(
                 set(range(len(encodings) + 1)) - {e["input_ids"][-1] for e in encodings}
             )
-        rows = [e | {"attention_mask": [1] * len(e["input_ids"])} for e in encodings]
-        batch = {
-            key: torch.nn.utils.rnn.pad_sequence(
-                [torch.tensor(row[key]) for row in rows],
-                True,
-                config.pad_token_id if key == "input_ids" else 0,
-            ).to(model.device)
-            for key in rows[0]
-        }
+        padded = RewardInputs(encodings).padded(config.pad_token_id)
+        batch = {key: value.to(model.device) for key, value in padded.items()}
         try:
             # In its KV cache, a decoder would keep every layer's keys and values.
             logits = model(**batch, **self.model.accepted(use_cache=False)).logits.float()

@@ -7,8 +7,9 @@ from functools import partial
 from statistics import fmean
 from typing import Generic
 
+from torchtune_judges.config.blocks import DEFAULT_LOSS
 from torchtune_judges.config.parts import ByPart
-from torchtune_judges.config.schema import DEFAULT_LOSS, StoredConfig
+from torchtune_judges.config.schema import StoredConfig
 from torchtune_judges.data.stored import SkippedRows
 from torchtune_judges.data.stored_splits import E, Encoder
 from torchtune_judges.evaluation.evaluator import Evaluator

@@ -3,8 +3,9 @@
 To add a sampler, subclass `BaseSampler`, give it a key in `SamplingConfig`, and choose it in `build_sampler`.
 """
 
+from torchtune_judges.config.blocks import LoraConfig
 from torchtune_judges.config.parts import ByPart
-from torchtune_judges.config.schema import LoraConfig, RunConfig
+from torchtune_judges.config.schema import RunConfig
 from torchtune_judges.environments.episode import EpisodeSetup
 from torchtune_judges.errors import InputError
 from torchtune_judges.models.source import ModelSource

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torchtune_judges.config.schema import LoraConfig, RunConfig, TrainingKeys
+from torchtune_judges.config.blocks import LoraConfig
+from torchtune_judges.config.schema import RunConfig, TrainingKeys
 from torchtune_judges.judges.state import all_parts
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.kernels.attention import ATTENTION_DTYPES

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.config.blocks import LoraConfig
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.models.lora import dense, merged_weights, starting_adapters
 from torchtune_judges.models.peft import write_adapter_weights

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtune_judges.config.schema import MachineKeys, SamplingConfig
+from torchtune_judges.config.blocks import SamplingConfig
+from torchtune_judges.config.schema import MachineKeys
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.kernels import NF4_OPERATIONS, REFERENCE_KERNELS, Kernels
 from torchtune_judges.kernels.attention import CacheEntry, PagedRows

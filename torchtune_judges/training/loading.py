@@ -9,7 +9,8 @@ from typing import cast
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from torchtune_judges.config.schema import LoraConfig, MachineKeys, ReferenceConfig, RunConfig
+from torchtune_judges.config.blocks import LoraConfig, ReferenceConfig
+from torchtune_judges.config.schema import MachineKeys, RunConfig
 from torchtune_judges.errors import InputError
 from torchtune_judges.kernels import Kernels
 from torchtune_judges.models import LanguageModel, ModelSource, open_pretrained

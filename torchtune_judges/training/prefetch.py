@@ -22,8 +22,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from torchtune_judges.concurrency.threads import judging, thread_pool
+from torchtune_judges.config.blocks import SamplingConfig
 from torchtune_judges.config.comparison import comparable
-from torchtune_judges.config.schema import OnlineConfig, SamplingConfig
+from torchtune_judges.config.schema import OnlineConfig
 from torchtune_judges.data.loader import PromptBatch, PromptLoader
 from torchtune_judges.errors import InputError
 from torchtune_judges.judges.adapter import Judge, judge_rollouts

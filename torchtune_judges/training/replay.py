@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_judges.config.schema import DEFAULT_LOSS, OnlineConfig
+from torchtune_judges.config.blocks import DEFAULT_LOSS
+from torchtune_judges.config.schema import OnlineConfig
 from torchtune_judges.data.dataset import RunTokenizer
 from torchtune_judges.data.separation import rows_among
 from torchtune_judges.data.splits import PromptSplit, evaluated_keys

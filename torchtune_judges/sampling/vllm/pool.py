@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchtune_judges.config import SamplingConfig
-from torchtune_judges.config.schema import ServerConfig
+from torchtune_judges.config.blocks import ServerConfig
 from torchtune_judges.errors import InputError, RunError
 from torchtune_judges.records import Completion, Prompt, Rollout
 from torchtune_judges.sampling.base import StopConditions, sample_seed

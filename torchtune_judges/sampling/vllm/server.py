@@ -8,7 +8,7 @@ from typing import Any
 from urllib import error, request
 from urllib.parse import urlsplit
 
-from torchtune_judges.config.schema import ServerConfig, server_root
+from torchtune_judges.config.blocks import ServerConfig, server_root
 from torchtune_judges.errors import InputError
 from torchtune_judges.models import ModelSource
 from torchtune_judges.models.peft import TEXT_HALF

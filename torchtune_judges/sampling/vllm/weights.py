@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torchtune_judges.config.schema import LoraConfig
+from torchtune_judges.config.blocks import LoraConfig
 from torchtune_judges.errors import RunError
 from torchtune_judges.models import LanguageModel, ModelSource
 from torchtune_judges.models.base import NamedTensors
