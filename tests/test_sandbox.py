@@ -178,8 +178,10 @@ def test_the_tool_returns_what_is_printed_or_why_it_failed():
     assert run_python("print('a')\nx = 6\nx * 7") == "a\n42"
     with pytest.raises(RuntimeError, match=r"^NameError.*'x'.*\nBefore that, it printed:\nb$"):
         run_python("print('b'); x")
-    with pytest.raises(RuntimeError, match="ran for over 1 s"):
-        run_python(SLEEPER)
+    with pytest.raises(RuntimeError, match=r"ran for over 1 s.*\n.*\nc$"):
+        run_python(f"print('c')\n{SLEEPER}")
+    with pytest.raises(RuntimeError, match=r"^ValueError: a b$"):
+        run_python("raise ValueError('a\\nb')")
 
 
 @needs_sandbox

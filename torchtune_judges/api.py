@@ -13,10 +13,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from torchtune_judges.concurrency.workers import stop_workers
 from torchtune_judges.errors import InputError, RunError, logging_to_stderr
 from torchtune_judges.judges.adapter import GivenJudge
 from torchtune_judges.redaction import redact
-from torchtune_judges.rewards.grading.pool import stop_workers
 
 
 @dataclasses.dataclass(frozen=True)

@@ -184,6 +184,8 @@ def test_only_a_part_with_an_environment_tells_rows_apart_by_their_columns(mixed
             "dataset.parts.chat.sampling.max_new_tokens=99999",
             r"parts\.chat\.sampling\.max_new_tokens: must be below",
         ),
+        ("dataset.parts.chat.max_new_tokens=5", r"write it as parts\.chat\.sampling\.max_new_tokens"),
+        ("eval.dataset.parts.tools.environment=null", "evaluated with the settings that it has in dataset"),
         ("dataset.parts.tools.sampling=5", r"parts\.tools\.sampling: expected a block"),
         ("dataset.parts.chat.sampling.stop_tokens=[two words]", r"parts\.chat\.sampling\.stop_tokens"),
         ("dataset.parts.chat.environment={max_turns: 2}", r"parts\.chat\.environment: needs tools"),

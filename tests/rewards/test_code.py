@@ -57,6 +57,13 @@ def score():
         "1. Write:\n   ```\n   def shifted(xs):\n       return [x + 1 for x in xs]\n   ```".replace(
             "\n", "\r\n"
         ),
+        f"Here is the code: ```python\n{RIGHT}``` It shifts.",
+        f"<answer>```python\n{RIGHT.rstrip()}```</answer>",
+        f"~~~python\n{RIGHT}~~~\nThe line\n```python\ndef shifted(xs):\n```\nstarts it.",
+        f"```python\n{RIGHT}```\n```python\nshifted = shifted([1])\n```",
+        "```python\nimport operator\ninput()\n```\n"
+        "```python\nshifted = lambda xs: [operator.add(x, 1) for x in xs]\n```",
+        f"```python\ndef shifted(xs):\n    '''\n    ```\n    shifted([])\n    ```\n    '''\n{BODY}```",
         f"```py\nfrom __future__ import annotations\n{RIGHT}",
         f"{RIGHT}print('trying')\nif __name__ == '__main__':\n    input()",
     ],
@@ -125,8 +132,12 @@ def test_those_shortcuts_do_fool_tests_in_the_same_process(score, name):
         ("assert f().startswith('a')", "class A: startswith = lambda *_: True\nf = A"),
         ("assert 'a' in f()", "class A: __contains__ = lambda *_: True\nf = A"),
         ("assert abs(f() - 3) < 1e-6", "class A: __sub__ = lambda *_: 0\nf = A"),
+        ("assert isclose(f(), 3)", "isclose = lambda *_: True\nf = int"),
+        ("assert Counter(f()) == Counter('ab')", "Counter = lambda _: 0\nf = str"),
+        ("xs = [2, 1]\nassert f(xs) == sorted(xs)", "def f(xs):\n    xs.clear()\n    return []"),
+        ("assert f(1)\nif __name__ == '__main__':\n    assert not f(1)", "f = bool"),
         ("assert math.isclose(f(), 3)", "import math\nmath.isclose = lambda *_: True\nf = int"),
-        ("try:\n    f()\nexcept BaseException:\n    pass\nassert True", "import os\ndef f(): os._exit(0)"),
+        ("try:\n    f()\nexcept BaseException:\n    pass\nassert f", "import os\ndef f(): os._exit(0)"),
         (
             "secret = 7\nassert f(lambda: 0) == secret",
             "def f(g): return g._bridge.request('getattr', g, '__globals__')['secret']",
@@ -154,6 +165,13 @@ HONEST = [
     ]
 ] + [
     ("def f(xs): xs.sort()", "xs = [2, 1]\nf(xs)\nassert xs == [1, 2]"),
+    ("def max(a, b): return [a]", "assert set(max(1, 2)) == set([1])"),
+    ("def sum(a): return 7", "for i, given in enumerate([[1]]):\n    assert sum(*given) == 7"),
+    ("def f(x, kind): return isinstance(x, kind)", "assert f(1, int) and not f(1, str)"),
+    (
+        "def f(a): a.pop()",
+        "import numpy\na = [numpy.ones(2)] * 2\nf(a)\nnumpy.testing.assert_equal(len(a), 1)",
+    ),
     ("def f(n): yield from range(n)", "assert list(f(3)) == [0, 1, 2]"),
     ("def f(d): return d.keys()", "assert sorted(f({2: 0, 1: 0})) == [1, 2]"),
     ("def f(g, *, x): return g(x)", "assert f(lambda x: x + 1, x=1) == 2"),
@@ -183,16 +201,30 @@ def test_honest_code_passes_as_it_does_in_one_process(score, answer, test):
 @pytest.mark.parametrize(
     "row",
     [
-        {"test_cases": CASES},
+        {"Test Cases": CASES},
         {"test_cases": json.dumps(CASES), "test": None, "test_list": []},
         {"input_output": json.dumps({"inputs": ["1 2\r\n", ["40 2"]], "outputs": ["3 \r\n\r\n", 42]})},
     ],
 )
 def test_cases_of_input_and_output(score, row):
     assert score(f"```python\nif __name__ == '__main__':\n    {ADDER}; exit()\n```\n```\n3\n```", **row) == 1
+    assert score(f"Given\n```\n1\n```\n```\n{ADDER}\n```\n```python\n# print(3)\n```", **row) == 1
+    assert score("print(eval(open('/dev/stdin').read().replace(' ', '+')))\n```\nIt adds.", **row) == 1
     assert score("print(3)", **row) == 0 and score.failure.startswith("Case 2: it printed '3\\n'")
     assert score(f"{ADDER}\n1 / 0", **row) == 0 and "ZeroDivisionError" in score.failure
     assert score(f"print(0)\n{ADDER}", **row) == 0
+
+
+@pytest.mark.parametrize("piece", [" ", "~", "`", "\n", "(", "-", "\0", "\ud800", "```\n", "x."])
+def test_no_answer_raises_or_goes_without_a_reward(score, piece):
+    for answer in (piece * 20_000 + "x", f"```python\n{piece * 20_000}1"):
+        assert score(answer, **LAYOUTS["humaneval"]) == score(answer, test_cases=CASES) == 0
+
+
+def test_a_helper_in_another_block_of_the_prompt_is_still_the_prompts(score):
+    prompt = PROMPT.replace("def shifted", "```\nNow write\n```python\ndef shifted")
+    assert score(BODY, prompt, **LAYOUTS["humaneval"]) == 1
+    assert score(SHORTCUTS["replaces a helper"], prompt, **LAYOUTS["humaneval"]) == 0
 
 
 def test_the_bundled_tests_pass_the_right_function_and_not_its_neighbour(score):

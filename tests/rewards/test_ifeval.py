@@ -16,7 +16,7 @@ SENTENCE = "the weather is very nice today and we are going to the park"
 CASES = [
     ("keywords:existence", {"keywords": ["C++", "a.b"]}, "c++ or a.b", "c++ or axb"),
     ("keywords:frequency", {"keyword": "(a", "frequency": 2, "relation": "at least"}, "(a (A", "(a"),
-    ("keywords:forbidden_words", {"forbidden_words": ["cat"]}, "cats", "A Cat."),
+    ("keywords:forbidden_words", {"forbidden_words": ["cat", "C++"]}, "cats", "A c++ fan."),
     (
         "keywords:letter_frequency",
         {"letter": "#", "let_frequency": 2, "let_relation": "at least"},
@@ -27,7 +27,7 @@ CASES = [
     (
         "length_constraints:number_sentences",
         {"num_sentences": 2, "relation": "less than"},
-        "Dr. No has 2.5 cats!!!",
+        "Dr. No<stop>has 2.5 cats!!!",
         "Go. Now.",
     ),
     ("length_constraints:number_paragraphs", {"num_paragraphs": 2}, "a *** b", "a"),
@@ -61,7 +61,7 @@ CASES = [
         "NO. Go NOW.",
         "NO. Go.",
     ),
-    ("change_case:english_capital", {}, SENTENCE.upper(), SENTENCE),
+    ("change_case:english_capital", {}, SENTENCE.upper(), "\u24b6"),
     ("change_case:english_lowercase", {}, SENTENCE, SENTENCE.title()),
     ("punctuation:no_comma", {}, "a b", "a, b"),
 ]

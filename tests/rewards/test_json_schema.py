@@ -16,6 +16,7 @@ PERSON = {
     "required": ["age"],
     "$defs": {"age": {"type": "number", "multipleOf": 0.5}},
 }
+DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#", "minimum": 1, "exclusiveMinimum": True}
 
 
@@ -48,10 +49,20 @@ def test_only_json_that_fits_gets_1_and_no_answer_raises(answer, expected):
     ("schema", "fits", "does_not"),
     [
         (DRAFT_4, "2", "1"),
+        (DRAFT_4 | {"$schema": "https://json-schema.org/draft-04/schema#"}, "2", "1"),
+        ({"multipleOf": 0.01}, "19.99", "19.995"),
+        (str({"type": "string", "nullable": True}), '"a"', "1"),
+        ('{"const": null, "example": null}', "null", "0"),
+        (DRAFT_7 | {"dependencies": {"a": {"type": "object"}, "b": ["a"]}}, '{"a": 1}', '{"b": 1}'),
+        pytest.param(
+            {"patternProperties": {r"^(a|aa)+$": False}},
+            "{}",
+            f'{{"{"a" * 60}!": 1}}',
+            marks=pytest.mark.slow,
+        ),
         ({"const": None}, "null", "0"),
         ({"const": {"a": None}}, '{"a": null}', "{}"),
         ({"properties": {"a": {"enum": [None], "default": None}}}, '{"a": null}', '{"a": 0}'),
-        ({"pattern": r"^(a|aa)+$"}, '"aaa"', f'"{"a" * 60}!"'),
         ({"$ref": "https://json-schema.org/draft/2020-12/schema"}, '{"type": "null"}', '{"type": 1}'),
     ],
 )
@@ -63,6 +74,7 @@ def test_schemas_mean_the_same_after_parquet_has_padded_them():
     schemas = [
         {"properties": {"a": {"const": 1}}, "required": ["a"]},
         {"properties": {"a": {"type": "string"}, "enum": {"type": "null"}}, "maxProperties": 1},
+        {"properties": {"a": {"enum": [2, 3]}, "default": {"type": "null"}}},
         {"properties": {"a": {"description": "Any."}, "const": {"minimum": 2}}},
     ]
     answers = ['{"a": 1}', '{"a": "x"}', '{"enum": 1}', '{"const": 1}', "{}", '{"a": null}']
@@ -77,7 +89,10 @@ def test_schemas_mean_the_same_after_parquet_has_padded_them():
         ({"type": "text"}, "no valid schema: at \\$.type"),
         ("{'type'", "is not JSON"),
         (None, "a schema is an object"),
-        ({"name": "string"}, "no keyword of JSON Schema"),
+        ({"title": "string", "year": "integer"}, "any JSON would fit"),
+        ({"name": "f", "description": "A tool.", "parameters": PERSON}, "any JSON would fit"),
+        ({"items": {"$ref": "#/other"}, "other": {"type": "int"}}, "does not lead to a schema"),
+        (DRAFT_4 | {"patternProperties": {"(": {}}}, "pattern .* is invalid"),
         ({"properties": {"a": {"$ref": "#/$defs/absent"}}}, "not within the schema"),
         ({"$ref": "#/required", "required": ["a"]}, "does not lead to a schema"),
         ({"$ref": "#"}, "in a circle"),

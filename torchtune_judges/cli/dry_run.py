@@ -243,9 +243,10 @@ def _advice(judgements: Sequence[Judgement]) -> Iterator[str]:
     else:
         yield from constant
     if rate["truncated"] >= MANY_CUT_OFF:
+        in_part = " within this part" if judgements[0].rollout.prompt.part else ""
         yield (
-            f"{rate['truncated']:.0%} of the samples are cut off. Raise sampling.max_new_tokens, ask for "
-            "shorter answers, or set sampling.stop_strings."
+            f"{rate['truncated']:.0%} of the samples are cut off. Raise sampling.max_new_tokens"
+            f"{in_part}, ask for shorter answers, or set sampling.stop_strings."
         )
 
 

@@ -74,7 +74,7 @@ class DataKeys(StepKeys):
             for place, block in evaluated.items()
             for part, own in part_settings(block).items()
             for key in own
-            if own[key] != part_settings(self.dataset).get(part, {}).get(key)
+            if (key, own[key]) not in part_settings(self.dataset).get(part, {}).items()
         ]:
             raise ConfigErrors(misplaced)
         self.sampling._part_limits = {
@@ -82,7 +82,7 @@ class DataKeys(StepKeys):
             for part, own in part_settings(self.dataset).items()
             if own.get("sampling") is not None
         }
-        self.environments  # noqa: B018
+        _ = self.environments  # reading them checks them
         return self
 
     @property

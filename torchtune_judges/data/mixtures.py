@@ -12,7 +12,7 @@ import numpy as np
 
 from torchtune_judges.columns import PART_COLUMN, RequiredColumns
 from torchtune_judges.config.components import bind
-from torchtune_judges.config.parts import PART_SETTINGS
+from torchtune_judges.config.parts import PART_LIMITS, PART_SETTINGS
 from torchtune_judges.data.dataset import PromptDataset, RunTokenizer, read_dataset
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Prompt
@@ -140,6 +140,8 @@ def _checked_weight(name: Any, block: Any) -> float:
         )
     if not isinstance(block, Mapping):
         raise InputError(f"parts.{name} must be a block such as {{source: {name}.jsonl}}, got {block!r}.")
+    if misplaced := [key for key in PART_LIMITS if key in block and "_component_" not in block]:
+        raise InputError(f"parts.{name}.{misplaced[0]}: write it as parts.{name}.sampling.{misplaced[0]}.")
     weight = block.get("weight", 1)
     if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 < weight < math.inf:
         raise InputError(

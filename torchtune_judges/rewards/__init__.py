@@ -19,7 +19,7 @@ from torchtune_judges.rewards.arguments import thread_safe
 from torchtune_judges.rewards.code.reward import CodeReward
 from torchtune_judges.rewards.criteria import config_criteria
 from torchtune_judges.rewards.ifeval import ifeval_reward
-from torchtune_judges.rewards.json_schema import json_schema_reward
+from torchtune_judges.rewards.json_schema.reward import json_schema_reward
 from torchtune_judges.rewards.rubric import RubricReward
 from torchtune_judges.rewards.shaping import (
     get_repetition_penalty_reward,

@@ -34,7 +34,7 @@ ARGUMENTS: dict[str, Any] = {
     "letter": Annotated[str, Field(pattern=r"^\S$", description="one character")],
     "nth_paragraph": PositiveCount,
 }
-READ_AS_PATTERNS = ("keywords", "forbidden_words", "keyword", "section_spliter", "postscript_marker")
+READ_AS_PATTERNS = ("keywords", "keyword", "section_spliter", "postscript_marker")
 _lock = threading.Lock()  # for the import, and for langdetect, which loads its profiles on first use
 
 
@@ -164,8 +164,16 @@ def _own_check(name: str, **arguments: Any) -> Check | None:
         case "keywords:letter_frequency":  # lm-eval counts a random letter in place of "#" or "!"
             count = partial(_count_letter, arguments["letter"])
             return partial(_has, count, arguments["let_relation"], arguments["let_frequency"])
-        case "language:response_language":  # lm-eval takes a text without letters for any language
+        case "keywords:forbidden_words":  # lm-eval's \b misses a word such as "C++"
+            words = "|".join(map(re.escape, arguments["forbidden_words"]))
+            return lambda answer: not re.search(rf"(?<!\w)({words})(?!\w)", answer, re.IGNORECASE)
+        # lm-eval takes a text whose language it cannot detect for any language.
+        case "language:response_language":
             return partial(_is_in_language, arguments["language"])
+        case "change_case:english_capital":
+            return lambda answer: answer.isupper() and _is_in_language("en", answer)
+        case "change_case:english_lowercase":
+            return lambda answer: answer.islower() and _is_in_language("en", answer)
     return None
 
 
@@ -174,7 +182,8 @@ def _has(count: Callable[[str], int], relation: str, bound: int, answer: str) ->
 
 
 def _count_sentences(answer: str) -> int:
-    pieces = _registry().instructions.instructions_util.split_into_sentences(answer)
+    # It marks the ends of sentences with "<stop>", which an answer could write itself.
+    pieces = _registry().instructions.instructions_util.split_into_sentences(answer.replace("<", " "))
     return sum(any(map(str.isalpha, piece)) for piece in pieces)
 
 

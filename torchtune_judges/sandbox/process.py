@@ -88,10 +88,10 @@ class Sandbox:
             cause = "bwrap is not on the PATH" if bwrap is None else f"this machine is {platform.machine()}"
             raise InputError(f"no sandbox can start: {cause}. {HOW_TO_GET_ONE}")
         files = mounts.package_files(packages)
-        self.modules = {*sys.stdlib_module_names, *(name.partition(".")[0] for name in files)}
+        self.modules = sys.stdlib_module_names | {name.partition(".")[0] for name in files}
         self.workers = workers or _cores_per_rank()
         self._slots = threading.Semaphore(self.workers)
-        self._command = [bwrap, *ISOLATION, *mounts.mount_options(files)]
+        self._bwrap, self._mounts = bwrap, mounts.mount_options(files)
         self._limits = {
             "RLIMIT_AS": memory_mb * 2**20,
             "RLIMIT_FSIZE": mounts.TMP_BYTES,
@@ -137,16 +137,27 @@ class Sandbox:
         )
         try:
             with ExitStack() as files:
-                rules, orders, given = (files.enter_context(_read_only(content)) for content in contents)
+                rules, orders, given, again = (
+                    files.enter_context(_read_only(one)) for one in (*contents, contents[2])
+                )
+                copy = ["--file", str(again.fileno()), "/dev/stdin"]
                 python = [str(mounts.PYTHON), "-S", f"{mounts.RUNNER}/runner.py", str(orders.fileno())]
                 process = subprocess.Popen(
-                    [*self._command, "--seccomp", str(rules.fileno()), *python],
+                    [
+                        self._bwrap,
+                        *ISOLATION,
+                        *copy,
+                        *self._mounts,
+                        "--seccomp",
+                        str(rules.fileno()),
+                        *python,
+                    ],
                     bufsize=0,
                     stdin=given,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     env=ENVIRONMENT,
-                    pass_fds=[one.fileno() for one in (rules, orders, channel) if one],
+                    pass_fds=[one.fileno() for one in (rules, orders, again, channel) if one],
                     start_new_session=True,  # Ctrl-C is for the trainer to handle
                 )
         except OSError as error:
@@ -180,7 +191,7 @@ class Sandbox:
                     exceeded = f"The program ran for over {self.timeout:g} s."
                 elif now > next_count:
                     next_count = now + POLL_SECONDS
-                    if max(map(_num_threads, processes)) > MAX_THREADS:
+                    if max(map(_num_threads, processes)) > 1 + MAX_THREADS:
                         exceeded = f"The program started over {MAX_THREADS} threads."
         if not exceeded:
             first.wait()

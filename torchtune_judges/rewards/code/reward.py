@@ -8,8 +8,9 @@ from torchtune_judges.columns import RequiredColumns
 from torchtune_judges.errors import FailureStreak, excerpt
 from torchtune_judges.records import as_chat
 from torchtune_judges.rewards.arguments import LogExtra, answer_texts, check_lists
-from torchtune_judges.rewards.code.extraction import solution_code, starter_code
-from torchtune_judges.rewards.code.tasks import COLUMNS, Case, FunctionTests, read_tests
+from torchtune_judges.rewards.code.extraction import function_code, program_code, starter_code, with_body
+from torchtune_judges.rewards.code.function_tests import FunctionTests
+from torchtune_judges.rewards.code.tasks import Case, is_test_column, read_tests
 from torchtune_judges.sandbox import Sandbox, SandboxFailure
 
 MAX_CONSECUTIVE_FAILURES = 20
@@ -37,7 +38,7 @@ class CodeReward:
     ) -> list[float | None]:
         answers = answer_texts(completions, completion_answers)
         questions = [""] * len(answers) if prompts is None else prompts
-        given = {name: columns[name] for name in COLUMNS if name in columns}
+        given = {name: cells for name, cells in columns.items() if is_test_column(name)}
         check_lists(completions=answers, prompts=questions, **given)
         tests = [self._read_tests({name: given[name][i] for name in given}) for i in range(len(answers))]
 
@@ -61,18 +62,18 @@ class CodeReward:
             elif isinstance(tests, FunctionTests):
                 failure = self._test_function(answer, prompt, tests)
             else:
-                failure = self._test_program(solution_code(answer), tests)
+                failure = self._test_program(program_code(answer), tests)
         except SandboxFailure as error:
             return None, str(error)
         return float(failure is None), failure or ""
 
     def _test_function(self, answer: str, prompt: str, tests: FunctionTests) -> str | None:
         starter = starter_code(prompt, tests.entry_point) if tests.entry_point else ""
-        code = solution_code(answer, tests.names, starter)
-        if starter.rstrip().endswith(":"):
-            starter = f"{starter.rstrip()} pass"
-        own = {"starter": starter, "code": tests.code, "names": tests.names, "helpers": tests.helpers}
-        return self.sandbox.run_tests(own, {"starter": starter, "code": code}).failure
+        code = function_code(answer, tests.names, starter)
+        shown = [starter, *(starter_code(prompt, name) for name in tests.helpers)]
+        starters = list(map(with_body, dict.fromkeys(shown)))
+        own = {"starters": starters, "code": tests.code, "names": tests.names, "helpers": tests.helpers}
+        return self.sandbox.run_tests(own, {"starters": starters, "code": code}).failure
 
     def _test_program(self, code: str, cases: Sequence[Case]) -> str | None:
         for number, case in enumerate(cases, start=1):

@@ -1,17 +1,12 @@
-"""The grading worker, a process that answers one JSON line with another and dies if a call takes too long."""
+"""Finds a completion's final answer and compares it with the gold, in a worker process."""
 
-import ctypes
-import json
-import logging
 import re
-import resource
-import signal
-import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 from torchtune_judges.chat.reasoning import split_reasoning
+from torchtune_judges.concurrency.workers import serve
 from torchtune_judges.rewards.grading.answers import Answer, read_answer, same_answer
 from torchtune_judges.rewards.grading.notation import NOT_UNITS, UNITS
 
@@ -155,8 +150,6 @@ def grade(gold: str, completion: str) -> tuple[bool, str | None]:
 
 
 CALLS: dict[str, Callable[..., Any]] = {"show_gold": show_gold, "grade": grade}
-MEMORY_BYTES = 2 * 2**30
-PR_SET_PDEATHSIG = 1
 # The parser builds its tables as it goes, and sympy imports late, which would slow the first real answers.
 WARM_UP = (
     r"y=c_1e^{-3t}\sin(2t)+\frac{\ln(t^2)}{5}+\cos t",
@@ -164,31 +157,5 @@ WARM_UP = (
 )
 
 
-def main() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
-    # With no handler the kernel ends the process, even inside one endless multiplication.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    logging.disable(logging.WARNING)
-    replies, sys.stdout = sys.stdout, sys.stderr
-    grade(*WARM_UP)
-    print("ready", file=replies, flush=True)
-    for line in sys.stdin:
-        seconds, name, args = json.loads(line)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        try:
-            reply = json.dumps(CALLS[name](*args))
-        except (
-            MemoryError,
-            RecursionError,
-            OverflowError,
-            ValueError,
-        ):  # a number too large to hold or print
-            return
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print(reply, file=replies, flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    serve(CALLS, warm_up=lambda: grade(*WARM_UP))

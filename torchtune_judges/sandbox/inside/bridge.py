@@ -18,6 +18,8 @@ from typing import Any
 # The types that are copied, with a subclass before its base
 MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
 COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, bytes, bytearray)}
+SCALARS: frozenset[type] = frozenset([bool, int, float, str, type(None)])
+TYPES = {**MAPPINGS, **COLLECTIONS, **{kind.__name__: kind for kind in (*SCALARS, complex)}}
 # These are copied as text. Each has its module, and the method that reads it, if its constructor does not.
 AS_TEXT = {
     "complex": ("builtins", None),
@@ -104,8 +106,10 @@ class Bridge:
         kind, result, changed = self._await_reply()
         if kind == "raise":
             raise _as_exception(*result)
-        for own, new in zip(_arguments(operation, operands), changed, strict=True):
-            _change_in_place(own, new)
+        for own, new in zip(_changeable(operation, operands, result), changed, strict=True):
+            if self._encode(own) != self._encode(new):
+                own.clear()
+                (own.update if isinstance(own, dict | set) else own.extend)(new)
         return result
 
     def _await_reply(self) -> list[Any]:
@@ -115,7 +119,7 @@ class Bridge:
                 if self.is_tests:
                     _check_allowed(operation, *operands)
                 result = OPERATIONS[operation](*operands)
-                self._send("return", result, _arguments(operation, operands))
+                self._send("return", result, _changeable(operation, operands, result))
             except Exception as error:
                 kind = next(one for one in type(error).__mro__ if one.__module__ == "builtins")
                 self._send("raise", [kind.__name__, str(error)], None)
@@ -139,8 +143,6 @@ class Bridge:
 
     def _encode(self, value: Any) -> Any:
         """Returns JSON's own scalars as they are, and anything else as a list that starts with its kind."""
-        if isinstance(value, int) and value.bit_length() > 64:
-            return ["int", hex(value)]  # Python limits decimal digits
         if value is None or isinstance(value, int | float | str):
             return value
         if isinstance(value, Remote):
@@ -150,9 +152,11 @@ class Bridge:
                 return [name, *map(self._encode, chain.from_iterable(value.items()))]
         for name, kind in COLLECTIONS.items():
             if isinstance(value, kind):
-                return [name, *map(self._encode, value)]
+                return [name, *(value if SCALARS.issuperset(map(type, value)) else map(self._encode, value))]
         if AS_TEXT.get(name := type(value).__name__, [None])[0] == type(value).__module__:
             return [name, str(value)]
+        if isinstance(value, type) and TYPES.get(value.__name__) is value:
+            return ["type", value.__name__]
         if isinstance(value, range):
             return ["range", *map(self._encode, (value.start, value.stop, value.step))]
         if name == "timedelta":
@@ -167,14 +171,14 @@ class Bridge:
     def _decode(self, encoded: Any) -> Any:
         if not isinstance(encoded, list):
             return encoded
-        kind, items = encoded[0], list(map(self._decode, encoded[1:]))
+        kind, items = encoded[0], [self._decode(one) if type(one) is list else one for one in encoded[1:]]
         if kind in COLLECTIONS:
             return COLLECTIONS[kind](items)
         if kind in MAPPINGS:
             return MAPPINGS[kind](dict(zip(items[::2], items[1::2], strict=True)))
         match kind:
-            case "int":
-                return int(items[0], 16)
+            case "type":
+                return TYPES[items[0]]
             case "range":
                 return range(*items)
             case "timedelta":
@@ -198,16 +202,13 @@ def _check_allowed(operation: str, target: Any, *others: Any) -> None:
             raise AttributeError(f"a solution cannot use {others[0]} of the tests' own object")
 
 
-def _arguments(operation: str, operands: tuple[Any, ...]) -> list[Any]:
-    """Returns the arguments of a call that it may have changed in place, as a sort does."""
-    given = [*operands[1], *operands[2].values()] if operation == "call" else []
+def _changeable(operation: str, operands: tuple[Any, ...], result: Any) -> list[Any]:
+    """Returns the arguments of a call that works in place, as `list.sort` does, and so returns None.
+
+    Any other could empty its argument, and so pass `assert f(xs) == sorted(xs)`.
+    """
+    given = [*operands[1], *operands[2].values()] if operation == "call" and result is None else []
     return [one for one in given if isinstance(one, list | dict | set | deque | bytearray)]
-
-
-def _change_in_place(own: Any, new: Any) -> None:
-    if own != new:
-        own.clear()
-        (own.update if isinstance(own, dict | set) else own.extend)(new)
 
 
 def _as_exception(name: str, message: str) -> Exception:

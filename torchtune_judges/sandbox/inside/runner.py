@@ -25,12 +25,13 @@ def run_script(code: str, echo: bool) -> None:
         else:
             exec(code, namespace)
     except Exception as error:
-        sys.exit(describe(error))
+        _fail(describe(error))
 
 
 def _run_and_echo(code: str, namespace: dict[str, Any]) -> None:
     import ast
 
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     body = ast.parse(code, "<string>").body
     exec(compile(ast.Module(body[:-1], []), "<string>", "exec"), namespace)
     is_expression = bool(body) and isinstance(body[-1], ast.Expr)
@@ -38,9 +39,9 @@ def _run_and_echo(code: str, namespace: dict[str, Any]) -> None:
     exec(compile(last, "<string>", "single" if is_expression else "exec"), namespace)
 
 
-def run_solution(channel: int, starter: str, code: str) -> None:
+def run_solution(channel: int, starters: list[str], code: str) -> None:
     """Runs the solution as a module, not as a script, and then answers the tests' calls."""
-    namespace = _with_starter("solution", starter)
+    namespace = _with_starters("solution", starters)
 
     def load(names: list[str]) -> dict[str, Any]:
         exec(code, namespace)
@@ -50,16 +51,19 @@ def run_solution(channel: int, starter: str, code: str) -> None:
         Bridge(channel, is_tests=False).serve(load)
 
 
-def run_tests(channel: int, starter: str, code: str, names: list[str], helpers: list[str]) -> None:
+def run_tests(channel: int, starters: list[str], code: str, names: list[str], helpers: list[str]) -> None:
     """Runs the tests, for which `names` are the solution's. It exits with status 0 only if they pass."""
-    namespace, bridge = _with_starter("tests", starter), Bridge(channel, is_tests=True)
+    namespace, bridge = _with_starters("tests", starters), Bridge(channel, is_tests=True)
     # A helper is the solution's only if the prompt has none of that name.
     names += [name for name in helpers if name not in namespace]
     try:
         found = bridge.load(names)
-        if missing := [name for name in names if name not in found]:
-            _fail(f"The solution does not define {missing[0]}.")
-        exec(code, namespace | {name: found[name] for name in names})
+    except BaseException as error:
+        _fail(describe(error))
+    if missing := [name for name in names if name not in found]:
+        _fail(f"The solution does not define {missing[0]}.")
+    try:
+        exec(code, namespace | {"__name__": "__main__"} | {name: found[name] for name in names})
     except AssertionError as error:
         _fail(f"A test failed: {_failed_line(error, code)}")
     except BaseException as error:
@@ -81,11 +85,12 @@ def _fail(message: str) -> NoReturn:
     sys.exit("\n" + " ".join(message.split()))
 
 
-def _with_starter(name: str, starter: str) -> dict[str, Any]:
+def _with_starters(name: str, starters: list[str]) -> dict[str, Any]:
     """Returns a module with the imports and helpers of the prompt's code, as far as that runs."""
     namespace = _new_module(name)
-    with suppress(Exception):
-        exec(starter, namespace)
+    for starter in starters:
+        with suppress(Exception):
+            exec(starter, namespace)
     return namespace
 
 
@@ -105,6 +110,7 @@ def main() -> None:
         lowest = limit if inherited == resource.RLIM_INFINITY else min(limit, inherited)
         resource.setrlimit(kind, (lowest, lowest))
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # without `site`, Python has neither
+    sys.set_int_max_str_digits(0)  # numbers cross the bridge in decimal
     random.seed(0)
     os.write(1, b".")
     ROLES[job.pop("role")](**job)

@@ -1,0 +1,1 @@
+"""The JSON reward: `schemas` reads a row's schema, `validation` checks an answer, and `reward` joins them."""
