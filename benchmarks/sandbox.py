@@ -39,7 +39,7 @@ def main(path: str) -> None:
     world, source = World.join("cpu", None), open_pretrained(MODEL)
     cfg = SamplingConfig(num_samples=4, max_new_tokens=48)
     sampler = LocalSampler(source.arch, source.tokenizer, cfg, world.device, world.dtype)
-    sampler.engine.load_files(source.weights)
+    sampler.engine.load_files(source.weights())
     prompts = prompt_dataset(source.tokenizer, "bundled:functions")
     batch = PromptBatch.collate([prompts[row] for row in range(8)], source.tokenizer.pad_id)
 
