@@ -153,7 +153,7 @@ class ImaginedRun:
             batch = PromptBatch(
                 [Prompt("", [], part=part)] * prompts,
                 torch.zeros(prompts, self.prompt_tokens),
-                torch.full([prompts], self.prompt_tokens),
+                torch.full([prompts], self.prompt_tokens, dtype=torch.long),
             )
             sampler._configure(cfg)
             with patch("torchtune_judges.sampling.local.sampler._single_turns", largest_passes):

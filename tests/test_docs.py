@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from benchmarks import walkthrough
 from benchmarks.memory_table import table
+from tests.fake_server import chat
 from tests.runs import ENV, ROOT, SMOLLM2, TUNE, read_jsonl, write_jsonl
 from tests.support.stored import chat_rows, pair_rows
 from tests.warm_start import run_module
@@ -79,7 +80,7 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_walkthrough_runs_from_its_own_text(model, tmp_path, monkeypatch):
+def test_the_walkthrough_runs_from_its_own_text(model, server, tmp_path, monkeypatch):
     def run(words, folder):
         if words[1] == "label":
             with pexpect.spawn(
@@ -97,7 +98,8 @@ def test_the_walkthrough_runs_from_its_own_text(model, tmp_path, monkeypatch):
         return output.getvalue()
 
     page = walkthrough.PAGE.read_text().replace(SMOLLM2, str(model))
-    page = page.replace("ibm-granite/granite-4.0-350m", str(model))
+    server.answer = lambda question: chat("Yes" if len(question) % 3 else "No")
+    page = page.replace("ibm-granite/granite-4.0-350m", f"any\n        base_url: {server.url}")
     page = re.sub(r"max_steps([=:] ?)\d+", r"max_steps\g<1>2", page).replace(
         "max_new_tokens: 48", "max_new_tokens: 8"
     )

@@ -19,9 +19,10 @@ def shipped_files() -> dict[str, Path]:
 
 
 def list_files(args: argparse.Namespace) -> None:
-    for name, path in shipped_files().items():
+    files = shipped_files()
+    for name, path in files.items():
         summary = path.read_text(encoding="utf-8").splitlines()[0].strip('#" ')
-        print(f"{path.parent.name[:-1]:<8}{name:<30}{summary}")
+        print(f"{path.parent.name[:-1]:<8}{name:<{max(map(len, files))}}  {summary}")
 
 
 def copy_file(args: argparse.Namespace) -> None:
