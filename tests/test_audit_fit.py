@@ -117,3 +117,9 @@ def test_disagreements_hold_the_wrong_pairs_with_reasons_and_spare_the_users_fil
         with pytest.raises(SystemExit, match="not as an audit wrote it"):
             audit(judge, rows, "--disagreements", taken)
     assert path.read_text() == edited
+
+
+def test_a_fit_that_may_be_chance_says_so(audit, server):
+    judge = planted_judge(server)
+    assert "may be chance" in audit(judge, planted_pairs(60, {"dots": 0}), "--fit")
+    assert "may be chance" not in audit(judge, planted_pairs(200), "--fit")

@@ -10,7 +10,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from benchmarks.shipped_memory import Job
-from tests.fake_server import grade, prefer_shorter
+from tests.fake_server import chat, prefer_shorter
 from tests.runs import ENV, QUICK_START, RECIPE, ROOT, SMOLLM2, TUNE, Run
 from tests.support.sandbox import needs_sandbox
 from tests.support.servers import Served
@@ -39,7 +39,7 @@ def made_tiny(model_of, agent, classifier, server, tmp_path):
     """Shrinks a shipped config to one step of a tiny model of its family."""
     tests = {"test_list": ["assert f()"]}
     server.counts_tokens = True
-    server.answer = lambda question: (grade if "Criterion: " in question else prefer_shorter)(question)
+    server.answer = lambda question: chat("Yes") if "Criterion: " in question else prefer_shorter(question)
     rows = [
         {**dict.fromkeys(["prompt", "question", "text"], f"Q{i}"), "answer": i, **tests} for i in range(9)
     ]

@@ -176,6 +176,7 @@ def test_without_a_sandbox_a_run_is_refused_before_the_model_is_opened(
 def test_the_tool_returns_what_is_printed_or_why_it_failed():
     run_python = get_python_tool(timeout=1)
     assert run_python("print('a')\nx = 6\nx * 7") == "a\n42"
+    assert run_python("x = 1") == "The program printed nothing."
     with pytest.raises(RuntimeError, match=r"^NameError.*'x'.*\nBefore that, it printed:\nb$"):
         run_python("print('b'); x")
     with pytest.raises(RuntimeError, match=r"ran for over 1 s.*\n.*\nc$"):

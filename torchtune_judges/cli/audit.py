@@ -146,6 +146,10 @@ def run_audit(
         check_replaceable(disagreements)
     with redirect_stdout(sys.stderr), logging_to_stderr():  # a judge's own prints must not spoil the JSON
         judge = build_judge(cfg.judge)
+        if "torch" in sys.modules:  # the judge has a model of its own
+            from torchtune_judges.processes.cpu import tune_for_cpu
+
+            tune_for_cpu()
         names = fitted_names(judge) if fit else []
         pairs, skipped = read_pairs(source, cfg.audit, "audit", judge.required_columns)
         pairs = _with_token_ids(pairs, cfg.audit.tokenizer) if cfg.audit.tokenizer else pairs

@@ -80,6 +80,8 @@ def describe_fit(result: Mapping[str, Any], judge: Mapping[str, Any]) -> str:
         else f"With fitted weights, accuracy is {accuracy:.1%} (95% interval {low:.1%} to {high:.1%}), "
         f"cross-validated by prompt on {result['num_fitted_pairs']} of {result['num_pairs']} pairs."
     )
+    if low is not None and low <= 0.5:
+        verdict += " That may be chance, so label more pairs or reword the criteria before you use them."
     block = config_text({"judge": with_weights(judge, result["weights"])})
     return f"{verdict} The block with those weights:\n\n{block}"
 

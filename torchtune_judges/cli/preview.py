@@ -111,8 +111,8 @@ def describe(result: dict[str, Any]) -> str:
     sections["The run"] = (
         f"{result['num_steps']:,} steps of up to {result['prompts_per_step']:,} prompts, from "
         f"{result['num_train_rows']:,} rows, with {result['num_held_out']:,} prompts to evaluate on\n"
-        f"about {result['memory_gib']:.1f} of {result['device_memory_gib']:.1f} GiB a process, on "
-        f"{result['num_processes']}\n"
+        f"about {result['memory_gib']:.1f} of {result['device_memory_gib']:.1f} GiB a process, with "
+        f"--nproc_per_node {result['num_processes']}\n"
         f"very roughly {_duration(result['estimated_seconds'])}"
         + (result["estimate_lacks"] and f", without {result['estimate_lacks']}")
     )

@@ -48,8 +48,11 @@ class EpisodeSetup:
             raise InputError(f"environment: {error}.") from None
 
     def _prepare_for_tools(self) -> None:
-        if not self.writer.shows_results(1, {"tools": [SCHEMA]}):
-            raise InputError("the model's chat template leaves tool results out")
+        try:
+            if not self.writer.shows_results(1, {"tools": [SCHEMA]}):
+                raise InputError("the model's chat template leaves tool results out")
+        except InputError as error:
+            raise InputError(f"{error}. Choose a model that supports tools") from None
         self.reader = choose_reader(self.writer)
         with suppress(InputError):  # Llama 3's refuses a second call
             self.takes_parallel_calls = self.writer.shows_results(2, {"tools": [SCHEMA]})

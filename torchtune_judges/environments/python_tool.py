@@ -24,7 +24,7 @@ def get_python_tool(
         """
         outcome = sandbox.run(str(code), echo=True)
         if outcome.failure is None:
-            return outcome.stdout.rstrip("\n")
+            return outcome.stdout.rstrip("\n") or "The program printed nothing."
         # The cause comes first, since a long result is cut off.
         printed = f"\nBefore that, it printed:\n{outcome.stdout.rstrip()}" if outcome.stdout.strip() else ""
         raise RuntimeError(outcome.failure + printed)
