@@ -130,36 +130,8 @@ class Sandbox:
     ) -> Iterator[subprocess.Popen[bytes]]:
         """Yields a sandbox once its runner has set the limits, and ends it afterwards."""
         job = {**job, "limits": self._limits, **({"channel": channel.fileno()} if channel else {})}
-        contents = (
-            seccomp_filter(platform.machine()),
-            json.dumps(job).encode(),
-            stdin.encode(errors="replace"),
-        )
         try:
-            with ExitStack() as files:
-                rules, orders, given, again = (
-                    files.enter_context(_read_only(one)) for one in (*contents, contents[2])
-                )
-                copy = ["--file", str(again.fileno()), "/dev/stdin"]
-                python = [str(mounts.PYTHON), "-S", f"{mounts.RUNNER}/runner.py", str(orders.fileno())]
-                process = subprocess.Popen(
-                    [
-                        self._bwrap,
-                        *ISOLATION,
-                        *copy,
-                        *self._mounts,
-                        "--seccomp",
-                        str(rules.fileno()),
-                        *python,
-                    ],
-                    bufsize=0,
-                    stdin=given,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                    env=ENVIRONMENT,
-                    pass_fds=[one.fileno() for one in (rules, orders, again, channel) if one],
-                    start_new_session=True,  # Ctrl-C is for the trainer to handle
-                )
+            process = self._spawn(json.dumps(job).encode(), stdin.encode(errors="replace"), channel)
         except OSError as error:
             raise SandboxFailure(f"{error}.") from None
         try:
@@ -168,6 +140,26 @@ class Sandbox:
         finally:
             if process.stdout and not process.stdout.closed:
                 _end(process)
+
+    def _spawn(self, job: bytes, stdin: bytes, channel: socket.socket | None) -> subprocess.Popen[bytes]:
+        with (
+            _read_only(seccomp_filter(platform.machine())) as rules,
+            _read_only(job) as job_file,
+            _read_only(stdin) as stdin_file,
+            _read_only(stdin) as stdin_copy,  # for a program that opens /dev/stdin
+        ):
+            options = ["--seccomp", str(rules.fileno()), "--file", str(stdin_copy.fileno()), "/dev/stdin"]
+            python = [str(mounts.PYTHON), "-S", f"{mounts.RUNNER}/runner.py", str(job_file.fileno())]
+            return subprocess.Popen(
+                [self._bwrap, *ISOLATION, *options, *self._mounts, *python],
+                bufsize=0,
+                stdin=stdin_file,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=ENVIRONMENT,
+                pass_fds=[one.fileno() for one in (rules, job_file, stdin_copy, channel) if one],
+                start_new_session=True,  # Ctrl-C is for the trainer to handle
+            )
 
     def _watch(self, processes: list[subprocess.Popen[bytes]], max_output: int) -> Outcome:
         """Reads all output until the first process ends, or any exceeds a limit."""
@@ -178,16 +170,15 @@ class Sandbox:
             for pipe, text in output.items():
                 selector.register(pipe, selectors.EVENT_READ, text)
             # bubblewrap holds the pipes too, so a program cannot close them early.
-            while not exceeded and {first.stdout, first.stderr} & {
-                k.fileobj for k in selector.get_map().values()
-            }:
+            awaited = {pipe for pipe in (first.stdout, first.stderr) if pipe}
+            while awaited and not exceeded:
                 for key, _ in selector.select(POLL_SECONDS):
                     key.data.extend(chunk := os.read(key.fd, 2**16))
                     if not chunk:
-                        selector.unregister(key.fileobj)
+                        awaited -= {selector.unregister(key.fileobj).fileobj}
                 if sum(map(len, output.values())) > max_output:
                     exceeded = f"The program printed over {max_output:,} bytes."
-                elif (now := time.monotonic()) > start + self.timeout:
+                elif (now := time.monotonic()) > start + self.timeout and first.poll() is None:
                     exceeded = f"The program ran for over {self.timeout:g} s."
                 elif now > next_count:
                     next_count = now + POLL_SECONDS
