@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -58,14 +58,10 @@ class Mixture:
         }
         return replace(prompt, row=row, part=name, columns={PART_COLUMN: name, **columns})
 
-    def token_limits(self, rows: np.ndarray) -> np.ndarray:
-        return self.for_rows(
-            rows, [math.inf if one is None else one for one in self.max_prompt_tokens.values()]
-        )
-
-    def for_rows(self, rows: np.ndarray, of_parts: Sequence[float]) -> np.ndarray:
+    def for_rows(self, rows: np.ndarray, by_part: Mapping[str, float]) -> np.ndarray:
         """Takes a value for each part, and returns that of each row's part."""
-        return np.array(of_parts)[np.searchsorted(self.starts, rows, side="right") - 1]
+        values = np.array([by_part[name] for name in self.parts])
+        return values[np.searchsorted(self.starts, rows, side="right") - 1]
 
     def by_part(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         bounds = zip(self.parts, self.starts, self.starts[1:], strict=False)

@@ -32,31 +32,33 @@ class PromptSplit:
     dataset: PromptDataset | Mixture
     train_rows: np.ndarray
     held_out: list[Prompt]
-    max_prompt_tokens: int
+    token_limits: Mapping[str, int]  # of a prompt, by its part of a mixture, or else under ""
     longest_prompt: int  # in tokens; a large data set measures only some prompts
     validation: PromptDataset | Mixture | None = None  # where `held_out` is from, if not from `dataset`
     left_out: Sequence[int] = ()  # further rows that are not trained on, as copies of held-out ones
     default_size: int | None = None  # of `held_out`, where `eval.dataset` comes without `eval.num_prompts`
     seed: int = 0  # by which `held_out` was drawn
     suites: Mapping[str, "PromptSplit"] = field(default_factory=dict)  # only their `held_out` is used
-    part_rooms: Mapping[str, int] = field(
-        default_factory=dict
-    )  # the context that each part's prompts may take
 
     def some_prompt(self) -> Prompt:
         return next(filter(self.fits, (self.dataset[row] for row in self.train_rows)))
 
     def fits(self, prompt: Prompt) -> bool:
-        [limit] = _token_limits(self.dataset, np.array([prompt.row]))
-        return len(prompt.token_ids) <= min(
-            limit, self.max_prompt_tokens, self.part_rooms.get(prompt.part or "", limit)
-        )
+        return len(prompt.token_ids) <= self.token_limits[prompt.part or ""]
 
 
-def _token_limits(dataset: PromptDataset | Mixture, rows: np.ndarray) -> np.ndarray:
-    if isinstance(dataset, Mixture):
-        return dataset.token_limits(rows)
-    return np.full(len(rows), math.inf if dataset.max_prompt_tokens is None else dataset.max_prompt_tokens)
+def prompt_limits(dataset: PromptDataset | Mixture) -> dict[str, float]:
+    """Returns `max_prompt_tokens` by the part of a mixture, or else under ""."""
+    own = dataset.max_prompt_tokens
+    limits = own if isinstance(own, Mapping) else {"": own}
+    return {part: math.inf if limit is None else limit for part, limit in limits.items()}
+
+
+def _for_rows(dataset: PromptDataset | Mixture, rows: np.ndarray, by_part: Mapping[str, float]) -> np.ndarray:
+    """Returns the value of each row's part."""
+    return (
+        dataset.for_rows(rows, by_part) if isinstance(dataset, Mixture) else np.full(len(rows), by_part[""])
+    )
 
 
 def measured_rows(dataset: PromptDataset | Mixture) -> np.ndarray:
@@ -80,13 +82,8 @@ def split_prompts(
     A prompt must leave room for a completion under each of `samplings`.
     Unless `distinct`, rows with the same prompt count separately, since their columns may differ.
     """
-    parts = list(dataset.parts) if isinstance(dataset, Mixture) else [""]
-    rooms = {part: context - max(one.of_part(part).max_new_tokens for one in samplings) for part in parts}
-    limit = dataset.max_prompt_tokens
-
-    def room_of(rows: np.ndarray) -> np.ndarray:
-        own = list(rooms.values())
-        return dataset.for_rows(rows, own) if isinstance(dataset, Mixture) else np.full(len(rows), own[0])
+    limit, limits = dataset.max_prompt_tokens, prompt_limits(dataset)
+    rooms = {part: context - max(one.of_part(part).max_new_tokens for one in samplings) for part in limits}
 
     def key_of(part: str) -> str:
         return f"dataset.parts.{part}.sampling" if part in samplings[0].by_part.own else "sampling"
@@ -102,14 +99,13 @@ def split_prompts(
     screened = len(dataset) <= MAX_SCREENED_ROWS
     measured = measured_rows(dataset)
     lengths = np.array([len(dataset[row].token_ids) for row in measured])
-    limits = _token_limits(dataset, measured)
     if screened:
-        rows = rows[lengths <= limits]
+        rows = rows[lengths <= _for_rows(dataset, rows, limits)]
         if not len(rows):
             raise InputError(
                 f"dataset.max_prompt_tokens: is {limit}, but the shortest prompt has {min(lengths)}."
             )
-        prompt = dataset[rows[(lengths[rows] - room_of(rows)).argmax()]]
+        prompt = dataset[rows[(lengths[rows] - _for_rows(dataset, rows, rooms)).argmax()]]
         if len(prompt.token_ids) > (room := rooms[prompt.part or ""]):
             raise InputError(
                 f"{key_of(prompt.part or '')}.max_new_tokens: {context - room} and the "
@@ -120,13 +116,13 @@ def split_prompts(
             log.warning(
                 f"Dropped {dropped} of {len(dataset)} prompts over dataset.max_prompt_tokens={limit}."
             )
-    limits = np.minimum(limits, room_of(measured))
-    fits = lengths <= limits
+    token_limits = {part: int(min(limits[part], room)) for part, room in rooms.items()}
+    allowed = _for_rows(dataset, measured, token_limits)
+    fits = lengths <= allowed
     longest_prompt = int(lengths.max(initial=0, where=fits))
     if not screened and not fits[0]:  # prompts that were not measured may reach the limit
-        longest_prompt = int(limits.max())
-    most = int(np.minimum(_token_limits(dataset, rows), room_of(rows)).max())
-    split = PromptSplit(dataset, rows, [], most, longest_prompt, part_rooms=rooms)
+        longest_prompt = int(allowed.max())
+    split = PromptSplit(dataset, rows, [], token_limits, longest_prompt)
     return _hold_out(split, num_held_out, seed, distinct)
 
 

@@ -12,7 +12,13 @@ from torchtune_judges.config.components import Block
 from torchtune_judges.config.schema import DataKeys
 from torchtune_judges.data.dataset import RunTokenizer, build_dataset
 from torchtune_judges.data.eval_blocks import validation_block
-from torchtune_judges.data.splits import MAX_SCREENED_ROWS, PromptSplit, measured_rows, separated
+from torchtune_judges.data.splits import (
+    MAX_SCREENED_ROWS,
+    PromptSplit,
+    measured_rows,
+    prompt_limits,
+    separated,
+)
 from torchtune_judges.data.stored import SkippedRows, StoredDataset, StoredRow, Unusable
 from torchtune_judges.errors import InputError
 from torchtune_judges.records import Prompt
@@ -162,7 +168,8 @@ def split_stored(
         default=0,
     )
     validation = None if evaluated is source else evaluated.dataset
-    split = PromptSplit(source.dataset, rows, prompts, source.context, longest, validation, seed=seed)
+    limits = {"": int(min(prompt_limits(source.dataset)[""], source.context))}
+    split = PromptSplit(source.dataset, rows, prompts, limits, longest, validation, seed=seed)
     split = separated(replace(split, suites=suites), False, left_out)
     kept = {prompt.row for prompt in split.held_out}
     examples = [own for prompt, own in held_out if prompt.row in kept]
