@@ -144,6 +144,7 @@ def _check_model(source: ModelSource, cfg: RunConfig) -> None:
             StopConditions(sampling, source.tokenizer, source.arch.vocab_size)
         except InputError as error:
             raise InputError(key + str(error).removeprefix("sampling")) from None
+    # This checks each part's own stops, and names the part in an error.
     cfg.sampling.by_part.map(lambda own: StopConditions(own, source.tokenizer, source.arch.vocab_size))
 
 

@@ -45,6 +45,7 @@ def _statements(code: str) -> list[ast.stmt]:
 
 def _pieces(answer: str) -> list[str]:
     """Returns what may be code, the likeliest last: the text before any fence, then blocks."""
+    answer = answer.replace("\r\n", "\n")
     blocks = [(one["language"].lower(), one["code"]) for one in BLOCK.finditer(answer)]
     unfenced = re.split(r"(?m)^```", answer)[0]  # a prompt may have opened the block itself
     return [unfenced, *(code for tags in ([""], PYTHON) for language, code in blocks if language in tags)]
@@ -52,7 +53,7 @@ def _pieces(answer: str) -> list[str]:
 
 def program_code(answer: str) -> str:
     """Returns the last piece of Python that prints, since others may show its input or output."""
-    pieces = list(map(textwrap.dedent, _pieces(answer.replace("\r\n", "\n"))))
+    pieces = list(map(textwrap.dedent, _pieces(answer)))
     printing = [
         code for code in pieces if re.search(r"(?m)^[^#\n]*?(print|write)", code) and _statements(code)
     ]
@@ -67,7 +68,7 @@ def function_code(answer: str, names: Sequence[str], starter: str = "") -> str:
     >>> function_code("    return 1\n```\nDone.", ["f"], starter="def f():\n")
     'def f():\n    return 1\n'
     """
-    pieces = _pieces(answer.replace("\r\n", "\n"))
+    pieces = _pieces(answer)
     dedented = list(map(textwrap.dedent, pieces))
     for bound_names in (_defined, _assigned):
         for index in reversed(range(len(pieces))):

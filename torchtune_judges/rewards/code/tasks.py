@@ -29,7 +29,8 @@ def is_test_column(name: str) -> bool:
 
 def read_tests(row: Mapping[str, Any], modules: frozenset[str]) -> FunctionTests | list[Case]:
     """Returns a row's tests, or raises if they could never pass or never fail. `modules` can be imported."""
-    cells = {fold(name): cell for name, cell in row.items() if is_test_column(name) and _has_content(cell)}
+    parsed = ((fold(name), from_text(cell)) for name, cell in row.items() if is_test_column(name))
+    cells = {name: cell for name, cell in parsed if _has_content(cell)}
     if not (column := next((name for name in ("test", "test_list", *CASE_COLUMNS) if name in cells), None)):
         raise InputError(
             'the row has no tests. The code reward reads "test" with "entry_point", "test_list" or '
@@ -39,7 +40,7 @@ def read_tests(row: Mapping[str, Any], modules: frozenset[str]) -> FunctionTests
         )
     try:
         if column in CASE_COLUMNS:
-            return _cases(from_text(cells[column]))
+            return _cases(cells[column])
         code = "\n".join(line for name in (*SETUP_COLUMNS, column) for line in _lines(cells.get(name, [])))
         entry_point = str(cells.get("entry_point", "")).strip()
         if entry_point and not entry_point.isidentifier():
@@ -50,12 +51,11 @@ def read_tests(row: Mapping[str, Any], modules: frozenset[str]) -> FunctionTests
 
 
 def _has_content(cell: Any) -> bool:
-    cell = from_text(cell)
     return bool(cell.strip() if isinstance(cell, str) else cell) and cell == cell  # pandas pads with NaN
 
 
 def _lines(cell: Any) -> list[str]:
-    lines = cell if isinstance(cell := from_text(cell), list | tuple) else [cell]
+    lines = cell if isinstance(cell, list | tuple) else [cell]
     if not all(isinstance(line, str) for line in lines):
         raise InputError(f"expected Python code or a list of its lines, got {excerpt(cell)}.")
     return [line.replace("\r\n", "\n") for line in lines]

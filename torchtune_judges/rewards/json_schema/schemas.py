@@ -37,13 +37,13 @@ def draft_of(schema: Any) -> Any:
 def _checked(text: str) -> str:
     if not isinstance(schema := json.loads(text), dict | bool):
         raise InputError(f"a schema is an object, got {excerpt(schema)}.")
-    draft = draft_of(schema)
+    draft, is_empty = draft_of(schema), schema == {}
     # Arrow gives each row's schema the keys of all others, as nulls. Few keywords may be null.
     if _mistake(schema, draft) or _has_stray_const(schema, draft):
         schema = without_padding(schema, is_padded=True)
-    if mistake := _mistake(schema, draft):
-        raise InputError(f"it is no valid schema: {mistake}.")
-    if isinstance(schema, dict) and json.loads(text):
+        if mistake := _mistake(schema, draft):
+            raise InputError(f"it is no valid schema: {mistake}.")
+    if isinstance(schema, dict) and not is_empty:
         if not schema.keys() & draft.VALIDATORS.keys():
             raise InputError(
                 f"it has no keyword such as type or properties, so any JSON would fit: {excerpt(schema)}. "
