@@ -24,6 +24,7 @@ ROOT = Path(__file__).parent.parent
 RECIPE = "torchtune_judges/recipes/online_dpo_distributed"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNE = [sys.executable, "-m", "torchtune._cli.tune", "run"]
+CLI = [sys.executable, "-c", "from torchtune_judges.cli import main; main()"]
 QUICK_START = str(ROOT / "tests/quick_start")
 ENV = os.environ | {
     "PYTHONPATH": os.pathsep.join([str(ROOT), QUICK_START, os.environ.get("PYTHONPATH", "")]),

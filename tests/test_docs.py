@@ -5,7 +5,6 @@ import re
 import runpy
 import shlex
 import subprocess
-import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -16,13 +15,12 @@ from omegaconf import OmegaConf
 from benchmarks import walkthrough
 from benchmarks.memory_table import table
 from tests.fake_server import chat
-from tests.runs import ENV, ROOT, SMOLLM2, TUNE, read_jsonl, write_jsonl
+from tests.runs import CLI, ENV, ROOT, SMOLLM2, TUNE, read_jsonl, write_jsonl
 from tests.support.stored import chat_rows, pair_rows
 from tests.warm_start import run_module
 from torchtune_judges import train
 from torchtune_judges.cli import main
 
-COMMAND = ["-c", "from torchtune_judges.cli import main; main()"]
 # In this order, each page finds the files that the earlier ones made. scaling.md needs GPUs.
 PAGES = [
     "README.md",
@@ -83,9 +81,7 @@ def test_the_manuals_commands_work(model, tmp_path, monkeypatch):
 def test_the_walkthrough_runs_from_its_own_text(model, server, tmp_path, monkeypatch):
     def run(words, folder):
         if words[1] == "label":
-            with pexpect.spawn(
-                sys.executable, [*COMMAND, *words[1:]], cwd=folder, env=ENV, timeout=60
-            ) as child:
+            with pexpect.spawn(CLI[0], [*CLI[1:], *words[1:]], cwd=folder, env=ENV, timeout=60) as child:
                 while child.expect(["q quit", pexpect.EOF]) == 0:
                     child.send("1")
             return ""

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from benchmarks.shipped_memory import Job
 from tests.fake_server import chat, prefer_shorter
-from tests.runs import ENV, QUICK_START, RECIPE, ROOT, SMOLLM2, TUNE, Run
+from tests.runs import CLI, ENV, QUICK_START, RECIPE, ROOT, SMOLLM2, TUNE, Run
 from tests.support.sandbox import needs_sandbox
 from tests.support.servers import Served
 from tests.support.stored import chat_rows, pair_rows
@@ -114,7 +114,7 @@ def test_from_the_wheel_in_an_empty_folder_each_cpu_config_takes_a_step(model, m
     assert [run.metrics[0]["num_prompts"] for run in runs] == [2] * len(FOR_A_CPU)
 
     for name, copy in [("smollm2_135m_length", "my.yaml"), ("online_dpo_distributed", "my_recipe.py")]:
-        call(sys.executable, "-c", "from torchtune_judges.cli import main; main()", "cp", name, copy)
+        call(*CLI, "cp", name, copy)
     for recipe in (RECIPE, "my_recipe.py"):
         keys = [f"pretrained={model}", "max_steps=1", "eval.num_prompts=2", "overwrite=true", "device=cpu"]
         assert "The trained model is in" in call(*TUNE, recipe, "--config", "my.yaml", *keys)

@@ -83,8 +83,10 @@ def test_each_part_samples_what_it_would_in_a_run_with_its_settings(mixed_run, p
     for part in parts:
         own = SHARED | OWN[part] | {"sampling": SHARED["sampling"] | OWN[part].get("sampling", {})}
         run = mixed_run(part, **own, judge=LENGTH)
-        for name, block in run.config.dataset.parts.items():
-            run.config.dataset.parts[name] = {"source": run.config.dataset.parts[part].source or block}
+        # Without the parts' own settings, and with this part's rows under their old numbers
+        run.config.dataset = mixed(
+            **{name: {"source": run.config.dataset.parts[part].source} for name in OWN}
+        )
         alone |= sampled(run, [part])
     assert together == alone
     reasons = {(row // 6, c.finish_reason) for row, (_, completions) in together.items() for c in completions}

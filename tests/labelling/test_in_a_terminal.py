@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import psutil
 import pytest
 from rich.cells import cell_len
 
-from tests.runs import ENV, read_jsonl, write_jsonl
+from tests.runs import CLI, ENV, read_jsonl, write_jsonl
 from tests.support.stored import assistant, user
 from torchtune_judges.cli import main
 from torchtune_judges.data.label_file import LabelFile, pair_key
@@ -20,7 +19,6 @@ from torchtune_judges.data.labelled_pairs import LabelledPair, PairColumns, read
 from torchtune_judges.errors import InputError
 from torchtune_judges.labelling.screen import draw_pair
 
-COMMAND = [sys.executable, "-c", "from torchtune_judges.cli import main; main()"]
 ROWS = [
     {"prompt": f"Question {n}", "output_1": f"bad {n}", "output_2": f"good {n}", "id": n} for n in range(24)
 ]
@@ -66,7 +64,7 @@ def key_for_good(page):
 def label(tmp_path):
     def start(rows=ROWS, source=None, *options, **keys):
         source = source or write_jsonl(tmp_path / "pairs.jsonl", rows)
-        return Person([*COMMAND, "label", source, "labels.jsonl", *options], tmp_path, **keys)
+        return Person([*CLI, "label", source, "labels.jsonl", *options], tmp_path, **keys)
 
     return start
 
